@@ -45,7 +45,8 @@ choose_model() {
   caveat+=" The figures show that the program runs, and nothing about quality."
   say "$caveat"
   has_command python3 || install_packages python3
-  python3 "$checkout/scripts/random_model.py" "$model"
+  rm -rf "$model"
+  python3 "$checkout/scripts/generate_model.py" "$model" --shape tiny-llama
 }
 
 # Runs the program on 2 ranks that share the cores, even if there is only one.

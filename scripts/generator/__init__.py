@@ -1,0 +1,1 @@
+"""Writes checkpoints with random weights, with nothing but the standard library."""
