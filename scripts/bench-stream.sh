@@ -8,4 +8,5 @@ prepare_judge
 configure -DCMAKE_BUILD_TYPE=Release
 compile shardpress
 use_local_mpi
+export PYTHONPATH=$checkout/scripts
 exec "$judge/bin/python" "$checkout/benchmarks/stream_bench.py" "$@"

@@ -1,12 +1,9 @@
 """What the CUDA back end asks of the GPU, by the emulation's own counts."""
 
-import json
-import math
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from generator import checkpoint
 from program import succeeded
 from tiny_models import (
     decoder_config,
@@ -126,31 +123,10 @@ def test_emulated_ragged_batches_suit_tensor_cores(emulated, llama, calibration,
     assert all(size < 8 or size % 8 == 0 for size in sizes)
 
 
-def write_hollow_model(folder, config):
-    """A checkpoint of zeros that takes no room on the disk."""
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    header, end = {}, 0
-    for name, parameter in skeleton.named_parameters():
-        size = 2 * math.prod(parameter.shape)
-        header[name] = {
-            "dtype": "BF16",
-            "shape": parameter.shape,
-            "data_offsets": [end, end + size],
-        }
-        end += size
-    text = json.dumps(header).encode()
-    folder.mkdir()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    write_json(folder / "config.json", config)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def llama_405b(tmp_path_factory):
-    folder = write_hollow_model(tmp_path_factory.mktemp("405b") / "model", LLAMA_405B)
+    folder = tmp_path_factory.mktemp("405b") / "model"
+    checkpoint.write_model(folder, LLAMA_405B, headers_only=True, shard_bytes=10**12)
     yield folder
     (folder / "model.safetensors").unlink()
 
