@@ -5,6 +5,7 @@ It computes in float32, which on most processors is both faster and more exact t
 
 import argparse
 import json
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,13 @@ def without_quantization(model: Any, source: Path) -> Any:
     return plain
 
 
+def mixture_loading() -> Any:
+    """Loads experts straight into the layers that are quantized. Older releases lack it."""
+    from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+
+    return load_quantizable_moe()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -63,13 +71,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, default=1)
     add("--dtype", default="float32", help="the type of the saved floats, scales included")
     add("--smooth-only", action="store_true", help="save the smoothed weights, unquantized")
+    add("--mixture", action="store_true", help="it has experts, which get only their own tokens")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
     rows = [json.loads(line) for line in args.token_ids.read_text().splitlines()]
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    with mixture_loading() if args.mixture else nullcontext():
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     oneshot(
         model=model,
@@ -79,6 +89,7 @@ def main() -> None:
         num_calibration_samples=len(rows),
         shuffle_calibration_samples=False,
         batch_size=args.batch_size,
+        **({"moe_calibrate_all_experts": False} if args.mixture else {}),
     )
     if args.smooth_only:
         without_quantization(model, args.model).save_pretrained(args.output)

@@ -42,6 +42,14 @@ def cpu_environment(threads: int) -> dict[str, str]:
     }
 
 
+def pinned_ranks(cores: list[int], ranks: int) -> list[str]:
+    """Returns the start of a command line that gives each rank an equal share of the cores."""
+    threads = len(cores) // ranks
+    shares = [cores[rank * threads : (rank + 1) * threads] for rank in range(ranks)]
+    pin = [str(HERE / "pin_rank.sh"), "/".join(",".join(map(str, share)) for share in shares)]
+    return ["mpirun", "-n", str(ranks), "--oversubscribe", "--bind-to", "none", *pin]
+
+
 def shardpress(
     task: Task,
     program: Path,
@@ -60,20 +68,9 @@ def shardpress(
     for key, value in settings.items():
         compress += ["--set", f"{key}={value}"]
 
-    shares = [task.cores[rank * threads : (rank + 1) * threads] for rank in range(ranks)]
-    pin = [str(HERE / "pin_rank.sh"), "/".join(",".join(map(str, share)) for share in shares)]
     return Invocation(
         label=f"shardpress, {ranks} x {threads}",
-        command=[
-            "mpirun",
-            "-n",
-            str(ranks),
-            "--oversubscribe",
-            "--bind-to",
-            "none",
-            *pin,
-            *compress,
-        ],
+        command=[*pinned_ranks(task.cores, ranks), *compress],
         environment=cpu_environment(threads),
         version_command=[str(program), "--version"],
         output=output,

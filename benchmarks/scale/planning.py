@@ -1,0 +1,82 @@
+"""What `plan` foresees against what happens, and its forecasts for models of full size."""
+
+import math
+from dataclasses import replace
+
+from generator.shapes import SHAPES
+from scale import workloads
+from scale.runner import Job, Record, Runner
+from scale.tables import print_table, ratio, seconds, size
+
+TIGHT = "mixture, GPTQ, tight memory"
+SHORT_DENSE = replace(workloads.DENSE, samples=16)
+JOBS = {
+    "dense, GPTQ": (SHORT_DENSE, Job()),
+    TIGHT: (workloads.MEDIUM_MIXTURE, Job()),
+    "DeepSeek, static FP8, 1 x 2": (workloads.LATENT_MIXTURE, Job("fp8-static", 1, threads=2)),
+    "dense, Wanda, 2 groups": (SHORT_DENSE, Job("wanda").with_flags("--groups", "2")),
+    "dense, FP8, no data": (workloads.TWO_GIGABYTES, Job("fp8")),
+}
+CLUSTER_JOB = [
+    *("--device", "cuda", "--ranks-per-node", "8", "--job", "w4a16-gptq"),
+    *("--set", "calibration.samples=512", "--set", "calibration.length=4096"),
+]
+
+
+def tight_budget(loose_plan: Record) -> str:
+    """A quarter of the way from the least that works to what the job would like."""
+    least, liked = loose_plan["least_memory_bytes"], loose_plan["peak_memory_bytes"]
+    return f"{math.ceil((least + max(0, liked - least) / 4) / 1e6)}MB"
+
+
+def comparison(planned: Record, run: Record) -> dict[str, str]:
+    memory, time = run["rank_memory_bytes"], run["reported_seconds"]
+    excess = planned["output_bytes"] - run["tensor_bytes"]
+    return {
+        "Tensor bytes": f"{run['tensor_bytes']:,}",
+        "Planned bytes": f"{excess:+,}" if excess else "exact",
+        "Memory per rank": size(memory),
+        # As a signed difference, so that rounding cannot hide a forecast just under the peak.
+        "Planned memory": f"{planned['peak_memory_bytes'] / memory - 1:+.1%}",
+        "Time": seconds(time),
+        "Planned / real time": ratio(planned["seconds"], time),
+    }
+
+
+def plan(runner: Runner) -> Record:
+    records, rows = {}, []
+    for name, (workload, job) in JOBS.items():
+        runner.prepare(workload)
+        if name == TIGHT:
+            budget = tight_budget(runner.plan(runner.arguments(job), job.ranks))
+            name, job = f"{name} ({budget})", job.with_flags("--memory", budget)
+        planned, run = runner.plan(runner.arguments(job), job.ranks), runner.compress(job)
+        records[name] = {"plan": planned, "run": run}
+        rows.append({"Job": name} | comparison(planned, run))
+    print_table("Real runs, and how far `plan` was from them", rows)
+    return records
+
+
+def forecast(runner: Runner) -> Record:
+    records = {}
+    for shape in ("llama-3.1-405b", "deepseek-v3"):
+        runner.prepare(workloads.Workload(SHAPES[shape], samples=0), headers_only=True)
+        for ranks in (8, 16, 64):
+            arguments = [str(runner.model), str(runner.output), *CLUSTER_JOB]
+            records[f"{shape}, {ranks} GPUs"] = runner.plan(arguments, ranks)
+    rows = [
+        {
+            "Model": name,
+            "Groups": str(planned["groups"]),
+            "Time": seconds(planned["seconds"]),
+            "Host memory per rank": size(planned["peak_memory_bytes"]),
+            "Device memory": size(planned["peak_device_bytes"]),
+            "Scratch": size(planned["scratch_bytes"]),
+            "Traffic": size(planned["traffic_bytes"]),
+            "Output": size(planned["output_bytes"]),
+            "`plan` took": seconds(planned["answer_seconds"]),
+        }
+        for name, planned in records.items()
+    ]
+    print_table("Forecasts, not measurements: GPTQ W4A16 with 512 x 4096 tokens", rows)
+    return records
