@@ -1,6 +1,5 @@
 """What the CUDA back end asks of the GPU, by the emulation's own counts."""
 
-
 import pytest
 
 from generator import checkpoint
