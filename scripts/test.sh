@@ -5,6 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 configure -DBUILD_TESTING=ON -DSHARDPRESS_WERROR=ON
+# For the test that spans two network namespaces.
+install_packages iproute2
 # The judge's downloads need little of the cores.
 prepare_judge &
 judge_install=$!

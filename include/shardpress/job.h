@@ -4,6 +4,7 @@
 
 #include <mpi.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,12 @@ struct CompressOptions {
   std::string device = "auto";
   /// By default, the rank's share of its cores among the ranks of the communicator.
   std::optional<int> threads;
+  /// Bytes for each rank. By default, its share among the ranks of the communicator, which leaves
+  /// out what the calling program holds.
+  std::optional<std::int64_t> memory;
+  std::optional<std::int64_t> device_memory;
+  std::string scratch;
+  std::optional<int> groups;
 };
 
 /// Collective over `communicator`, and involves no other rank. MPI must have been initialized with

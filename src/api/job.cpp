@@ -50,14 +50,18 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
   try {
     cluster.together([&] { check_placement(options); });
     const int threads = options.threads.value_or(share_of_cores(cluster));
-    device = select_backend({options.device, threads}, cluster, log);
+    device = select_backend({options.device, threads, options.device_memory}, cluster, log);
     static_cast<void>(run_job({cluster, *device},
                               {.job = options.job,
                                .settings = options.settings,
                                .calibration = options.calibration,
                                .model = options.model,
                                .output = options.output},
-                              {.overwrite = options.overwrite, .threads = threads}, log));
+                              {.overwrite = options.overwrite,
+                               .threads = threads,
+                               .budget = {options.memory, options.scratch},
+                               .groups = options.groups},
+                              log));
   } catch (const AgreedError& error) {
     log.record(std::string("error: ") + error.what());
     throw;

@@ -11,10 +11,30 @@ namespace {
 struct Family {
   std::string_view model_type;
   Architecture (*describe)(const Fields&, const TensorNames&);
+  bool listed_by_names = true;
+  /// Null if it has no mixtures.
+  const ExpertNames* experts = nullptr;
 };
-constexpr std::array kFamilies{Family{"llama", describe_llama}, Family{"mistral", describe_mistral},
-                               Family{"qwen2", describe_qwen2}, Family{"qwen3", describe_qwen3},
-                               Family{"gpt2", describe_gpt2}};
+
+constexpr std::array kFamilies{Family{"llama", describe_llama, false},
+                               Family{"mistral", describe_mistral, false},
+                               Family{"qwen2", describe_qwen2, false},
+                               Family{"qwen3", describe_qwen3, false},
+                               Family{"gpt2", describe_gpt2, false},
+                               Family{"mixtral", describe_mixtral, true, &kMixtralNames},
+                               Family{"qwen3_moe", describe_qwen3_moe, true, &kUsualNames},
+                               Family{"ernie4_5", describe_ernie},
+                               Family{"ernie4_5_moe", describe_ernie_moe, true, &kUsualNames},
+                               Family{"deepseek_v3", describe_deepseek, true, &kUsualNames},
+                               Family{"glm", describe_glm},
+                               Family{"glm4", describe_glm4},
+                               Family{"chatglm", describe_chatglm}};
+
+const Family* family_of(const Fields& config) {
+  const auto* found =
+      std::ranges::find(kFamilies, config.text("model_type", ""), &Family::model_type);
+  return found == kFamilies.end() ? nullptr : found;
+}
 
 struct NamedNonlinearity {
   std::string_view name;
@@ -31,10 +51,40 @@ constexpr std::array<NamedNonlinearity, 7> kNonlinearities{
 
 }  // namespace
 
+std::vector<Site> BlockSpec::sites(std::span<const Site> among) const {
+  std::vector<Site> present(among.begin(), among.end());
+  std::erase_if(present, [&](Site site) { return !has(site); });
+  return present;
+}
+
+bool BlockSpec::has_fused_gate() const {
+  return has(kMlpInput) && linears[kMlpInput].front().rows != linears[kMlpOutput].front().columns;
+}
+
+std::span<const BlockSpec> BlockSpec::experts() const {
+  return mixture ? mixture->experts : std::span<const BlockSpec>();
+}
+
+std::vector<const BlockSpec*> Architecture::blocks_and_experts() const {
+  std::vector<const BlockSpec*> all;
+  for (const BlockSpec& block : blocks) {
+    all.push_back(&block);
+    for (const BlockSpec& expert : block.experts()) all.push_back(&expert);
+  }
+  return all;
+}
+
+const MixtureSpec* Architecture::mixture() const {
+  for (const BlockSpec& block : blocks) {
+    if (block.mixture) return &*block.mixture;
+  }
+  return nullptr;
+}
+
 std::vector<const LinearSpec*> Architecture::linears() const {
   std::vector<const LinearSpec*> all;
-  for (const BlockSpec& block : blocks) {
-    for (const auto& site : block.linears) {
+  for (const BlockSpec* block : blocks_and_experts()) {
+    for (const auto& site : block->linears) {
       for (const LinearSpec& linear : site) all.push_back(&linear);
     }
   }
@@ -51,10 +101,13 @@ std::vector<TensorShape> Architecture::other_tensors() const {
   };
   add_norm(final_norm);
   for (const BlockSpec& block : blocks) {
-    add_norm(block.attention_norm);
-    add_norm(block.mlp_norm);
+    std::ranges::for_each(block.norms_before, add_norm);
+    std::ranges::for_each(block.norms_after, add_norm);
     add_norm(block.query_norm);
     add_norm(block.key_norm);
+    if (!block.mixture) continue;
+    all.push_back({block.mixture->router, {std::ssize(block.experts()), hidden}});
+    if (block.mixture->bias) all.push_back(*block.mixture->bias);
   }
   for (const LinearSpec* linear : linears()) {
     if (linear->has_bias) all.push_back({linear->bias(), {linear->rows}});
@@ -70,7 +123,7 @@ std::optional<InputError> why_undescribed(const Fields& config) {
                         "nests the language model inside a '" + type + "', which cannot be run",
                         remedy + ", or save the language model as a checkpoint of its own");
   }
-  if (std::ranges::count(kFamilies, type, &Family::model_type) > 0) {
+  if (family_of(config) != nullptr) {
     const std::string classes = join(config.texts("architectures"), ", ");
     // GPT-2's bare model has its head too, in the embedding.
     if (classes.empty() || classes.find("LM") != classes.npos || type == "gpt2")
@@ -86,11 +139,20 @@ std::optional<InputError> why_undescribed(const Fields& config) {
 
 Architecture describe_architecture(const Fields& config, const TensorNames& tensors) {
   if (const std::optional<InputError> reason = why_undescribed(config)) throw InputError(*reason);
-  const std::string type = config.text("model_type");
-  Architecture model =
-      std::ranges::find(kFamilies, type, &Family::model_type)->describe(config, tensors);
-  model.family = type;
+  Architecture model = family_of(config)->describe(config, tensors);
+  model.family = config.text("model_type");
+  if (model.value_size == 0) model.value_size = model.head_size;
   return model;
+}
+
+bool is_listed_by_names(const Fields& config) {
+  return why_undescribed(config) || family_of(config)->listed_by_names;
+}
+
+std::vector<TensorView> unfuse(const Fields& config, const TensorShape& tensor) {
+  const Family* family = family_of(config);
+  if (family == nullptr || family->experts == nullptr) return {};
+  return unfuse(*family->experts, tensor);
 }
 
 void describe_nonlinearity(const Fields& config, const std::string& key,
@@ -117,7 +179,7 @@ Index count_blocks(const Fields& config, const std::string& key, const TensorNam
     throw config.error(
         key,
         fmt::format("is {}, but the weights hold {}", blocks, counted(tensors.count, "tensor")),
-        "use the config.json that belongs to these weights");
+        kWrongConfig);
   }
   return blocks;
 }

@@ -12,9 +12,87 @@ namespace shardpress {
 [[nodiscard]] Architecture describe_qwen3(const Fields& config, const TensorNames& tensors);
 [[nodiscard]] Architecture describe_gpt2(const Fields& config, const TensorNames& tensors);
 
-/// Reads the rotary settings in the spelling of transformers 4 or 5. Needs `head_size` and
-/// `context`.
-void describe_rotary(const Fields& config, Architecture& model);
+[[nodiscard]] Architecture describe_mixtral(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_qwen3_moe(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_ernie(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_deepseek(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_glm(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_glm4(const Fields& config, const TensorNames& tensors);
+[[nodiscard]] Architecture describe_chatglm(const Fields& config, const TensorNames& tensors);
+
+constexpr const char* kWrongConfig = "use the config.json that belongs to these weights";
+
+struct RotaryStyle {
+  /// What transformers assumes where the config is silent.
+  double default_base = 10000;
+  /// The same for the share of a head that turns, if the family reads that.
+  std::optional<double> default_share;
+  bool interleaved = false;
+};
+/// Reads the rotary settings, in the spelling of transformers 4 or 5, for heads of `size` features.
+/// Needs `context`.
+void describe_rotary(const Fields& config, Index size, const RotaryStyle& style,
+                     Architecture& model);
+/// Radians per position, before any stretch.
+[[nodiscard]] std::vector<float> rotary_frequencies(Index pairs, double base);
+/// What DeepSeek multiplies attention's scores by in a stretched context.
+[[nodiscard]] double stretched_score_gain(const Fields& config);
+
+/// How a family differs from Llama.
+struct Variant {
+  // What transformers assumes where the config is silent.
+  Index default_context;
+  std::optional<Index> default_kv_heads;
+  std::optional<Index> default_head_size;
+  double default_epsilon = 1e-6;
+  bool default_tied = false;
+  RotaryStyle rotary;
+
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool head_norms = false;
+};
+[[nodiscard]] Architecture describe_like_llama(const Fields& config, const TensorNames& tensors,
+                                               const Variant& variant);
+
+/// In a block of ERNIE, what is added to the router's scores.
+constexpr const char* kErnieBias = "mlp.moe_statics.e_score_correction_bias";
+
+/// Of the module in a block that holds the MLP or mixture, and of an MLP's layers.
+struct ExpertNames {
+  const char* mixture;
+  const char* gate;
+  const char* up;
+  const char* down;
+};
+constexpr ExpertNames kUsualNames{"mlp", "gate_proj", "up_proj", "down_proj"};
+constexpr ExpertNames kMixtralNames{"block_sparse_moe", "w1", "w3", "w2"};
+
+struct MlpShape {
+  Index hidden;
+  Index width;
+  bool has_bias = false;
+};
+/// Gives a block a gated MLP whose layers' names start with `prefix`.
+void describe_mlp(const std::string& prefix, MlpShape shape, const ExpertNames& names,
+                  BlockSpec& block);
+
+/// What all the mixtures of a model are like.
+struct MixtureShape {
+  Index hidden;
+  /// Of one expert.
+  Index width;
+  Index experts;
+  RouterRule rule;
+  Index shared_experts = 0;
+  ExpertNames names = kUsualNames;
+};
+/// Replaces a block's MLP by a mixture, and returns that.
+MixtureSpec& describe_mixture(const Fields& config, const TensorNames& tensors,
+                              const MixtureShape& shape, BlockSpec& block);
+[[nodiscard]] std::vector<TensorView> unfuse(const ExpertNames& names, const TensorShape& tensor);
 
 void describe_nonlinearity(const Fields& config, const std::string& key,
                            const std::string& fallback, Architecture& model);

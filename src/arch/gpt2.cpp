@@ -11,13 +11,14 @@ BlockSpec describe_block(const std::string& prefix, Index hidden, Index width) {
   const auto conv1d = [&](const char* name, Index rows, Index columns) {
     return std::vector<LinearSpec>{{prefix + name, rows, columns, true, true}};
   };
-  return {
-      .prefix = prefix,
-      .attention_module = prefix + "attn",
-      .linears = {conv1d("attn.c_attn", 3 * hidden, hidden), conv1d("attn.c_proj", hidden, hidden),
-                  conv1d("mlp.c_fc", width, hidden), conv1d("mlp.c_proj", hidden, width)},
-      .attention_norm = {prefix + "ln_1", hidden, true},
-      .mlp_norm = {prefix + "ln_2", hidden, true}};
+  BlockSpec block{.prefix = prefix, .attention_module = prefix + "attn"};
+  block.linears[kAttentionInput] = conv1d("attn.c_attn", 3 * hidden, hidden);
+  block.linears[kAttentionOutput] = conv1d("attn.c_proj", hidden, hidden);
+  block.linears[kMlpInput] = conv1d("mlp.c_fc", width, hidden);
+  block.linears[kMlpOutput] = conv1d("mlp.c_proj", hidden, width);
+  block.norms_before[kAttentionInput] = {prefix + "ln_1", hidden, true};
+  block.norms_before[kMlpInput] = {prefix + "ln_2", hidden, true};
+  return block;
 }
 
 }  // namespace
@@ -30,8 +31,7 @@ Architecture describe_gpt2(const Fields& config, const TensorNames& tensors) {
   model.hidden = config.count("n_embd");
   model.heads = model.kv_heads = config.count("n_head");
   if (model.hidden % model.heads != 0) {
-    throw config.error("n_head", "does not divide 'n_embd'",
-                       "use the config.json that belongs to these weights");
+    throw config.error("n_head", "does not divide 'n_embd'", kWrongConfig);
   }
   model.head_size = model.hidden / model.heads;
   model.vocabulary = config.count("vocab_size");

@@ -7,10 +7,10 @@ namespace shardpress {
 namespace {
 
 Inventory described_by(const Architecture& model) {
-  Inventory inventory{.heads = model.heads, .kv_heads = model.kv_heads};
+  Inventory inventory{.heads = model.heads, .kv_heads = model.kv_heads, .by_names = false};
   for (const BlockSpec& block : model.blocks) {
     inventory.blocks.push_back(block.prefix);
-    for (const std::vector<LinearSpec>& site : block.linears) inventory.sets.push_back({site});
+    for (const Site site : block.sites()) inventory.sets.push_back({block.linears[site]});
   }
   return inventory;
 }

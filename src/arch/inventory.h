@@ -24,6 +24,8 @@ struct Inventory {
   /// 1 and 1 if the config does not say.
   Index heads = 1;
   Index kv_heads = 1;
+  /// Whether no description had a part in it.
+  bool by_names = true;
 
   [[nodiscard]] std::vector<const LinearSpec*> linears() const;
 };

@@ -38,10 +38,20 @@ float period_of(Index pair, Index pairs, double base) {
   return single(std::pow(base, static_cast<float>(pair) / static_cast<float>(pairs)));
 }
 
+double yarn_gain(double factor, double weight) {
+  return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+}
+
+std::string settings_key(const Fields& config) {
+  return config.has_content("rope_scaling") ? "rope_scaling" : "rope_parameters";
+}
+
+std::string stretch_of(const Fields& settings) {
+  return settings.text("rope_type", settings.text("type", "default"));
+}
+
 double yarn_amplitude(const Fields& settings, double factor) {
-  const auto gain = [&](double weight) {
-    return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
-  };
+  const auto gain = [&](double weight) { return yarn_gain(factor, weight); };
   const double own = settings.number("mscale", 0);
   const double all = settings.number("mscale_all_dim", 0);
   return settings.number("attention_factor",
@@ -76,18 +86,38 @@ void stretch_yarn(const Fields& settings, double base, double original_context, 
 
 }  // namespace
 
-void describe_rotary(const Fields& config, Architecture& model) {
-  const std::string key = config.has_content("rope_scaling") ? "rope_scaling" : "rope_parameters";
+std::vector<float> rotary_frequencies(Index pairs, double base) {
+  std::vector<float> frequencies(pairs);
+  for (Index i = 0; i < pairs; ++i) frequencies[i] = 1 / period_of(i, pairs, base);
+  return frequencies;
+}
+
+double stretched_score_gain(const Fields& config) {
+  const Fields settings = config.object(settings_key(config));
+  const double weight = settings.number("mscale_all_dim", 0);
+  if (stretch_of(settings) == "default" || weight == 0) return 1;
+  return std::pow(yarn_gain(settings.positive("factor"), weight), 2);
+}
+
+void describe_rotary(const Fields& config, Index size, const RotaryStyle& style,
+                     Architecture& model) {
+  const std::string key = settings_key(config);
   const Fields settings = config.object(key);
-  const double base = settings.positive("rope_theta", config.positive("rope_theta", 10000));
-  const std::string type = settings.text("rope_type", settings.text("type", "default"));
+  const double base =
+      settings.positive("rope_theta", config.positive("rope_theta", style.default_base));
+  const std::string type = stretch_of(settings);
   const auto context = static_cast<double>(model.context);
   constexpr const char* kOriginal = "original_max_position_embeddings";
   const double original_context = config.positive(kOriginal, settings.positive(kOriginal, context));
 
-  Rotary rotary;
-  const Index pairs = model.head_size / 2;
-  for (Index i = 0; i < pairs; ++i) rotary.frequencies.push_back(1 / period_of(i, pairs, base));
+  constexpr const char* kPartial = "partial_rotary_factor";
+  const double share =
+      settings.number(kPartial, config.number(kPartial, style.default_share.value_or(1)));
+  const bool honours_share = style.default_share && share > 0 && share <= 1;
+  const Index turning =
+      honours_share ? static_cast<Index>(static_cast<double>(size) * share) : size;
+  Rotary rotary{.frequencies = rotary_frequencies(turning / 2, base),
+                .interleaved = style.interleaved};
   if (type == "linear") {
     for (float& frequency : rotary.frequencies) frequency /= single(settings.positive("factor"));
   } else if (type == "llama3") {
@@ -102,11 +132,9 @@ void describe_rotary(const Fields& config, Architecture& model) {
   if (settings.has("full_attention") || settings.has("sliding_attention")) {
     mark_unsupported(config, key, "differs by type of layer", model);
   }
-  constexpr const char* kPartial = "partial_rotary_factor";
-  if (settings.number(kPartial, config.number(kPartial, 1)) != 1) {
+  if (share != 1 && !honours_share)
     mark_unsupported(config, kPartial, "rotates only part of a head", model);
-  }
-  if (model.head_size % 2 != 0) mark_unsupported(config, "head_dim", "is odd", model);
+  if (turning % 2 != 0 || turning == 0) mark_unsupported(config, "head_dim", "is odd", model);
 }
 
 }  // namespace shardpress

@@ -18,8 +18,25 @@ namespace {
 
 constexpr int kReadAttempts = 4;
 constexpr Index kWriteBehindBytes = Index{8} << 20;
-constexpr Index kReadBackBytes = Index{4} << 20;
+constexpr Index kReadBackBytes = Index{1} << 20;
 constexpr std::chrono::milliseconds kRetryPause{100};
+
+// Leaves the reason for a failure in errno.
+bool write_all(const Descriptor& file, Index offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = ::pwrite(file.get(), bytes.data(), bytes.size(), offset);
+    if (put < 0 && errno == EINTR) continue;
+    if (put <= 0) return false;
+    bytes = bytes.subspan(put);
+    offset += put;
+  }
+  return true;
+}
+
+// Otherwise the disk would idle until the commit, which also reports any failure.
+void start_writing_out(const Descriptor& file, Range bytes) {
+  ::sync_file_range(file.get(), bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
+}
 
 void flush_and_rename(Descriptor descriptor, const Path& temporary, const Path& path) {
   if (::fsync(descriptor.get()) != 0) fail_to_write(path, "flush");
@@ -102,22 +119,73 @@ OutputFile::OutputFile(Path path)
 
 void OutputFile::append(std::span<const std::byte> bytes) {
   checksum_.add(bytes);
-  while (!bytes.empty()) {
-    const ssize_t put = ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), size_);
-    if (put < 0 && errno == EINTR) continue;
-    if (put <= 0) fail_to_write(path_, fmt::format("write at offset {}", size_));
-    bytes = bytes.subspan(put);
-    size_ += put;
-  }
+  if (!write_all(descriptor_, size_, bytes))
+    fail_to_write(path_, fmt::format("write at offset {}", size_));
+  size_ += std::ssize(bytes);
   if (size_ - released_ < kWriteBehindBytes) return;
-  // Otherwise the disk would idle until `commit`, which also reports any failure.
-  ::sync_file_range(descriptor_.get(), released_, size_ - released_, SYNC_FILE_RANGE_WRITE);
+  start_writing_out(descriptor_, {released_, size_});
   released_ = size_;
 }
 
 FileRecord OutputFile::commit() {
   flush_and_rename(std::move(descriptor_), temporary_, path_);
   return {.bytes = size_, .checksum = checksum_.hex()};
+}
+
+PatchedFile::PatchedFile(Path path)
+    : path_(std::move(path)),
+      descriptor_(::open(incomplete_path(path_).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) {
+  if (descriptor_.get() < 0) fail_to_write(path_, "create");
+}
+
+void PatchedFile::write(Index offset, std::span<const std::byte> bytes) {
+  constexpr Index kWorthStarting = Index{256} << 10;
+  if (!write_all(descriptor_, offset, bytes)) {
+    fail_to_write(path_, fmt::format("write at offset {}", offset));
+  }
+  if (std::ssize(bytes) >= kWorthStarting)
+    start_writing_out(descriptor_, {offset, offset + std::ssize(bytes)});
+}
+
+void PatchedFile::close() {
+  if (::close(descriptor_.release()) != 0) fail_to_write(path_, "close");
+}
+
+ScratchFile::ScratchFile(const Path& folder, Index bytes) : folder_(folder) {
+  // Not O_TMPFILE, which network file systems lack.
+  std::string name = folder / "shardpress-scratch-XXXXXX";
+  descriptor_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+  if (descriptor_.get() < 0 || ::unlink(name.c_str()) != 0) fail("create");
+  if (::fallocate(descriptor_.get(), 0, 0, bytes) == 0) return;
+  if (errno != EOPNOTSUPP || ::ftruncate(descriptor_.get(), bytes) != 0) fail("make room for");
+}
+
+void ScratchFile::fail(std::string_view action) const {
+  throw RunError(folder_,
+                 fmt::format("cannot {} a scratch file: {}", action, describe_errno(errno)),
+                 "free some space there, choose another folder with --scratch, or raise --memory");
+}
+
+void ScratchFile::write(Index offset, std::span<const std::byte> bytes) const {
+  if (!write_all(descriptor_, offset, bytes)) fail("write");
+}
+
+void ScratchFile::read(Index offset, std::span<std::byte> into) const {
+  while (!into.empty()) {
+    const ssize_t got = ::pread(descriptor_.get(), into.data(), into.size(), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got == 0) errno = EIO;
+    if (got <= 0) fail("read");
+    into = into.subspan(got);
+    offset += got;
+  }
+}
+
+std::optional<Index> free_space(const Path& folder) {
+  const std::filesystem::space_info space = std::filesystem::space(folder);
+  // Some network file systems report no size at all.
+  if (space.capacity == 0) return std::nullopt;
+  return static_cast<Index>(space.available);
 }
 
 FileRecord commit_incomplete(const Path& path) {

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -80,6 +81,40 @@ class OutputFile {
   /// The bytes that the system has been told to start writing out.
   Index released_ = 0;
 };
+
+/// Writes parts of `incomplete_path(path)` in any order, for `commit_incomplete`. Throws
+/// `RunError`.
+class PatchedFile {
+ public:
+  /// Keeps what is there.
+  explicit PatchedFile(Path path);
+
+  void write(Index offset, std::span<const std::byte> bytes);
+  void close();
+
+ private:
+  Path path_;
+  Descriptor descriptor_;
+};
+
+/// Room on disk that has no name, so that it goes when the process ends, however it ends. Throws
+/// `RunError`.
+class ScratchFile {
+ public:
+  ScratchFile(const Path& folder, Index bytes);
+
+  void write(Index offset, std::span<const std::byte> bytes) const;
+  void read(Index offset, std::span<std::byte> into) const;
+
+ private:
+  [[noreturn]] void fail(std::string_view action) const;
+
+  Path folder_;
+  Descriptor descriptor_;
+};
+
+/// What an ordinary user can still write there; nothing if the file system does not say.
+[[nodiscard]] std::optional<Index> free_space(const Path& folder);
 
 /// Where a file is written until it is committed.
 [[nodiscard]] Path incomplete_path(const Path& path);

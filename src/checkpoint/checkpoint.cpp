@@ -81,6 +81,11 @@ void Checkpoint::add_derived(const TensorSpec& spec, const Path& file, Derivatio
   throw InputError(file, "holds tensor '" + spec.name + "' twice", "keep only one of the two");
 }
 
+void Checkpoint::add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset) {
+  add_derived(spec, whole.file, nullptr);
+  tensors_.at(spec.name).offset = whole.offset + offset;
+}
+
 void Checkpoint::add_indexed_files(const Path& index) {
   const Json json = read_json_object(index, kCopyAgain);
   const Fields files_by_tensor = Fields(json, index).object("weight_map");

@@ -44,6 +44,9 @@ class Checkpoint {
   /// Lists one more tensor. Throws `InputError` if its name is taken.
   void add_derived(const TensorSpec& spec, const Path& file, Derivation derive);
 
+  /// The same for bytes that `whole` holds from `offset` on.
+  void add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset);
+
   [[nodiscard]] const Path& folder() const { return folder_; }
   /// Whether it was given as a file, which the config beside it need not describe.
   [[nodiscard]] bool is_named_file() const { return is_named_file_; }

@@ -180,6 +180,21 @@ void LogicalCheckpoint::refuse_unexplained(const LogicalTensor& tensor) const {
       "use the config.json that belongs to these weights, or their dense original");
 }
 
+void LogicalCheckpoint::unfuse_experts() {
+  const Fields config = checkpoint_.config();
+  for (auto& [name, tensor] : tensors_) {
+    if (!float_type_of(tensor.dtype) || tensor.quantized || tensor.masked || tensor.bytes() == 0)
+      continue;
+    for (const auto& [view, offset] : unfuse(config, {name, tensor.shape})) {
+      const TensorSpec spec{view.name, tensor.dtype, view.shape};
+      checkpoint_.add_view(spec, checkpoint_.tensor(name), offset * tensor.dtype.bits / 8);
+      LogicalTensor& part = tensors_.emplace(view.name, LogicalTensor{spec, {name}}).first->second;
+      part.form = LogicalTensor::Form::kUnfused;
+      tensor.form = LogicalTensor::Form::kFused;
+    }
+  }
+}
+
 const LogicalTensor* LogicalCheckpoint::find(const std::string& name) const {
   const auto found = tensors_.find(name);
   return found == tensors_.end() ? nullptr : &found->second;

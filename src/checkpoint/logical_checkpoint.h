@@ -19,6 +19,8 @@ struct LogicalTensor : TensorSpec {
   std::optional<BitmaskLayout> masked;
   /// A scale for a layer's input or for the KV cache, which a dense model does not have.
   bool scales_activations = false;
+  /// See `LogicalCheckpoint::unfuse_experts`.
+  enum class Form : std::uint8_t { kOnly, kFused, kUnfused } form = Form::kOnly;
 
   [[nodiscard]] Index elements() const;
   /// The name without ".weight".
@@ -40,9 +42,12 @@ class LogicalCheckpoint {
   explicit LogicalCheckpoint(const std::string& model);
   explicit LogicalCheckpoint(Checkpoint checkpoint);
 
+  /// Lists experts that are stored fused a second time, a matrix to a tensor.
+  void unfuse_experts();
+
   /// The tensors in the files, and each masked weight as if it were there too.
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
-  /// Every tensor in the files belongs to exactly one of these.
+  /// Every tensor in the files belongs to exactly one of these, besides the unfused ones.
   [[nodiscard]] const std::map<std::string, LogicalTensor>& tensors() const { return tensors_; }
   /// Null if there is no such tensor.
   [[nodiscard]] const LogicalTensor* find(const std::string& name) const;

@@ -7,16 +7,14 @@ namespace {
 
 using Piece = std::span<const std::byte>;
 
-void append_pieces(const PlannedTensor& tensor, const std::vector<Piece>& pieces,
-                   OutputFile& file) {
-  Index bytes = 0;
-  for (const Piece piece : pieces) bytes += std::ssize(piece);
-  if (bytes != tensor.bytes()) {
-    throw std::logic_error("the ranks' rows do not add up to tensor " + tensor.name);
+// Calls `visit(tensor, offset)`.
+template <class Visit>
+void for_each_tensor(const PlannedShard& shard, const Visit& visit) {
+  Index offset = std::ssize(shard.header());
+  for (const PlannedTensor& tensor : shard.tensors) {
+    visit(tensor, offset);
+    offset += tensor.bytes();
   }
-  if (tensor.origin == Origin::kRanksTransposed)
-    return file.append(join_transposed(tensor, pieces));
-  for (const Piece piece : pieces) file.append(piece);
 }
 
 }  // namespace
@@ -59,61 +57,146 @@ int ShardWriter::writer_of(const PlannedShard& shard) const {
   return static_cast<int>(shard.number % cluster_.size());
 }
 
-void ShardWriter::gather(const PlannedShard& shard, Gathered& gathered) {
-  const int writer = writer_of(shard);
-  for (const PlannedTensor& tensor : shard.tensors) {
-    if (!tensor.is_computed()) continue;
-    const auto found = own_pieces_.find(tensor.name);
-    const Piece own = found == own_pieces_.end() ? Piece() : found->second.bytes();
-    // The writer's own piece stays where it is.
-    std::vector<Bytes> parts = cluster_.gather(writer == cluster_.rank() ? Piece() : own, writer);
-    for (int rank = 0; rank < std::ssize(parts); ++rank) {
-      received_.push_back(std::move(parts[rank]));
-      gathered[tensor.name].push_back(rank == writer ? own : Piece(received_.back()));
+void ShardWriter::begin(const ShardGroup& group) {
+  group_ = &group;
+  places_.clear();
+  delivered_ = 0;
+  for (const PlannedShard& shard : group) {
+    for_each_tensor(shard, [&](const PlannedTensor& tensor, Index offset) {
+      if (tensor.is_computed()) places_.push_back({&shard, &tensor, offset});
+    });
+  }
+  std::ranges::sort(places_, {},
+                    [](const Place& each) { return std::string_view(each.tensor->name); });
+}
+
+std::vector<ShardWriter::Offer> ShardWriter::gather_offers() {
+  std::vector<Offer> own;
+  for (auto& [name, piece] : own_pieces_) {
+    const auto place = std::ranges::lower_bound(
+        places_, std::string_view(name), {},
+        [](const Place& each) { return std::string_view(each.tensor->name); });
+    if (place == places_.end() || place->tensor->name != name)
+      throw std::logic_error("no shard has a place for " + name);
+    own.push_back({place - places_.begin(), cluster_.rank(), std::ssize(piece.bytes())});
+  }
+  std::vector<Offer> all = cluster_.concatenate(own);
+  std::ranges::stable_sort(all, {}, &Offer::place);
+  return all;
+}
+
+ShardWriter::Arrival ShardWriter::collect(std::span<const Offer> offers, Messages& messages) {
+  Arrival arrival{places_[offers.front().place]};
+  const PlannedTensor& tensor = *arrival.place.tensor;
+  const int writer = writer_of(*arrival.place.shard);
+  Index bytes = 0;
+  for (const Offer& offer : offers) {
+    bytes += offer.bytes;
+    if (offer.rank == cluster_.rank()) {
+      const Piece own = own_pieces_.at(tensor.name).bytes();
+      if (writer == cluster_.rank()) {
+        arrival.pieces.push_back(own);
+      } else {  // A message that is sent is only read.
+        messages.sends.push_back({writer, {const_cast<std::byte*>(own.data()), own.size()}});
+      }
+    } else if (writer == cluster_.rank()) {
+      Bytes& room = arrival.received.emplace_back(offer.bytes);
+      arrival.pieces.emplace_back(room);
+      messages.receives.push_back({static_cast<int>(offer.rank), room});
     }
+  }
+  if (bytes != tensor.bytes())
+    throw std::logic_error("the ranks' rows do not add up to tensor " + tensor.name);
+  ++delivered_;
+  return arrival;
+}
+
+void ShardWriter::deliver(TensorPieces pieces) {
+  finish();
+  own_pieces_ = std::move(pieces);
+  const std::vector<Offer> offers = gather_offers();
+  Messages messages;
+  std::exception_ptr failure;
+  for (auto first = offers.begin(); first != offers.end();) {
+    const auto end = std::ranges::upper_bound(offers, first->place, {}, &Offer::place);
+    arrivals_.push_back(collect({std::exchange(first, end), end}, messages));
+    if (overlaps_) continue;
+    cluster_.exchange(std::exchange(messages, {}))();
+    try {
+      if (!failure) write(arrivals_);
+    } catch (const std::exception&) {
+      failure = std::current_exception();  // The other ranks still have pieces to send.
+    }
+    arrivals_.clear();
+  }
+  if (overlaps_) {
+    cluster_.exchange(messages)();
+    writing_ = std::async(std::launch::async, [this] {
+      write(arrivals_);
+      return FileRecords();
+    });
+    return;
+  }
+  own_pieces_.clear();
+  cluster_.together([&] {
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
+void ShardWriter::write(std::span<const Arrival> arrivals) const {
+  for (const auto& [place, pieces, received] : arrivals) {
+    if (pieces.empty()) continue;
+    PatchedFile file(folder_ / place.shard->name);
+    if (place.tensor->origin == Origin::kRanksTransposed) {
+      file.write(place.offset, join_transposed(*place.tensor, pieces));
+    } else {
+      Index offset = place.offset;
+      for (const Piece piece : pieces)
+        file.write(std::exchange(offset, offset + std::ssize(piece)), piece);
+    }
+    file.close();
   }
 }
 
-void ShardWriter::write(const ShardGroup& group, TensorPieces pieces) {
-  finish();
-  own_pieces_ = std::move(pieces);
-  Gathered gathered;
-  for (const PlannedShard& shard : group) gather(shard, gathered);
-  committing_ = std::async(std::launch::async, [this, &group, gathered = std::move(gathered)] {
-    FileRecords records;
-    for (const PlannedShard& shard : group) {
-      if (writer_of(shard) == cluster_.rank()) records[shard.name] = commit(shard, gathered);
+void ShardWriter::commit() {
+  if (delivered_ != std::ssize(places_))
+    throw std::logic_error("a shard's tensor was never computed");
+  writing_ = std::async(std::launch::async,
+                        [this, group = group_, earlier = std::move(writing_)]() mutable {
+                          FileRecords records = earlier.valid() ? earlier.get() : FileRecords();
+                          for (const PlannedShard& shard : *group) {
+                            if (writer_of(shard) == cluster_.rank())
+                              records[shard.name] = commit(shard);
+                          }
+                          return records;
+                        });
+}
+
+FileRecord ShardWriter::commit(const PlannedShard& shard) const {
+  PatchedFile file(folder_ / shard.name);
+  const std::string header = shard.header();
+  file.write(0, std::as_bytes(std::span(header)));
+  for_each_tensor(shard, [&](const PlannedTensor& tensor, Index offset) {
+    if (tensor.is_computed()) return;
+    for (const Range elements : pieces_of(tensor.shape)) {
+      const Bytes bytes = read_carried(source_, tensor, elements);
+      file.write(std::exchange(offset, offset + std::ssize(bytes)), bytes);
     }
-    return records;
   });
+  file.close();
+  return commit_incomplete(folder_ / shard.name);
 }
 
 void ShardWriter::finish() {
   cluster_.together([&] {
-    if (committing_.valid()) records_.merge(committing_.get());
+    if (writing_.valid()) records_.merge(writing_.get());
   });
   own_pieces_.clear();
-  received_.clear();
+  arrivals_.clear();
 }
 
 void ShardWriter::abandon() noexcept {
-  if (committing_.valid()) committing_.wait();
-}
-
-FileRecord ShardWriter::commit(const PlannedShard& shard, const Gathered& gathered) const {
-  OutputFile file(folder_ / shard.name);
-  const std::string header = shard.header();
-  file.append(std::as_bytes(std::span(header)));
-  for (const PlannedTensor& tensor : shard.tensors) {
-    if (tensor.is_computed()) {
-      append_pieces(tensor, gathered.at(tensor.name), file);
-    } else {
-      for (const Range elements : pieces_of(tensor.shape)) {
-        file.append(read_carried(source_, tensor, elements));
-      }
-    }
-  }
-  return file.commit();
+  if (writing_.valid()) writing_.wait();
 }
 
 }  // namespace shardpress

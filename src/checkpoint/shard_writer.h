@@ -24,17 +24,21 @@ using FileRecords = std::map<std::string, FileRecord>;
 [[nodiscard]] Bytes join_transposed(const TensorSpec& tensor,
                                     const std::vector<std::span<const std::byte>>& pieces);
 
-/// Writes shards whose rows are spread over the ranks. Each file has a single writer, which is safe
-/// on NFS, and writers rotate.
+/// Writes shards whose tensors come from all ranks, a few at a time and in any order. Each file has
+/// a single writer, which is safe on NFS, and writers rotate.
 class ShardWriter {
  public:
-  ShardWriter(const Cluster& cluster, const StoredModel& source, Path folder)
-      : cluster_(cluster), source_(source), folder_(std::move(folder)) {}
+  /// If it `overlaps`, a thread writes each delivery, which stays in memory until the next.
+  ShardWriter(const Cluster& cluster, const StoredModel& source, Path folder, bool overlaps)
+      : cluster_(cluster), source_(source), folder_(std::move(folder)), overlaps_(overlaps) {}
 
-  /// Collective. Sends this rank's pieces to the writers, and starts a thread that commits the
-  /// shards that are its own. First it calls `finish`, for the group before.
-  void write(const ShardGroup& group, TensorPieces pieces);
-  /// Collective. Waits until all ranks have committed their shards, or throws why one could not.
+  /// Chooses the shards for the two calls below.
+  void begin(const ShardGroup& group);
+  /// Collective. The ranks' pieces must add up to whole tensors.
+  void deliver(TensorPieces pieces);
+  /// Starts a thread that adds the tensors that are not computed, and commits this rank's shards.
+  void commit();
+  /// Collective. Waits until all ranks have done their writing, or throws why one could not.
   void finish();
   /// Waits for this rank's thread, whatever becomes of its shards.
   void abandon() noexcept;
@@ -43,21 +47,44 @@ class ShardWriter {
   [[nodiscard]] const FileRecords& records() const { return records_; }
 
  private:
-  /// Whole tensors by name, each as the ranks' pieces in order.
-  using Gathered = std::map<std::string, std::vector<std::span<const std::byte>>>;
+  struct Place {
+    const PlannedShard* shard;
+    const PlannedTensor* tensor;
+    Index offset;
+  };
+  /// A whole tensor on its writer, as the ranks' pieces in order.
+  struct Arrival {
+    Place place;
+    std::vector<std::span<const std::byte>> pieces;
+    std::vector<Bytes> received;
+  };
+  /// How much of a tensor a rank has.
+  struct Offer {
+    Index place;
+    Index rank;
+    Index bytes;
+  };
 
   [[nodiscard]] int writer_of(const PlannedShard& shard) const;
-  void gather(const PlannedShard& shard, Gathered& gathered);
-  [[nodiscard]] FileRecord commit(const PlannedShard& shard, const Gathered& gathered) const;
+  [[nodiscard]] std::vector<Offer> gather_offers();
+  /// `offers` are of one tensor. The result has no pieces unless this rank is its writer.
+  [[nodiscard]] Arrival collect(std::span<const Offer> offers, Messages& messages);
+  void write(std::span<const Arrival> arrivals) const;
+  [[nodiscard]] FileRecord commit(const PlannedShard& shard) const;
 
   const Cluster& cluster_;
   const StoredModel& source_;
   Path folder_;
+  bool overlaps_;
+  const ShardGroup* group_ = nullptr;
+  /// Of the computed tensors, by name.
+  std::vector<Place> places_;
+  Index delivered_ = 0;
   FileRecords records_;
   // What the thread reads. It is destroyed after the future, which waits for the thread.
   TensorPieces own_pieces_;
-  std::vector<Bytes> received_;
-  std::future<FileRecords> committing_;
+  std::vector<Arrival> arrivals_;
+  std::future<FileRecords> writing_;
 };
 
 }  // namespace shardpress

@@ -7,25 +7,30 @@ namespace shardpress {
 StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast)
     : logical_(Checkpoint(locate_model(model))), cast_(cast) {
   const Fields config = checkpoint().config();
-  if (!why_undescribed(config)) {
-    architecture_ = describe_architecture(
+  logical_.unfuse_experts();
+  const bool by_names = is_listed_by_names(config);
+  try {
+    Architecture described = describe_architecture(
         config,
         {.contains = [&](const std::string& name) { return logical_.find(name) != nullptr; },
          .count = std::ssize(logical_.tensors())});
-    check_tensors(*architecture_);
+    check_tensors(described);
+    architecture_ = std::move(described);
+  } catch (const InputError& error) {
+    if (!by_names) throw;
+    why_not_run_ = error;
   }
   std::vector<TensorShape> matrices;
   for (const auto& [name, tensor] : logical_.tensors()) {
     if (tensor.shape.size() != 2 || tensor.bytes() == 0 || !float_type_of(tensor.dtype)) continue;
     matrices.push_back({name, tensor.shape});
   }
-  inventory_ =
-      take_inventory(config, architecture_ ? &*architecture_ : nullptr, std::move(matrices));
+  inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices));
 }
 
 const Architecture& StoredModel::architecture() const {
   if (architecture_) return *architecture_;
-  throw InputError(why_undescribed(checkpoint().config()).value());
+  throw InputError(why_not_run_.value());
 }
 
 void StoredModel::check_tensors(const Architecture& model) const {

@@ -62,6 +62,7 @@ class StoredModel {
 
   LogicalCheckpoint logical_;
   std::optional<Architecture> architecture_;
+  std::optional<InputError> why_not_run_;
   Inventory inventory_;
   std::optional<FloatType> cast_;
   bool weights_only_ = false;

@@ -10,11 +10,20 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kLargestCount = 100'000'000;
+constexpr const char* kShareOfMemory = "nine tenths of its share of the allocation";
 
 Index read_size(const std::string& flag, const std::string& text) {
   if (const std::optional<Index> size = parse_size(text)) return *size;
   throw InputError(flag, "'" + text + "' is not a size",
                    "give bytes, or a size such as 60GB or 40GiB");
+}
+
+void add_size(CLI::App& command, const std::string& flag, std::optional<Index>& size,
+              const std::string& help) {
+  command
+      .add_option_function<std::string>(
+          flag, [flag, &size](const std::string& text) { size = read_size(flag, text); }, help)
+      ->type_name("SIZE");
 }
 
 void add_threads(CLI::App& command, Placement& placement) {
@@ -28,30 +37,68 @@ void add_placement(CLI::App& command, Placement& placement) {
   command.add_option("--device", placement.device, "Where to compute")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   add_threads(command, placement);
-  command
-      .add_option_function<std::string>(
-          "--device-memory",
-          [&](const std::string& text) {
-            placement.device_memory = read_size("--device-memory", text);
-          },
-          "GPU memory per rank; by default, nine tenths of its share of what is free")
-      ->type_name("SIZE");
+  add_size(command, "--device-memory", placement.device_memory,
+           "GPU memory per rank; by default, nine tenths of its share of what is free");
 }
 
-CLI::App* add_compress(CLI::App& app, CompressArguments& arguments) {
-  CLI::App* command = app.add_subcommand("compress", "Quantize or prune a checkpoint");
+void add_budget(CLI::App& command, Placement& placement, const std::string& default_memory,
+                const std::string& default_scratch) {
+  add_size(command, "--memory", placement.budget.memory,
+           "Memory per rank; by default, " + default_memory);
+  command
+      .add_option_function<std::string>(
+          "--scratch", [&](const std::string& text) { placement.budget.scratch = text; },
+          "A folder on each node for what does not fit in memory; by default, " + default_scratch)
+      ->type_name("DIR");
+}
+
+void add_job(CLI::App& command, CompressArguments& arguments, Placement& placement) {
   JobRequest& request = arguments.request;
-  command->add_option("MODEL", request.model, "A folder, a file, or a hub name in the local cache");
-  command->add_option("OUTPUT", request.output, "The folder to write");
-  command->add_option("--job", request.job, "A job file, or a recipe: " + recipe_names());
-  command->add_option("--calibration", request.calibration, "Plain text, JSON Lines, or HDF5");
-  command->add_option("--set", request.settings, "Set a dotted job key; may be repeated")
+  command.add_option("MODEL", request.model, "A folder, a file, or a hub name in the local cache");
+  command.add_option("OUTPUT", request.output, "The folder to write");
+  command.add_option("--job", request.job, "A job file, or a recipe: " + recipe_names());
+  command.add_option("--calibration", request.calibration, "Plain text, JSON Lines, or HDF5");
+  command.add_option("--set", request.settings, "Set a dotted job key; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command->add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
+  command.add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
+  command.add_option(
+      "--groups", placement.groups,
+      "Groups of ranks that share out the samples: 1, 2, 4 or 8; by default, one to a node");
+}
+
+CLI::App* add_compress(CLI::App& app, CompressArguments& arguments, Placement& placement) {
+  CLI::App* command = app.add_subcommand("compress", "Quantize or prune a checkpoint");
+  add_job(*command, arguments, placement);
+  add_budget(*command, placement, kShareOfMemory, "the output");
   command->footer(
       "Example:\n  mpirun -n 2 shardpress compress models/llama out/llama-w4 --job w4a16-gptq "
       "--calibration text.txt");
+  return command;
+}
+
+CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
+  constexpr int kMostRanks = 4096;
+  CLI::App* command = app.add_subcommand(
+      "plan", "Check a job from headers alone, and forecast its size, memory and time");
+  add_job(*command, arguments.job, arguments.placement);
+  add_budget(*command, arguments.placement, "as much as the job can use", "the output");
+  add_placement(*command, arguments.placement);
+  command->add_option("--ranks", arguments.ranks, "The ranks to plan for; by default 1")
+      ->check(CLI::Range(1, kMostRanks));
+  command
+      ->add_option("--ranks-per-node", arguments.ranks_per_node,
+                   "By default all, or eight with GPUs")
+      ->check(CLI::Range(1, kMostRanks));
+  command
+      ->add_option("--rates", arguments.rates,
+                   "JSON with a rank's speeds, as under 'rates' in --json")
+      ->type_name("FILE");
+  CLI::Option* json = command->add_flag("--json", arguments.json, "Print the result as JSON");
+  command->add_flag("--sbatch", arguments.sbatch, "Print a script to submit to Slurm")
+      ->excludes(json);
+  command->footer(
+      "Example:\n  shardpress plan models/llama --job w4a16-gptq --device cuda --ranks 16");
   return command;
 }
 
@@ -153,8 +200,11 @@ Arguments parse_arguments(int count, const char* const* words) {
   CompressArguments compress;
   EvalArguments eval;
   SelftestArguments selftest;
-  CLI::App* compress_command = add_compress(app, compress);
+  CLI::App* compress_command = add_compress(app, compress, placement);
+  PlanArguments plan;
+  CLI::App* plan_command = add_plan(app, plan);
   CLI::App* eval_command = add_eval(app, eval);
+  add_budget(*eval_command, placement, kShareOfMemory, "the system's temporary folder");
   CLI::App* selftest_command = add_selftest(app, selftest);
   for (CLI::App* command : {compress_command, eval_command, selftest_command}) {
     add_placement(*command, placement);
@@ -184,6 +234,7 @@ Arguments parse_arguments(int count, const char* const* words) {
     throw InputError("the command line", error.what(), "see `shardpress " + name + "--help`");
   }
   if (compress_command->parsed()) return {compress, placement};
+  if (plan_command->parsed()) return {plan, on_cpu};
   if (eval_command->parsed()) return {eval, placement};
   if (selftest_command->parsed()) return {selftest, placement};
   if (convert_command->parsed()) return {convert, on_cpu};
@@ -191,7 +242,7 @@ Arguments parse_arguments(int count, const char* const* words) {
   if (verify_command->parsed()) return {verify, on_cpu};
   if (diff_command->parsed()) return {diff, on_cpu};
   throw InputError("the command line", "names no command",
-                   "use compress, eval, convert, inspect, verify, diff or selftest; see "
+                   "use compress, plan, eval, convert, inspect, verify, diff or selftest; see "
                    "`shardpress --help`");
 }
 

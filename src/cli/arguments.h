@@ -8,6 +8,7 @@
 #include "cli/diff.h"
 #include "cli/eval.h"
 #include "cli/inspect.h"
+#include "cli/plan.h"
 #include "cli/selftest.h"
 #include "cli/verify.h"
 
@@ -19,8 +20,8 @@ struct TextToShow {
 };
 
 struct Arguments {
-  std::variant<TextToShow, CompressArguments, EvalArguments, SelftestArguments, ConvertRequest,
-               InspectArguments, VerifyArguments, DiffArguments>
+  std::variant<TextToShow, CompressArguments, PlanArguments, EvalArguments, SelftestArguments,
+               ConvertRequest, InspectArguments, VerifyArguments, DiffArguments>
       command;
   Placement placement;
 };

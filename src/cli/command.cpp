@@ -44,7 +44,7 @@ int run_command(const Cluster& cluster, const Placement& placement,
                       threads, counted(cores, "core")));
     }
     device = select_backend({placement.device, threads, placement.device_memory}, cluster, log);
-    command({{cluster, *device}, threads, log});
+    command({{cluster, *device}, threads, log, placement});
     return static_cast<int>(ExitCode::kDone);
   } catch (const FoundDifference&) {
     return static_cast<int>(ExitCode::kFailed);

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "device/backend.h"
+#include "forward/budget.h"
 #include "stream/crew.h"
 
 namespace shardpress {
@@ -13,9 +14,11 @@ namespace shardpress {
 /// Flags that decide where and how fast a command runs, and not what it computes.
 struct Placement {
   std::string device = "auto";
-  /// These two are per rank.
+  /// These three are per rank.
   std::optional<int> threads;
   std::optional<Index> device_memory;
+  BudgetRequest budget;
+  std::optional<int> groups;
 };
 
 /// Thrown by every rank once a result that is a difference has been printed. The program exits with
@@ -27,6 +30,7 @@ struct Context {
   Worker worker;
   int threads;
   Log& log;
+  const Placement& placement;
 
   [[nodiscard]] Crew crew() const { return {worker.cluster, threads, log}; }
   /// Writes a result to standard output, once.

@@ -8,9 +8,12 @@
 namespace shardpress {
 
 void run(const CompressArguments& arguments, const Context& context) {
-  const RunSummary summary =
-      run_job(context.worker, arguments.request,
-              {.overwrite = arguments.overwrite, .threads = context.threads}, context.log);
+  const RunSummary summary = run_job(context.worker, arguments.request,
+                                     {.overwrite = arguments.overwrite,
+                                      .threads = context.threads,
+                                      .budget = context.placement.budget,
+                                      .groups = context.placement.groups},
+                                     context.log);
   context.print(fmt::format(
       "wrote {} in {}: {}, which is {:.0f}% of the source's {}\n", summary.output.string(),
       format_duration(summary.seconds), format_bytes(summary.output_bytes),

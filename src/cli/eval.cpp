@@ -77,7 +77,7 @@ void run(const EvalArguments& arguments, const Context& context) {
   Worker worker = context.worker;
   if (arguments.precision == "auto") worker.precision = worker.device.fastest_precision();
   const Scores scores = evaluate(worker, setup.model, setup.reference ? &*setup.reference : nullptr,
-                                 setup.samples, context.log);
+                                 setup.samples, context.placement.budget, context.log);
   const Index samples = std::ssize(setup.samples);
   context.print(arguments.json ? as_json(scores, samples) : as_text(scores, samples));
 }

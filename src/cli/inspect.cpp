@@ -7,6 +7,7 @@
 #include "arch/tensor_names.h"
 #include "base/strings.h"
 #include "tools/inspect.h"
+#include "tools/serving.h"
 #include "tools/source.h"
 
 namespace shardpress {

@@ -78,6 +78,7 @@ struct Cluster::Session {
     MPI_Comm_dup(callers, &ranks);
     MPI_Comm_set_errhandler(ranks, MPI_ERRORS_ARE_FATAL);
   }
+  Session(MPI_Comm whole, int part) { MPI_Comm_split(whole, part, 0, &ranks); }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { ranks == MPI_COMM_WORLD ? MPI_Finalize() : MPI_Comm_free(&ranks); }
@@ -100,6 +101,14 @@ Cluster Cluster::join() {
 
 Cluster Cluster::on(int communicator) {
   return Cluster(std::make_unique<Session>(MPI_Comm_f2c(communicator)));
+}
+
+Cluster Cluster::split(int part) const {
+  if (!session_) return {};
+  Cluster result(std::make_unique<Session>(session_->ranks, part));
+  result.whole_ = this;
+  result.members_ = result.concatenate(std::vector{rank_});
+  return result;
 }
 
 std::string Cluster::host() {
@@ -211,6 +220,7 @@ int Cluster::ranks_sharing_cores() const {
 }
 
 void Cluster::together(const std::function<void()>& work) const {
+  if (whole_ != nullptr) return whole_->together(work);
   std::vector<Index> codes(size_);
   std::string message;
   try {

@@ -57,12 +57,21 @@ class Cluster {
   /// caller's.
   [[nodiscard]] static Cluster on(int communicator);
 
+  /// Collective. The ranks that give the same `part`, in their order here. Their votes take in all
+  /// of these ranks, so every part must vote equally often. It must not outlive this.
+  [[nodiscard]] Cluster split(int part) const;
+
   Cluster(Cluster&&) noexcept;
   ~Cluster();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
+  /// What it was split from, or itself.
+  [[nodiscard]] const Cluster& whole() const { return whole_ != nullptr ? *whole_ : *this; }
+  [[nodiscard]] int rank_in_whole(int rank) const {
+    return whole_ != nullptr ? members_[rank] : rank;
+  }
   /// "rank 3 on node07".
   [[nodiscard]] std::string describe_rank() const;
   [[nodiscard]] static std::string host();
@@ -120,6 +129,8 @@ class Cluster {
   std::unique_ptr<Session> session_;
   int rank_ = 0;
   int size_ = 1;
+  const Cluster* whole_ = nullptr;
+  std::vector<int> members_;
 };
 
 }  // namespace shardpress

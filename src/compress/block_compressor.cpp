@@ -1,202 +1,186 @@
 #include "compress/block_compressor.h"
 
-#include <fmt/core.h>
-
+#include <fmt/format.h>
 #include <cmath>
-
+#include <utility>
 #include "compress/survey.h"
 #include "forward/embedding.h"
 
 namespace shardpress {
 
-BlockCompressor::BlockCompressor(const Workshop& shop, const Calibration& calibration,
-                                 StreamRoom& room)
-    : shop_(shop), method_(shop.method), calibration_(calibration) {
-  const Batches batches = calibration.batches.all;
-  if (batches.empty()) return;
+BlockCompressor::BlockCompressor(const Workshop& shop, const Calibration& calibration, Rooms& rooms)
+    : shop_(shop), method_(shop.method), calibration_(calibration), rooms_(rooms) {
   const Worker worker = shop.worker;
   const Architecture& model = shop.model.architecture();
+  shop_.panel_rows = Sharding(worker, model).grain().panel_rows;
+  if (!method_.needs_calibration() || calibration.saved != nullptr) return;
+  const Batches batches = calibration.batches.all;
   shop_.clock.enter(Phase::kEmbed);
-  Stream& residual = residual_.emplace(embed(worker, shop.model, batches, room));
+  Stream residual = embed(worker, shop.model, batches, rooms.samples);
+  worker.device.shed_idle_memory();
+  const auto another = [&, features = residual.features()] {
+    return Stream(worker.device, batches, features, Precision::kFloat32, rooms.samples);
+  };
   worker.cluster.together([&] {
-    if (method_.inputs == Inputs::kBlock || method_.smoothing) {
-      trial_.emplace(worker.device, batches, residual.features(), Precision::kFloat32, room);
-    }
-    sweeper_.emplace(worker, model, batches, room);
-    if (method_.correction) twin_.emplace(worker, model, residual, room);
+    Track& real = real_.emplace(make_track(std::move(residual), true));
+    const bool is_observed = method_.inputs == Inputs::kBlock;
+    if (is_observed || method_.smoothing) trial_.emplace(make_track(another(), is_observed));
+    sweeper_.emplace(worker, model, model.blocks, batches, rooms.samples);
+    if (!method_.correction) return;
+    Track& dense = dense_.emplace(make_track(another(), true));
+    dense.residual.assign(real.residual);
+    twin_.emplace(worker, model, model.blocks, dense.residual, rooms.samples);
   });
 }
 
-Stream& BlockCompressor::observed() {
-  return method_.inputs == Inputs::kBlock ? trial_.value() : residual_.value();
+BlockCompressor::Track BlockCompressor::make_track(Stream residual, bool reaches_experts) {
+  return {std::move(residual),
+          make_mixture_inputs(shop_.worker, shop_.model.architecture(),
+                              reaches_experts ? Batches(calibration_.batches.all) : Batches(),
+                              rooms_.samples)};
+}
+
+BlockCompressor::Track& BlockCompressor::observed() {
+  return method_.inputs == Inputs::kBlock ? trial_.value() : real_.value();
 }
 
 // One sweep serves every choice of inputs. They differ in whether a site runs before or after it is
 // compressed, and in whether a second sweep follows.
-std::optional<CacheScales> BlockCompressor::compress(Block& block, const BlockSink& sink) {
+BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
+  const BlockSpec& spec = *block.spec;
   const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
-  const bool feeds_another = block.spec != &shop_.model.architecture().blocks.back();
+  const bool feeds_another = &spec != &shop_.model.architecture().blocks.back();
   const bool sweeps_twice = sweeper_ && method_.inputs == Inputs::kBlock;
   const bool needs_cache = method_.fp8_kv_cache || sink.statistics != nullptr;
+
   shop_.clock.enter(Phase::kForward);
-  if (sweeps_twice) observed().assign(residual_.value());
+  if (sweeps_twice) observed().residual.assign(real_.value().residual);
   std::optional<CacheObserver> cache;
   if (sweeper_ && needs_cache) cache.emplace(sweeper_->make_cache_observer());
+  const Passage passage{.batches = calibration_.batches,
+                        .saved = calibration_.saved,
+                        .sweeper = sweeper_ ? &*sweeper_ : nullptr,
+                        .stream = sweeper_ ? &observed().residual : nullptr,
+                        .twin = twin_ ? &*twin_ : nullptr,
+                        .cache = cache ? &*cache : nullptr,
+                        .goes_on = feeds_another && !sweeps_twice};
 
-  for (const Site site : kSites) {
-    const auto advance = [&] {
-      if (!sweeper_ || (site == kMlpOutput && (sweeps_twice || !feeds_another))) return;
-      shop_.clock.enter(Phase::kForward);
-      sweeper_->advance(block, site, observed(), {.cache = cache ? &*cache : nullptr});
-    };
-    compress_site(block, site, select(block, site, smoothed), advance, sink);
-  }
-  std::optional<CacheScales> scales;
-  if (needs_cache) {
-    const CacheRange range = cache ? cache_range(block, *cache) : shop_.worker.cluster.agreed([&] {
-      return calibration_.saved->cache_range(*block.spec);
-    });
-    if (sink.statistics != nullptr) sink.statistics->write(*block.spec, range);
-    if (method_.fp8_kv_cache) scales = cache_scales(block, range);
-  }
-  shop_.clock.enter(Phase::kForward);
-  if (sweeps_twice && feeds_another) sweeper_->run_block(block, residual_.value());
-  return scales;
+  BlockOutcome outcome;
+  compress_sites(shop_, passage, block, kAttentionSites, smoothed, sink, outcome.layers);
+  if (sweeper_)
+    route_track(
+        observed(), block,
+        calibrates_experts(method_, spec) ? Lending::of(shop_.model.architecture()) : Lending());
+  if (dense_) route_track(*dense_, block);
+  compress_sites(shop_, passage, block, kMlpSites, smoothed, sink, outcome.layers);
+  if (needs_cache) outcome.cache_scales = finish_cache(spec, passage.cache, sink);
+  if (sweeps_twice && feeds_another) sweep_again(block);
+  if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
+  warn_of_lost_zeros(outcome.layers);
+  return outcome;
 }
 
-BlockCompressor::Smoothed BlockCompressor::smooth_block(const Block& block) {
+Smoothed BlockCompressor::smooth_block(const Block& block) {
   shop_.clock.enter(Phase::kSmooth);
-  Stream& trial = trial_.value();
-  trial.assign(residual_.value());
-  const BlockFeatures features =
-      survey_block(shop_.worker, shop_.model, sweeper_.value(), block, trial, calibration_.batches);
+  Stream& trial = trial_.value().residual;
+  trial.assign(real_.value().residual);
+  BlockFeatures features;
+  survey_sites(shop_.worker, shop_.model, sweeper_.value(), block, kSites, trial,
+               calibration_.batches, features);
   return smooth(shop_.worker, shop_.model, method_, features, block);
 }
 
-BlockCompressor::Layers BlockCompressor::select(const Block& block, Site site,
-                                                const Smoothed& smoothed) const {
-  Layers layers;
-  for (const Linear& linear : block.linears[site]) {
-    if (!method_.changes(linear.spec->module)) continue;
-    LayerOutcome outcome{linear.spec};
-    if (const std::optional<SmoothingFactors>& factors = smoothed[site]) {
-      outcome.smoothing = factors->exponent;
-      if (factors->declined) outcome.declined.emplace_back("smooth");
-    }
-    layers.push_back({&linear, std::move(outcome)});
-  }
-  return layers;
+void BlockCompressor::route_track(Track& track, const Block& block, Lending lending) {
+  shop_.clock.enter(Phase::kForward);
+  track.routing = {};
+  track.routing = route(shop_.worker, sweeper_.value(), block, calibration_.batches, track.residual,
+                        track.mixed, lending);
 }
 
-InputStatistics BlockCompressor::observe(const Block& block, Site site, const InputVisit& also) {
-  bool needed = false;
-  bool with_hessian = false;
-  for (const LinearSpec& linear : block.spec->linears[site]) {
-    needed = needed || method_.needs_input_statistics(linear.module);
-    with_hessian = with_hessian || method_.needs_hessian(linear.module);
-  }
-  if (!needed) return {};
-  shop_.clock.enter(Phase::kStatistics);
-  if (!sweeper_) return calibration_.saved->read(shop_.worker, *block.spec, site, with_hessian);
-  InputStatistics inputs =
-      sweeper_->observe(block, site, observed(), calibration_.batches.fitted(), with_hessian, also);
-  check_activations(shop_.worker, shop_.model, inputs.features,
-                    "inputs of " + block.spec->linears[site].front().module);
-  return inputs;
+void BlockCompressor::sweep_again(const Block& block) {
+  shop_.clock.enter(Phase::kForward);
+  Track& real = real_.value();
+  sweeper_.value().advance(block, kAttentionSites, real.residual);
+  route_track(real, block);
+  sweeper_.value().advance(block, kMlpSites, real.residual);
 }
 
-void BlockCompressor::compress_site(const Block& block, Site site, Layers layers,
-                                    const std::function<void()>& advance, const BlockSink& sink) {
-  std::vector<std::pair<CompressedLayer*, CorrectionStep>> steps;
-  InputVisit add_to_steps;
-  if (twin_) {
-    shop_.clock.enter(Phase::kForward);
-    twin_->advance(block, site, observed());
-    for (CompressedLayer& layer : layers) {
-      if (!method_.corrects(layer.module())) continue;
-      steps.emplace_back(&layer, CorrectionStep(shop_.worker.device, *layer.linear));
-    }
-    add_to_steps = [&](Index batch, Operand input) {
-      for (const auto& entry : steps) entry.second.add(*twin_, batch, input);
-    };
+ExpertFlows BlockCompressor::expert_flows(bool feeds_another) {
+  if (!sweeper_) return {};
+  const auto onwards = [&](Track& track) {
+    return feeds_another ? std::optional(Flow{&track.routing, &track.mixed, &track.residual})
+                         : std::nullopt;
+  };
+  Track& seen = observed();
+  const Flow dead_end{&seen.routing, &seen.mixed, nullptr};
+  ExpertFlows flows{.observed = dead_end};
+  if (method_.inputs == Inputs::kBlock) {
+    flows.after = onwards(real_.value());
+  } else if (feeds_another) {
+    flows.observed = onwards(seen);
   }
-  const InputStatistics inputs = observe(block, site, add_to_steps);
-  if (sink.statistics != nullptr) sink.statistics->write(*block.spec, site, inputs);
-
-  const Range held_batches = calibration_.batches.held_out();
-  const HeldOut held_out(
-      shop_.worker,
-      [&](const InputVisit& visit) {
-        sweeper_.value().for_each_input(block, site, observed(), held_batches, visit);
-      },
-      widest(calibration_.batches.all), twin_ ? &*twin_ : nullptr);
-  if (method_.inputs != Inputs::kCompressed) advance();
-  if (!layers.empty()) {
-    warn_of_lost_zeros(layers);
-    SiteCompressor compressor(shop_, inputs, held_batches.empty() ? nullptr : &held_out, layers);
-    for (auto& [layer, step] : steps) compressor.correct(*layer, std::move(step));
-    compressor.compress([&](const Linear& linear) {
-      if (sink.pruned) sink.pruned(linear);
-    });
-    deliver(std::move(layers), sink);
+  if (dense_) {
+    flows.ideal = {&seen.routing, &dense_->mixed, nullptr};
+    flows.before = onwards(*dense_);
   }
-  if (method_.inputs == Inputs::kCompressed) advance();
+  return flows;
 }
 
-void BlockCompressor::warn_of_lost_zeros(const Layers& layers) {
-  // More than a quantized source of 3 bits or more has by itself.
-  constexpr double kPrunedShare = 0.4;
-  const Linear& first = *layers.front().linear;
-  const std::string& module = first.spec->module;
-  if (has_warned_of_zeros_ || !method_.solves(module) || method_.pruning_of(module) != nullptr)
-    return;
-  const double share =
-      static_cast<double>(count_weights(shop_.worker, {first.weights()}).front().zeros) /
-      static_cast<double>(first.spec->rows * first.spec->columns);
-  if (share < kPrunedShare) return;
-  has_warned_of_zeros_ = true;
-  shop_.log.warn(
-      fmt::format("{:.0f}% of {} is zero, and this job will fill zeros in; to keep a sparsity, "
-                  "prune in the same job",
-                  100 * share, module));
-}
-
-void BlockCompressor::deliver(Layers layers, const BlockSink& sink) const {
-  std::vector<Matrix> matrices;
-  for (const CompressedLayer& layer : layers) matrices.push_back(layer.linear->weights());
-  const std::vector<WeightCounts> census = count_weights(shop_.worker, matrices);
-  for (std::size_t i = 0; i < layers.size(); ++i) {
-    CompressedLayer& layer = layers[i];
-    check_fits_type(census[i].non_finite == 0 && std::isfinite(layer.input_scale), layer.module());
-    layer.outcome.zeros = census[i].zeros;
-    shop_.clock.enter(Phase::kWrite);
-    sink.layer(std::move(layer));
+void BlockCompressor::compress_mixture(const BlockSpec& block, bool feeds_another,
+                                       const BlockSink& sink, BlockOutcome& outcome) {
+  const SavedStatistics* saved = calibration_.saved;
+  Routing recorded{std::vector<Route>(block.experts().size())};
+  if (saved != nullptr)
+    recorded = shop_.worker.cluster.agreed([&] { return saved->routing(block); });
+  const Routing& routing = sweeper_ ? observed().routing : recorded;
+  if (sink.statistics != nullptr) sink.statistics->write(block, routing);
+  for (const LayerOutcome& layer :
+       compress_experts(shop_, block, routing, expert_flows(feeds_another), saved, rooms_, sink)) {
+    outcome.layers.push_back(layer);
+  }
+  if (!method_.needs_calibration()) return;
+  const bool may_borrow = calibrates_experts(method_, block);
+  for (std::size_t i = 0; i < routing.routes.size(); ++i) {
+    outcome.experts.push_back({&block.experts()[i], routing.routes[i].routed,
+                               may_borrow ? routing.routes[i].borrowed : 0});
   }
 }
 
-CacheRange BlockCompressor::cache_range(const Block& block, const CacheObserver& cache) const {
+std::optional<CacheScales> BlockCompressor::finish_cache(const BlockSpec& block,
+                                                         const CacheObserver* cache,
+                                                         const BlockSink& sink) const {
   const auto range_of = [&](const FeatureObserver& observer) {
     const std::vector<FeatureStatistic> features = observer.finish();
     check_activations(shop_.worker, shop_.model, features,
-                      "keys or values of " + block.spec->attention_module);
+                      "keys or values of " + block.attention_module);
     return largest_of(features);
   };
-  return {range_of(cache.keys), range_of(cache.values)};
-}
-
-CacheScales BlockCompressor::cache_scales(const Block& block, CacheRange range) const {
+  const CacheRange range =
+      cache != nullptr
+          ? CacheRange{range_of(cache->keys), range_of(cache->values)}
+          : shop_.worker.cluster.agreed([&] { return calibration_.saved->cache_range(block); });
+  if (sink.statistics != nullptr) sink.statistics->write(block, range);
+  if (!method_.fp8_kv_cache) return std::nullopt;
   const auto scale_of = [&](float largest) {
     const float scale = fp8_grid().fit_symmetric(largest, method_.type).scale;
-    check_fits_type(std::isfinite(scale), block.spec->attention_module);
+    check_fits_type(shop_, std::isfinite(scale), block.attention_module);
     return scale;
   };
-  return {scale_of(range.keys), scale_of(range.values)};
+  return {{scale_of(range.keys), scale_of(range.values)}};
 }
 
-void BlockCompressor::check_fits_type(bool fits, const std::string& module) const {
-  shop_.worker.cluster.together([&] {
-    if (!fits) throw too_large_for_type(shop_.model.checkpoint().folder(), module, method_.type);
-  });
+void BlockCompressor::warn_of_lost_zeros(const std::vector<LayerOutcome>& layers) {
+  // More than a quantized source of 3 bits or more has by itself.
+  constexpr double kPrunedShare = 0.4;
+  for (const LayerOutcome& layer : layers) {
+    const double share = static_cast<double>(layer.zeros_at_risk) /
+                         static_cast<double>(layer.spec->rows * layer.spec->columns);
+    if (share < kPrunedShare || std::exchange(has_warned_of_zeros_, true)) continue;
+    shop_.log.warn(
+        fmt::format("{:.0f}% of {} is zero, and this job will fill zeros in; to keep a sparsity, "
+                    "prune in the same job",
+                    100 * share, layer.spec->module));
+  }
 }
 
 }  // namespace shardpress

@@ -5,21 +5,22 @@
 
 namespace shardpress {
 
-DenseTwin::DenseTwin(Worker worker, const Architecture& model, Stream& residual, StreamRoom& room)
+DenseTwin::DenseTwin(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
+                     Stream& residual, StreamRoom& room)
     : worker_(worker),
-      residual_(worker.device, residual.batches(), residual.features(), Precision::kFloat32, room),
-      goals_(worker.device, residual.batches(), goal_rows(worker, model), worker.precision, room),
-      sweeper_(worker, model, residual.batches(), room) {
-  residual_.assign(residual);
-}
+      residual_(residual),
+      goals_(worker.device, residual.batches(), goal_rows(Seat::of(worker), model, blocks),
+             worker.precision, room, blocks.front().is_expert() ? 1 : Stream::kSlots),
+      sweeper_(worker, model, blocks, residual.batches(), room) {}
 
-Index DenseTwin::goal_rows(Worker worker, const Architecture& model) {
-  const Sharding sharding(worker, model);
+Index DenseTwin::goal_rows(const Seat& seat, const Architecture& model,
+                           std::span<const BlockSpec> blocks) {
+  const Sharding sharding(seat, model);
   Index most = 0;
-  for (const BlockSpec& block : model.blocks) {
+  for (const BlockSpec& block : blocks) {
     PerSite<Index> rows{};
     sharding.for_each_linear(block, [&](Site site, const LinearSpec&, const Partition& tiles) {
-      rows[site] += round_up(tiles.of(worker.cluster.rank()).size(), kRowAlignment);
+      rows[site] += round_up(tiles.of(seat.rank).size(), kRowAlignment);
     });
     most = std::max(most, std::ranges::max(rows));
   }
@@ -34,7 +35,7 @@ void DenseTwin::advance(const Block& block, Site site, Stream& compressed) {
     places_[&linear] = {rows, rows + linear.rows.size()};
     rows += round_up(linear.rows.size(), kRowAlignment);
   }
-  const bool adds = site == kAttentionOutput || site == kMlpOutput;
+  const bool adds = block.spec->adds_to_residual(site);
   const auto keep = [&](Index batch, const std::vector<Matrix>& outputs) {
     const Operand goals = goals_.write(batch, rows);
     const Matrix given = adds ? compressed.read(batch).floats() : Matrix{};
@@ -50,18 +51,19 @@ Operand DenseTwin::goal(const Linear& linear, Index batch) {
   return goals_.read(batch).row_range(places_.at(&linear));
 }
 
-CorrectionStep::CorrectionStep(Backend& device, const Linear& linear)
-    : device_(&device), linear_(&linear), sums_(device, linear.rows.size(), linear.spec->columns) {
-  device.launch(Fill{sums_.view(), 0});
-}
+CorrectionStep::CorrectionStep(Worker worker, const Linear& linear)
+    : device_(&worker.device),
+      linear_(&linear),
+      sums_(worker, linear.rows.size() * padded_stride(linear.spec->columns)) {}
 
-void CorrectionStep::add(DenseTwin& twin, Index batch, Operand input) const {
+void CorrectionStep::add(DenseTwin& twin, Index batch, int part, Operand input) {
+  const Matrix sums = padded_view(sums_.of(part), linear_->rows.size(), input.rows);
   const Operand goal = twin.goal(*linear_, batch);
   std::vector<Product> products;
   for_each_piece({0, goal.rows}, linear_->partition.tile(), [&](Range rows) {
     products.push_back({.a = goal.row_range(rows),
                         .b = input,
-                        .c = sums_.view().row_range(rows),
+                        .c = sums.row_range(rows),
                         .transpose_b = true,
                         .beta = 1});
   });
@@ -71,15 +73,16 @@ void CorrectionStep::add(DenseTwin& twin, Index batch, Operand input) const {
 // The step is (Y X' - W H) / (H + damping), so damping holds the weights near where they were.
 PaddedMatrix CorrectionStep::solve(Matrix hessian, const Factorization& factors) && {
   const Index tile = linear_->partition.tile();
+  PaddedMatrix step(std::move(sums_).finish(), linear_->rows.size(), hessian.rows);
   {
     const PaddedMatrix weights = copy_of(*device_, linear_->weights());
     std::vector<Product> products;
-    add_tile_products(weights.view(), hessian, sums_.view(), tile, 1, products);
+    add_tile_products(weights.view(), hessian, step.view(), tile, 1, products);
     for (Product& product : products) product.alpha = -1;
     device_->multiply(products);
   }
-  factors.solve(*device_, sums_.view(), tile);
-  return std::move(sums_);
+  factors.solve(*device_, step.view(), tile);
+  return step;
 }
 
 }  // namespace shardpress

@@ -3,7 +3,9 @@
 // Error correction across layers, the idea of GPTAQ, Qronos and QEP: a layer is fitted so that, on
 // the compressed model's inputs, it gives the dense model's outputs.
 
+#include <span>
 #include "compress/factorization.h"
+#include "forward/part_sums.h"
 #include "forward/sweeper.h"
 
 namespace shardpress {
@@ -11,8 +13,9 @@ namespace shardpress {
 /// The dense model, run beside the compressed one and a site ahead of it.
 class DenseTwin {
  public:
-  /// Starts from the same `residual`. Not collective.
-  DenseTwin(Worker worker, const Architecture& model, Stream& residual, StreamRoom& room);
+  /// For these blocks, or one expert. It takes `residual` along with it. Not collective.
+  DenseTwin(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
+            Stream& residual, StreamRoom& room);
 
   /// Collective. Runs a site whose weights are still dense. `compressed` has not yet passed it.
   void advance(const Block& block, Site site, Stream& compressed);
@@ -22,11 +25,12 @@ class DenseTwin {
   [[nodiscard]] Operand goal(const Linear& linear, Index batch);
 
   /// The most rows of goals that a rank holds.
-  [[nodiscard]] static Index goal_rows(Worker worker, const Architecture& model);
+  [[nodiscard]] static Index goal_rows(const Seat& seat, const Architecture& model,
+                                       std::span<const BlockSpec> blocks);
 
  private:
   Worker worker_;
-  Stream residual_;
+  Stream& residual_;
   Stream goals_;
   Sweeper sweeper_;
   std::map<const Linear*, Range> places_;
@@ -35,17 +39,17 @@ class DenseTwin {
 /// The least-squares step from one layer's weights to those that best give its goals.
 class CorrectionStep {
  public:
-  CorrectionStep(Backend& device, const Linear& linear);
+  CorrectionStep(Worker worker, const Linear& linear);
 
-  void add(DenseTwin& twin, Index batch, Operand input) const;
-  /// `hessian` is of the same batches, and `factors` is its factorization.
+  void add(DenseTwin& twin, Index batch, int part, Operand input);
+  /// Collective. `hessian` is of the same batches, and `factors` is its factorization.
   [[nodiscard]] PaddedMatrix solve(Matrix hessian, const Factorization& factors) &&;
 
  private:
   Backend* device_;
   const Linear* linear_;
-  /// The sum over tokens of goal * input'.
-  PaddedMatrix sums_;
+  /// The sum over tokens of goal * input', as a `padded_view`.
+  PartSum sums_;
 };
 
 }  // namespace shardpress

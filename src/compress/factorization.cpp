@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "compress/shared_cholesky.h"
 #include "device/kernels/kernel.h"
 #include "forward/observers.h"
 
@@ -28,16 +29,6 @@ std::vector<std::int32_t> order_columns(const std::vector<float>& diagonal,
   }
   std::ranges::reverse(order);
   return order;
-}
-
-// Collective. Ranks on unlike processors could disagree, so they vote.
-bool factor_soundly(Worker worker, Matrix matrix, const Buffer<float>& diagonal) {
-  const Buffer<std::int32_t> failed(worker.device, 1);
-  const Buffer<Index> unsound(worker.device, 1);
-  worker.device.cholesky(matrix, failed.data());
-  worker.device.launch(CheckPivots{matrix, diagonal.data(), failed.data(), unsound.data()});
-  worker.agree(unsound.span(), Agreement::kMax);
-  return unsound.download().front() == 0;
 }
 
 }  // namespace
@@ -68,7 +59,7 @@ std::vector<double> ridge_of(const std::vector<float>& diagonal, const Factoring
 }
 
 std::optional<Factorization> Factorization::of(Worker worker, Matrix hessian,
-                                               const Factoring& settings) {
+                                               const Factoring& settings, Index panel_rows) {
   Backend& device = worker.device;
   const std::vector<float> diagonal = diagonal_of(device, hessian);
   const std::vector<std::int32_t> order = order_columns(diagonal, settings);
@@ -85,8 +76,9 @@ std::optional<Factorization> Factorization::of(Worker worker, Matrix hessian,
     for (const std::int32_t i : order)
       entries.push_back(static_cast<float>(diagonal[i] + ridge[i]));
     const Buffer damped(device, entries);
-    device.launch(PermuteSymmetric{hessian, result.factor(), result.order(), damped.data()});
-    if (factor_soundly(worker, result.factor(), damped)) return result;
+    if (factor_together(worker, {hessian, result.order(), damped.data()}, panel_rows,
+                        result.factor()))
+      return result;
     damping = std::max(10 * damping, kLeastRaisedDamping);
   }
   return std::nullopt;
@@ -107,23 +99,10 @@ void Factorization::find_shifts(Backend& device, const Tiles& errors, Range bloc
 }
 
 void Factorization::solve(Backend& device, Matrix rows, Index tile) const {
-  const Index size = order_.size();
   const Tiles tiles(device, rows, tile);
   tiles.assign(rows, order());
-  const auto substitute = [&](Range block, bool transposed) {
-    const Range solved = transposed ? Range{0, block.begin} : Range{block.end, size};
-    tiles.multiply({.block = block,
-                    .couplings = transposed ? factor().row_range(block).column_range(solved)
-                                            : factor().row_range(solved).column_range(block),
-                    .transpose = !transposed,
-                    .from = tiles,
-                    .rows = solved,
-                    .alpha = -1,
-                    .beta = 1});
-    device.launch(SubstituteBlock{tiles.all(), tiles.all(), factor(), block, transposed});
-  };
-  for_each_piece({0, size}, kBlockColumns, [&](Range block) { substitute(block, true); });
-  for_each_block_backwards(size, kBlockColumns, [&](Range block) { substitute(block, false); });
+  tiles.substitute(factor(), true);
+  tiles.substitute(factor(), false);
   tiles.copy_to(rows, order());
 }
 

@@ -12,9 +12,10 @@ namespace shardpress {
 class Factorization {
  public:
   /// Collective. Raises the damping in bounded steps, on all ranks alike, until the matrix can be
-  /// factored. Returns nothing if it never can.
+  /// factored. Returns nothing if it never can. See `factor_together` for `panel_rows`.
   [[nodiscard]] static std::optional<Factorization> of(Worker worker, Matrix hessian,
-                                                       const Factoring& settings);
+                                                       const Factoring& settings,
+                                                       Index panel_rows = 0);
 
   [[nodiscard]] double damping() const { return settings_.damping; }
   [[nodiscard]] const std::int32_t* order() const { return order_.data(); }

@@ -1,15 +1,23 @@
 #pragma once
 
-#include "compress/method.h"
-#include "forward/footprint.h"
+#include <functional>
+#include "compress/block_kinds.h"
+#include "forward/budget.h"
 
 namespace shardpress {
 
-/// An upper bound on the device memory that a rank needs to compress a model, besides the room of
-/// its streams. `stored_bits` is the width
-/// of a weight in the output.
-[[nodiscard]] Index compression_bytes(Worker worker, const Architecture& model,
-                                      const Method& method, const CalibrationBatches& batches,
-                                      int stored_bits);
+/// A walk through a model's blocks, as far as memory and time depend on it.
+struct WalkShape {
+  const Architecture& model;
+  const Method& method;
+  /// Of all groups; empty without samples.
+  const CalibrationBatches& batches;
+  /// The size of a layer in the output, if the method changes it.
+  std::function<Index(const LinearSpec&)> stored_bytes;
+  BlockKinds kinds{model, method};
+};
+
+/// An upper bound on what a rank needs for it, besides `resting_bytes`.
+[[nodiscard]] Demand compression_demand(const WalkShape& walk, const Seat& seat, WaveShape wave);
 
 }  // namespace shardpress

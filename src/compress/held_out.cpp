@@ -2,6 +2,7 @@
 
 #include "compress/output_error.h"
 #include "device/kernels/kernel.h"
+#include "forward/part_sums.h"
 
 namespace shardpress {
 
@@ -19,9 +20,9 @@ double HeldOut::best_multiple(const Linear& linear, Matrix uncompressed, Matrix 
                                  : Combine{uncompressed, start, -1, base});
   device.launch(Convert{step, change});
 
-  const Buffer<float> miss_values = padded_buffer(device, rows, batch_tokens_);
-  const Buffer<float> gain_values = padded_buffer(device, rows, batch_tokens_);
-  const RowSums sums(worker_, rows, 2);
+  const Buffer<float> miss_values = padded_buffer(device, rows, widest(batches_));
+  const Buffer<float> gain_values = padded_buffer(device, rows, widest(batches_));
+  const RowSums sums(worker_, rows, Index{2} * kParts);
   inputs_([&](Index batch, Operand input) {
     const Matrix miss = padded_view(miss_values, rows, input.columns);
     const Matrix gain = padded_view(gain_values, rows, input.columns);
@@ -30,10 +31,12 @@ double HeldOut::best_multiple(const Linear& linear, Matrix uncompressed, Matrix 
     add_tile_products(change, input, gain, linear.partition.tile(), 0, products);
     device.multiply(products);
     if (twin_ != nullptr) device.launch(Combine{twin_->goal(linear, batch), miss, -1, miss});
-    sums.add(0, miss, gain);
-    sums.add(1, gain, gain);
+    const Index part = batches_[batch].part;
+    sums.add(2 * part, miss, gain);
+    sums.add(2 * part + 1, gain, gain);
   });
-  const std::vector<double> totals = sums.totals();
+  const std::vector<double> totals =
+      add_parts(worker_, sums.totals(), [](double& total, double part) { total += part; });
   return totals[1] == 0 ? 1 : totals[0] / totals[1];
 }
 

@@ -11,8 +11,8 @@ class HeldOut {
   using Inputs = std::function<void(const InputVisit&)>;
 
   /// Without a twin, the goal is the output of the uncompressed layer on the same inputs.
-  HeldOut(Worker worker, Inputs inputs, Index batch_tokens, DenseTwin* twin)
-      : worker_(worker), inputs_(std::move(inputs)), batch_tokens_(batch_tokens), twin_(twin) {}
+  HeldOut(Worker worker, Inputs inputs, Batches batches, DenseTwin* twin)
+      : worker_(worker), inputs_(std::move(inputs)), batches_(batches), twin_(twin) {}
 
   /// Collective. The multiple of `step` that, added to `start`, leaves the least error; 1 if the
   /// step changes no output. `uncompressed` is read only without a twin.
@@ -25,7 +25,7 @@ class HeldOut {
  private:
   Worker worker_;
   Inputs inputs_;
-  Index batch_tokens_;
+  Batches batches_;
   DenseTwin* twin_;
 };
 

@@ -3,6 +3,9 @@
 #include <optional>
 #include <vector>
 
+#include <array>
+#include <bitset>
+#include <cstdint>
 #include "arch/architecture.h"
 #include "compress/method.h"
 #include "device/backend.h"
@@ -12,7 +15,18 @@ namespace shardpress {
 /// What was done because a Hessian could not be factored, from the least change to the most.
 enum class Fallback { kNone, kDampingRaised, kUncorrected, kPrunedByWanda, kRoundedToNearest };
 
-/// What happened to a layer. It is the same on every rank.
+/// The job's keys whose effect can be undone, in the order in which they act.
+enum Refinement : std::uint8_t {
+  kSmoothing,
+  kCorrection,
+  kPruningPasses,
+  kSearchedScales,
+  kRoundingPasses
+};
+constexpr std::array kRefinementKeys{"smooth", "correct", "prune.passes", "quantize.scales",
+                                     "quantize.passes"};
+
+/// What happened to a layer. It is the same on every rank, and plain data but for its `spec`.
 struct LayerOutcome {
   const LinearSpec* spec;
   Index zeros = 0;
@@ -26,8 +40,19 @@ struct LayerOutcome {
   std::optional<double> smoothing;
   /// The share of the correcting step that it took.
   std::optional<double> correction;
-  /// The job's keys whose effect was undone, because it did worse on held-out samples.
-  std::vector<std::string> declined;
+  /// Each `Refinement` that did worse on held-out samples.
+  std::bitset<kRefinementKeys.size()> declined;
+  /// The zeros that it came with, if a solver was to fill them in.
+  Index zeros_at_risk = 0;
+  /// Those of its expert, borrowed ones included.
+  std::optional<Index> tokens;
+};
+
+/// The tokens that an expert was calibrated on.
+struct ExpertOutcome {
+  const BlockSpec* spec;
+  Index routed;
+  Index borrowed;
 };
 
 struct WeightCounts {

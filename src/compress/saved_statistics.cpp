@@ -25,6 +25,8 @@ std::string dataset(const BlockSpec& block, Site site, const char* name) {
 
 std::string cache_dataset(const BlockSpec& block) { return "kv_cache/" + block.attention_module; }
 
+std::string routing_dataset(const BlockSpec& block) { return "tokens/" + block.name(); }
+
 // Without what a tool writes there about itself.
 Json config_of(const StoredModel& model) {
   Json config = model.checkpoint().config_json();
@@ -64,69 +66,74 @@ Json checksums_of(const Cluster& cluster, const StoredModel& model) {
 StatisticsWriter::StatisticsWriter(const Cluster& cluster, const Path& path,
                                    const StoredModel& model, const Provenance& provenance,
                                    bool with_hessians)
-    : cluster_(cluster), with_hessians_(with_hessians) {
-  const Json checksums = checksums_of(cluster, model);
-  cluster.together([&] {
-    if (!cluster.is_root()) return;
-    Hdf5Writer& file = file_.emplace(path);
-    file.set_attribute("format", std::string(kFormat));
-    file.set_attribute("version", kVersion);
-    file.set_attribute("config", config_of(model).dump());
-    file.set_attribute("tensors", checksums.dump());
-    file.set_attribute("samples", provenance.samples);
-    file.set_attribute("tokens", provenance.tokens);
-    file.set_attribute("data_checksum", provenance.data_checksum);
-    file.set_attribute("inputs", provenance.inputs);
-    file.set_attribute("smoothed", Index{provenance.smoothed ? 1 : 0});
-    file.set_attribute("held_out", provenance.held_out);
-    file.set_attribute("precision", provenance.precision);
-    file.set_attribute("device", provenance.device);
-  });
+    : is_root_(cluster.is_root()),
+      with_hessians_(with_hessians),
+      file_(cluster, path, [&, checksums = checksums_of(cluster, model)](Hdf5Writer& file) {
+        file.set_attribute("format", std::string(kFormat));
+        file.set_attribute("version", kVersion);
+        file.set_attribute("config", config_of(model).dump());
+        file.set_attribute("tensors", checksums.dump());
+        file.set_attribute("samples", provenance.samples);
+        file.set_attribute("tokens", provenance.tokens);
+        file.set_attribute("data_checksum", provenance.data_checksum);
+        file.set_attribute("inputs", provenance.inputs);
+        file.set_attribute("smoothed", Index{provenance.smoothed ? 1 : 0});
+        file.set_attribute("held_out", provenance.held_out);
+        file.set_attribute("precision", provenance.precision);
+        file.set_attribute("device", provenance.device);
+      }) {}
+
+void StatisticsWriter::add(const BlockSpec& block, Site site, const InputStatistics& inputs) {
+  const Index size = std::ssize(inputs.features);
+  std::vector<double> squares;
+  std::vector<float> largest;
+  for (const FeatureStatistic& feature : inputs.features) {
+    squares.push_back(feature.squares);
+    largest.push_back(feature.largest);
+  }
+  file_.add(dataset(block, site, "squares"), {size}, std::move(squares));
+  file_.add(dataset(block, site, "largest"), {size}, std::move(largest));
+  if (!with_hessians_) return;
+  std::vector<float> hessian = inputs.hessian.download();
+  for (Index row = 1; row < size; ++row) {
+    std::memmove(&hessian[row * size], &hessian[row * padded_stride(size)], size * sizeof(float));
+  }
+  hessian.resize(size * size);
+  file_.add(dataset(block, site, "hessian"), {size, size}, std::move(hessian));
 }
 
-void StatisticsWriter::on_root(const std::function<void(Hdf5Writer&)>& work) {
-  cluster_.together([&] {
-    if (file_) work(*file_);
+void StatisticsWriter::write(Worker worker, const BlockSpec& block, Site site,
+                             const InputStatistics& inputs) {
+  worker.cluster.together([&] {
+    if (is_root_ || block.is_expert()) add(block, site, inputs);
   });
-}
-
-void StatisticsWriter::write(const BlockSpec& block, Site site, const InputStatistics& inputs) {
-  on_root([&](Hdf5Writer& file) {
-    const Index size = std::ssize(inputs.features);
-    std::vector<double> squares;
-    std::vector<float> largest;
-    for (const FeatureStatistic& feature : inputs.features) {
-      squares.push_back(feature.squares);
-      largest.push_back(feature.largest);
-    }
-    file.write<double>(dataset(block, site, "squares"), {size}, squares);
-    file.write<float>(dataset(block, site, "largest"), {size}, largest);
-    if (!with_hessians_) return;
-    std::vector<float> hessian = inputs.hessian.download();
-    for (Index row = 1; row < size; ++row) {
-      std::memmove(&hessian[row * size], &hessian[row * padded_stride(size)], size * sizeof(float));
-    }
-    file.write<float>(dataset(block, site, "hessian"), {size, size},
-                      std::span(hessian).first(size * size));
-  });
+  if (!block.is_expert()) flush();
 }
 
 void StatisticsWriter::write(const BlockSpec& block, CacheRange range) {
-  on_root([&](Hdf5Writer& file) {
-    file.write<float>(cache_dataset(block), {2}, std::array{range.keys, range.values});
-  });
+  if (is_root_) file_.add(cache_dataset(block), {2}, std::vector{range.keys, range.values});
+  flush();
 }
 
-void StatisticsWriter::commit() {
-  on_root([](Hdf5Writer& file) { static_cast<void>(file.commit()); });
+void StatisticsWriter::write(const BlockSpec& block, const Routing& routing) {
+  std::vector<double> counts;
+  for (const Route& route : routing.routes) {
+    counts.insert(counts.end(),
+                  {static_cast<double>(route.routed), static_cast<double>(route.borrowed)});
+  }
+  if (is_root_)
+    file_.add(routing_dataset(block), {std::ssize(routing.routes), 2}, std::move(counts));
+  flush();
 }
 
 SavedStatistics::SavedStatistics(Path path, const StoredModel& model, const Method& method)
     : path_(std::move(path)), file_(path_) {
   read_provenance();
   compare_fingerprint("config", config_of(model));
-  for (const BlockSpec& block : model.architecture().blocks) {
-    for (const Site site : kSites) {
+  for (const BlockSpec* spec : model.architecture().blocks_and_experts()) {
+    const BlockSpec& block = *spec;
+    if (block.mixture) static_cast<void>(routing(block));
+    for (const Site site : block.sites()) {
       static_cast<void>(features(block, site));
       const bool needs_hessian = std::ranges::any_of(
           block.linears[site],
@@ -250,6 +257,24 @@ InputStatistics SavedStatistics::read(Worker worker, const BlockSpec& block, Sit
 CacheRange SavedStatistics::cache_range(const BlockSpec& block) const {
   const std::vector range = file_.read<float>(cache_dataset(block), {2});
   return {range[0], range[1]};
+}
+
+Routing SavedStatistics::routing(const BlockSpec& block) const {
+  const Index experts = std::ssize(block.experts());
+  const std::vector counts = file_.read<double>(routing_dataset(block), {experts, 2});
+  const auto is_count = [&](double each) {
+    return each >= 0 && each <= static_cast<double>(provenance_.tokens);
+  };
+  if (!std::ranges::all_of(counts, is_count)) {
+    throw InputError(path_, routing_dataset(block) + " holds what is no count of its tokens",
+                     kSaveAgain);
+  }
+  Routing routing;
+  for (Index i = 0; i < experts; ++i) {
+    routing.routes.push_back({.routed = static_cast<Index>(counts[2 * i]),
+                              .borrowed = static_cast<Index>(counts[2 * i + 1])});
+  }
+  return routing;
 }
 
 }  // namespace shardpress

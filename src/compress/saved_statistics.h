@@ -2,8 +2,10 @@
 
 // Activation statistics in HDF5. docs/statistics.md has the layout.
 
+#include "compress/joint_file.h"
 #include "compress/method.h"
 #include "container/hdf5.h"
+#include "forward/routing.h"
 #include "forward/sweeper.h"
 
 namespace shardpress {
@@ -34,16 +36,19 @@ class StatisticsWriter {
   StatisticsWriter(const Cluster& cluster, const Path& path, const StoredModel& model,
                    const Provenance& provenance, bool with_hessians);
 
-  void write(const BlockSpec& block, Site site, const InputStatistics& inputs);
+  /// For an expert, this involves its own rank alone, and the rest is left to `flush`.
+  void write(Worker worker, const BlockSpec& block, Site site, const InputStatistics& inputs);
   void write(const BlockSpec& block, CacheRange range);
-  void commit();
+  void write(const BlockSpec& block, const Routing& routing);
+  void flush() { file_.flush(); }
+  void commit() { file_.commit(); }
 
  private:
-  void on_root(const std::function<void(Hdf5Writer&)>& work);
+  void add(const BlockSpec& block, Site site, const InputStatistics& inputs);
 
-  const Cluster& cluster_;
+  bool is_root_;
   bool with_hessians_;
-  std::optional<Hdf5Writer> file_;
+  JointFile file_;
 };
 
 /// Every rank reads for itself. All failures are `InputError`s.
@@ -62,6 +67,8 @@ class SavedStatistics {
   [[nodiscard]] InputStatistics read(Worker worker, const BlockSpec& block, Site site,
                                      bool with_hessian) const;
   [[nodiscard]] CacheRange cache_range(const BlockSpec& block) const;
+  /// Just the counts of its experts' tokens.
+  [[nodiscard]] Routing routing(const BlockSpec& block) const;
 
  private:
   void read_provenance();

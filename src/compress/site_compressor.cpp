@@ -48,7 +48,8 @@ const Factorization* SiteCompressor::factorization_for(CompressedLayer& layer,
   if (factored_with_ != settings) {
     shop_.clock.enter(Phase::kFactor);
     factorization_.reset();
-    factorization_ = Factorization::of(shop_.worker, inputs_.hessian_view(), settings);
+    factorization_ =
+        Factorization::of(shop_.worker, inputs_.hessian_view(), settings, shop_.panel_rows);
     factored_with_ = settings;
   }
   if (!factorization_ || factorization_->damping() != settings.damping) {
@@ -94,7 +95,7 @@ void SiteCompressor::correct(CompressedLayer& layer, CorrectionStep step) {
     shop_.clock.enter(Phase::kCheck);
     const double best = held_out_->best_multiple(*layer.linear, weights, weights, change.view());
     share = best > 0 ? std::min(best, share) : 0;
-    if (share == 0) layer.outcome.declined.emplace_back("correct");
+    if (share == 0) layer.outcome.declined.set(kCorrection);
   }
   layer.outcome.correction = share;
   if (share > 0)
@@ -167,7 +168,7 @@ void SiteCompressor::prune_layer(CompressedLayer& layer, const Pruning& pruning,
   shop_.clock.enter(Phase::kCheck);
   if (held_out_ == nullptr || held_out_->accepts(linear, uncompressed, plain.view())) return;
   device_.launch(Convert{plain.view(), weights});
-  layer.outcome.declined.emplace_back("prune.passes");
+  layer.outcome.declined.set(kPruningPasses);
 }
 
 void SiteCompressor::quantize(const Quantization& quantization,
@@ -198,9 +199,9 @@ void SiteCompressor::quantize(const Quantization& quantization,
       }
       device_.launch(Convert{plain[i], matrices[i]});
       results[i] = std::move(plain_results[i]);
-      std::vector<std::string>& declined = layers_[i].outcome.declined;
-      if (quantization.scales != Scales::kMinMax) declined.emplace_back("quantize.scales");
-      if (quantization.passes > 0) declined.emplace_back("quantize.passes");
+      layers_[i]
+          .outcome.declined.set(kSearchedScales, quantization.scales != Scales::kMinMax)
+          .set(kRoundingPasses, quantization.passes > 0);
     }
   }
   const Scheme& scheme = quantization.scheme;

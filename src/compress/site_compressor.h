@@ -25,10 +25,12 @@ struct Workshop {
   const Method& method;
   PhaseClock& clock;
   Log& log;
+  /// See `Factorization::of`.
+  Index panel_rows = 0;
 };
 
-/// Corrects, prunes and quantizes the layers that share one input, in that order. Everything is
-/// collective.
+/// Corrects, prunes and quantizes layers that are fused and share one input, in that order.
+/// Everything is collective.
 class SiteCompressor {
  public:
   /// `inputs` may be empty if no layer needs them, and `held_out` null.

@@ -8,25 +8,31 @@
 namespace shardpress {
 namespace {
 
-// The layer whose last rows a site's input is proportional to: the values, or the MLP's up.
-const Linear* producer_of(const Block& block, Site site) {
-  if (site == kAttentionOutput) return &block.linears[kAttentionInput].back();
-  const std::vector<Linear>& first_half = block.linears[kMlpInput];
-  return site == kMlpOutput && first_half.size() > 1 ? &first_half.back() : nullptr;
+// The site whose last layer has rows that this site's input is proportional to: the values, or the
+// MLP's up.
+std::optional<Site> producer_of(const BlockSpec& block, Site site) {
+  if (site == kAttentionOutput) return block.has(kCacheLatent) ? kCacheLatent : kAttentionInput;
+  const bool gated = block.has_fused_gate() || block.linears[kMlpInput].size() > 1;
+  return site == kMlpOutput && gated ? std::optional(kMlpInput) : std::nullopt;
 }
 
-bool can_smooth(const Method& method, const Block& block, Site site) {
-  const auto is_ignored = [&](const Linear& each) {
-    return method.ignored.contains(each.spec->module);
+// The norm before a mixture also feeds the router, and experts that are not at hand.
+bool has_own_norm(const BlockSpec& block, Site site) {
+  return block.norms_before[site] && !(site == kMlpInput && block.mixture);
+}
+
+bool can_smooth(const Method& method, const BlockSpec& block, Site site) {
+  const auto is_ignored = [&](const LinearSpec& each) {
+    return method.ignored.contains(each.module);
   };
-  const std::vector<Linear>& layers = block.linears[site];
+  const auto stays_exact = [&](const LinearSpec& each) {
+    return method.quantization_of(each.module) == nullptr;
+  };
+  const std::vector<LinearSpec>& layers = block.linears[site];
   if (std::ranges::any_of(layers, is_ignored)) return false;
-  if (method.quantizes() && method.quantization_of(layers.front().spec->module) == nullptr) {
-    return false;
-  }
-  if (site == kAttentionInput || site == kMlpInput) return true;
-  const Linear* producer = producer_of(block, site);
-  return producer != nullptr && !is_ignored(*producer);
+  if (method.quantizes() && std::ranges::any_of(layers, stays_exact)) return false;
+  const std::optional<Site> producer = producer_of(block, site);
+  return producer ? !is_ignored(block.linears[*producer].back()) : has_own_norm(block, site);
 }
 
 // The query heads of a group all read one head of values.
@@ -34,9 +40,9 @@ std::vector<Index> list_sources(const Architecture& model, Site site, Index colu
   std::vector<Index> sources(columns);
   std::iota(sources.begin(), sources.end(), 0);
   if (site != kAttentionOutput) return sources;
-  const Index group_columns = model.heads / model.kv_heads * model.head_size;
+  const Index group_columns = model.heads / model.kv_heads * model.value_size;
   for (Index& each : sources)
-    each = each / group_columns * model.head_size + each % model.head_size;
+    each = each / group_columns * model.value_size + each % model.value_size;
   return sources;
 }
 
@@ -62,10 +68,14 @@ void fold_into_norm(Backend& device, const StoredModel& model, const NormSpec& s
   divide(device, norm.bias(), Buffer(device, factors), vector_type(model, spec.module + ".bias"));
 }
 
-void fold_into_rows(Backend& device, const StoredModel& model, const Linear& producer,
+// The factors are for the producer's last rows, or for the last of each of its `heads`.
+void fold_into_rows(Backend& device, const StoredModel& model, const Linear& producer, Index heads,
                     const std::vector<float>& factors) {
-  std::vector<float> all(producer.spec->rows - factors.size(), 1);
-  all.insert(all.end(), factors.begin(), factors.end());
+  std::vector<float> all(producer.spec->rows, 1);
+  const Index run = std::ssize(factors) / heads;
+  for (Index head = 0; head < heads; ++head) {
+    std::copy_n(&factors[head * run], run, &all[(head + 1) * std::ssize(all) / heads - run]);
+  }
   const Buffer divisors(
       device, std::vector(all.begin() + producer.rows.begin, all.begin() + producer.rows.end));
   device.launch(Rescale{producer.weights(), producer.weights(), nullptr, divisors.data()});
@@ -75,15 +85,14 @@ void fold_into_rows(Backend& device, const StoredModel& model, const Linear& pro
 
 }  // namespace
 
-PerSite<std::optional<SmoothingFactors>> smooth(Worker worker, const StoredModel& model,
-                                                const Method& method, const BlockFeatures& features,
-                                                const Block& block) {
+Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
+                const BlockFeatures& features, const Block& block) {
   Backend& device = worker.device;
-  PerSite<std::optional<SmoothingFactors>> chosen;
+  Smoothed chosen;
   PerSite<std::vector<Index>> sources;
   // All are chosen before any is applied, while the layers' outputs are in the model's own units.
-  for (const Site site : kSites) {
-    if (!can_smooth(method, block, site)) continue;
+  for (const Site site : block.spec->sites()) {
+    if (!can_smooth(method, *block.spec, site)) continue;
     const std::vector<Linear>& layers = block.linears[site];
     sources[site] = list_sources(model.architecture(), site, layers.front().spec->columns);
     chosen[site] = choose_smoothing(
@@ -93,12 +102,12 @@ PerSite<std::optional<SmoothingFactors>> smooth(Worker worker, const StoredModel
     std::optional<SmoothingFactors>& choice = chosen[site];
     if (!choice || choice->values.empty()) continue;
     std::vector<float>& factors = choice->values;
-    if (site == kAttentionInput) {
-      fold_into_norm(device, model, block.spec->attention_norm, block.attention_norm, factors);
-    } else if (site == kMlpInput) {
-      fold_into_norm(device, model, block.spec->mlp_norm, block.mlp_norm, factors);
+    if (const std::optional<Site> producer = producer_of(*block.spec, site)) {
+      fold_into_rows(device, model, block.linears[*producer].back(),
+                     producer == kCacheLatent ? model.architecture().heads : 1, factors);
     } else {
-      fold_into_rows(device, model, *producer_of(block, site), factors);
+      fold_into_norm(device, model, block.spec->norms_before[site].value(),
+                     block.norms_before[site].value(), factors);
     }
     const Buffer columns(device, by_column(factors, sources[site]));
     for (const Linear& linear : block.linears[site]) {
@@ -110,30 +119,30 @@ PerSite<std::optional<SmoothingFactors>> smooth(Worker worker, const StoredModel
 
 std::vector<std::string> smoothed_vectors(const BlockSpec& block) {
   std::vector<std::string> names;
-  for (const NormSpec* norm : {&block.attention_norm, &block.mlp_norm}) {
-    names.push_back(norm->module + ".weight");
-    if (norm->centered) names.push_back(norm->module + ".bias");
-  }
-  for (const Site site : {kAttentionInput, kMlpInput}) {
-    const LinearSpec& producer = block.linears[site].back();
-    if (producer.has_bias) names.push_back(producer.bias());
+  for (const Site site : block.sites()) {
+    if (const std::optional<Site> producer = producer_of(block, site)) {
+      const LinearSpec& layer = block.linears[*producer].back();
+      if (layer.has_bias) names.push_back(layer.bias());
+    } else if (has_own_norm(block, site)) {
+      const NormSpec& norm = block.norms_before[site].value();
+      names.push_back(norm.module + ".weight");
+      if (norm.centered) names.push_back(norm.module + ".bias");
+    }
   }
   return names;
 }
 
 std::map<std::string, std::span<const float>> smoothed_values(const Block& block, bool with_norms) {
   std::map<std::string, std::span<const float>> values;
-  const auto add_norm = [&](const NormSpec& spec, const Norm& norm) {
-    values[spec.module + ".weight"] = norm.weight().span();
-    values[spec.module + ".bias"] = norm.bias().span();
-  };
-  if (with_norms) {
-    add_norm(block.spec->attention_norm, block.attention_norm);
-    add_norm(block.spec->mlp_norm, block.mlp_norm);
-  }
-  for (const Site site : {kAttentionInput, kMlpInput}) {
-    const Linear& producer = block.linears[site].back();
-    values[producer.spec->bias()] = producer.bias.span();
+  for (const Site site : block.spec->sites()) {
+    if (const std::optional<Site> producer = producer_of(*block.spec, site)) {
+      const Linear& layer = block.linears[*producer].back();
+      values[layer.spec->bias()] = layer.bias.span();
+    } else if (with_norms && has_own_norm(*block.spec, site)) {
+      const std::string& module = block.spec->norms_before[site].value().module;
+      values[module + ".weight"] = block.norms_before[site].value().weight().span();
+      values[module + ".bias"] = block.norms_before[site].value().bias().span();
+    }
   }
   std::erase_if(values, [](const auto& entry) { return entry.second.empty(); });
   return values;

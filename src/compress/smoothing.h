@@ -11,12 +11,13 @@ struct BlockFeatures {
   PerSite<std::vector<FeatureStatistic>> held_out;
 };
 
+using Smoothed = PerSite<std::optional<SmoothingFactors>>;
+
 /// Collective. Multiplies the columns of each site's layers by factors, and divides the norm or the
 /// rows that produce their inputs by the same, so that the block computes what it did. Sites are
 /// passed over where that would change an ignored layer, or cross a nonlinearity.
-PerSite<std::optional<SmoothingFactors>> smooth(Worker worker, const StoredModel& model,
-                                                const Method& method, const BlockFeatures& features,
-                                                const Block& block);
+Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
+                const BlockFeatures& features, const Block& block);
 
 /// A block's vectors that smoothing may change.
 [[nodiscard]] std::vector<std::string> smoothed_vectors(const BlockSpec& block);

@@ -4,6 +4,7 @@
 
 #include "forward/block_reader.h"
 #include "forward/embedding.h"
+#include "forward/mixture.h"
 
 namespace shardpress {
 namespace {
@@ -14,12 +15,32 @@ void add_site(Survey& survey, const std::vector<LinearSpec>& layers,
   for (const LinearSpec& linear : layers) survey[&linear] = shared;
 }
 
+// Each expert's rank surveys it, and tells all the others.
+void survey_experts(Worker worker, const StoredModel& model, const BlockSpec& block,
+                    const Flow& flow, Rooms& rooms, Survey& survey) {
+  std::vector<BlockFeatures> seen(block.experts().size());
+  const auto look = [&](const ExpertJob& job) {
+    auto& [batches, values] = *job.tokens.front();
+    Sweeper sweeper = job.sweeper(model.architecture(), 0);
+    survey_sites(job.worker, model, sweeper, job.expert, kMlpSites, values.value(), batches,
+                 seen[job.number]);
+    if (flow.residual != nullptr) sweeper.advance(job.expert, kMlpOutput, values.value());
+  };
+  run_mixture(worker, model, block, *flow.routing, {flow}, rooms, {look});
+  for (std::size_t i = 0; i < seen.size(); ++i) {
+    for (const Site site : kMlpSites) {
+      add_site(survey, block.experts()[i].linears[site],
+               worker.cluster.whole().concatenate(seen[i].fitted[site]));
+    }
+  }
+}
+
 }  // namespace
 
-BlockFeatures survey_block(Worker worker, const StoredModel& model, Sweeper& sweeper,
-                           const Block& block, Stream& stream, const CalibrationBatches& batches) {
-  BlockFeatures features;
-  for (const Site site : kSites) {
+void survey_sites(Worker worker, const StoredModel& model, Sweeper& sweeper, const Block& block,
+                  std::span<const Site> sites, Stream& stream, const CalibrationBatches& batches,
+                  BlockFeatures& features) {
+  for (const Site site : block.spec->sites(sites)) {
     const auto observe = [&](Range range) {
       std::vector seen = sweeper.observe(block, site, stream, range, false).features;
       check_activations(worker, model, seen,
@@ -27,27 +48,36 @@ BlockFeatures survey_block(Worker worker, const StoredModel& model, Sweeper& swe
       return seen;
     };
     features.fitted[site] = observe(batches.fitted());
-    if (!batches.held_out().empty()) features.held_out[site] = observe(batches.held_out());
+    if (batches.any_held_out) features.held_out[site] = observe(batches.held_out());
     if (site != kMlpOutput) sweeper.advance(block, site, stream);
   }
-  return features;
 }
 
 Survey survey_model(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
-                    StreamRoom room, Log& log) {
+                    Rooms& rooms, Log& log) {
   const Architecture& architecture = model.architecture();
-  Stream residual = embed(worker, model, batches.all, room);
-  std::optional<Sweeper> made;
-  worker.cluster.together([&] { made.emplace(worker, architecture, batches.all, room); });
-  Sweeper& sweeper = made.value();
+  Stream residual = embed(worker, model, batches.all, rooms.samples);
+  Sweeper sweeper = worker.cluster.agreed([&] {
+    return Sweeper(worker, architecture, architecture.blocks, batches.all, rooms.samples);
+  });
+  Stream mixed = worker.cluster.agreed(
+      [&] { return make_mixture_inputs(worker, architecture, batches.all, rooms.samples); });
   BlockReader reader(worker, model);
   Progress progress(log, std::ssize(architecture.blocks));
   Survey survey;
   for (const BlockSpec& spec : architecture.blocks) {
     const Block block = reader.next();
-    const BlockFeatures features = survey_block(worker, model, sweeper, block, residual, batches);
-    if (&spec != &architecture.blocks.back()) sweeper.advance(block, kMlpOutput, residual);
-    for (const Site site : kSites) add_site(survey, spec.linears[site], features.fitted[site]);
+    const bool feeds_another = &spec != &architecture.blocks.back();
+    BlockFeatures features;
+    survey_sites(worker, model, sweeper, block, kAttentionSites, residual, batches, features);
+    const Routing routing =
+        route(worker, sweeper, block, batches, residual, mixed, Lending::of(architecture));
+    survey_sites(worker, model, sweeper, block, kMlpSites, residual, batches, features);
+    if (feeds_another) sweeper.advance(block, kMlpOutput, residual);
+    survey_experts(worker, model, spec, {&routing, &mixed, feeds_another ? &residual : nullptr},
+                   rooms, survey);
+    for (const Site site : spec.sites())
+      add_site(survey, spec.linears[site], features.fitted[site]);
     progress.step_done(fmt::format("surveyed block {}/{}", &spec - architecture.blocks.data() + 1,
                                    architecture.blocks.size()));
   }
@@ -58,9 +88,9 @@ Survey survey_model(const Cluster& cluster, const StoredModel& model,
                     const SavedStatistics& saved) {
   return cluster.agreed([&] {
     Survey survey;
-    for (const BlockSpec& block : model.architecture().blocks) {
-      for (const Site site : kSites)
-        add_site(survey, block.linears[site], saved.features(block, site));
+    for (const BlockSpec* block : model.architecture().blocks_and_experts()) {
+      for (const Site site : block->sites())
+        add_site(survey, block->linears[site], saved.features(*block, site));
     }
     return survey;
   });

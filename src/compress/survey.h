@@ -8,14 +8,13 @@
 
 namespace shardpress {
 
-/// Takes `stream` up to the block's last site, and leaves that to be run.
-[[nodiscard]] BlockFeatures survey_block(Worker worker, const StoredModel& model, Sweeper& sweeper,
-                                         const Block& block, Stream& stream,
-                                         const CalibrationBatches& batches);
+/// Adds these sites to `features`. It takes `stream` through them, but for the MLP's output.
+void survey_sites(Worker worker, const StoredModel& model, Sweeper& sweeper, const Block& block,
+                  std::span<const Site> sites, Stream& stream, const CalibrationBatches& batches,
+                  BlockFeatures& features);
 
-/// Its streams are gone on return, so it takes a copy of their room.
 [[nodiscard]] Survey survey_model(Worker worker, const StoredModel& model,
-                                  const CalibrationBatches& batches, StreamRoom room, Log& log);
+                                  const CalibrationBatches& batches, Rooms& rooms, Log& log);
 [[nodiscard]] Survey survey_model(const Cluster& cluster, const StoredModel& model,
                                   const SavedStatistics& saved);
 

@@ -46,6 +46,26 @@ void Tiles::multiply(const Update& update) const {
   device_->multiply(products);
 }
 
+void Tiles::substitute(Matrix lower, bool transposed) const {
+  const auto solve = [&](Range block) {
+    const Range solved = transposed ? Range{0, block.begin} : Range{block.end, columns_};
+    multiply({.block = block,
+              .couplings = transposed ? lower.row_range(block).column_range(solved)
+                                      : lower.row_range(solved).column_range(block),
+              .transpose = !transposed,
+              .from = *this,
+              .rows = solved,
+              .alpha = -1,
+              .beta = 1});
+    device_->launch(SubstituteBlock{all_, all_, lower, block, transposed});
+  };
+  if (transposed) {
+    for_each_piece({0, columns_}, kBlockColumns, solve);
+  } else {
+    for_each_block_backwards(columns_, kBlockColumns, solve);
+  }
+}
+
 Index Tiles::bytes(Index rows, Index columns, Index tile) {
   return floats_for(rows, columns, tile) * static_cast<Index>(sizeof(float));
 }

@@ -31,6 +31,8 @@ class Tiles {
   };
   /// Does nothing if `rows` is empty.
   void multiply(const Update& update) const;
+  /// Replaces each row b by the x of x L = b, or of x L' = b.
+  void substitute(Matrix lower, bool transposed) const;
 
   [[nodiscard]] static Index bytes(Index rows, Index columns, Index tile);
 

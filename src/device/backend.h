@@ -40,6 +40,8 @@ struct Attention {
   /// How many tokens a query sees, itself included; 0 for no limit.
   Index window;
   float score_scale;
+  /// The size of a head of the values, and of the output.
+  Index value_size = head_size;
 };
 
 /// The sizes in which a processor works well. They fix the shape of every product and the order of
@@ -51,6 +53,10 @@ struct Grain {
   Index hessian_rows;
   /// Samples are packed into batches of at most this many tokens, or of one sample.
   Index batch_tokens;
+  /// The rows of a factor that are dealt together.
+  Index panel_rows;
+  /// The tallest tile of an expert, which is never shared and so need not be cut small.
+  Index expert_rows;
 };
 
 /// The bytes of a device that has memory of its own.
@@ -75,27 +81,40 @@ using Mark = std::shared_ptr<Event>;
 
 enum class Agreement : std::uint8_t { kSum, kMax };
 
-/// All that algorithms know of a processor: memory, dense linear algebra, messages and kernels.
-///
-/// Operations, allocation and release among them, take effect in the order of the calls, but may
-/// return first. An operation's bits may depend on its own arguments' values, shapes, strides and
-/// alignment to 256 bytes, but not on the number of threads, nor on the other products, heads or
-/// kernel indices in the same call. Only one thread may use a back end.
-class Backend {
+/// What planning needs to know of a processor, which need not be present.
+class Processor {
  public:
-  virtual ~Backend() = default;
+  virtual ~Processor() = default;
 
   /// The kind of processor and the libraries: whatever besides the job decides the output's bytes.
   [[nodiscard]] virtual std::string describe() const = 0;
   [[nodiscard]] virtual Grain grain(Index hidden_size) const = 0;
   /// Products take float32 operands, and these.
   [[nodiscard]] virtual Precision fastest_precision() const = 0;
-
-  /// Nothing if the back end works in the host's memory.
+  /// Nothing if it works in the host's memory.
   [[nodiscard]] virtual std::optional<DeviceMemory> memory() const = 0;
+  /// How many tasks `Backend::side_by_side` can run at once.
+  [[nodiscard]] virtual int lanes() const { return 1; }
+
+  /// The most that `Backend::cholesky` allocates for itself.
+  [[nodiscard]] virtual Index cholesky_bytes(Index size) const = 0;
+  /// The same for `attend`. Only the shapes matter, so the matrices need no data.
+  [[nodiscard]] virtual Index attention_bytes(const Attention& attention) const = 0;
+};
+
+/// All that algorithms know of a processor: memory, dense linear algebra, messages and kernels.
+///
+/// Operations, allocation and release among them, take effect in the order of the calls, but may
+/// return first. An operation's bits may depend on its own arguments' values, shapes, strides and
+/// alignment to 256 bytes, but not on the number of threads, nor on the other products, heads or
+/// kernel indices in the same call. Only one thread may use a back end, and the tasks that it runs.
+class Backend : public Processor {
+ public:
   /// Uninitialized memory, aligned to 64 bytes or more.
   [[nodiscard]] virtual void* allocate(Index bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
+  /// Gives the system back the host memory that is kept for later allocations.
+  virtual void shed_idle_memory() {}
   /// `host` is free for other use on return.
   virtual void upload(std::span<const std::byte> host, void* to) = 0;
   /// Waits for all earlier operations.
@@ -123,10 +142,11 @@ class Backend {
   virtual void attend(const Attention& attention) = 0;
   virtual void launch(const Kernel& kernel) = 0;
 
-  /// The most that `cholesky` allocates for itself.
-  [[nodiscard]] virtual Index cholesky_bytes(Index size) = 0;
-  /// The same for `attend`. Only the shapes matter, so the matrices need no data.
-  [[nodiscard]] virtual Index attention_bytes(const Attention& attention) const = 0;
+  /// Runs `task(i)` for each i below `count`, at most `lanes` at a time. This is for tasks that are
+  /// each too small to fill the processor.
+  virtual void side_by_side(Index count, int /*lanes*/, const std::function<void(Index)>& task) {
+    for (Index i = 0; i < count; ++i) task(i);
+  }
 
   /// Collective. `Cluster::exchange` for messages in this back end's memory.
   [[nodiscard]] virtual Completion exchange(const Messages& messages) = 0;
@@ -136,15 +156,28 @@ class Backend {
 
 /// What a rank works with.
 struct Worker {
+  /// The ranks that share each matrix: all, one group, or this one alone.
   const Cluster& cluster;
   Backend& device;
   /// Of the forward pass's products, and of Hessians.
   Precision precision = Precision::kFloat32;
+  /// If the samples are dealt to groups, the rank in each group that has the same rows as this one.
+  const Cluster* counterparts = nullptr;
 
-  /// Collective. `Backend::agree`, which a lone rank does not need.
-  void agree(std::span<Index> values, Agreement agreement) const {
-    if (cluster.size() > 1) device.agree(values, agreement);
-  }
+  [[nodiscard]] int group() const { return counterparts != nullptr ? counterparts->rank() : 0; }
+  [[nodiscard]] int groups() const { return counterparts != nullptr ? counterparts->size() : 1; }
+  /// The same rank among those of all groups, which follow each other.
+  [[nodiscard]] Worker among_all() const { return {cluster.whole(), device, precision}; }
+  [[nodiscard]] Worker among_counterparts() const { return {*counterparts, device, precision}; }
+
+  /// `Backend::exchange`, with the peers numbered as in `cluster`.
+  [[nodiscard]] Completion exchange(Messages messages) const;
+  /// Collective. `Backend::agree` within `cluster`.
+  void agree(std::span<Index> values, Agreement agreement) const;
 };
+
+/// `Backend::agree` by way of the host's memory.
+void agree_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
+                   Agreement agreement);
 
 }  // namespace shardpress

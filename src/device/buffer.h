@@ -69,6 +69,10 @@ class PaddedMatrix {
   PaddedMatrix(Backend& device, Index rows, Index columns)
       : values_(padded_buffer(device, rows, columns)), view_(padded_view(values_, rows, columns)) {}
 
+  /// Takes a `padded_buffer` of this shape.
+  PaddedMatrix(Buffer<float> values, Index rows, Index columns)
+      : values_(std::move(values)), view_(padded_view(values_, rows, columns)) {}
+
   [[nodiscard]] Matrix view() const { return view_; }
 
  private:

@@ -20,10 +20,12 @@ enum class Phase : std::uint8_t {
   kWrite,
   kSmooth,
   kCheck,
+  kExchange,
+  kExperts,
 };
-constexpr std::array<std::string_view, 11> kPhaseNames{"embed", "read",   "statistics", "forward",
-                                                       "prune", "factor", "solve",      "round",
-                                                       "write", "smooth", "check"};
+constexpr std::array<std::string_view, 13> kPhaseNames{
+    "embed", "read",  "statistics", "forward", "prune",    "factor", "solve",
+    "round", "write", "smooth",     "check",   "exchange", "experts"};
 
 /// Times a run as the device lives it, without making the host wait for the device. Reading and
 /// writing count only where the device is idle for them.
@@ -34,10 +36,12 @@ class PhaseClock {
     std::vector<double> blocks;
   };
 
-  explicit PhaseClock(Backend& device) : device_(device) {}
+  explicit PhaseClock(Backend& device, bool runs = true) : device_(device), runs_(runs) {}
 
   /// Ends the phase before. Reading begins a block.
-  void enter(Phase phase) { entries_.push_back({phase, device_.mark()}); }
+  void enter(Phase phase) {
+    if (runs_) entries_.push_back({phase, device_.mark()});
+  }
 
   /// Ends the last phase, and waits for the device.
   [[nodiscard]] Times finish() const;
@@ -49,6 +53,7 @@ class PhaseClock {
   };
 
   Backend& device_;
+  bool runs_;
   std::vector<Entry> entries_;
 };
 

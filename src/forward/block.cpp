@@ -6,7 +6,7 @@
 namespace shardpress {
 namespace {
 
-constexpr Index kFloatsPerRead = Index{4} << 20;
+constexpr Index kFloatsPerRead = Index{1} << 19;
 
 Linear allocate_linear(Worker worker, const StoredModel& model, const LinearSpec& spec,
                        const Partition& partition) {
@@ -17,12 +17,26 @@ Linear allocate_linear(Worker worker, const StoredModel& model, const LinearSpec
   return linear;
 }
 
+Router read_router(Worker worker, const StoredModel& model, const MixtureSpec& mixture) {
+  const Index experts = std::ssize(mixture.experts);
+  const Index hidden = model.architecture().hidden;
+  Router router{padded_buffer(worker.device, experts, hidden, worker.precision)};
+  router.weights = padded_view(router.values, experts, hidden, worker.precision);
+  const Buffer weights(worker.device, model.read_rows(mixture.router, {0, experts}));
+  worker.device.launch(Convert{dense_view(weights, experts, hidden), router.weights});
+  if (mixture.bias) {  // Loaders keep it as it is stored, whatever the model's type.
+    const Checkpoint& source = model.checkpoint();
+    router.bias =
+        Buffer(worker.device, source.read_floats(source.tensor(mixture.bias->name), {0, experts}));
+  }
+  return router;
+}
+
 }  // namespace
 
 Factor factor_of(Worker worker, const Linear& linear) {
   const Matrix own = linear.weights();
-  // With any other stride, a tile's alignment would depend on its place among the rank's rows.
-  if (worker.precision == Precision::kFloat32 && own.stride % 4 == 0) return {&linear, {}, own};
+  if (!needs_copy(own.columns, worker.precision)) return {&linear, {}, own};
   Factor factor{&linear, padded_buffer(worker.device, own.rows, own.columns, worker.precision)};
   factor.weights = padded_view(factor.copy, own.rows, own.columns, worker.precision);
   worker.device.launch(Convert{own, factor.weights});
@@ -31,7 +45,7 @@ Factor factor_of(Worker worker, const Linear& linear) {
 
 Norm::Norm(Backend& device, const StoredModel& model, const NormSpec& spec)
     : weight_(device, model.read_rows(spec.module + ".weight", {0, spec.size})),
-      epsilon_(model.architecture().norm_epsilon) {
+      epsilon_(spec.epsilon.value_or(model.architecture().norm_epsilon)) {
   if (spec.centered) bias_ = Buffer(device, model.read_rows(spec.module + ".bias", {0, spec.size}));
 }
 
@@ -39,15 +53,20 @@ void Norm::apply(Backend& device, Matrix input, Operand output) const {
   device.launch(Normalize{input, output, weight_.size(), weight_.data(), bias_.data(), epsilon_});
 }
 
-Block allocate_block(Worker worker, const StoredModel& model, Index index) {
-  const BlockSpec& spec = model.architecture().blocks[index];
+Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& spec) {
+  const auto read_norm = [&](const std::optional<NormSpec>& norm) {
+    return norm ? std::optional(Norm(worker.device, model, *norm)) : std::nullopt;
+  };
   Block block{.spec = &spec,
-              .attention_norm = Norm(worker.device, model, spec.attention_norm),
-              .mlp_norm = Norm(worker.device, model, spec.mlp_norm),
-              .key_quantizer = model.cache_quantizer(key_scale_name(spec)),
-              .value_quantizer = model.cache_quantizer(value_scale_name(spec))};
-  if (spec.query_norm) block.query_norm.emplace(worker.device, model, *spec.query_norm);
-  if (spec.key_norm) block.key_norm.emplace(worker.device, model, *spec.key_norm);
+              .query_norm = read_norm(spec.query_norm),
+              .key_norm = read_norm(spec.key_norm)};
+  std::ranges::transform(spec.norms_before, block.norms_before.begin(), read_norm);
+  std::ranges::transform(spec.norms_after, block.norms_after.begin(), read_norm);
+  if (spec.mixture) block.router = read_router(worker, model, *spec.mixture);
+  if (!spec.is_expert()) {
+    block.key_quantizer = model.cache_quantizer(key_scale_name(spec));
+    block.value_quantizer = model.cache_quantizer(value_scale_name(spec));
+  }
   Sharding(worker, model.architecture())
       .for_each_linear(spec, [&](Site site, const LinearSpec& linear, const Partition& rows) {
         block.linears[site].push_back(allocate_linear(worker, model, linear, rows));

@@ -31,6 +31,10 @@ struct Factor {
 };
 
 [[nodiscard]] Factor factor_of(Worker worker, const Linear& linear);
+/// With any other stride, a tile's alignment would depend on its place among the rank's rows.
+[[nodiscard]] constexpr bool needs_copy(Index columns, Precision precision) {
+  return precision != Precision::kFloat32 || columns % 4 != 0;
+}
 
 class Norm {
  public:
@@ -48,12 +52,20 @@ class Norm {
   float epsilon_;
 };
 
-/// A rank's share of one block, in its back end's memory.
+/// All of a mixture's router.
+struct Router {
+  Buffer<std::byte> values;
+  Operand weights;
+  Buffer<float> bias;
+};
+
+/// A rank's share of one block without its experts, or all of one expert, in the back end's memory.
 struct Block {
   const BlockSpec* spec;
   PerSite<std::vector<Linear>> linears;
-  Norm attention_norm;
-  Norm mlp_norm;
+  PerSite<std::optional<Norm>> norms_before;
+  PerSite<std::optional<Norm>> norms_after;
+  Router router;
   std::optional<Norm> query_norm;
   std::optional<Norm> key_norm;
   std::optional<ActivationQuantizer> key_quantizer;
@@ -61,7 +73,7 @@ struct Block {
 };
 
 /// Reads a block's norms, biases and scales, and makes room for this rank's rows of its weights.
-[[nodiscard]] Block allocate_block(Worker worker, const StoredModel& model, Index index);
+[[nodiscard]] Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& spec);
 
 /// How many rows of a matrix to read at once: a multiple of 16, and little for the host to hold.
 [[nodiscard]] Index rows_per_read(Index columns);

@@ -15,8 +15,12 @@ void read_into(std::span<float> values, const StoredModel& model, const LinearSp
 
 }  // namespace
 
+BlockReader::BlockReader(Worker worker, const StoredModel& model) : worker_(worker), model_(model) {
+  for (const BlockSpec& block : model.architecture().blocks) blocks_.push_back(&block);
+}
+
 void BlockReader::start(Index index, std::launch policy) {
-  Arrival& arrival = arrival_.emplace(Arrival{allocate_block(worker_, model_, index)});
+  Arrival& arrival = arrival_.emplace(Arrival{allocate_block(worker_, model_, *blocks_[index])});
   for (const std::vector<Linear>& linears : arrival.block.linears) {
     for (const Linear& linear : linears) {
       const Inbound& inbound = arrival.weights.emplace_back(worker_.device, linear.values);
@@ -26,12 +30,11 @@ void BlockReader::start(Index index, std::launch policy) {
   }
 }
 
-void BlockReader::prefetch(Index index) const {
-  Sharding(worker_, model_.architecture())
-      .for_each_linear(model_.architecture().blocks[index],
-                       [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
-                         model_.prefetch_weights(linear, rows.of(worker_.cluster.rank()));
-                       });
+void prefetch(Worker worker, const StoredModel& model, const BlockSpec& block) {
+  Sharding(worker, model.architecture())
+      .for_each_linear(block, [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
+        model.prefetch_weights(linear, rows.of(worker.cluster.rank()));
+      });
 }
 
 Block BlockReader::next() {
@@ -42,11 +45,11 @@ Block BlockReader::next() {
     Block block = std::move(arrival_->block);
     arrival_.reset();  // Waits for the uploads alone, and frees the pinned memory for the next.
 
-    if (++index_ < std::ssize(model_.architecture().blocks)) {
+    if (++index_ < std::ssize(blocks_)) {
       if (worker_.device.memory()) {
         start(index_, std::launch::async);
       } else {
-        prefetch(index_);
+        prefetch(worker_, model_, *blocks_[index_]);
       }
     }
     return block;

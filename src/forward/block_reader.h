@@ -16,7 +16,10 @@ namespace shardpress {
 /// ahead.
 class BlockReader {
  public:
-  BlockReader(Worker worker, const StoredModel& model) : worker_(worker), model_(model) {}
+  BlockReader(Worker worker, const StoredModel& model);
+  /// For these alone.
+  BlockReader(Worker worker, const StoredModel& model, std::vector<const BlockSpec*> blocks)
+      : worker_(worker), model_(model), blocks_(std::move(blocks)) {}
 
   /// Collective.
   [[nodiscard]] Block next();
@@ -30,12 +33,15 @@ class BlockReader {
   };
 
   void start(Index index, std::launch policy);
-  void prefetch(Index index) const;
 
   Worker worker_;
   const StoredModel& model_;
+  std::vector<const BlockSpec*> blocks_;
   Index index_ = 0;
   std::optional<Arrival> arrival_;
 };
+
+/// Asks the system to start reading a rank's share of a block.
+void prefetch(Worker worker, const StoredModel& model, const BlockSpec& block);
 
 }  // namespace shardpress

@@ -1,14 +1,18 @@
 #include "forward/embedding.h"
 
+#include <algorithm>
 #include "device/kernels/kernel.h"
 #include "forward/sharding.h"
 
 namespace shardpress {
 namespace {
 
-constexpr Index kFloatsPerRead = Index{1} << 20;
+constexpr Index kFloatsPerRead = Index{1} << 19;
 
 using Ids = std::vector<TokenId>;
+using IdsOf = Ids (*)(const Batch&);
+
+Ids tokens_of(const Batch& batch) { return batch.tokens; }
 
 Ids positions_of(const Batch& batch) {
   Ids positions;
@@ -19,110 +23,112 @@ Ids positions_of(const Batch& batch) {
   return positions;
 }
 
-// A rank's features of the rows of one embedding table that some batches use.
-class Table {
- public:
-  /// Collective. `owners` deals the rows for reading.
-  Table(Worker worker, const StoredModel& model, const std::string& name, const Partition& owners,
-        std::vector<Ids> ids_by_batch)
-      : worker_(worker),
-        features_(Sharding(worker, model.architecture()).residual()),
-        ids_by_batch_(std::move(ids_by_batch)),
-        used_before_(owners.rows() + 1) {
-    for (const Ids& ids : ids_by_batch_) {
-      for (const TokenId id : ids) used_before_.at(id + 1) = 1;
-    }
-    for (Index id = 0; id < owners.rows(); ++id) used_before_[id + 1] += used_before_[id];
-
-    const Cluster& cluster = worker.cluster;
-    const std::vector<float> values = exchange(
-        owners, cluster.agreed([&] { return read(model, name, owners.of(cluster.rank())); }));
-    cluster.together([&] { values_ = Buffer(worker.device, values); });
+// In order, and each once.
+Ids list_used(Batches batches, IdsOf ids_of, Index rows) {
+  std::vector<bool> is_used(rows);
+  for (const Batch& batch : batches) {
+    for (const TokenId id : ids_of(batch)) is_used.at(id) = true;
   }
-
-  void look_up(Index batch, Matrix output, bool add) const {
-    std::vector<std::int32_t> entries;
-    entries.reserve(output.columns);
-    for (const TokenId id : ids_by_batch_[batch]) entries.push_back(used_before_[id]);
-    const Buffer on_device(worker_.device, entries);
-    worker_.device.launch(LookUp{dense_view(values_, used_before_.back(), output.rows),
-                                 on_device.data(), output, add});
+  Ids used;
+  for (TokenId id = 0; id < rows; ++id) {
+    if (is_used[id]) used.push_back(id);
   }
+  return used;
+}
 
- private:
-  using ByRank = std::vector<std::vector<float>>;
-
-  // Each rank's features of those rows that are used.
-  [[nodiscard]] ByRank read(const StoredModel& model, const std::string& name, Range rows) const {
-    const Index width = features_.rows();
-    ByRank slices(worker_.cluster.size());
-    for_each_piece(rows, ceil_div(kFloatsPerRead, width), [&](Range piece) {
-      if (used_before_[piece.end] == used_before_[piece.begin]) return;
-      const std::vector<float> values = model.read_rows(name, piece);
-      for (Index id = piece.begin; id < piece.end; ++id) {
-        if (used_before_[id + 1] == used_before_[id]) continue;
-        const auto row = values.begin() + (id - piece.begin) * width;
-        for (int rank = 0; rank < std::ssize(slices); ++rank) {
-          const Range wanted = features_.of(rank);
-          slices[rank].insert(slices[rank].end(), row + wanted.begin, row + wanted.end);
-        }
+// Each rank's features of these rows.
+std::vector<std::vector<float>> read_slices(const StoredModel& model, const std::string& name,
+                                            std::span<const TokenId> ids, const Partition& features,
+                                            int ranks) {
+  const Index width = features.rows();
+  std::vector<std::vector<float>> slices(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    slices[rank].reserve(ids.size() * features.of(rank).size());
+  for (auto id = ids.begin(); id != ids.end();) {
+    const Index first = *id;
+    const auto end = std::ranges::lower_bound(ids, first + ceil_div(kFloatsPerRead, width));
+    const std::vector<float> values = model.read_rows(name, {first, *std::prev(end) + 1});
+    for (; id != end; ++id) {
+      const auto row = values.begin() + (*id - first) * width;
+      for (int rank = 0; rank < ranks; ++rank) {
+        slices[rank].insert(slices[rank].end(), row + features.of(rank).begin,
+                            row + features.of(rank).end);
       }
-    });
-    return slices;
-  }
-
-  [[nodiscard]] std::vector<float> exchange(const Partition& owners, ByRank slices) const {
-    const Cluster& cluster = worker_.cluster;
-    if (cluster.size() == 1) return std::move(slices.front());
-    const Index width = features_.of(cluster.rank()).size();
-    std::vector<float> table(used_before_.back() * width);
-    Messages messages;
-    for (int peer = 0; peer < cluster.size(); ++peer) {
-      const Range rows = owners.of(peer);
-      const Range values = Range{used_before_[rows.begin], used_before_[rows.end]}.scaled(width);
-      messages.sends.push_back({peer, std::as_writable_bytes(std::span(slices[peer]))});
-      messages.receives.push_back(
-          {peer, std::as_writable_bytes(std::span(table).subspan(values.begin, values.size()))});
     }
-    cluster.exchange(messages)();
-    return table;
   }
+  return slices;
+}
 
-  Worker worker_;
-  Partition features_;
-  std::vector<Ids> ids_by_batch_;
-  /// For each id, how many lower ones are used: its row in `values_`.
-  std::vector<std::int32_t> used_before_;
-  Buffer<float> values_;
-};
+// Collective. This rank's features of these rows, and then a row of zeros.
+Buffer<float> fetch_table(Worker worker, const StoredModel& model, const std::string& name,
+                          std::span<const TokenId> ids) {
+  const Cluster& cluster = worker.cluster;
+  const Partition features = Sharding(worker, model.architecture()).residual();
+  const Partition readers(std::ssize(ids), 1, cluster.size());
+  const Range own = readers.of(cluster.rank());
+  std::vector slices = cluster.agreed([&] {
+    return read_slices(model, name, ids.subspan(own.begin, own.size()), features, cluster.size());
+  });
+
+  const Index width = features.of(cluster.rank()).size();
+  std::vector<float> table((ids.size() + 1) * width);
+  Messages messages;
+  for (int peer = 0; peer < cluster.size(); ++peer) {
+    const Range values = readers.of(peer).scaled(width);
+    messages.sends.push_back({peer, std::as_writable_bytes(std::span(slices[peer]))});
+    messages.receives.push_back(
+        {peer, std::as_writable_bytes(std::span(table).subspan(values.begin, values.size()))});
+  }
+  cluster.exchange(messages)();
+  slices.clear();
+  return cluster.agreed([&] { return Buffer(worker.device, table); });
+}
+
+// Collective. Gives each token its row of a table, or adds that.
+void look_up(Worker worker, const StoredModel& model, const TensorShape& table, IdsOf ids_of,
+             bool add, Stream& stream) {
+  const Batches batches = stream.batches();
+  const Ids used = list_used(batches, ids_of, table.shape.front());
+  const Index step = rows_embedded_at_once(model.architecture());
+  // All groups make as many passes, since each has votes.
+  const Index passes = worker.cluster.whole().max({ceil_div(std::ssize(used), step)}).front();
+  for (Index pass = 0; pass < passes; ++pass, add = true) {
+    const Index first = std::min(pass * step, std::ssize(used));
+    const std::span ids = std::span(used).subspan(first, std::min(step, std::ssize(used) - first));
+    const Buffer<float> values = fetch_table(worker, model, table.name, ids);
+    for (Index batch = 0; batch < std::ssize(batches) && !ids.empty(); ++batch) {
+      Ids entries = ids_of(batches[batch]);
+      for (TokenId& entry : entries) {
+        const auto found = entry < ids.front() ? ids.end() : std::ranges::lower_bound(ids, entry);
+        entry = static_cast<TokenId>(found - ids.begin());
+      }
+      const Buffer on_device(worker.device, entries);
+      const Matrix output =
+          (add ? stream.update(batch) : stream.write(batch, stream.features())).floats();
+      worker.device.launch(LookUp{dense_view(values, std::ssize(ids) + 1, output.rows),
+                                  on_device.data(), output, add});
+    }
+  }
+}
 
 }  // namespace
 
+Index rows_embedded_at_once(const Architecture& model) {
+  // About as many as a block has, which leaves the same memory free.
+  constexpr Index kLeast = 2048;
+  return std::max(kLeast, 2 * model.hidden);
+}
+
 Stream embed(Worker worker, const StoredModel& model, Batches batches, StreamRoom& room) {
   const Architecture& architecture = model.architecture();
-  const Cluster& cluster = worker.cluster;
-  const Sharding sharding(worker, architecture);
-  const auto ids_by_batch = [&](const auto& ids_of) {
-    std::vector<Ids> ids(batches.size());
-    std::ranges::transform(batches, ids.begin(), ids_of);
-    return ids;
-  };
-  const Table tokens(worker, model, architecture.embedding, sharding.vocabulary(),
-                     ids_by_batch(&Batch::tokens));
-  std::optional<Table> positions;
-  if (architecture.position_embedding) {
-    positions.emplace(worker, model, *architecture.position_embedding,
-                      Partition(architecture.context, sharding.tile_rows(), cluster.size()),
-                      ids_by_batch(positions_of));
-  }
-
-  const Index features = sharding.residual().of(cluster.rank()).size();
-  Stream stream = cluster.agreed(
+  const Index features = Sharding(worker, architecture).residual().of(worker.cluster.rank()).size();
+  Stream stream = worker.cluster.agreed(
       [&] { return Stream(worker.device, batches, features, Precision::kFloat32, room); });
-  for (Index batch = 0; batch < std::ssize(batches); ++batch) {
-    const Matrix output = stream.write(batch, features).floats();
-    tokens.look_up(batch, output, false);
-    if (positions) positions->look_up(batch, output, true);
+  look_up(worker, model, {architecture.embedding, {architecture.vocabulary}}, tokens_of, false,
+          stream);
+  if (architecture.position_embedding) {
+    look_up(worker, model, {*architecture.position_embedding, {architecture.context}}, positions_of,
+            true, stream);
   }
   return stream;
 }

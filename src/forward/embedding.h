@@ -6,8 +6,12 @@
 namespace shardpress {
 
 /// Collective. The residual stream as it enters the first block. Each rank reads its own rows of
-/// the embedding tables, in large pieces, and keeps only those that the batches use.
+/// the embedding tables, in large pieces, and keeps only those that the batches use, a bounded
+/// number at a time.
 [[nodiscard]] Stream embed(Worker worker, const StoredModel& model, Batches batches,
                            StreamRoom& room);
+
+/// That number.
+[[nodiscard]] Index rows_embedded_at_once(const Architecture& model);
 
 }  // namespace shardpress

@@ -11,8 +11,8 @@
 namespace shardpress {
 namespace {
 
-// Each wave of tokens reads the weights again, which costs little beside multiplying by them.
-constexpr Index kBatchesPerWave = 32;
+// Each stretch of tokens reads the weights again, which costs little beside multiplying by them.
+constexpr Index kBatchesPerStretch = 32;
 
 // One token's distribution, put together from its tiles in order.
 struct Prediction {
@@ -94,32 +94,97 @@ struct Totals {
   }
 };
 
-std::vector<Batches> cut_into_waves(Batches batches, Index wave_tokens) {
-  std::vector<Batches> waves;
-  while (!batches.empty()) {
-    std::size_t count = 0;
-    for (Index tokens = 0; count < batches.size() && tokens < wave_tokens; ++count) {
-      tokens += batches[count].size();
+std::vector<CalibrationBatches> cut_into_stretches(std::vector<Batch> batches,
+                                                   Index stretch_tokens) {
+  std::vector<CalibrationBatches> stretches;
+  Index tokens = stretch_tokens;
+  for (Batch& batch : batches) {
+    if (tokens >= stretch_tokens) {
+      stretches.emplace_back();
+      tokens = 0;
     }
-    waves.push_back(batches.first(count));
-    batches = batches.subspan(count);
+    tokens += batch.size();
+    stretches.back().all.push_back(std::move(batch));
+    ++stretches.back().fitted_count;
   }
-  return waves;
+  return stretches;
+}
+
+Index running_bytes(const Footprint& footprint, std::span<const BlockSpec> blocks) {
+  Index advancing = 0;
+  for (const BlockSpec& block : blocks) {
+    for (const Site site : block.sites())
+      advancing = std::max(advancing, footprint.advancing(block, site));
+  }
+  return footprint.blocks(blocks) + footprint.sweeper(blocks) + footprint.quantized_input(blocks) +
+         advancing;
 }
 
 // Each model's stream waits for the heads, which come when all blocks have run.
-Index working_bytes(Worker worker, const std::vector<const StoredModel*>& models, Batches batches) {
-  Index slots = 0;
-  Index running = 0;
+Demand demand_of(const Seat& seat, const std::vector<const StoredModel*>& models, Batches batches,
+                 WaveShape wave) {
+  Demand demand;
+  StreamBytes residuals;
   Index heads = 0;
-  for (const StoredModel* model : models) {
-    const Footprint footprint(worker, model->architecture(), batches);
-    slots += footprint.residual_slots();
-    running = std::max({running, footprint.embedding(),
-                        footprint.blocks() + footprint.sweeper() + footprint.quantized_input()});
+  Index summaries = 0;
+  for (const StoredModel* stored : models) {
+    const Architecture& model = stored->architecture();
+    const Footprint footprint(seat, model, batches);
+    const Index running = running_bytes(footprint, model.blocks);
+    Demand own{.working = std::max(footprint.embedding(), running + footprint.router()),
+               .samples = footprint.sweeper_streams() += footprint.mixture_inputs(),
+               .host = footprint.routing() +
+                       std::max(2 * footprint.embedding(), footprint.read_ahead(model.blocks))};
+    if (const MixtureSpec* mixture = model.mixture()) {
+      const std::span expert = std::span(mixture->experts).first(1);
+      const Index width = expert.front().linears[kMlpOutput].front().columns;
+      const StreamBytes streams = footprint.expert_streams(wave.experts, model.hidden) +=
+          footprint.expert_streams(wave.lanes, width);
+      own.beside_wave =
+          running + streams.slots +
+          std::max(footprint.dispatch(wave), wave.lanes * running_bytes(footprint.alone(), expert));
+      own.working = std::max(own.working, own.beside_wave);
+      own.wave = streams.whole;
+      own.fullest_wave = footprint.fullest_expert_streams(wave.experts, model.hidden + width);
+      own.host += footprint.alone().read_ahead(expert);
+    }
+    demand.raise_to(own);
+    residuals += footprint.residual();
     heads += footprint.head();
+    // As they are gathered, and put together.
+    summaries += 3 * Sharding(seat, model).vocabulary().tiles() * footprint.widest() *
+                 static_cast<Index>(sizeof(LogitSummary));
   }
-  return slots + std::max(running, heads);
+  demand.samples += residuals;
+  demand.working = std::max(demand.working, heads);
+  demand.host += summaries;
+  return demand;
+}
+
+// Collective.
+Rooms make_rooms(Worker worker, const std::vector<const StoredModel*>& models,
+                 const std::vector<CalibrationBatches>& stretches, const Budget& budget) {
+  const Cluster& cluster = worker.cluster;
+  const Seat seat = Seat::of(worker);
+  Index tokens = 0;
+  for (const CalibrationBatches& stretch : stretches) tokens += count_tokens(stretch.all);
+  const Allotment allotment =
+      allot(budget, wanted_wave(models.front()->architecture(), cluster.size(), budget.lanes),
+            [&](WaveShape wave) {
+              Demand demand;
+              for (const CalibrationBatches& stretch : stretches)
+                demand.raise_to(demand_of(seat, models, stretch.all, wave));
+              demand.host += resting_bytes(worker.device, *models.front(), tokens) +
+                             (models.size() > 1 ? header_bytes(*models.back()) : 0);
+              return most_of_ranks(cluster, demand);
+            });
+  const Index neighbours =
+      std::ranges::count(cluster.gather_text(Cluster::host()), Cluster::host());
+  cluster.together([&] {
+    if (allotment.shortfall) throw InputError(*allotment.shortfall);
+    check_scratch_space(allotment, neighbours);
+  });
+  return allotment.rooms;
 }
 
 void check_finite(const Cluster& cluster, double loss, const StoredModel& model) {
@@ -133,25 +198,30 @@ void check_finite(const Cluster& cluster, double loss, const StoredModel& model)
 }  // namespace
 
 Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* reference,
-                std::span<const Sample> samples, Log& log) {
+                std::span<const Sample> samples, const BudgetRequest& request, Log& log) {
   std::vector models{&model};
   if (reference != nullptr) models.push_back(reference);
   const Index batch_tokens = worker.device.grain(model.architecture().hidden).batch_tokens;
-  const std::vector<Batch> batches = make_batches(samples, batch_tokens);
-  const std::vector<Batches> waves = cut_into_waves(batches, kBatchesPerWave * batch_tokens);
-  const StreamRoom whole_room = room_beside(worker, working_bytes(worker, models, batches));
-  Index steps_per_wave = 1;
-  for (const StoredModel* each : models) steps_per_wave += std::ssize(each->architecture().blocks);
-  Progress progress(log, std::ssize(waves) * steps_per_wave);
+  const std::vector<CalibrationBatches> stretches =
+      cut_into_stretches(make_batches(samples, batch_tokens), kBatchesPerStretch * batch_tokens);
+  const char* temporary = std::getenv("TMPDIR");
+  Rooms rooms =
+      make_rooms(worker, models, stretches,
+                 settle_budget(worker, request, temporary != nullptr ? temporary : "/tmp", log));
+  Index steps_per_stretch = 1;
+  for (const StoredModel* each : models)
+    steps_per_stretch += std::ssize(each->architecture().blocks);
+  Progress progress(log, std::ssize(stretches) * steps_per_stretch);
 
   Totals totals;
-  for (const Batches& wave : waves) {
-    const std::string part = fmt::format("part {}/{}", &wave - waves.data() + 1, waves.size());
-    StreamRoom room = whole_room;
+  for (const CalibrationBatches& stretch : stretches) {
+    const std::string part =
+        fmt::format("part {}/{}", &stretch - stretches.data() + 1, stretches.size());
+
     std::vector<Stream> streams;
     streams.reserve(models.size());
     for (const StoredModel* each : models) {
-      streams.push_back(run_model(worker, *each, wave, room, [&](Index block) {
+      streams.push_back(run_model(worker, *each, stretch, rooms, [&](Index block) {
         progress.step_done(fmt::format("{}, {}block {}/{}", part,
                                        each == &model ? "" : "reference ", block + 1,
                                        each->architecture().blocks.size()));
@@ -162,8 +232,8 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
     for (std::size_t i = 0; i < models.size(); ++i) {
       heads.emplace_back(worker, *models[i], std::move(streams[i]));
     }
-    for (Index i = 0; i < std::ssize(wave); ++i) {
-      totals.add(wave[i], summarize(worker, heads, i, wave[i]));
+    for (Index i = 0; i < std::ssize(stretch.all); ++i) {
+      totals.add(stretch.all[i], summarize(worker, heads, i, stretch.all[i]));
     }
     check_finite(worker.cluster, totals.loss, model);
     check_finite(worker.cluster, totals.reference_loss, *models.back());

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "checkpoint/stored_model.h"
 #include "device/backend.h"
+#include "forward/budget.h"
 #include "text/samples.h"
 
 namespace shardpress {
@@ -27,6 +28,7 @@ struct Scores {
 /// Collective. `reference` may be null; it must have the model's vocabulary size. Memory depends on
 /// neither the depth nor the number of samples.
 [[nodiscard]] Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* reference,
-                              std::span<const Sample> samples, Log& log);
+                              std::span<const Sample> samples, const BudgetRequest& request,
+                              Log& log);
 
 }  // namespace shardpress

@@ -1,128 +1,182 @@
 #include "forward/footprint.h"
 
-#include <fmt/core.h>
-
-#include "base/strings.h"
-#include "device/kernels/statistics.h"
+#include <algorithm>
+#include "forward/embedding.h"
 #include "forward/head.h"
+#include "forward/routing.h"
 
 namespace shardpress {
 namespace {
 
 constexpr Index kFloatBytes = 4;
 // Covers all that has an entry for each row or column: biases, norms, statistics and orders.
-constexpr Index kBytesPerFeature = 64;
-constexpr Index kMegabyte = 1'000'000;
+constexpr Index kBytesPerFeature = 64 + kParts * sizeof(FeatureStatistic);
 
 }  // namespace
 
-Footprint::Footprint(Worker worker, const Architecture& model, Batches batches)
-    : worker_(worker),
+Footprint::Footprint(const Seat& seat, const Architecture& model, Batches batches)
+    : seat_(seat),
       model_(model),
-      sharding_(worker, model),
+      sharding_(seat, model),
       batches_(batches),
-      batch_tokens_(widest(batches)) {
-  for (const Batch& batch : batches) all_tokens_ += batch.size();
-}
-
-Index Footprint::own(const Partition& partition) const {
-  return partition.of(worker_.cluster.rank()).size();
-}
-
-Index Footprint::floats(Index features) const { return padded_bytes(features, batch_tokens_); }
-
-Index Footprint::operands(Index features) const {
-  return padded_bytes(features, batch_tokens_, worker_.precision);
-}
-
-Index Footprint::blocks() const {
-  Index most = 0;
-  for (const BlockSpec& block : model_.blocks) {
-    Index bytes = 0;
-    sharding_.for_each_linear(block,
-                              [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
-                                bytes += own(rows) * linear.columns * kFloatBytes +
-                                         (linear.rows + linear.columns) * kBytesPerFeature;
-                              });
-    most = std::max(most, bytes);
+      widest_(shardpress::widest(batches)),
+      all_tokens_(count_tokens(batches)),
+      attention_scratch_(attention_scratch()) {
+  for (const Batch& batch : batches) {
+    if (batch.part * seat.groups / kParts != seat.group) continue;
+    tokens_ += batch.size();
+    padded_tokens_ += padded_stride(batch.size());
   }
-  return 2 * most;
 }
 
-Index Footprint::residual_slots() const {
-  return Stream::kSlots * floats(own(sharding_.residual()));
+Index Footprint::own(const Partition& partition) const { return partition.of(seat_.rank).size(); }
+
+StreamBytes Footprint::stream(Index features, Precision precision) const {
+  return {features * padded_tokens_ * bytes_per_value(precision),
+          Stream::kSlots * padded_bytes(features, widest_, precision)};
+}
+
+StreamBytes Footprint::residual() const {
+  return stream(own(sharding_.residual()), Precision::kFloat32);
+}
+
+StreamBytes Footprint::mixture_inputs() const {
+  return stream(model_.mixture() != nullptr ? own(sharding_.residual()) : 0, seat_.precision);
+}
+
+Index Footprint::block(const BlockSpec& block) const {
+  // A router is read in float32, and then converted.
+  Index bytes = 2 * padded_bytes(std::ssize(block.experts()), model_.hidden);
+  sharding_.for_each_linear(block,
+                            [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
+                              bytes += own(rows) * linear.columns * kFloatBytes +
+                                       std::max(own(rows), linear.columns) * kBytesPerFeature;
+                            });
+  return bytes;
+}
+
+Index Footprint::read_ahead(std::span<const BlockSpec> blocks) const {
+  return seat_.processor.memory() ? this->blocks(blocks) / 2 : 0;
+}
+
+Index Footprint::blocks(std::span<const BlockSpec> blocks) const {
+  Index most = 0;
+  for (const BlockSpec& each : blocks) most = std::max(most, block(each));
+  return seat_.processor.memory() ? 2 * most : most;
 }
 
 Index Footprint::embedding() const {
-  const Index positions = model_.position_embedding ? batch_tokens_ : 0;
-  const Index rows = std::min(model_.vocabulary, all_tokens_) + positions;
-  return (rows * own(sharding_.residual()) + batch_tokens_) * kFloatBytes;
+  const Index table = std::max(model_.vocabulary, model_.position_embedding ? widest_ : 0);
+  const Index rows = std::min({table, tokens_, rows_embedded_at_once(model_)}) + 1;
+  return (rows * own(sharding_.residual()) + widest_) * kFloatBytes;
 }
 
-Index Footprint::attention() const {
-  Index projected = 0;
-  for (const Partition& rows : sharding_.linears(model_.blocks.front(), kAttentionInput)) {
-    projected += round_up(own(rows), kRowAlignment);
-  }
-  const Index queries = own(sharding_.heads());
-  const Index keys = sharding_.key_value_rows(worker_.cluster.rank()).size();
+Index Footprint::attention_scratch() const {
+  const Index heads = sharding_.query_heads(seat_.rank).size();
   Index scratch = 0;
   for (const Batch& batch : batches_) {
-    const Attention shapes{.queries = {.rows = queries},
-                           .keys = {.rows = keys},
-                           .output = {nullptr, queries, 0, 0, worker_.precision},
-                           .samples = batch.samples,
-                           .head_size = model_.head_size};
-    scratch = std::max(scratch, worker_.device.attention_bytes(shapes));
+    const Attention shapes{
+        .queries = {.rows = heads * model_.head_size},
+        .keys = {.rows = sharding_.shared_heads(seat_.rank).size() * model_.head_size},
+        .output = {nullptr, heads * model_.value_size, 0, 0, seat_.precision},
+        .samples = batch.samples,
+        .head_size = model_.head_size,
+        .value_size = model_.value_size};
+    scratch = std::max(scratch, seat_.processor.attention_bytes(shapes));
   }
-  const Index rotary_tables = floats(model_.head_size);
-  return 2 * floats(projected + queries + 2 * keys) + rotary_tables + scratch;
+  return scratch;
 }
 
-Index Footprint::sweeper() const {
-  Index weight_copies = 0;
-  for (const BlockSpec& block : model_.blocks) {
-    PerSite<Index> bytes{};
-    sharding_.for_each_linear(
-        block, [&](Site site, const LinearSpec& linear, const Partition& rows) {
-          bytes[site] += padded_bytes(own(rows), linear.columns, worker_.precision);
-        });
-    weight_copies = std::max(weight_copies, std::ranges::max(bytes));
+Index Footprint::sweeper(std::span<const BlockSpec> blocks) const {
+  const SweeperShape shape = SweeperShape::of(seat_, model_, blocks);
+  const Index attention =
+      blocks.front().is_expert() ? 0 : AttentionStage::float_rows(sharding_, model_, seat_.rank);
+  return floats(attention + shape.values + shape.multiplier + shape.assembled) +
+         operands(shape.normalized) + 2 * shape.gathered_bytes * padded_stride(widest_);
+}
+
+StreamBytes Footprint::sweeper_streams() const {
+  const SweeperShape shape = SweeperShape::of(seat_, model_, model_.blocks);
+  StreamBytes bytes = stream(shape.inner, seat_.precision);
+  return bytes += stream(shape.query_latent + shape.cache_latent, Precision::kFloat32);
+}
+
+Index Footprint::advancing(const BlockSpec& block, Site site) const {
+  Index bytes = site == kAttentionInput || site == kCacheLatent ? attention_scratch_ : 0;
+  const std::vector<Partition> partitions = sharding_.linears(block, site);
+  for (std::size_t i = 0; i < partitions.size(); ++i) {
+    const Index columns = block.linears[site][i].columns;
+    if (needs_copy(columns, seat_.precision))
+      bytes += padded_bytes(own(partitions[i]), columns, seat_.precision);
   }
-  const Index inner = sharding_.most_inner_features(worker_.cluster.rank());
-  const Index input = operands(sharding_.widest_input());
-  const Index gathered =
-      worker_.cluster.size() == 1 ? 0 : 2 * std::max(input, floats(model_.hidden));
-  return attention() + weight_copies + gathered + operands(model_.hidden) + 2 * floats(inner) +
-         Stream::kSlots * operands(inner);
+  return bytes;
+}
+
+Index Footprint::quantized_input(std::span<const BlockSpec> blocks) const {
+  return operands(SweeperShape::of(seat_, model_, blocks).inputs);
 }
 
 Index Footprint::head() const {
   const Partition vocabulary = sharding_.vocabulary();
-  const Index summaries = (ceil_div(own(vocabulary), vocabulary.tile()) + 1) * batch_tokens_ *
+  const Index summaries = (ceil_div(own(vocabulary), vocabulary.tile()) + 1) * widest_ *
                           static_cast<Index>(sizeof(LogitSummary));
   const Index piece = std::min(rows_per_read(model_.hidden), own(vocabulary));
-  return padded_bytes(own(vocabulary), model_.hidden, worker_.precision) +
+  return padded_bytes(own(vocabulary), model_.hidden, seat_.precision) +
          piece * model_.hidden * kFloatBytes + floats(model_.hidden) + operands(model_.hidden) +
          floats(Head::kTilesAtOnce * vocabulary.tile()) + summaries;
 }
 
-StreamRoom room_beside(Worker worker, Index working_bytes) {
-  const std::optional<DeviceMemory> memory = worker.device.memory();
-  if (!memory) return {};
-  const Index needed = memory->used + working_bytes;
-  const Index most_needed = worker.cluster.max({needed}).front();
-  worker.cluster.together([&] {
-    if (needed <= memory->budget) return;
-    throw InputError(
-        "device memory",
-        fmt::format("this job needs {} on each rank's GPU, and {} can be had",
-                    format_bytes(most_needed), format_bytes(memory->budget)),
-        fmt::format("allow --device-memory {}MB on GPUs with that much free, spread the job over "
-                    "more GPUs, or use --device cpu",
-                    ceil_div(most_needed, kMegabyte)));
-  });
-  return {.left = memory->budget - needed};
+Index Footprint::router() const {
+  const MixtureSpec* mixture = model_.mixture();
+  if (mixture == nullptr) return 0;
+  return floats(2 * std::ssize(mixture->experts) + mixture->rule.groups) +
+         tokens_ * mixture->rule.chosen * static_cast<Index>(sizeof(Choice));
+}
+
+Index Footprint::routing() const {
+  const MixtureSpec* mixture = model_.mixture();
+  if (mixture == nullptr) return 0;
+  // The choices, as they are gathered and then sorted into lists that grow by doubling.
+  constexpr Index kCopies = 3;
+  const Index choices = tokens_ * mixture->rule.chosen +
+                        std::ssize(mixture->experts) * std::min(tokens_, Lending::of(model_).count);
+  return kCopies * choices * static_cast<Index>(sizeof(Choice)) +
+         std::ssize(mixture->experts) * std::ssize(batches_) * 2 *
+             static_cast<Index>(sizeof(Route::Segment) + sizeof(Route::Chunk));
+}
+
+Index Footprint::dispatch(WaveShape wave) const {
+  const MixtureSpec* mixture = model_.mixture();
+  if (mixture == nullptr) return 0;
+  const Index experts =
+      std::min(std::ssize(mixture->experts), wave.experts * seat_.ranks * seat_.groups);
+  const Index choices = tokens_ * std::min<Index>(experts, mixture->rule.chosen) +
+                        experts * std::min(tokens_, Lending::of(model_).count);
+  return experts * operands(own(sharding_.residual())) +
+         choices * static_cast<Index>(sizeof(Choice));
+}
+
+StreamBytes Footprint::expert_streams(Index experts, Index features) const {
+  const MixtureSpec* mixture = model_.mixture();
+  if (mixture == nullptr) return {};
+  // The more experts there are, the more their counts even out.
+  const Index even = all_tokens_ * mixture->rule.chosen / std::ssize(mixture->experts);
+  const Index tokens = std::max(even, Lending::of(model_).count) * (4 * experts + 2) / 4;
+  const Index padding = experts *
+                        std::min(std::ssize(batches_), kParts + 2 * tokens / experts / widest_) *
+                        kRowAlignment;
+  const Index whole = (tokens + padding) * features * bytes_per_value(seat_.precision);
+  return {std::min(whole, fullest_expert_streams(experts, features)), experts * operands(features)};
+}
+
+Index Footprint::fullest_expert_streams(Index experts, Index features) const {
+  const MixtureSpec* mixture = model_.mixture();
+  if (mixture == nullptr) return 0;
+  constexpr Index kMostPadding = 128;
+  const Index tokens = all_tokens_ * std::min<Index>(experts, mixture->rule.chosen) +
+                       experts * (std::min(all_tokens_, Lending::of(model_).count) +
+                                  kMostPadding * std::ssize(batches_));
+  return tokens * features * bytes_per_value(seat_.precision);
 }
 
 }  // namespace shardpress

@@ -1,45 +1,84 @@
 #pragma once
 
-#include "forward/sharding.h"
-#include "forward/stream.h"
+#include "forward/room.h"
+#include "forward/sweeper.h"
 
 namespace shardpress {
 
-/// Upper bounds on the device memory that a rank needs, besides the room of its streams.
+/// The bytes of some streams.
+struct StreamBytes {
+  Index whole = 0;
+  /// What they hold on the device beyond their room, if they do not fit it.
+  Index slots = 0;
+
+  StreamBytes& operator+=(StreamBytes other) {
+    whole += other.whole;
+    slots += other.slots;
+    return *this;
+  }
+};
+
+/// Upper bounds on what a rank needs. Unless they say otherwise, they are of the back end's memory.
 class Footprint {
  public:
-  /// `batches` may be empty if no forward pass runs.
-  Footprint(Worker worker, const Architecture& model, Batches batches);
+  /// `batches` are those of all groups, and may be empty if no forward pass runs.
+  Footprint(const Seat& seat, const Architecture& model, Batches batches);
 
+  [[nodiscard]] const Seat& seat() const { return seat_; }
+  [[nodiscard]] Index widest() const { return widest_; }
+  [[nodiscard]] Index floats(Index features) const { return padded_bytes(features, widest_); }
+  [[nodiscard]] Index operands(Index features) const {
+    return padded_bytes(features, widest_, seat_.precision);
+  }
+  [[nodiscard]] StreamBytes stream(Index features, Precision precision) const;
+  [[nodiscard]] StreamBytes residual() const;
+  [[nodiscard]] StreamBytes mixture_inputs() const;
+
+  /// This rank's share of one block, or all of an expert.
+  [[nodiscard]] Index block(const BlockSpec& block) const;
+  /// The most that a `BlockReader` holds of the next block.
+  [[nodiscard]] Index read_ahead(std::span<const BlockSpec> blocks) const;
   /// A `BlockReader` and the block that it has returned.
-  [[nodiscard]] Index blocks() const;
-  /// The slots of one residual stream.
-  [[nodiscard]] Index residual_slots() const;
-  /// `embed`, while it runs.
+  [[nodiscard]] Index blocks(std::span<const BlockSpec> blocks) const;
+  /// `embed`, while it runs. It takes twice as much of the host's memory besides.
   [[nodiscard]] Index embedding() const;
-  /// A `Sweeper`, without Hessians.
-  [[nodiscard]] Index sweeper() const;
-  /// What a `Sweeper` adds for a model that quantizes its activations.
-  [[nodiscard]] Index quantized_input() const { return operands(sharding_.widest_input()); }
+  /// A `Sweeper`'s buffers, and its streams.
+  [[nodiscard]] Index sweeper(std::span<const BlockSpec> blocks) const;
+  [[nodiscard]] StreamBytes sweeper_streams() const;
+  /// What it adds while a site advances, and for a model that quantizes its activations.
+  [[nodiscard]] Index advancing(const BlockSpec& block, Site site) const;
+  [[nodiscard]] Index quantized_input(std::span<const BlockSpec> blocks) const;
   /// A `Head`, and the summaries of its logits.
   [[nodiscard]] Index head() const;
 
+  // The rest are 0 without a mixture.
+
+  /// `route`, while it runs.
+  [[nodiscard]] Index router() const;
+  /// The host's memory that a `Routing` takes, and while it is made.
+  [[nodiscard]] Index routing() const;
+  /// A `Dispatch`, while its tokens travel.
+  [[nodiscard]] Index dispatch(WaveShape wave) const;
+  /// A stream of each of this many experts' tokens, if the router is about even; and at worst.
+  [[nodiscard]] StreamBytes expert_streams(Index experts, Index features) const;
+  [[nodiscard]] Index fullest_expert_streams(Index experts, Index features) const;
+  /// Of the rank that has an expert to itself.
+  [[nodiscard]] Footprint alone() const { return {seat_.alone(), model_, batches_}; }
+
  private:
   [[nodiscard]] Index own(const Partition& partition) const;
-  [[nodiscard]] Index floats(Index features) const;
-  [[nodiscard]] Index operands(Index features) const;
-  [[nodiscard]] Index attention() const;
+  [[nodiscard]] Index attention_scratch() const;
 
-  Worker worker_;
+  Seat seat_;
   const Architecture& model_;
   Sharding sharding_;
   Batches batches_;
-  Index batch_tokens_;
-  Index all_tokens_ = 0;
+  Index widest_;
+  Index all_tokens_;
+  // Of this group.
+  Index tokens_ = 0;
+  Index padded_tokens_ = 0;
+  Index attention_scratch_;
 };
-
-/// Collective. What the device's budget leaves for streams. Throws `InputError` if it does not even
-/// cover `working_bytes`.
-[[nodiscard]] StreamRoom room_beside(Worker worker, Index working_bytes);
 
 }  // namespace shardpress

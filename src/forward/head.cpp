@@ -3,20 +3,28 @@
 #include "device/kernels/kernel.h"
 #include "forward/block_reader.h"
 #include "forward/embedding.h"
+#include "forward/mixture.h"
 #include "forward/sweeper.h"
 
 namespace shardpress {
 
-Stream run_model(Worker worker, const StoredModel& model, Batches batches, StreamRoom& room,
-                 const std::function<void(Index block)>& block_done) {
+Stream run_model(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
+                 Rooms& rooms, const std::function<void(Index block)>& block_done) {
   const Architecture& architecture = model.architecture();
-  Stream residual = embed(worker, model, batches, room);
-  StreamRoom lent = room;  // The sweeper's stream ends with this call.
-  Sweeper sweeper =
-      worker.cluster.agreed([&] { return Sweeper(worker, architecture, batches, lent); });
+  Stream residual = embed(worker, model, batches.all, rooms.samples);
+  Sweeper sweeper = worker.cluster.agreed([&] {
+    return Sweeper(worker, architecture, architecture.blocks, batches.all, rooms.samples);
+  });
+  Stream mixed = worker.cluster.agreed(
+      [&] { return make_mixture_inputs(worker, architecture, batches.all, rooms.samples); });
   BlockReader reader(worker, model);
   for (Index index = 0; index < std::ssize(architecture.blocks); ++index) {
-    sweeper.run_block(reader.next(), residual);
+    const Block block = reader.next();
+    sweeper.advance(block, kAttentionSites, residual);
+    const Routing routing = route(worker, sweeper, block, batches, residual, mixed);
+    sweeper.advance(block, kMlpSites, residual);
+    run_mixture(worker, model, *block.spec, routing, {{&routing, &mixed, &residual}}, rooms,
+                {[&](const ExpertJob& job) { job.run(architecture, 0); }});
     block_done(index);
   }
   return residual;

@@ -4,6 +4,7 @@
 
 #include "device/buffer.h"
 #include "device/kernels/statistics.h"
+#include "forward/part_sums.h"
 
 namespace shardpress {
 
@@ -12,12 +13,13 @@ class FeatureObserver {
  public:
   FeatureObserver(Worker worker, Index features);
 
-  void add(Operand own_features);
+  void add(Operand own_features, int part);
   /// Collective. All ranks' features, in rank order.
   [[nodiscard]] std::vector<FeatureStatistic> finish() const;
 
  private:
   Worker worker_;
+  /// [parts, features]
   Buffer<FeatureStatistic> statistics_;
 };
 
@@ -27,27 +29,42 @@ class FeatureObserver {
 /// Collective. Room for a `padded_view` of a Hessian or its factor: by far the largest allocations.
 [[nodiscard]] Buffer<float> allocate_square(Worker worker, Index features);
 
-/// The sum of x x' over tokens. Strips of its lower triangle are dealt to the ranks, so that one
-/// rank adds up each entry, in the order of the batches.
+/// Strips of a lower triangle, dealt to the ranks by area.
+class Strips {
+ public:
+  struct Strip {
+    Range rows;
+    int owner;
+    /// Of its first float among its owner's, where it is a `padded_view` of its own.
+    Index offset;
+  };
+
+  Strips(Index features, Index strip_rows, int ranks);
+
+  [[nodiscard]] const std::vector<Strip>& all() const { return strips_; }
+  [[nodiscard]] Index floats_of(int rank) const { return floats_[rank]; }
+
+ private:
+  std::vector<Strip> strips_;
+  std::vector<Index> floats_;
+};
+
+/// The sum of x x' over tokens. One rank of each group adds up each entry, in the order of the
+/// batches.
 class HessianObserver {
  public:
   /// Collective.
   HessianObserver(Worker worker, Index features, Index strip_rows);
 
-  void add(Operand all_features);
+  void add(Operand all_features, int part = 0);
   /// Collective. The whole matrix on every rank, as a `padded_view`.
   [[nodiscard]] Buffer<float> finish() &&;
 
  private:
-  struct Strip {
-    Range rows;
-    int owner;
-  };
-
   Worker worker_;
-  Buffer<float> values_;
-  Matrix sums_;
-  std::vector<Strip> strips_;
+  Index features_;
+  Strips strips_;
+  PartSum sums_;
 };
 
 }  // namespace shardpress

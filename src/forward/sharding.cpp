@@ -2,10 +2,10 @@
 
 namespace shardpress {
 
-Partition Sharding::residual() const { return {model_.hidden, tile_rows_, ranks_}; }
+Partition Sharding::residual() const { return {model_.hidden, grain_.tile_rows, ranks_}; }
 
 Partition Sharding::heads() const {
-  return {model_.heads * model_.head_size, model_.head_size, ranks_};
+  return {model_.heads * model_.value_size, model_.value_size, ranks_};
 }
 
 Partition Sharding::vocabulary() const {
@@ -18,7 +18,11 @@ std::vector<Partition> Sharding::linears(const BlockSpec& block, Site site) cons
   std::vector<Partition> partitions;
   Index tiles_before = 0;
   for (const LinearSpec& linear : block.linears[site]) {
-    partitions.emplace_back(linear.rows, tile_rows_, ranks_, tiles_before);
+    // Equal tiles waste least in the solvers, which pad the last.
+    const Index even =
+        round_up(ceil_div(linear.rows, ceil_div(linear.rows, grain_.expert_rows)), kRowAlignment);
+    partitions.emplace_back(linear.rows, block.is_expert() ? even : grain_.tile_rows, ranks_,
+                            tiles_before);
     // Gate and up are multiplied together, so they must be dealt alike.
     if (site == kAttentionInput) tiles_before += partitions.back().tiles();
   }
@@ -26,28 +30,20 @@ std::vector<Partition> Sharding::linears(const BlockSpec& block, Site site) cons
 }
 
 Partition Sharding::inputs(const BlockSpec& block, Site site) const {
+  if (site == kQueryLatent) return linears(block, kAttentionInput).front();
+  if (site == kCacheLatent) return linears(block, kAttentionInput).back();
   if (site == kAttentionOutput) return heads();
-  return site == kMlpOutput ? linears(block, kMlpInput).front() : residual();
+  if (site == kMlpOutput) return {block.linears[site].front().columns, grain_.tile_rows, ranks_};
+  return residual();
 }
 
-Range Sharding::key_value_rows(int rank) const {
-  const Range queries = heads().of(rank);
-  if (queries.empty()) return queries;
-  const Index group_rows = model_.heads / model_.kv_heads * model_.head_size;
-  return Range{queries.begin / group_rows, ceil_div(queries.end, group_rows)}.scaled(
-      model_.head_size);
-}
+Range Sharding::query_heads(int rank) const { return Partition(model_.heads, 1, ranks_).of(rank); }
 
-Index Sharding::most_inner_features(int rank) const {
-  Index features = heads().of(rank).size();
-  for (const BlockSpec& block : model_.blocks) {
-    features = std::max(features, inputs(block, kMlpOutput).of(rank).size());
-  }
-  return features;
-}
-
-Index Sharding::widest_input() const {
-  return std::ranges::max(model_.linears(), {}, &LinearSpec::columns)->columns;
+Range Sharding::shared_heads(int rank) const {
+  const Range queries = query_heads(rank);
+  const Index group_size = model_.heads / model_.kv_heads;
+  return queries.empty() ? Range()
+                         : Range{queries.begin / group_size, ceil_div(queries.end, group_size)};
 }
 
 Completion fetch_rows(Worker worker, const Partition& owners, Operand own,
@@ -65,7 +61,7 @@ Completion fetch_rows(Worker worker, const Partition& owners, Operand own,
     messages.sends.push_back({peer, outgoing(peer).bytes()});
     messages.receives.push_back({peer, incoming(peer).bytes()});
   }
-  Completion completion = worker.device.exchange(messages);
+  Completion completion = worker.exchange(messages);
   worker.device.copy(outgoing(rank).bytes(), incoming(rank).data);
   return completion;
 }

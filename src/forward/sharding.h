@@ -12,16 +12,32 @@ namespace shardpress {
 /// Rows that start at multiples of this, in a `padded_view`, are aligned alike on every rank.
 constexpr Index kRowAlignment = 16;
 
-/// Who owns which rows of a model's weights and activations.
+/// A rank's place in a job that may only be planned.
+struct Seat {
+  const Processor& processor;
+  Precision precision;
+  /// Within its group.
+  int rank = 0;
+  int ranks = 1;
+  int group = 0;
+  int groups = 1;
+
+  [[nodiscard]] static Seat of(Worker worker) {
+    return {worker.device,         worker.precision, worker.cluster.rank(),
+            worker.cluster.size(), worker.group(),   worker.groups()};
+  }
+  /// Where it works on an expert.
+  [[nodiscard]] Seat alone() const { return {processor, precision}; }
+};
+
+/// Who owns which rows of a model's weights and activations, within a group.
 class Sharding {
  public:
-  Sharding(Worker worker, const Architecture& model)
-      : model_(model),
-        ranks_(worker.cluster.size()),
-        tile_rows_(worker.device.grain(model.hidden).tile_rows) {}
+  Sharding(const Seat& seat, const Architecture& model)
+      : model_(model), ranks_(seat.ranks), grain_(seat.processor.grain(model.hidden)) {}
+  Sharding(Worker worker, const Architecture& model) : Sharding(Seat::of(worker), model) {}
 
-  [[nodiscard]] Index tile_rows() const { return tile_rows_; }
-
+  [[nodiscard]] const Grain& grain() const { return grain_; }
   [[nodiscard]] Partition residual() const;
   /// Attention's output, a query head to a tile.
   [[nodiscard]] Partition heads() const;
@@ -29,13 +45,14 @@ class Sharding {
   [[nodiscard]] Partition vocabulary() const;
   /// One for each of the site's layers.
   [[nodiscard]] std::vector<Partition> linears(const BlockSpec& block, Site site) const;
-  /// The features that the site's layers read.
+  /// The features that the site's layers read. After the cache's latent come those of the keys that
+  /// turn.
   [[nodiscard]] Partition inputs(const BlockSpec& block, Site site) const;
 
   /// Calls `visit(site, linear, partition)` for each of a block's layers.
   template <class Visit>
   void for_each_linear(const BlockSpec& block, const Visit& visit) const {
-    for (const Site site : kSites) {
+    for (const Site site : block.sites()) {
       const std::vector<Partition> partitions = linears(block, site);
       for (std::size_t i = 0; i < partitions.size(); ++i) {
         visit(site, block.linears[site][i], partitions[i]);
@@ -43,17 +60,14 @@ class Sharding {
     }
   }
 
-  /// The rows of the keys, and of the values, that a rank's heads use.
-  [[nodiscard]] Range key_value_rows(int rank) const;
-  /// The most features that a rank holds inside any block.
-  [[nodiscard]] Index most_inner_features(int rank) const;
-  /// The most features that any layer reads.
-  [[nodiscard]] Index widest_input() const;
+  /// The numbers of a rank's query heads, and of the key-value heads that those use.
+  [[nodiscard]] Range query_heads(int rank) const;
+  [[nodiscard]] Range shared_heads(int rank) const;
 
  private:
   const Architecture& model_;
   int ranks_;
-  Index tile_rows_;
+  Grain grain_;
 };
 
 /// Collective. Starts bringing each rank the rows `wanted(rank)` of a matrix that is dealt out by

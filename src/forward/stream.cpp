@@ -3,24 +3,34 @@
 namespace shardpress {
 
 Stream::Stream(Backend& device, Batches batches, Index features, Precision precision,
-               StreamRoom& room)
+               StreamRoom& room, Index slots)
     : device_(&device),
       batches_(batches),
       features_(features),
       precision_(precision),
+      slots_(slots),
       homes_(batches.size()) {
+  Index file_bytes = 0;
   for (Index batch = 0; batch < std::ssize(batches); ++batch) {
+    Home& home = homes_[batch];
     const Index bytes = padded_bytes(features, batches[batch].size(), precision);
-    if (bytes <= room.left) {
-      homes_[batch].on_device = Buffer<std::byte>(device, bytes);
-      room.left -= bytes;
+    home.lease = room.device.take(bytes);
+    if (home.lease) {
+      home.on_device = Buffer<std::byte>(device, bytes);
       continue;
     }
-    homes_[batch].on_host = PinnedBuffer(device, bytes);
-    room.spilled += bytes;
-    Buffer<std::byte>& slot = slots_[batch % kSlots].memory;
+    home.lease = room.host.take(bytes);
+    if (home.lease) {
+      home.on_host = PinnedBuffer(device, bytes);
+    } else {
+      home.lease = room.disk.take(bytes);
+      home.on_disk = {file_bytes, file_bytes + bytes};
+      file_bytes += bytes;
+    }
+    Buffer<std::byte>& slot = slot_of(batch).memory;
     if (slot.size() == 0) slot = padded_buffer(device, features, widest(batches), precision);
   }
+  if (file_bytes > 0) file_.emplace(room.scratch, file_bytes);
 }
 
 Operand Stream::view(const Buffer<std::byte>& memory, Index batch) const {
@@ -28,22 +38,47 @@ Operand Stream::view(const Buffer<std::byte>& memory, Index batch) const {
 }
 
 bool Stream::is_spilled(Index batch) const {
-  return batch < std::ssize(homes_) && !homes_[batch].on_host.bytes().empty();
+  return batch < std::ssize(homes_) &&
+         !(homes_[batch].on_host.bytes().empty() && homes_[batch].on_disk.empty());
+}
+
+void Stream::put_away(Slot& slot) {
+  Home& home = homes_[slot.batch];
+  const std::span<std::byte> bytes = view(slot.memory, slot.batch).bytes();
+  if (home.on_disk.empty()) {
+    slot.ready = home.on_host.start_download(bytes, slot.ready);
+  } else if (device_->memory()) {
+    Bytes staged(bytes.size());
+    device_->download(bytes.data(), staged);
+    file_.value().write(home.on_disk.begin, staged);
+  } else {
+    file_.value().write(home.on_disk.begin, bytes);
+  }
+}
+
+void Stream::fetch(Slot& slot) {
+  Home& home = homes_[slot.batch];
+  const std::span<std::byte> bytes = view(slot.memory, slot.batch).bytes();
+  if (home.on_disk.empty()) {
+    slot.ready = home.on_host.start_upload(bytes, slot.ready);
+  } else if (device_->memory()) {
+    Bytes staged(bytes.size());
+    file_.value().read(home.on_disk.begin, staged);
+    slot.ready->hold_later_work();
+    device_->upload(staged, bytes.data());
+  } else {
+    file_.value().read(home.on_disk.begin, bytes);
+  }
 }
 
 void Stream::make_way_for(Index batch, bool with_values) {
-  Slot& slot = slots_[batch % kSlots];
+  Slot& slot = slot_of(batch);
   if (slot.batch == batch || (slot.batch == kNoBatch && !with_values)) return;
   if (slot.ready) slot.ready->hold_later_work();
   slot.ready = device_->mark();
-  if (std::exchange(slot.changed, false)) {
-    slot.ready = homes_[slot.batch].on_host.start_download(view(slot.memory, slot.batch).bytes(),
-                                                           slot.ready);
-  }
+  if (std::exchange(slot.changed, false)) put_away(slot);
   slot.batch = with_values ? batch : kNoBatch;
-  if (with_values) {
-    slot.ready = homes_[batch].on_host.start_upload(view(slot.memory, batch).bytes(), slot.ready);
-  }
+  if (with_values) fetch(slot);
 }
 
 Operand Stream::access(Index batch, Access access) {
@@ -51,13 +86,13 @@ Operand Stream::access(Index batch, Access access) {
   const Buffer<std::byte>* memory = &homes_[batch].on_device;
   if (is_spilled(batch)) {
     make_way_for(batch, with_values);
-    Slot& slot = slots_[batch % kSlots];
+    Slot& slot = slot_of(batch);
     if (slot.ready) std::exchange(slot.ready, nullptr)->hold_later_work();
     slot.batch = batch;
     slot.changed = slot.changed || access != Access::kRead;
     memory = &slot.memory;
   }
-  if (is_spilled(batch + 1)) make_way_for(batch + 1, with_values);
+  if (slots_.size() > 1 && is_spilled(batch + 1)) make_way_for(batch + 1, with_values);
   return view(*memory, batch);
 }
 

@@ -1,32 +1,27 @@
 #pragma once
 
-#include <array>
-#include <limits>
+#include <optional>
+
 #include <vector>
 
 #include "device/transfer.h"
 #include "forward/batch.h"
+#include "forward/room.h"
 
 namespace shardpress {
 
-/// The device memory that streams may take, first come first served.
-struct StreamRoom {
-  Index left = std::numeric_limits<Index>::max();
-  /// What they have put in the host's memory instead.
-  Index spilled = 0;
-};
-
 /// A rank's features of some activations, for every batch. Across ranks each value is stored once.
 ///
-/// Batches that find no room on the device live on the host, and pass through a few slots: one
-/// leaves and the next arrives while two are worked on. So a view is valid only until a batch two
-/// or more away is asked for.
+/// Batches that find no room on the device live on the host or on disk, and pass through a few
+/// slots: one leaves and the next arrives while two are worked on. So a view is valid only until a
+/// batch two or more away is asked for; with a single slot, until any other is.
 class Stream {
  public:
-  /// The batches that a stream holds on the device beyond its room.
+  /// The batches that a stream usually holds on the device beyond its room.
   static constexpr Index kSlots = 3;
 
-  Stream(Backend& device, Batches batches, Index features, Precision precision, StreamRoom& room);
+  Stream(Backend& device, Batches batches, Index features, Precision precision, StreamRoom& room,
+         Index slots = kSlots);
 
   [[nodiscard]] Batches batches() const { return batches_; }
   /// The most that a batch can hold.
@@ -53,8 +48,11 @@ class Stream {
     Mark ready;
   };
   struct Home {
+    Quota::Lease lease;
     Buffer<std::byte> on_device;
     PinnedBuffer on_host;
+    /// Its place in `file_`.
+    Range on_disk;
     Index features = 0;
   };
 
@@ -64,13 +62,18 @@ class Stream {
   /// Starts emptying the batch's slot and, if `with_values`, bringing the batch into it.
   void make_way_for(Index batch, bool with_values);
 
+  [[nodiscard]] Slot& slot_of(Index batch) { return slots_[batch % slots_.size()]; }
+  void put_away(Slot& slot);
+  void fetch(Slot& slot);
+
   Backend* device_;
   Batches batches_;
   Index features_;
   Precision precision_;
   // The homes go first when this is destroyed, and wait for the transfers that use the slots.
-  std::array<Slot, kSlots> slots_;
+  std::vector<Slot> slots_;
   std::vector<Home> homes_;
+  std::optional<ScratchFile> file_;
 };
 
 }  // namespace shardpress

@@ -33,14 +33,37 @@ struct Watchers {
   std::function<void(Index batch, const std::vector<Matrix>& outputs)> outputs;
 };
 
+/// The most features of each kind that a `Sweeper` holds.
+struct SweeperShape {
+  // This rank's, in streams.
+  Index inner = 0;
+  Index query_latent = 0;
+  Index cache_latent = 0;
+  // This rank's, of one batch.
+  Index values = 0;
+  Index multiplier = 0;
+  // All ranks', of one batch.
+  Index normalized = 0;
+  Index inputs = 0;
+  /// Outputs that must be put together before they can be used.
+  Index assembled = 0;
+  /// The bytes for each token of a batch that is gathered.
+  Index gathered_bytes = 0;
+
+  [[nodiscard]] static SweeperShape of(const Seat& seat, const Architecture& model,
+                                       std::span<const BlockSpec> blocks);
+};
+
 /// The one forward pass. It takes all batches through one site of a block before the next, so that
 /// a caller can observe a site's input, change its weights, and go on.
 ///
-/// Every method is collective. Within a block, sites must advance in order: the sweeper holds what
-/// lies between attention and its projection, and between the two halves of the MLP.
+/// Every method is collective. Within a block, sites must advance in order, since the sweeper holds
+/// what lies between them. For an expert, the `residual` is its own tokens.
 class Sweeper {
  public:
-  Sweeper(Worker worker, const Architecture& model, Batches batches, StreamRoom& room);
+  /// For these blocks, or for one expert.
+  Sweeper(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
+          Batches batches, StreamRoom& room);
 
   /// Visits the site's input in some batches, with all its features.
   void for_each_input(const Block& block, Site site, Stream& residual, Range batches,
@@ -50,11 +73,15 @@ class Sweeper {
                                         Range batches, bool with_hessian,
                                         const InputVisit& also = {});
 
-  /// Runs a site's layers, and what follows them up to the next site's input.
+  /// Runs a site's layers, and what follows them up to the next site's input. Does nothing if the
+  /// block lacks the site.
   void advance(const Block& block, Site site, Stream& residual, const Watchers& watchers = {});
-  void run_block(const Block& block, Stream& residual);
+  void advance(const Block& block, std::span<const Site> sites, Stream& residual);
 
-  [[nodiscard]] CacheObserver make_cache_observer() const { return attention_.make_observer(); }
+  [[nodiscard]] const Sharding& sharding() const { return sharding_; }
+  [[nodiscard]] CacheObserver make_cache_observer() const {
+    return attention_.value().make_observer();
+  }
 
  private:
   [[nodiscard]] Range all_batches() const { return {0, std::ssize(batches_)}; }
@@ -65,22 +92,33 @@ class Sweeper {
   void project(const std::vector<Factor>& factors, Operand input,
                const std::vector<Matrix>& outputs, float beta);
 
-  void advance_attention(const Block& block, const std::vector<Factor>& factors, Stream& residual,
-                         const Watchers& watchers);
+  void advance_to_latents(const Block& block, Site site, const std::vector<Factor>& factors,
+                          Stream& residual, const Watchers& watchers);
+  void advance_attention(const Block& block, Site site, const std::vector<Factor>& factors,
+                         Stream& residual, const Watchers& watchers);
   void advance_mlp(const Block& block, const std::vector<Factor>& factors, Stream& residual,
                    const Watchers& watchers);
+  void advance_output(const Block& block, Site site, const std::vector<Factor>& factors,
+                      Stream& residual, const Watchers& watchers);
+  /// Where the site's input is kept.
+  [[nodiscard]] Stream& source_of(Site site, Stream& residual);
+  [[nodiscard]] Operand normalize(const Norm& norm, Operand whole) const;
 
   Worker worker_;
   const Architecture& model_;
   Batches batches_;
   Sharding sharding_;
-  AttentionStage attention_;
+  SweeperShape shape_;
+  std::optional<AttentionStage> attention_;
   /// This rank's features of the activations inside the block.
   Stream inner_;
+  Stream query_latent_;
+  Stream cache_latent_;
   std::array<Buffer<std::byte>, 2> gathered_;
   Buffer<std::byte> normalized_;
   Buffer<float> values_;
   Buffer<float> multiplier_;
+  Buffer<float> assembled_;
   Buffer<std::byte> quantized_;
 };
 

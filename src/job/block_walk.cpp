@@ -2,25 +2,28 @@
 
 #include <fmt/core.h>
 
+#include <iterator>
+#include <mutex>
+#include <set>
+#include <utility>
 #include "base/strings.h"
-#include "compress/footprint.h"
 #include "compress/survey.h"
 #include "forward/block_reader.h"
 #include "job/kept_files.h"
+#include "job/unwalked_layers.h"
 
 namespace shardpress {
 
 BlockWalk::BlockWalk(Worker worker, const Job& job, const StoredModel& model, const Plan& plan,
-                     Log& log)
+                     const CalibrationBatches& batches, Rooms rooms, Log& log)
     : worker_(worker),
+      all_(worker.cluster.whole()),
       job_(job),
       model_(model),
       plan_(plan),
       log_(log),
-      batches_(hold_out(plan.calibration_rows(), plan.held_out,
-                        worker.device.grain(model.architecture().hidden).batch_tokens)),
-      room_(room_beside(worker, compression_bytes(worker, model.architecture(), plan.method,
-                                                  batches_, plan.stored_bits(model)))) {
+      batches_(batches.share(worker.group(), worker.groups())),
+      rooms_(std::move(rooms)) {
   if (plan.statistics) check_statistics(*plan.statistics);
 }
 
@@ -36,71 +39,118 @@ void BlockWalk::check_statistics(const SavedStatistics& saved) const {
                   origin.precision, origin.device));
 }
 
-Method BlockWalk::allocate() const {
+Method BlockWalk::allocate() {
   Method method = plan_.method;
   Survey survey;
   if (std::ranges::any_of(method.prunings(), &Pruning::needs_survey)) {
     survey = plan_.statistics ? survey_model(worker_.cluster, model_, *plan_.statistics)
-                              : survey_model(worker_, model_, batches_, room_, log_);
+                              : survey_model(worker_, model_, batches_, rooms_, log_);
   }
-  allocate_sparsity(worker_.cluster, model_, survey, method, log_);
+  allocate_sparsity(all_, model_, survey, method, log_);
   return method;
 }
 
-RankWork BlockWalk::run(const Path& folder) {
-  ShardWriter writer(worker_.cluster, model_, folder);
+const ShardGroup& BlockWalk::shards_of(const BlockSpec& block) const {
+  const std::vector<std::string>& prefixes = model_.inventory().blocks;
+  return plan_.shards.at(std::ranges::find(prefixes, block.prefix) - prefixes.begin() + 1);
+}
+
+std::vector<ShardGroup> BlockWalk::other_shards() const {
+  std::set<const ShardGroup*> walked;
+  for (const BlockSpec& block : model_.architecture().blocks) walked.insert(&shards_of(block));
+  std::vector<ShardGroup> others;
+  for (const ShardGroup& group : plan_.shards) {
+    if (!walked.contains(&group)) others.push_back(group);
+  }
+  return others;
+}
+
+RankWork BlockWalk::run(const Crew& crew, const Path& folder) {
+  const std::vector<ShardGroup> others = other_shards();
+  const bool streams = streamed_method(model_, plan_.method).has_value();
+  ShardWriter writer(all_, model_, folder, worker_.device.memory().has_value());
   RankWork work;
+  StreamedResult streamed;
   try {
     // What needs no computing goes first, so that a fault in it shows at once.
-    writer.write(plan_.shards.front(), {});
-    for (std::size_t i = model_.architecture().blocks.size() + 1; i < plan_.shards.size(); ++i) {
-      writer.write(plan_.shards[i], {});
+    for (std::size_t i = 0; !streams && i < others.size(); ++i) {
+      writer.begin(others[i]);
+      writer.commit();
     }
     writer.finish();
-    compress_blocks(writer, work);
+    PhaseClock clock(worker_.device);
+    clock.enter(Phase::kPrune);
+    const Method method = allocate();
+    if (streams) {
+      clock.enter(Phase::kRound);
+      const Method rest = streamed_method(model_, method).value();
+      streamed =
+          stream_shards(crew, worker_.device, plan_.as_streamed(model_, rest, others), folder);
+    }
+    worker_.device.shed_idle_memory();
+    compress_blocks(method, clock, writer, work);
   } catch (const AgreedError&) {
     writer.abandon();
-    worker_.cluster.together([] {});
+    all_.together([] {});
     throw;
   }
   work.files = writer.records();
+  work.files.merge(streamed.files);
+  for (LayerOutcome outcome : streamed.outcomes) {
+    const Quantization* quantization = plan_.method.quantization_of(outcome.spec->module);
+    if (quantization != nullptr && quantization->needs_input_statistics())
+      outcome.fallback = Fallback::kRoundedToNearest;
+    work.outcomes.push_back(outcome);
+  }
+  work.spilled_bytes = rooms_.samples.host.peak() + rooms_.experts.host.peak();
+  work.scratch_bytes = rooms_.samples.disk.peak() + rooms_.experts.disk.peak();
+  if (worker_.device.memory()) work.spilled_bytes += work.scratch_bytes;
   return work;
 }
 
-void BlockWalk::compress_blocks(ShardWriter& writer, RankWork& work) {
+void BlockWalk::compress_blocks(const Method& method, PhaseClock& clock, ShardWriter& writer,
+                                RankWork& work) {
   KeptFiles kept(worker_, job_, model_, plan_);
-  PhaseClock clock(worker_.device);
-  clock.enter(Phase::kPrune);
-  const Method method = allocate();
   BlockCompressor compressor({worker_, model_, method, clock, log_},
-                             {batches_, plan_.statistics.get()}, room_);
-  if (const Index spilled = worker_.cluster.max({room_.spilled}).front(); spilled > 0) {
-    log_.info(fmt::format("{} of a rank's activations do not fit its GPU, and live on the host",
-                          format_bytes(spilled)));
-  }
+                             {batches_, plan_.statistics.get()}, rooms_);
+
+  // Every group computes the layers outside the experts, and the first delivers them.
+  TensorPieces pieces;
+  std::mutex mutex;
+  BlockSink sink{.layer =
+                     [&](const BlockSpec& block, const CompressedLayer& layer) {
+                       TensorPieces own;
+                       if (block.is_expert() || worker_.group() == 0) encode(layer, own);
+                       const std::scoped_lock lock(mutex);
+                       pieces.merge(own);
+                     },
+                 .pause =
+                     [&] {
+                       writer.deliver(std::exchange(pieces, {}));
+                       kept.flush();
+                     }};
+  kept.attach(sink);
+
   BlockReader reader(worker_, model_);
   const Index blocks = std::ssize(model_.architecture().blocks);
   Progress progress(log_, blocks);
   for (Index index = 0; index < blocks; ++index) {
     clock.enter(Phase::kRead);
     Block block = reader.next();
-    TensorPieces pieces;
-    BlockSink sink{[&](CompressedLayer layer) {
-      encode(layer, pieces);
-      work.outcomes.push_back(std::move(layer.outcome));
-    }};
-    kept.attach(sink);
-    const auto cache_scales = compressor.compress(block, sink);
-    if (method.smoothing) encode_smoothed_vectors(block, pieces);
-    if (cache_scales) encode(*block.spec, *cache_scales, pieces);
+    writer.begin(shards_of(*block.spec));
+    const BlockOutcome outcome = compressor.compress(block, sink);
+    if (method.smoothing && worker_.group() == 0) encode_smoothed_vectors(block, pieces);
+    if (outcome.cache_scales && all_.is_root()) encode(*block.spec, *outcome.cache_scales, pieces);
     clock.enter(Phase::kWrite);
-    writer.write(plan_.shards[index + 1], std::move(pieces));
+    sink.pause();
+    writer.commit();
+    std::ranges::copy(outcome.layers, std::back_inserter(work.outcomes));
+    std::ranges::copy(outcome.experts, std::back_inserter(work.experts));
     progress.step_done(fmt::format("block {}/{}", index + 1, blocks));
   }
   writer.finish();
   kept.commit();
   work.times = clock.finish();
-  work.spilled_bytes = room_.spilled;
 }
 
 void BlockWalk::encode(const CompressedLayer& layer, TensorPieces& pieces) const {
@@ -122,7 +172,6 @@ void BlockWalk::encode_smoothed_vectors(const Block& block, TensorPieces& pieces
 }
 
 void BlockWalk::encode(const BlockSpec& block, CacheScales scales, TensorPieces& pieces) const {
-  if (!worker_.cluster.is_root()) return;
   pieces.emplace(key_scale_name(block), narrow(std::array{scales.keys}, plan_.method.type));
   pieces.emplace(value_scale_name(block), narrow(std::array{scales.values}, plan_.method.type));
 }

@@ -18,7 +18,7 @@ void check_enough_tokens(const Job& job, const Plan& plan, const Architecture& m
         fmt::format("{} cannot determine the Hessian of {}, which has {} columns",
                     counted(tokens, "calibration token"), linear->module, linear->columns);
     if (plan.method.strict) {
-      throw InputError(job.statistics ? *job.statistics : job.data.value(),
+      throw InputError(job.statistics.value_or(job.data.value_or(job.name)),
                        problem + ", and the job is strict", "calibrate on more text");
     }
     log.warn(problem +
@@ -28,6 +28,7 @@ void check_enough_tokens(const Job& job, const Plan& plan, const Architecture& m
 }
 
 Samples samples_for(const Job& job, const StoredModel& model, Index length) {
+  if (!job.data) return {.rows = std::vector(job.samples, Sample(length))};
   return read_samples({.data = job.data.value(),
                        .model = model.checkpoint().folder(),
                        .count = job.samples,
@@ -39,10 +40,14 @@ Samples samples_for(const Job& job, const StoredModel& model, Index length) {
 void plan_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
   const Samples& samples = plan.samples.emplace(samples_for(job, model, length));
   check_runnable(model, samples.rows, log);
-  log.info(fmt::format("calibrating on {} of {} with {} ({} cut to {} tokens, {} dropped as empty)",
-                       samples.rows.size(), counted(samples.available, "sample"),
-                       counted(plan.calibration_tokens(), "token"), samples.cut, length,
-                       samples.dropped));
+  log.info(!job.data
+               ? fmt::format("there is no data, so assuming {} of {}",
+                             counted(job.samples, "sample"), counted(length, "token"))
+               : fmt::format(
+                     "calibrating on {} of {} with {} ({} cut to {} tokens, {} dropped as empty)",
+                     samples.rows.size(), counted(samples.available, "sample"),
+                     counted(plan.calibration_tokens(), "token"), samples.cut, length,
+                     samples.dropped));
   if (plan.method.needs_static_scales() && samples.lack_start_token) {
     log.warn(
         "no sample begins with the model's start token, whose large activations the stored scales "
@@ -50,7 +55,7 @@ void plan_samples(const Job& job, const StoredModel& model, Index length, Plan& 
   }
   if (job.held_out == 0) return;
   if (samples.rows.size() == 1) {
-    throw InputError(job.data.value(), "gives only one sample, so none can be held out",
+    throw InputError(job.data.value_or(job.name), "gives only one sample, so none can be held out",
                      "give more, or use --set calibration.held_out=0");
   }
   const auto share = static_cast<Index>(job.held_out * static_cast<double>(samples.rows.size()));

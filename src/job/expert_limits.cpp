@@ -21,7 +21,8 @@ void check_fused_experts(const Job& job, const StoredModel& model, const Plan& p
   std::string example;
   for (const auto& [name, tensor] : model.logical().tensors()) {
     const bool in_mixture = name.find("experts") != name.npos || name.find("_moe.") != name.npos;
-    if (tensor.shape.size() != 3 || !in_mixture) continue;
+    if (tensor.shape.size() != 3 || !in_mixture || tensor.form == LogicalTensor::Form::kFused)
+      continue;
     bytes += tensor.stored_bytes;
     if (example.empty()) example = name;
   }
@@ -59,7 +60,10 @@ void check_experts(const Job& job, const StoredModel& model, const Plan& plan, L
 
   const std::optional<QuantizedLayout> layout = plan.layout_of(first_expert->module);
   if (!layout) {
-    if (first_layout->weights.grid == fp8_grid()) return;
+    const bool stays_fused = model.logical().tensors().at(first_expert->weight()).form ==
+                                 LogicalTensor::Form::kUnfused &&
+                             !plan.method.changes(first_expert->module);
+    if (stays_fused || first_layout->weights.grid == fp8_grid()) return;
     object(job, "beside this scheme, transformers silently loads random weights for dense experts",
            "quantize the experts too, or use FP8_DYNAMIC for the rest", log);
   } else if (!transformers_decodes_experts(*layout)) {

@@ -23,13 +23,8 @@ void read_calibration(const Fields& calibration, Job& job) {
 
 void check_calibration(const Fields& fields, const Job& job) {
   const Method& method = job.method;
-  if (method.walks_blocks() && !job.include.empty()) {
-    throw fields.error("include", "names layers that calibration does not run",
-                       method.needs_calibration() ? "remove it, or use a job that needs no data"
-                                                  : "remove it, or do not keep masks");
-  }
   if (!method.needs_calibration()) return;
-  if (!job.data && !job.statistics) {
+  if (!job.data && !job.statistics && !job.is_dry_run) {
     throw InputError(job.name, "needs calibration data, and names none",
                      "add --calibration FILE, with plain text, JSON Lines or HDF5");
   }
@@ -64,13 +59,15 @@ void read_storage(const Fields& fields, Job& job) {
   job.max_shard_bytes = *bytes;
 }
 
-Job interpret(const std::string& name, const std::shared_ptr<const Json>& document) {
+Job interpret(const std::string& name, const std::shared_ptr<const Json>& document,
+              bool is_dry_run) {
   const Fields fields(*document, name);
   Job job{.name = name,
           .model = fields.text("model", ""),
           .output = fields.text("output", ""),
+          .is_dry_run = is_dry_run,
           .document = document};
-  if (job.model.empty() || job.output.empty()) {
+  if (job.model.empty() || (job.output.empty() && !is_dry_run)) {
     throw InputError(
         name, job.model.empty() ? "names no model" : "names no output",
         "run `shardpress compress MODEL OUTPUT`, or set 'model' and 'output' in the job");
@@ -88,7 +85,7 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
 
 Job read_job(const JobRequest& request) {
   return interpret(request.job.empty() ? "the job" : request.job,
-                   std::make_shared<const Json>(assemble_document(request)));
+                   std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
 }
 
 }  // namespace shardpress

@@ -21,6 +21,8 @@ struct JobRequest {
   std::string calibration;
   std::string model;
   std::string output;
+  /// It is only planned, so it may lack an output and data.
+  bool is_dry_run = false;
 };
 
 enum class Format { kAuto, kCompressedTensors, kNativeFp8, kDense };
@@ -31,7 +33,7 @@ struct Job {
   std::string name;
   std::string model;
   Path output;
-
+  bool is_dry_run = false;
   std::optional<Path> data;
   Index samples = 0;
   std::optional<Index> length;

@@ -1,5 +1,6 @@
 #include "job/kept_files.h"
 
+#include <functional>
 #include "forward/checks.h"
 #include "job/output_folder.h"
 
@@ -23,17 +24,15 @@ Provenance provenance_of(Worker worker, const Plan& plan) {
 
 }  // namespace
 
-KeptFiles::KeptFiles(Worker worker, const Job& job, const StoredModel& model, const Plan& plan)
-    : worker_(worker), keeps_masks_(plan.method.keeps.masks) {
+KeptFiles::KeptFiles(Worker worker, const Job& job, const StoredModel& model, const Plan& plan) {
+  const Cluster& all = worker.cluster.whole();
   const Keeping& keeps = plan.method.keeps;
   if (keeps.statistics) {
-    statistics_.emplace(worker.cluster, OutputFolder::staged_record(job.output, kStatisticsName),
-                        model, provenance_of(worker, plan), keeps.hessians);
+    statistics_.emplace(all, OutputFolder::staged_record(job.output, kStatisticsName), model,
+                        provenance_of(worker, plan), keeps.hessians);
   }
   if (!keeps.masks) return;
-  worker.cluster.together([&] {
-    if (!worker.cluster.is_root()) return;
-    Hdf5Writer& file = masks_.emplace(OutputFolder::staged_record(job.output, kMasksName));
+  masks_.emplace(all, OutputFolder::staged_record(job.output, kMasksName), [](Hdf5Writer& file) {
     file.set_attribute("format", std::string("shardpress masks"));
     file.set_attribute("version", kMasksVersion);
   });
@@ -41,10 +40,10 @@ KeptFiles::KeptFiles(Worker worker, const Job& job, const StoredModel& model, co
 
 void KeptFiles::attach(BlockSink& sink) {
   if (statistics_) sink.statistics = &*statistics_;
-  if (keeps_masks_) sink.pruned = [this](const Linear& linear) { write_mask(linear); };
+  if (masks_) sink.pruned = std::bind_front(&KeptFiles::write_mask, this);
 }
 
-void KeptFiles::write_mask(const Linear& linear) {
+void KeptFiles::write_mask(Worker worker, const BlockSpec& block, const Linear& linear) {
   const LinearSpec& spec = *linear.spec;
   const Index row_bytes = ceil_div(spec.columns, 8);
   const std::vector<float> weights = linear.values.download();
@@ -54,26 +53,30 @@ void KeptFiles::write_mask(const Linear& linear) {
       if (weights[row * spec.columns + i] != 0) own[row * row_bytes + i / 8] |= 0x80U >> (i % 8);
     }
   }
-  const std::vector<std::uint8_t> all = worker_.cluster.concatenate(own);
-  worker_.cluster.together([&] {
-    if (masks_) masks_->write<std::uint8_t>(spec.module, {spec.rows, row_bytes}, all);
-  });
+  std::vector<std::uint8_t> all = worker.cluster.concatenate(own);
+  if (worker.cluster.whole().is_root())
+    masks_.value().add(spec.module, {spec.rows, row_bytes}, std::move(all));
+  if (!block.is_expert()) masks_.value().flush();
+}
+
+void KeptFiles::flush() {
+  if (statistics_) statistics_->flush();
+  if (masks_) masks_->flush();
 }
 
 void KeptFiles::commit() {
   if (statistics_) statistics_->commit();
-  if (!keeps_masks_) return;
-  worker_.cluster.together([&] {
-    if (masks_) static_cast<void>(masks_->commit());
-  });
+  if (masks_) masks_->commit();
 }
 
 Index KeptFiles::bytes(const StoredModel& model, const Method& method) {
   constexpr Index kPerDataset = 8192;
   if (!method.keeps.masks && !method.keeps.statistics) return 0;
   Index bytes = 0;
-  for (const BlockSpec& block : model.architecture().blocks) {
-    for (const std::vector<LinearSpec>& site : block.linears) {
+  for (const BlockSpec* block : model.architecture().blocks_and_experts()) {
+    for (const std::vector<LinearSpec>& site : block->linears) {
+      if (site.empty()) continue;
+
       const Index columns = site.front().columns;
       if (method.keeps.statistics) bytes += 12 * columns + 4 * kPerDataset;
       if (method.keeps.hessians) bytes += 4 * columns * columns;

@@ -3,6 +3,7 @@
 // What a job's `keep` saves beside its output.
 
 #include "compress/block_compressor.h"
+#include "compress/joint_file.h"
 #include "job/plan.h"
 
 namespace shardpress {
@@ -14,18 +15,16 @@ class KeptFiles {
 
   /// Fills in what the sink needs to feed these files.
   void attach(BlockSink& sink);
+  void flush();
   void commit();
 
   /// Not collective.
   [[nodiscard]] static Index bytes(const StoredModel& model, const Method& method);
 
  private:
-  void write_mask(const Linear& linear);
+  void write_mask(Worker worker, const BlockSpec& block, const Linear& linear);
 
-  Worker worker_;
-  bool keeps_masks_;
-  /// On rank 0.
-  std::optional<Hdf5Writer> masks_;
+  std::optional<JointFile> masks_;
   std::optional<StatisticsWriter> statistics_;
 };
 

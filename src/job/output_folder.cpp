@@ -9,6 +9,7 @@
 
 #include "base/strings.h"
 #include "checkpoint/side_files.h"
+#include "forward/budget.h"
 
 namespace shardpress {
 namespace {
@@ -111,6 +112,11 @@ void OutputFolder::check_spares(const Path& folder, const Path& input) {
                    "move it elsewhere first, or choose another output folder");
 }
 
+void OutputFolder::check_room(const Path& folder, Index bytes) {
+  check_free_space(folder, bytes, "the output needs",
+                   "free some space, or choose another output folder");
+}
+
 Path OutputFolder::staging(const Path& folder) { return folder / kRunFolder / "unfinished"; }
 
 Path OutputFolder::staged_record(const Path& folder, const std::string& name) {
@@ -126,14 +132,7 @@ OutputFolder::OutputFolder(Path folder, bool overwrite, const std::vector<std::s
     check_replaceable(folder_, overwrite);  // Another job may have finished here since `check`.
     check_nothing_in_the_way(folder_, names);
     fs::remove_all(staging(folder_));
-    const auto available = static_cast<Index>(fs::space(folder_).available);
-    // Some network file systems report no size at all.
-    if (available < bytes_needed && fs::space(folder_).capacity > 0) {
-      throw InputError(folder_,
-                       fmt::format("the output needs {}, but only {} is free",
-                                   format_bytes(bytes_needed), format_bytes(available)),
-                       "free some space, or choose another output folder");
-    }
+    check_room(folder_, bytes_needed);
     fs::create_directories(staging(folder_) / kRunFolder);
   } catch (const fs::filesystem_error& error) {
     throw unusable(folder_, error.code().message());

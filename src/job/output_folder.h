@@ -23,6 +23,9 @@ class OutputFolder {
   /// Throws `InputError` if a new output in the folder would remove this input.
   static void check_spares(const Path& folder, const Path& input);
 
+  /// Throws `InputError` unless its disk has that much free.
+  static void check_room(const Path& folder, Index bytes);
+
   /// Where every rank writes.
   [[nodiscard]] static Path staging(const Path& folder);
   /// Where a run's own records go, inside the staging folder.

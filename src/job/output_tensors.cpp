@@ -1,5 +1,6 @@
 #include "job/output_tensors.h"
 
+#include "arch/tensor_names.h"
 #include "compress/smoothing.h"
 
 namespace shardpress {
@@ -12,7 +13,8 @@ constexpr std::string_view kWeightSuffix = ".weight";
 std::set<std::string> list_parameters(const StoredModel& model) {
   std::set<std::string> names;
   for (const LinearSpec* linear : model.inventory().linears()) names.insert(linear->weight());
-  if (model.is_described()) {
+  const bool by_names = model.inventory().by_names;
+  if (!by_names) {
     for (const TensorShape& tensor : model.architecture().other_tensors())
       names.insert(tensor.name);
   }
@@ -20,7 +22,7 @@ std::set<std::string> list_parameters(const StoredModel& model) {
   for (const auto& [name, tensor] : model.logical().tensors()) {
     const bool is_parameter = name.ends_with(kWeightSuffix) || name.ends_with(".bias") ||
                               name.find(".experts.") != name.npos;
-    if (tensor.quantized || (!model.is_described() && is_parameter && tensor.dtype == usual)) {
+    if (tensor.quantized || (by_names && is_parameter && tensor.dtype == usual)) {
       names.insert(name);
     }
   }
@@ -37,7 +39,8 @@ std::vector<std::string> list_dense_modules(const StoredModel& model, const Plan
     const std::string module = name.substr(0, name.size() - kWeightSuffix.size());
     // The plan has a layout for any name that the job does not ignore, even a router's.
     if (tensor.is_computed() && plan.layout_of(module)) continue;
-    if (!model.is_described() || name != model.architecture().embedding) modules.insert(module);
+    if (model.inventory().by_names || name != model.architecture().embedding)
+      modules.insert(module);
   }
   return {modules.begin(), modules.end()};
 }
@@ -57,6 +60,15 @@ std::vector<QuantizationSummary::Group> list_groups(const Plan& plan, const Inve
   return groups;
 }
 
+// Experts that stay as they are stay fused, the only way in which transformers then loads them.
+LogicalTensor::Form unwritten_form(const StoredModel& model, const Method& method) {
+  const bool unfuses =
+      std::ranges::any_of(model.inventory().linears(), [&](const LinearSpec* each) {
+        return !experts_of(each->module).empty() && method.changes(each->module);
+      });
+  return unfuses ? LogicalTensor::Form::kFused : LogicalTensor::Form::kUnfused;
+}
+
 }  // namespace
 
 PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& linear) {
@@ -70,8 +82,9 @@ PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& line
 PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
   PlannedTensors tensors;
   const std::set<std::string> parameters = list_parameters(model);
+  const LogicalTensor::Form unwritten = unwritten_form(model, plan.method);
   for (const auto& [name, source] : model.logical().tensors()) {
-    if (source.scales_activations) continue;
+    if (source.scales_activations || source.form == unwritten) continue;
     PlannedTensor tensor{source, parameters.contains(name) ? Origin::kChecked : Origin::kCopied};
     if (model.cast() && tensor.origin == Origin::kChecked) tensor.dtype = dtype_of(*model.cast());
     tensors.emplace_hint(tensors.end(), name, std::move(tensor));
@@ -92,7 +105,7 @@ PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
   if (plan.method.smoothing) {
     for (const BlockSpec& block : model.architecture().blocks) {
       for (const std::string& name : smoothed_vectors(block))
-        tensors.at(name).origin = Origin::kRanks;
+        put({{name, dtype_of(vector_type(model, name)), tensors.at(name).shape}, Origin::kRanks});
     }
   }
   if (!plan.method.fp8_kv_cache) return tensors;
@@ -125,7 +138,7 @@ std::optional<QuantizationSummary> summarize_quantization(const StoredModel& mod
   if (plan.format == Format::kDense) return std::nullopt;
   QuantizationSummary summary{list_groups(plan, model.inventory()),
                               list_dense_modules(model, plan, tensors), plan.method.fp8_kv_cache};
-  if (model.is_described()) return summary;
+  if (!model.inventory().by_names) return summary;
   std::vector<std::string> modules = summary.ignore;
   for (const LinearSpec* linear : model.inventory().linears()) modules.push_back(linear->module);
   summary.names = LoaderNames(modules);

@@ -9,6 +9,7 @@
 #include "job/output_tensors.h"
 #include "job/resolve.h"
 #include "job/sparse_output.h"
+#include "job/unwalked_layers.h"
 
 namespace shardpress {
 namespace {
@@ -55,15 +56,12 @@ std::optional<QuantizedLayout> Plan::layout_of(const std::string& module) const 
   return layout;
 }
 
-int Plan::stored_bits(const StoredModel& model) const {
-  int bits = 0;
-  for (const LinearSpec* linear : model.architecture().linears()) {
-    if (!method.changes(linear->module)) continue;
-    const std::optional<QuantizedLayout> layout = layout_of(linear->module);
-    const int code_bits = layout && layout->packed ? layout->weights.grid.bits : 8;
-    bits = std::max(bits, layout ? code_bits : plan_dense_weight(model, *linear).dtype.bits);
-  }
-  return bits;
+Index Plan::stored_bytes(const StoredModel& model, const LinearSpec& linear) const {
+  const std::optional<QuantizedLayout> layout = layout_of(linear.module);
+  if (!layout) return plan_dense_weight(model, linear).bytes();
+  Index bytes = 0;
+  for (const TensorSpec& part : layout->tensors(linear, method.type)) bytes += part.bytes();
+  return bytes;
 }
 
 std::span<const Sample> Plan::calibration_rows() const {
@@ -74,7 +72,7 @@ Index Plan::fitted_tokens() const {
   Index tokens = calibration_tokens();
   const std::span rows = calibration_rows();
   for (Index i = 0; i < std::ssize(rows); ++i) {
-    if (is_held_out(i, std::ssize(rows), held_out)) tokens -= std::ssize(rows[i]);
+    if (is_among_spread(i, std::ssize(rows), held_out)) tokens -= std::ssize(rows[i]);
   }
   return tokens;
 }
@@ -107,6 +105,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   }
   const Resolution resolution = resolve(job, model, log);
   const Method& method = resolution.method;
+  if (method.walks_blocks()) check_walkable(job, model, method, log);
   Plan plan{.method = method,
             .format = resolution.format,
             .side_files = find_side_files(model.checkpoint())};

@@ -10,6 +10,7 @@
 #include "checkpoint/stored_model.h"
 #include "compress/saved_statistics.h"
 #include "job/job.h"
+#include "stream/streamed_compression.h"
 #include "text/samples.h"
 
 namespace shardpress {
@@ -33,9 +34,15 @@ struct Plan {
 
   /// How a module is stored; as a plain weight if absent.
   [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;
+  /// For some of the shards.
+  [[nodiscard]] StreamedJob as_streamed(const StoredModel& model, const Method& applied,
+                                        const std::vector<ShardGroup>& groups) const {
+    return {model, applied, groups,
+            [this](const std::string& module) { return layout_of(module); }};
+  }
   [[nodiscard]] Index tensor_bytes() const;
-  /// The most that a compressed weight takes.
-  [[nodiscard]] int stored_bits(const StoredModel& model) const;
+  /// Of a layer that the method changes.
+  [[nodiscard]] Index stored_bytes(const StoredModel& model, const LinearSpec& linear) const;
   [[nodiscard]] std::span<const Sample> calibration_rows() const;
   [[nodiscard]] Index calibration_tokens() const;
   /// Those that are not held out.

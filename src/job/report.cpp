@@ -1,8 +1,8 @@
 #include "job/report.h"
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "cluster/host_memory.h"
 #include "forward/checks.h"
 #include "job/built_in.h"
 
@@ -11,19 +11,12 @@ namespace {
 
 constexpr int kReportVersion = 1;
 
-// Not from getrusage, whose figure includes the process that started this one.
-Json peak_memory_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word;) {
-    Index kibibytes = 0;
-    if (word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
-  }
-  return nullptr;
+template <class T>
+Json or_null(std::optional<T> value) {
+  return value ? Json(*value) : Json();
 }
 
-Json or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
-
-Json describe_layer(const LayerOutcome& layer, const Plan& plan) {
+Json describe_layer(const LayerOutcome& layer, const Plan& plan, Index tokens) {
   const std::array<Json, 5> fallbacks{nullptr, "damping raised", "not corrected", "pruned by Wanda",
                                       "rounded to nearest"};
   const LinearSpec& spec = *layer.spec;
@@ -40,12 +33,24 @@ Json describe_layer(const LayerOutcome& layer, const Plan& plan) {
   if (layer.output_error) entry["output_error_from"] = layer.had_hessian ? "hessian" : "norms";
   if (method.solves(spec.module)) {
     entry["damping"] = or_null(layer.damping);
-    entry["underdetermined"] = plan.fitted_tokens() < spec.columns;
+    entry["underdetermined"] = layer.tokens.value_or(tokens) < spec.columns;
   }
   if (method.smoothing) entry["smoothing"] = or_null(layer.smoothing);
   if (method.correction) entry["correction"] = or_null(layer.correction);
-  if (plan.held_out > 0 && method.has_checks()) entry["declined"] = layer.declined;
+  if (plan.held_out > 0 && method.has_checks()) {
+    entry["declined"] = Json::array();
+    for (std::size_t i = 0; i < kRefinementKeys.size(); ++i) {
+      if (layer.declined[i]) entry["declined"].push_back(kRefinementKeys[i]);
+    }
+  }
   return entry;
+}
+
+Json describe_expert(const ExpertOutcome& expert) {
+  return {{"name", expert.spec->name()},
+          {"tokens", expert.routed},
+          {"borrowed", expert.borrowed},
+          {"fallback", expert.borrowed > 0 ? Json("borrowed tokens") : Json()}};
 }
 
 Json describe_calibration(const Plan& plan) {
@@ -83,7 +88,10 @@ Json account_for_tensors(const StoredModel& model, const Plan& plan) {
   }
   std::map<std::string, std::vector<std::string>> fates;
   for (const auto& [name, tensor] : model.logical().tensors()) {
-    std::vector<std::string>& names = fates[fate_of(tensor, planned[name])];
+    if (tensor.form == LogicalTensor::Form::kUnfused) continue;
+    const bool is_unfused = tensor.form == LogicalTensor::Form::kFused && !planned.contains(name);
+    std::vector<std::string>& names =
+        fates[is_unfused ? "unfused" : fate_of(tensor, planned[name])];
     names.insert(names.end(), tensor.stored.begin(), tensor.stored.end());
   }
   return fates;
@@ -91,8 +99,8 @@ Json account_for_tensors(const StoredModel& model, const Plan& plan) {
 
 }  // namespace
 
-std::vector<std::string> gather_accounts(Worker worker, int threads, const StoredModel& model,
-                                         const RankWork& work) {
+std::vector<std::string> gather_accounts(Worker worker, int threads, Index memory_budget,
+                                         const StoredModel& model, const RankWork& work) {
   const std::optional<DeviceMemory> memory = worker.device.memory();
   Json own{{"rank", worker.cluster.rank()},
            {"host", Cluster::host()},
@@ -101,9 +109,11 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, const Store
            {"rows_read", model.weight_reads().rows},
            {"weight_bytes_read", model.weight_reads().bytes},
            {"bytes_read", model.checkpoint().bytes_read()},
-           {"peak_memory_bytes", peak_memory_bytes()},
+           {"memory_budget_bytes", memory_budget},
+           {"peak_memory_bytes", or_null(peak_memory())},
            {"peak_device_bytes", memory ? Json(memory->peak) : Json()},
            {"spilled_bytes", work.spilled_bytes},
+           {"scratch_bytes", work.scratch_bytes},
            {"phases", Json::object()},
            {"block_seconds", work.times.blocks},
            {"files_written", Json::array()}};
@@ -115,13 +125,16 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, const Store
 }
 
 std::string make_report(Worker worker, const StoredModel& model, const Plan& plan,
-                        const std::vector<LayerOutcome>& layers,
-                        const std::vector<std::string>& accounts,
+                        const RankWork& work, const std::vector<std::string>& accounts,
                         const std::vector<std::string>& warnings, double seconds) {
   Json ranks = Json::array();
   for (const std::string& entry : accounts) ranks.push_back(Json::parse(entry));
   Json modules = Json::array();
-  for (const LayerOutcome& layer : layers) modules.push_back(describe_layer(layer, plan));
+  const Index tokens = plan.fitted_tokens();
+  for (const LayerOutcome& layer : work.outcomes)
+    modules.push_back(describe_layer(layer, plan, tokens));
+  Json experts = Json::array();
+  for (const ExpertOutcome& expert : work.experts) experts.push_back(describe_expert(expert));
   return pretty({{"version", kReportVersion},
                  {"program",
                   {{"version", program_version()},
@@ -131,14 +144,16 @@ std::string make_report(Worker worker, const StoredModel& model, const Plan& pla
                  {"architecture", model.inventory().family},
                  {"seconds", seconds},
                  {"tile_rows", plan.method.walks_blocks()
-                                   ? Json(Sharding(worker, model.architecture()).tile_rows())
+                                   ? Json(Sharding(worker, model.architecture()).grain().tile_rows)
                                    : Json()},
                  {"precision", precision_name(worker.precision)},
                  {"source_bytes", model.logical().stored_bytes()},
                  {"output_bytes", plan.tensor_bytes()},
                  {"warnings", warnings},
                  {"calibration", describe_calibration(plan)},
-                 {"modules", modules},
+                 {"modules", std::move(modules)},
+                 {"experts", std::move(experts)},
+                 {"groups", worker.groups()},
                  {"source_tensors", account_for_tensors(model, plan)},
                  {"files_left_behind", plan.side_files.left_behind},
                  {"ranks", ranks}});

@@ -13,20 +13,24 @@ namespace shardpress {
 struct RankWork {
   /// The files that it committed.
   FileRecords files;
-  /// The same on all ranks.
+  /// These two are the same on all ranks.
   std::vector<LayerOutcome> outcomes;
+  std::vector<ExpertOutcome> experts;
   PhaseClock::Times times;
+  /// The most activations that were off its GPU, and that were on disk.
   Index spilled_bytes = 0;
+  Index scratch_bytes = 0;
 };
 
 /// Collective. Each rank's entry of the report, as JSON.
 [[nodiscard]] std::vector<std::string> gather_accounts(Worker worker, int threads,
+                                                       Index memory_budget,
                                                        const StoredModel& model,
                                                        const RankWork& work);
 
 /// The text of report.json.
 [[nodiscard]] std::string make_report(Worker worker, const StoredModel& model, const Plan& plan,
-                                      const std::vector<LayerOutcome>& layers,
+                                      const RankWork& work,
                                       const std::vector<std::string>& accounts,
                                       const std::vector<std::string>& warnings, double seconds);
 

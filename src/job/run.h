@@ -2,14 +2,16 @@
 
 #include "base/log.h"
 #include "device/backend.h"
+#include "forward/budget.h"
 #include "job/job.h"
 
 namespace shardpress {
 
 struct RunOptions {
   bool overwrite = false;
-  /// For the report.
   int threads = 1;
+  BudgetRequest budget;
+  std::optional<int> groups;
 };
 
 struct RunSummary {

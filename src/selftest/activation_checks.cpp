@@ -111,6 +111,45 @@ void check_rotate(Trial& trial) {
   trial.compare("heads", expected, heads);
 }
 
+// Neighbours are paired, and only the middle of each head turns.
+void check_rotate_part(Trial& trial) {
+  constexpr Index kPairs = 5;
+  constexpr Index kHead = 17;
+  constexpr Range kTurning{4, 4 + 2 * kPairs};
+  const Table x = trial.random(3 * kHead, kTokens);
+  const Table cosine = trial.random(kPairs, kTokens);
+  const Table sine = trial.random(kPairs, kTokens);
+  const DeviceTable heads = trial.matrix(x);
+  const DeviceTable cosines = trial.array(cosine);
+  const DeviceTable sines = trial.array(sine);
+  trial.device.launch(
+      Rotate{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kTurning.begin, true});
+  const Table expected(x.rows, kTokens, [&](Index row, Index token) {
+    if (!kTurning.contains(row % kHead)) return x(row, token);
+    const Index place = row % kHead - kTurning.begin;
+    const double turned = place % 2 == 0 ? -x(row + 1, token) : x(row - 1, token);
+    return single(single(x(row, token) * cosine(place / 2, token)) +
+                  single(turned * sine(place / 2, token)));
+  });
+  trial.compare("heads", expected, heads);
+}
+
+void check_copy_runs(Trial& trial) {
+  constexpr Index kHeads = 3;
+  constexpr Index kRun = 5;
+  constexpr Index kHead = 8;
+  const Table x = trial.random(kFeatures, kTokens);
+  const DeviceTable input = trial.matrix(x);
+  for (const Index step : {0, 11}) {
+    const DeviceTable output = trial.matrix({kHeads * kHead, kTokens, kUnwritten});
+    trial.device.launch(CopyRuns{input.matrix(), output.matrix(), kHeads, kRun, step, kHead});
+    const Table expected(kHeads * kHead, kTokens, [&](Index row, Index token) {
+      return row % kHead < kRun ? x(row / kHead * step + row % kHead, token) : kUnwritten;
+    });
+    trial.compare(step == 0 ? "one run for all" : "a run for each", expected, output);
+  }
+}
+
 void check_activate(Trial& trial) {
   struct Case {
     const char* name;
@@ -202,6 +241,8 @@ void add_activation_checks(Checks& checks, bool quick) {
        {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
        {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
        {"kernel/Rotate", check_rotate},
+       {"kernel/Rotate, in part", check_rotate_part},
+       {"kernel/CopyRuns", check_copy_runs},
        {"kernel/Activate", check_activate},
        {"kernel/QuantizeActivations", [](Trial& trial) { check_quantize(trial, kFeatures, 75); }}});
   if (quick) return;

@@ -21,6 +21,7 @@ void add_rounding_checks(Checks& checks);
 void add_packing_checks(Checks& checks, bool quick);
 void add_gptq_checks(Checks& checks);
 void add_matrix_checks(Checks& checks);
+void add_expert_checks(Checks& checks);
 void add_solver_checks(Checks& checks);
 void add_pruning_checks(Checks& checks);
 void add_library_checks(Checks& checks);

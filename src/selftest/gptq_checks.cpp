@@ -28,20 +28,24 @@ void check_read_diagonal(Trial& trial) {
 }
 
 void check_permute_symmetric(Trial& trial) {
-  const Table x = random_triangle(trial);
+  constexpr Index kFirst = 48;
+  const Table lower = random_triangle(trial);
+  const Table x(kInputs, kInputs,
+                [&](Index i, Index j) { return lower(std::max(i, j), std::min(i, j)); });
   const Table shuffled = trial.permutation(kInputs);
   const Table middle = trial.random(1, kInputs);
   const DeviceTable input = trial.matrix(x);
   const DeviceTable output = trial.matrix({kInputs, kInputs, kUnwritten});
   const DeviceTable order = trial.array(shuffled, Element::kUint32);
   const DeviceTable diagonal = trial.array(middle);
-  trial.device.launch(PermuteSymmetric{input.matrix(), output.matrix(), order.as<std::int32_t>(),
-                                       diagonal.as<float>()});
+  for (const Range rows : {Range{0, kFirst}, Range{kFirst, kInputs}}) {
+    trial.device.launch(PermuteSymmetric{input.matrix(), output.matrix().row_range(rows),
+                                         order.as<std::int32_t>(), diagonal.as<float>(),
+                                         rows.begin});
+  }
   const Table expected(kInputs, kInputs, [&](Index row, Index column) {
     if (column >= row) return column == row ? middle(0, row) : 0;
-    const Index i = shuffled.index(row);
-    const Index j = shuffled.index(column);
-    return x(std::max(i, j), std::min(i, j));
+    return x(shuffled.index(row), shuffled.index(column));
   });
   trial.compare("matrix", expected, output);
 }

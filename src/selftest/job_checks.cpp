@@ -20,12 +20,12 @@ class Workshop {
  public:
   enum class Crew : std::uint8_t { kAllRanks, kOneRank, kOneCpu };
 
-  Workshop(Trial& trial, const char* name)
+  Workshop(Trial& trial, const char* name, Index experts = 0)
       : trial_(trial), folder_(trial.folder / name), cpu_(make_cpu_backend(lone_, 1)) {
     trial.cluster.together([&] {
       if (!trial.cluster.is_root()) return;
       std::filesystem::create_directory(folder_);
-      write_tiny_model(trial, source());
+      write_tiny_model(trial, source(), experts);
       write_tiny_samples(trial, data());
     });
   }
@@ -80,7 +80,7 @@ class Workshop {
       });
       Log quiet(false);
       worker.precision = precision;
-      scores = *evaluate(worker, model, &reference, samples.rows, quiet).comparison;
+      scores = *evaluate(worker, model, &reference, samples.rows, {}, quiet).comparison;
     });
     return scores;
   }
@@ -149,6 +149,21 @@ void check_gptq_job(Trial& trial) {
   if (!(solved < rounded / 2))
     trial.fail("expected at most half the KL of rounding, found " + scores);
   trial.note(scores);
+}
+
+void check_mixture_job(Trial& trial) {
+  Workshop shop(trial, "mixture", 3);
+  const Path output = shop.compress_twice(four_bits("gptq"));
+  const double solved = shop.score(output, Crew::kOneCpu, Precision::kFloat32).kl;
+  const double rounded =
+      shop.score(shop.compress(four_bits("rtn"), Crew::kOneCpu), Crew::kOneCpu, Precision::kFloat32)
+          .kl;
+  shop.inspect([&] {
+    const std::string scores =
+        fmt::format("KL {:.3g} against {:.3g} for rounding", solved, rounded);
+    if (!(solved < rounded)) trial.fail("expected less KL than from rounding, found " + scores);
+    trial.note(scores);
+  });
 }
 
 void check_refined_job(Trial& trial) {
@@ -220,6 +235,7 @@ void add_job_checks(Checks& checks) {
   checks.insert(checks.end(), {{"job/round to nearest", check_rounding_job, true},
                                {"job/evaluation", check_evaluation, true},
                                {"job/GPTQ", check_gptq_job, true},
+                               {"job/experts", check_mixture_job, true},
                                {"job/every refinement", check_refined_job, true},
                                {"job/Wanda", check_wanda_job, true},
                                {"job/static FP8", check_static_job, true}});

@@ -126,6 +126,7 @@ void check_indefinite(Trial& trial) {
 void attend_plainly(const Attention& shape, const Table& q, const Table& k, const Table& v,
                     Index head, Range seen, Table& output) {
   const Index size = shape.head_size;
+  const Index values = shape.value_size;
   const Index shared = (head + shape.first_in_group) / shape.group_size;
   const Index query = seen.end - 1;
   double mass = 0;
@@ -134,15 +135,15 @@ void attend_plainly(const Attention& shape, const Table& q, const Table& k, cons
     for (Index i = 0; i < size; ++i) score += q(query, head * size + i) * k(key, shared * size + i);
     const double weight = std::exp(score * shape.score_scale);
     mass += weight;
-    for (Index i = 0; i < size; ++i)
-      output(query, head * size + i) += weight * v(key, shared * size + i);
+    for (Index i = 0; i < values; ++i)
+      output(query, head * values + i) += weight * v(key, shared * values + i);
   }
-  for (Index i = 0; i < size; ++i) output(query, head * size + i) /= mass;
+  for (Index i = 0; i < values; ++i) output(query, head * values + i) /= mass;
 }
 
 // Groups are of three heads, and the first head is the last of its group.
 void check_attention(Trial& trial, Index heads, Index head_size, const std::vector<Index>& lengths,
-                     Index window) {
+                     Index window, std::optional<Index> value_size = std::nullopt) {
   std::vector<Range> samples;
   Index tokens = 0;
   for (const Index length : lengths) {
@@ -154,23 +155,25 @@ void check_attention(Trial& trial, Index heads, Index head_size, const std::vect
                       .group_size = 3,
                       .first_in_group = 2,
                       .window = window,
-                      .score_scale = static_cast<float>(6 / std::sqrt(head_size))};
-  const Index shared_features = ceil_div(heads + 2, 3) * head_size;
+                      .score_scale = static_cast<float>(6 / std::sqrt(head_size)),
+                      .value_size = value_size.value_or(head_size)};
+  const Index shared_heads = ceil_div(heads + 2, 3);
   for (const Precision precision : trial.product_precisions()) {
     const Table q = trial.random(tokens, heads * head_size).rounded(precision);
-    const Table k = trial.random(tokens, shared_features).rounded(precision);
-    const Table v = trial.random(tokens, shared_features).rounded(precision);
+    const Table k = trial.random(tokens, shared_heads * head_size).rounded(precision);
+    const Table v = trial.random(tokens, shared_heads * attention.value_size).rounded(precision);
     const DeviceTable queries = trial.matrix(q.transposed());
     const DeviceTable keys = trial.matrix(k.transposed());
     const DeviceTable values = trial.matrix(v.transposed());
-    const DeviceTable output = trial.matrix({q.columns, tokens, kUnwritten}, precision);
+    const DeviceTable output =
+        trial.matrix({heads * attention.value_size, tokens, kUnwritten}, precision);
     attention.queries = queries.matrix();
     attention.keys = keys.matrix();
     attention.values = values.matrix();
     attention.output = output.operand();
     trial.device.attend(attention);
 
-    Table expected(tokens, q.columns);
+    Table expected(tokens, heads * attention.value_size);
     for (const Range sample : samples) {
       for (Index end = sample.begin + 1; end <= sample.end; ++end) {
         const Range seen = sample.overlap({window > 0 ? end - window : 0, end});
@@ -209,6 +212,8 @@ void add_library_checks(Checks& checks) {
        {"attend/groups and ragged samples",
         [](Trial& trial) { check_attention(trial, 5, 20, {33, 1, 70, 17}, 0); }},
        {"attend/window", [](Trial& trial) { check_attention(trial, 1, 12, {20, 557}, 37); }},
+       {"attend/smaller values",
+        [](Trial& trial) { check_attention(trial, 4, 24, {33, 40}, 0, 13); }},
        {"attend/many samples", check_many_samples},
        {"attend/long samples", check_long_samples}});
 }

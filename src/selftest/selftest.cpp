@@ -20,6 +20,7 @@ Checks list_checks(bool quick) {
   add_packing_checks(checks, quick);
   add_gptq_checks(checks);
   add_matrix_checks(checks);
+  add_expert_checks(checks);
   add_solver_checks(checks);
   add_pruning_checks(checks);
   add_library_checks(checks);

@@ -52,6 +52,11 @@ Index rows_per_piece(const Method& method, const LinearSpec& linear) {
   return std::min(linear.rows, std::max(step, kPieceWeights / linear.columns / step * step));
 }
 
+int threads_for(Index largest_piece, int threads) {
+  return static_cast<int>(std::clamp<Index>(kWeightsInFlight / largest_piece, 1,
+                                            std::min(threads, kMostPipelineThreads)));
+}
+
 // The largest first, each to the rank that has least. All ranks come to the same result.
 std::vector<const PlannedShard*> own_shards(const Cluster& cluster, const StreamedJob& job) {
   std::vector<std::pair<Index, const PlannedShard*>> sized;
@@ -96,7 +101,7 @@ class Streamer {
       total += piece.weights;
       largest = std::max(largest, piece.weights);
     }
-    threads_ = static_cast<int>(std::clamp<Index>(kWeightsInFlight / largest, 1, crew_.threads));
+    threads_ = threads_for(largest, crew_.threads);
     const Index votes = crew_.cluster.max({total / kWeightsPerVote + 1}).front();
     Pace pace(crew_.log, "writing", total);
     Range turn;
@@ -281,13 +286,31 @@ class Streamer {
 
 }  // namespace
 
-Index streaming_bytes(const StreamedJob& job) {
-  Index most = 0;
+Demand streaming_demand(const StreamedJob& job, const Processor& processor, int threads) {
+  // As stored, as floats and as results; and once more as floats to be scored, transposed or cast.
+  constexpr Index kPerWeight = 8;
+  constexpr Index kPerCopy = 4;
+  Index largest = kPieceWeights;
+  Index piece = kPieceWeights * kPerWeight;
+  Index device = 0;
+  Index waiting = 0;
   for (const Layer& layer : list_layers(job)) {
-    most = std::max(most,
-                    data_free_bytes(rows_per_piece(job.method, *layer.spec), layer.spec->columns));
+    const LinearSpec& linear = *layer.spec;
+    const Index rows = rows_per_piece(job.method, linear);
+    const bool is_copied = job.method.pruning_of(linear.module) != nullptr || linear.transposed ||
+                           job.model.cast() || job.model.layout_of(linear.module) != nullptr;
+    largest = std::max(largest, rows * linear.columns);
+    piece = std::max(piece, rows * linear.columns * (kPerWeight + (is_copied ? kPerCopy : 0)));
+    device = std::max(device, data_free_bytes(rows, linear.columns));
+    // A layer's scales and zero points wait for the last of its codes.
+    if (const Quantization* quantization = job.method.quantization_of(linear.module)) {
+      waiting =
+          std::max(waiting, linear.rows * quantization->scheme.weights.groups(linear.columns) *
+                                (kPerCopy + 1));
+    }
   }
-  return most;
+  return {.working = processor.memory() ? device : 0,
+          .host = (threads_for(largest, threads) + 1) * piece + waiting};
 }
 
 StreamedResult stream_shards(const Crew& crew, Backend& device, const StreamedJob& job,

@@ -6,6 +6,7 @@
 
 #include "checkpoint/shard_writer.h"
 #include "compress/outcome.h"
+#include "forward/budget.h"
 #include "stream/crew.h"
 
 namespace shardpress {
@@ -24,8 +25,9 @@ struct StreamedResult {
   std::vector<LayerOutcome> outcomes;
 };
 
-/// The most that the job takes of a GPU's memory.
-[[nodiscard]] Index streaming_bytes(const StreamedJob& job);
+/// What a rank needs for it with this many threads, besides `resting_bytes`.
+[[nodiscard]] Demand streaming_demand(const StreamedJob& job, const Processor& processor,
+                                      int threads);
 
 /// Collective. No rank is still writing when it throws an `AgreedError`.
 [[nodiscard]] StreamedResult stream_shards(const Crew& crew, Backend& device,

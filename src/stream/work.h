@@ -10,16 +10,17 @@
 
 namespace shardpress {
 
+/// More would only hold more memory: the disk is then the limit.
+constexpr int kMostPipelineThreads = 8;
+
 /// Calls `consume(produce(i))` for each `i` below `count`, in order, while threads produce the next
 /// few. The first error in that order is the one thrown.
 template <class Produce, class Consume>
 void pipeline(Index count, int threads, const Produce& produce, const Consume& consume) {
-  // More would only hold more memory: the disk is then the limit.
-  constexpr int kMostThreads = 8;
   std::deque<std::future<decltype(produce(count))>> ahead;
   Index started = 0;
   const auto fill = [&] {
-    while (started < count && std::ssize(ahead) < std::min(threads, kMostThreads)) {
+    while (started < count && std::ssize(ahead) < std::min(threads, kMostPipelineThreads)) {
       ahead.push_back(std::async(std::launch::async, [&, i = started++] { return produce(i); }));
     }
   };

@@ -1,2 +1,4 @@
-shardpress_layer(tools SOURCES convert.cpp diff.cpp inspect.cpp verify.cpp USES job)
+shardpress_layer(tools SOURCES convert.cpp diff.cpp effort.cpp forecast.cpp inspect.cpp rates.cpp sbatch.cpp serving.cpp
+          verify.cpp
+  USES job)
 set_source_files_properties(inspect.cpp PROPERTIES COMPILE_OPTIONS -O3)

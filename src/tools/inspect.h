@@ -25,8 +25,4 @@ struct Census {
 /// floats.
 [[nodiscard]] std::vector<Census> take_census(const Crew& crew, const LogicalCheckpoint& source);
 
-/// The tensor-parallel degrees that split the heads, the MLP widths and the scales' groups and
-/// blocks evenly, going by the usual names of layers. Absent if the config gives no count of heads.
-[[nodiscard]] std::optional<std::vector<Index>> serving_degrees(const LogicalCheckpoint& source);
-
 }  // namespace shardpress

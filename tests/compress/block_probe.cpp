@@ -8,7 +8,7 @@
 
 #include "cli/command.h"
 #include "compress/block_compressor.h"
-#include "compress/footprint.h"
+#include "job/arrangement.h"
 #include "job/plan.h"
 
 namespace shardpress {
@@ -20,20 +20,22 @@ void probe(const JobRequest& request, const Context& context) {
   const Plan plan = make_plan(job, model, context.log);
   Worker worker = context.worker;
   Backend& device = worker.device;
-  if (!job.float32) worker.precision = device.fastest_precision();
-  const CalibrationBatches batches =
-      hold_out(plan.calibration_rows(), plan.held_out,
-               device.grain(model.architecture().hidden).batch_tokens);
-  StreamRoom room = room_beside(worker, compression_bytes(worker, model.architecture(), plan.method,
-                                                          batches, plan.stored_bits(model)));
+  const Needs needs(job, model, plan, device);
+  worker.precision = needs.precision();
+  const Budget budget{stated_memory(Index{1} << 50), {}, device.memory()};
+  const Ranks ranks{device, 1, worker.cluster.gather_text(Cluster::host()), 1,
+                    [&](const auto& demand_of) { return demand_of(worker.cluster.rank()); }};
+  Allotment allotment = needs.arrange(ranks, budget).allotment;
+  if (allotment.shortfall) throw InputError(*allotment.shortfall);
 
   PhaseClock clock(device);
-  BlockCompressor compressor({worker, model, plan.method, clock, context.log}, {batches}, room);
-  Block block = allocate_block(worker, model, 0);
-  const Block next = allocate_block(worker, model, 1);
+  BlockCompressor compressor({worker, model, plan.method, clock, context.log},
+                             {needs.walk()->batches}, allotment.rooms);
+  Block block = allocate_block(worker, model, model.architecture().blocks.at(0));
+  const Block next = allocate_block(worker, model, model.architecture().blocks.at(1));
   TensorPieces pieces;
   compressor.compress(
-      block, {[&](CompressedLayer layer) {
+      block, {[&](const BlockSpec& /*block*/, const CompressedLayer& layer) {
         const Linear& linear = *layer.linear;
         if (const auto layout = plan.layout_of(linear.spec->module)) {
           layout->store(device, *linear.spec, linear.rows.begin, *layer.quantized, 1, pieces);
@@ -43,7 +45,7 @@ void probe(const JobRequest& request, const Context& context) {
         }
       }});
   device.mark()->wait();
-  context.print(fmt::format("{} {}\n", device.memory()->budget - room.left, device.memory()->peak));
+  context.print(fmt::format("{} {}\n", allotment.peak_device_memory, device.memory()->peak));
 }
 
 }  // namespace

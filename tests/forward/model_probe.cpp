@@ -37,10 +37,11 @@ void write_logits(const Context& context, const StoredModel& model, const Path& 
                                         .length = std::numeric_limits<TokenId>::max(),
                                         .vocabulary = vocabulary});
   context.worker.cluster.together([&] { check_runnable(model, samples.rows, context.log); });
-  const std::vector<Batch> batches = make_batches(
-      samples.rows, context.worker.device.grain(model.architecture().hidden).batch_tokens);
-  StreamRoom room;
-  Head head(context.worker, model, run_model(context.worker, model, batches, room, [](Index) {}));
+  const CalibrationBatches shared = hold_out(
+      samples.rows, 0, context.worker.device.grain(model.architecture().hidden).batch_tokens);
+  const std::vector<Batch>& batches = shared.all;
+  Rooms rooms{.wave = {.experts = 2}};
+  Head head(context.worker, model, run_model(context.worker, model, shared, rooms, [](Index) {}));
 
   std::vector<float> by_token;
   for (Index batch = 0; batch < std::ssize(batches); ++batch) {

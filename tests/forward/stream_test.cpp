@@ -8,7 +8,8 @@ namespace {
 
 constexpr Index kFeatures = 5;
 
-// The parameter is the room on the device: none, for some batches, or for all.
+// The parameter is the room on the device: none, for some batches, or for all. Of the rest, some
+// fit on the host.
 class Streams : public WorkerTest, public testing::WithParamInterface<Index> {
  protected:
   static std::vector<Batch> ragged_batches() {
@@ -30,12 +31,16 @@ class Streams : public WorkerTest, public testing::WithParamInterface<Index> {
 };
 
 TEST_P(Streams, KeepTheirValuesWhereverTheyLive) {
-  StreamRoom room{.left = GetParam()};
+  constexpr Index kOnHost = 3000;
+  StreamRoom room{
+      .device = Quota(GetParam()), .host = Quota(kOnHost), .scratch = testing::TempDir()};
   Stream stream(device, batches, kFeatures, Precision::kFloat32, room);
   Stream copy(device, batches, kFeatures, Precision::kFloat32, room);
   // By hand: strides of 48, 16, 48, 48, 16, 32, 48 and 32 floats, five rows each, twice.
-  EXPECT_EQ(room.spilled + GetParam() - room.left, 11520);
-  EXPECT_GE(room.left, 0);
+  EXPECT_EQ(room.device.peak() + room.host.peak() + room.disk.peak(), 11520);
+  EXPECT_LE(room.device.peak(), GetParam());
+  EXPECT_LE(room.host.peak(), kOnHost);
+  EXPECT_EQ(room.disk.peak() > 0, GetParam() + kOnHost < 11520);
 
   const Buffer hundreds(device, std::vector<float>(kFeatures, 100));
   for (Index i = 0; i < count; ++i) {

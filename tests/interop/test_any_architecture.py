@@ -1,4 +1,4 @@
-"""Models that the program cannot run, compressed by tensor names and judged by transformers."""
+"""Models compressed by their tensors' names, without running them, and judged by transformers."""
 
 import pytest
 import torch
@@ -171,11 +171,16 @@ def test_experts_that_transformers_gets_wrong_are_announced(program, saved, job)
         (quantize("W4A16") | override("re:.*w2", "W8A16"), "experts.0.w2"),
         (quantize("W4A16", include=["re:.*vision"]), "include"),
         (quantize("W4A16", serve_tp=2), "serve_tp"),
-        ("w4a16-gptq", "--job fp8"),
     ],
 )
-def test_refusals(program, saved, calibration, job, named):
-    assert named in program.refusal(saved / "mixtral", job, calibration)
+@pytest.mark.parametrize("family", ["mixtral", "phimoe"])
+def test_refusals(program, saved, calibration, family, job, named):
+    assert named in program.refusal(saved / family, job, calibration)
+
+
+def test_calibration_of_an_unknown_family_is_refused_with_what_works(program, saved, calibration):
+    message = program.refusal(saved / "phimoe", "w4a16-gptq", calibration)
+    assert "phimoe" in message and "--job fp8" in message
 
 
 def test_shared_experts_beside_a_tower_are_not_taken_for_the_mixture(program, saved, tmp_path):
@@ -225,12 +230,12 @@ def test_tensors_that_the_forward_pass_never_uses(program, calibration, tmp_path
     assert "model.layers.2.mlp.up_proj.weight_scale" in read_tensors(included)
 
 
-def test_fused_experts_are_announced(program, saved, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(saved / "qwen3_moe")
+def test_fused_experts_of_an_unknown_family_are_announced(program, saved, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(saved / "qwen2_moe")
     model.save_pretrained(tmp_path / "fused", save_original_format=False)
     output = program.compress(tmp_path / "fused", quantize("W4A16"))
     assert "3-D" in report_of(output)["warnings"][0]
-    assert_loads_as_decoded(program, output, "qwen3_moe")
+    assert_loads_as_decoded(program, output, "qwen2_moe")
 
 
 def test_fused_experts_of_another_name_are_announced(program, tmp_path):

@@ -37,7 +37,9 @@ class Relay : public Backend {
   void attend(const Attention& attention) override { cpu_->attend(attention); }
   void launch(const Kernel& kernel) override { cpu_->launch(kernel); }
 
-  Index cholesky_bytes(Index size) override { return cpu_->cholesky_bytes(size); }
+  [[nodiscard]] Index cholesky_bytes(Index size) const override {
+    return cpu_->cholesky_bytes(size);
+  }
   [[nodiscard]] Index attention_bytes(const Attention& attention) const override {
     return cpu_->attention_bytes(attention);
   }

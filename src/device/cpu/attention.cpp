@@ -80,12 +80,14 @@ class RunningSoftmax {
 };
 
 void run_task(const Attention& attention, const Task& task) {
-  const auto head_of = [&](Matrix matrix, Index head) {
-    return matrix.row_range(Range{head, head + 1}.scaled(attention.head_size));
+  const auto head_of = [](Matrix matrix, Index head, Index size) {
+    return matrix.row_range(Range{head, head + 1}.scaled(size));
   };
   const Index shared_head = (task.head + attention.first_in_group) / attention.group_size;
-  const Matrix queries = head_of(attention.queries, task.head).column_range(task.queries);
-  const Matrix output = head_of(attention.output.floats(), task.head).column_range(task.queries);
+  const Matrix queries =
+      head_of(attention.queries, task.head, attention.head_size).column_range(task.queries);
+  const Matrix output = head_of(attention.output.floats(), task.head, attention.value_size)
+                            .column_range(task.queries);
   const Index window = attention.window > 0 ? attention.window : task.sample.size();
   const Range visible{std::max(task.sample.begin, task.queries.begin - window + 1),
                       task.queries.end};
@@ -95,13 +97,13 @@ void run_task(const Attention& attention, const Task& task) {
   for_each_piece(visible, kKeys, [&](Range keys) {
     const bool first = keys.begin == visible.begin;
     const Matrix scores{score_values, keys.size(), task.queries.size(), kQueries};
-    multiply({.a = head_of(attention.keys, shared_head).column_range(keys),
+    multiply({.a = head_of(attention.keys, shared_head, attention.head_size).column_range(keys),
               .b = queries,
               .c = scores,
               .transpose_a = true,
               .alpha = attention.score_scale});
     run_vectorized([&] { softmax.absorb(scores, keys, output, first); });
-    multiply({.a = head_of(attention.values, shared_head).column_range(keys),
+    multiply({.a = head_of(attention.values, shared_head, attention.value_size).column_range(keys),
               .b = scores,
               .c = output,
               .beta = first ? 0.0F : 1.0F});

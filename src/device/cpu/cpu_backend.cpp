@@ -1,5 +1,6 @@
 #include "device/cpu/cpu_backend.h"
 
+#include <malloc.h>
 #include <omp.h>
 
 #include <chrono>
@@ -7,11 +8,11 @@
 #include <new>
 
 #include "device/cpu/operations.h"
+#include "device/cpu/parallel.h"
+#include "device/cpu/pool.h"
 
 namespace shardpress {
 namespace {
-
-constexpr std::align_val_t kAlignment{64};
 
 // Every operation is over when its call returns, so an event is just a time.
 class Moment final : public Event {
@@ -37,14 +38,23 @@ class CpuBackend final : public Backend {
   [[nodiscard]] Grain grain(Index hidden_size) const override {
     // A sixth of the hidden size lets a small model spread over several ranks. Half tiles waste
     // less above a Hessian's diagonal. A batch fills a product, and a layer's input stays in cache.
-    const Index tile = std::min<Index>(round_up(ceil_div(hidden_size, 6), 16), 256);
-    return {.tile_rows = tile, .hessian_rows = round_up(tile / 2, 16), .batch_tokens = 1024};
+    constexpr Index kTallest = 256;
+    const Index tile = std::min(round_up(ceil_div(hidden_size, 6), 16), kTallest);
+    return {.tile_rows = tile,
+            .hessian_rows = round_up(tile / 2, 16),
+            .batch_tokens = 1024,
+            .panel_rows = tile,
+            .expert_rows = kTallest};
   }
   [[nodiscard]] Precision fastest_precision() const override { return Precision::kFloat32; }
 
   [[nodiscard]] std::optional<DeviceMemory> memory() const override { return std::nullopt; }
-  void* allocate(Index bytes) override { return ::operator new(bytes, kAlignment); }
-  void release(void* memory) noexcept override { ::operator delete(memory, kAlignment); }
+  void* allocate(Index bytes) override { return pool_.allocate(bytes); }
+  void release(void* memory) noexcept override { pool_.release(memory); }
+  void shed_idle_memory() override {
+    pool_.shed();
+    ::malloc_trim(0);
+  }
   void upload(std::span<const std::byte> host, void* to) override { copy(host, to); }
   void download(const void* from, std::span<std::byte> host) override {
     copy({static_cast<const std::byte*>(from), host.size()}, host.data());
@@ -73,19 +83,24 @@ class CpuBackend final : public Backend {
   void attend(const Attention& attention) override { cpu::attend(attention, threads_); }
   void launch(const Kernel& kernel) override { cpu::launch(kernel, threads_); }
 
-  Index cholesky_bytes(Index /*size*/) override { return 0; }
+  // Inside a task, the operations above find a team of threads at work, and start no other.
+  void side_by_side(Index count, int lanes, const std::function<void(Index)>& task) override {
+    cpu::parallel_for(count, lanes, task);
+  }
+  [[nodiscard]] int lanes() const override { return threads_; }
+
+  [[nodiscard]] Index cholesky_bytes(Index /*size*/) const override { return 0; }
   [[nodiscard]] Index attention_bytes(const Attention& /*attention*/) const override { return 0; }
 
   Completion exchange(const Messages& messages) override { return cluster_.exchange(messages); }
   void agree(std::span<Index> values, Agreement agreement) override {
-    const std::vector own(values.begin(), values.end());
-    std::ranges::copy(agreement == Agreement::kSum ? cluster_.sum(own) : cluster_.max(own),
-                      values.begin());
+    agree_on_host(cluster_, *this, values, agreement);
   }
 
  private:
   const Cluster& cluster_;
   int threads_;
+  cpu::Pool pool_;
 };
 
 }  // namespace

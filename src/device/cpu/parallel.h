@@ -1,5 +1,7 @@
 #pragma once
 
+#include <omp.h>
+
 #include <exception>
 
 #include "base/range.h"
@@ -9,7 +11,7 @@ namespace shardpress::cpu {
 /// Runs `task(i)` for each i below `count`, a whole task to a thread.
 template <class Task>
 void parallel_for(Index count, int threads, const Task& task) {
-  if (threads == 1 || count <= 1) {
+  if (threads == 1 || count <= 1 || omp_in_parallel() != 0) {
     for (Index i = 0; i < count; ++i) task(i);
     return;
   }

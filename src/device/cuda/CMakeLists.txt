@@ -2,7 +2,7 @@
 add_library(shardpress_cuda_host OBJECT
   blas.cpp check.cpp cholesky.cpp cuda_backend.cpp gpu.cpp memory.cpp nccl_links.cpp
   neighbours.cpp queue.cpp staged_links.cpp)
-target_link_libraries(shardpress_cuda_host PUBLIC shardpress_cluster shardpress_cuda_headers)
+target_link_libraries(shardpress_cuda_host PUBLIC shardpress_processor shardpress_cuda_headers)
 set_target_properties(shardpress_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 add_library(shardpress_cuda MODULE attention.cu kernels.cu)

@@ -8,29 +8,8 @@
 namespace shardpress::cuda {
 namespace {
 
-constexpr Index kQueries = 512;
-// With these two steps, tensor cores take every product, and each head starts at a multiple of 256
-// bytes.
-constexpr Index kLengthStep = 16;
-constexpr Index kPitchStep = 8;
-
-// Longest first, and padded to no more than twice their length.
-std::vector<SampleGroup> group_samples(std::span<const Range> samples) {
-  std::vector<Range> sorted(samples.begin(), samples.end());
-  std::ranges::stable_sort(sorted, std::greater{}, &Range::size);
-  std::vector<SampleGroup> groups;
-  for (const Range sample : sorted) {
-    const int length = as_int(round_up(sample.size(), kLengthStep), "attention");
-    if (groups.empty() || groups.back().count == SampleGroup::kMost ||
-        length < groups.back().length / 2) {
-      groups.push_back({.length = length});
-    }
-    SampleGroup& group = groups.back();
-    group.begins[group.count] = static_cast<int>(sample.begin);
-    group.ends[group.count++] = as_int(sample.end, "attention");
-  }
-  return groups;
-}
+constexpr Index kQueries = SampleGroup::kQueries;
+constexpr Index kLengthStep = SampleGroup::kLengthStep;
 
 class GroupAttention {
  public:
@@ -41,12 +20,14 @@ class GroupAttention {
         device_(device),
         multiplier_(multiplier),
         precision_(attention.output.precision),
-        pitch_(round_up(attention.head_size, kPitchStep)),
-        queries_(stage(attention.queries)),
-        keys_(stage(attention.keys)),
-        values_(stage(attention.values)),
-        output_(allocate(queries_.rows, group.columns(), Precision::kFloat32)),
-        masses_(allocate(queries_.rows / pitch_, group.columns(), Precision::kFloat32).floats()) {
+        key_layout_(layout_for(attention.head_size)),
+        value_layout_(layout_for(attention.value_size)),
+        heads_(attention.queries.rows / attention.head_size),
+        queries_(stage(attention.queries, key_layout_)),
+        keys_(stage(attention.keys, key_layout_)),
+        values_(stage(attention.values, value_layout_)),
+        output_(allocate(heads_ * value_layout_.pitch, group.columns(), Precision::kFloat32)),
+        masses_(allocate(heads_, group.columns(), Precision::kFloat32).floats()) {
     const Index rows = group.count * std::min<Index>(kQueries, group.length);
     for (Index queue = 0; queue < std::min(Multiplier::kQueues, masses_.rows); ++queue) {
       scratch_.push_back({allocate(rows, group.length, Precision::kFloat32).data,
@@ -59,7 +40,7 @@ class GroupAttention {
       for_each_piece({0, group_.length}, kQueries,
                      [&](Range queries) { run_block(head, queries, blas); });
     });
-    run(UnstageHeads{output_.floats(), masses_, attention_.output, layout()},
+    run(UnstageHeads{output_.floats(), masses_, attention_.output, value_layout_},
         multiplier_.main().get());
   }
 
@@ -69,8 +50,9 @@ class GroupAttention {
     std::byte* weights;
   };
 
-  [[nodiscard]] GroupLayout layout() const {
-    return {group_, static_cast<int>(attention_.head_size), static_cast<int>(pitch_)};
+  [[nodiscard]] GroupLayout layout_for(Index head_size) const {
+    return {group_, static_cast<int>(head_size),
+            static_cast<int>(round_up(head_size, SampleGroup::kPitchStep))};
   }
 
   Operand allocate(Index rows, Index columns, Precision precision) {
@@ -78,16 +60,17 @@ class GroupAttention {
     return {memory_.back().data(), rows, columns, columns, precision};
   }
 
-  Operand stage(Matrix heads) {
+  Operand stage(Matrix heads, const GroupLayout& layout) {
     const Operand staged =
-        allocate(heads.rows / attention_.head_size * pitch_, group_.columns(), precision_);
-    run(StageHeads{heads, staged, layout()}, multiplier_.main().get());
+        allocate(heads.rows / layout.head_size * layout.pitch, group_.columns(), precision_);
+    run(StageHeads{heads, staged, layout}, multiplier_.main().get());
     return staged;
   }
 
   // Some positions of the group's first sample.
-  [[nodiscard]] Operand part(Operand staged, Index head, Range positions) const {
-    return staged.row_range(Range{0, attention_.head_size}.shifted(head * pitch_))
+  [[nodiscard]] static Operand part(Operand staged, const GroupLayout& layout, Index head,
+                                    Range positions) {
+    return staged.row_range(Range{0, layout.head_size}.shifted(head * layout.pitch))
         .column_range(positions);
   }
 
@@ -104,8 +87,8 @@ class GroupAttention {
     const Range one_sample{0, queries.size()};
     const Index sample_scores = queries.size() * keys.size();
 
-    blas.multiply({.a = part(queries_, head, queries),
-                   .b = part(keys_, shared_head, keys),
+    blas.multiply({.a = part(queries_, key_layout_, head, queries),
+                   .b = part(keys_, key_layout_, shared_head, keys),
                    .c = scores.row_range(one_sample).floats(),
                    .transpose_a = true,
                    .alpha = attention_.score_scale},
@@ -113,9 +96,9 @@ class GroupAttention {
     run(WeighKeys{scores.floats(), weights, Matrix{masses_.at(head), group_.count, length, length},
                   queries, keys.begin, window},
         blas.stream());
-    blas.multiply({.a = part(values_, shared_head, keys),
+    blas.multiply({.a = part(values_, value_layout_, shared_head, keys),
                    .b = weights.row_range(one_sample),
-                   .c = part(output_, head, queries).floats(),
+                   .c = part(output_, value_layout_, head, queries).floats(),
                    .transpose_b = true},
                   {group_.count, length, sample_scores, length});
   }
@@ -125,7 +108,9 @@ class GroupAttention {
   Backend& device_;
   const Multiplier& multiplier_;
   Precision precision_;
-  Index pitch_;
+  GroupLayout key_layout_;
+  GroupLayout value_layout_;
+  Index heads_;
   std::vector<Buffer<std::byte>> memory_;
   Operand queries_;
   Operand keys_;
@@ -144,22 +129,6 @@ void attend(const Attention& attention, Backend& device, const Multiplier& multi
   for (const SampleGroup& group : group_samples(attention.samples)) {
     GroupAttention(attention, group, device, multiplier).run_all();
   }
-}
-
-Index attention_bytes(const Attention& attention) {
-  const Index pitch = round_up(attention.head_size, kPitchStep);
-  const Index heads = attention.queries.rows / attention.head_size;
-  const Index shared_heads = attention.keys.rows / attention.head_size;
-  const Index operand = bytes_per_value(attention.output.precision);
-  const Index sum = bytes_per_value(Precision::kFloat32);
-  const Index staged = heads * (pitch * (operand + sum) + sum) + 2 * shared_heads * pitch * operand;
-  Index most = 0;
-  for (const SampleGroup& group : group_samples(attention.samples)) {
-    const Index scores =
-        std::min(Multiplier::kQueues, heads) * std::min<Index>(kQueries, group.length);
-    most = std::max(most, group.columns() * (staged + scores * (operand + sum)));
-  }
-  return most;
 }
 
 }  // namespace shardpress::cuda

@@ -6,6 +6,5 @@ namespace shardpress::cuda {
 
 /// As in `Backend`.
 void attend(const Attention& attention, Backend& device, const Multiplier& multiplier);
-[[nodiscard]] Index attention_bytes(const Attention& attention);
 
 }  // namespace shardpress::cuda

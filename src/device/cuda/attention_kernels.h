@@ -1,22 +1,9 @@
 #pragma once
 
+#include "device/gpu_shapes.h"
 #include "device/kernels/teams.h"
 
 namespace shardpress::cuda {
-
-/// Samples that are attended together, each padded with zeros to one length. The padding comes
-/// last, so no real query sees it.
-struct SampleGroup {
-  static constexpr int kMost = 16;
-
-  /// The samples' columns in their batch.
-  int begins[kMost];
-  int ends[kMost];
-  int count = 0;
-  int length = 0;
-
-  [[nodiscard]] constexpr Index columns() const { return Index{count} * length; }
-};
 
 /// A group's samples side by side, with each head starting at a multiple of `pitch` rows.
 struct GroupLayout {

@@ -8,6 +8,7 @@
 
 #include "device/buffer.h"
 #include "device/cuda/queue.h"
+#include "device/gpu_shapes.h"
 
 namespace shardpress::cuda {
 
@@ -43,7 +44,7 @@ class Blas {
 /// Runs products side by side, since one tile alone does not fill a GPU.
 class Multiplier {
  public:
-  static constexpr Index kQueues = 4;
+  static constexpr Index kQueues = kGpuQueues;
 
   Multiplier(Backend& device, const Queue& main, Index workspace_bytes);
 

@@ -8,14 +8,12 @@
 #include "device/cuda/links.h"
 #include "device/cuda/memory.h"
 #include "device/cuda/neighbours.h"
+#include "device/gpu_shapes.h"
 #include "device/interface_hash.h"
 #include "device/module.h"
 
 namespace shardpress::cuda {
 namespace {
-
-// What cuBLAS's manual recommends: 32 MiB from Hopper on, and 4 MiB before.
-Index blas_workspace_bytes(const Gpu& gpu) { return Index{gpu.generation >= 9 ? 32 : 4} << 20; }
 
 class CudaBackend final : public Backend {
  public:
@@ -23,7 +21,7 @@ class CudaBackend final : public Backend {
       : cluster_(cluster),
         gpu_(std::move(gpu)),
         pool_(gpu_.index, main_),
-        multiplier_(*this, main_, blas_workspace_bytes(gpu_)),
+        multiplier_(*this, main_, blas_workspace_bytes(gpu_.generation)),
         cholesky_(*this, main_) {}
 
   ~CudaBackend() override {
@@ -41,15 +39,7 @@ class CudaBackend final : public Backend {
     return fmt::format("{}, {} multiprocessors, {}, {}", gpu_.name, gpu_.multiprocessors,
                        Blas::describe(), Cholesky::describe());
   }
-  [[nodiscard]] Grain grain(Index hidden_size) const override {
-    // An eighth of the hidden size gives each GPU of a node a tile. Large tiles are whole numbers
-    // of cuBLAS's own.
-    const Index eighth = ceil_div(hidden_size, 8);
-    const Index tile = std::min<Index>(round_up(eighth, eighth > 128 ? 128 : 16), 512);
-    return {.tile_rows = tile,
-            .hessian_rows = tile,
-            .batch_tokens = std::clamp<Index>(4 * hidden_size, 256, 16384)};
-  }
+  [[nodiscard]] Grain grain(Index hidden_size) const override { return gpu_grain(hidden_size); }
   [[nodiscard]] Precision fastest_precision() const override { return Precision::kBfloat16; }
 
   [[nodiscard]] std::optional<DeviceMemory> memory() const override { return pool_.usage(); }
@@ -86,9 +76,11 @@ class CudaBackend final : public Backend {
   void attend(const Attention& attention) override { cuda::attend(attention, *this, multiplier_); }
   void launch(const Kernel& kernel) override { cuda::launch(kernel, main_.get()); }
 
-  Index cholesky_bytes(Index size) override { return cholesky_.device_bytes(size); }
+  [[nodiscard]] Index cholesky_bytes(Index size) const override {
+    return cholesky_.device_bytes(size);
+  }
   [[nodiscard]] Index attention_bytes(const Attention& attention) const override {
-    return cuda::attention_bytes(attention);
+    return gpu_attention_bytes(attention);
   }
 
   Completion exchange(const Messages& messages) override {

@@ -33,11 +33,7 @@ class StagedLinks final : public Links {
   }
 
   void agree(std::span<Index> values, Agreement agreement) override {
-    std::vector<Index> own(values.size());
-    device_.download(values.data(), std::as_writable_bytes(std::span(own)));
-    const std::vector<Index> agreed =
-        agreement == Agreement::kSum ? cluster_.sum(own) : cluster_.max(own);
-    device_.upload(std::as_bytes(std::span(agreed)), values.data());
+    agree_on_host(cluster_, device_, values, agreement);
   }
 
  private:

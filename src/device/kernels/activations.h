@@ -19,6 +19,26 @@ struct Convert {
   }
 };
 
+/// Copies a run of rows from each head of one matrix to each head of another.
+struct CopyRuns {
+  /// Both start at the first run.
+  Matrix input;
+  Matrix output;
+  Index heads;
+  Index run;
+  /// The rows from one head to the next. With 0, all get the same.
+  Index input_step;
+  Index output_step;
+
+  [[nodiscard]] Extent extent() const { return {heads * run, output.columns}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index token, int lanes) const {
+    const float* x = input.at(row / run * input_step + row % run, token);
+    float* y = output.at(row / run * output_step + row % run, token);
+    SHARDPRESS_EACH_LANE(l, lanes) { y[l] = x[l]; }
+  }
+};
+
 /// Gives each token a row of an embedding table, or adds that row to it.
 struct LookUp {
   /// [entries, features]
@@ -96,20 +116,28 @@ struct AddBias {
   }
 };
 
-/// Rotary embedding of one sample's heads, pairing feature i with i + head_size / 2.
+/// Rotary embedding of one sample's heads.
 struct Rotate {
   Matrix heads;
-  /// [head_size / 2, positions]
+  /// [pairs, positions]
   Matrix cosines;
   Matrix sines;
+  Index head_size = 2 * cosines.rows;
+  /// Where in a head the features that turn begin.
+  Index offset = 0;
+  /// Whether neighbours are paired, and not feature i with i + pairs.
+  bool interleaved = false;
 
-  [[nodiscard]] Extent extent() const { return {heads.rows / 2, heads.columns}; }
+  [[nodiscard]] Extent extent() const {
+    return {heads.rows / head_size * cosines.rows, heads.columns};
+  }
 
   SHARDPRESS_HOST_DEVICE void operator()(Index pair, Index token, int lanes) const {
-    const Index half = cosines.rows;
-    const Index frequency = pair % half;
-    float* first = heads.at(2 * pair - frequency, token);
-    float* second = heads.at(2 * pair - frequency + half, token);
+    const Index pairs = cosines.rows;
+    const Index frequency = pair % pairs;
+    const Index row = pair / pairs * head_size + offset + (interleaved ? 2 * frequency : frequency);
+    float* first = heads.at(row, token);
+    float* second = heads.at(row + (interleaved ? 1 : pairs), token);
     const float* cosine = cosines.at(frequency, token);
     const float* sine = sines.at(frequency, token);
     SHARDPRESS_EACH_LANE(l, lanes) {

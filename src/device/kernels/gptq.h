@@ -18,25 +18,24 @@ struct ReadDiagonal {
   }
 };
 
-/// Reorders a symmetric matrix, held as its lower triangle, and gives it a new diagonal.
+/// Reorders a symmetric matrix into some rows of a lower triangle, and gives it a new diagonal.
 struct PermuteSymmetric {
   Matrix input;
   Matrix output;
   /// For each output index, the input's.
   const std::int32_t* order;
   const float* diagonal;
+  /// Where in the whole `output` starts.
+  Index first_row = 0;
 
   [[nodiscard]] Extent extent() const { return {output.rows, output.columns}; }
 
-  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index first, int lanes) const {
-    const Index i = order[row];
+  SHARDPRESS_HOST_DEVICE void operator()(Index own_row, Index first, int lanes) const {
+    const Index row = first_row + own_row;
+    const float* x = input.at(order[row]);
+    float* y = output.at(own_row);
     for (Index column = first; column < first + lanes; ++column) {
-      float value = column == row ? diagonal[row] : 0;
-      if (column < row) {
-        const Index j = order[column];
-        value = *input.at(i > j ? i : j, i > j ? j : i);
-      }
-      *output.at(row, column) = value;
+      y[column] = column < row ? x[order[column]] : (column == row ? diagonal[row] : 0);
     }
   }
 };

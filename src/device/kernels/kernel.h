@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "device/kernels/activations.h"
+#include "device/kernels/experts.h"
 #include "device/kernels/gptq.h"
 #include "device/kernels/matrices.h"
 #include "device/kernels/packing.h"
@@ -26,7 +27,8 @@ struct Kernel {
                DescendBlock, WeighScales, RehearseScales, ScoreBlock, PruneBlock, Combine, Rescale,
                AddRowProducts, MeasureColumns, Symmetrize, ScoreWeights, FindRowThresholds,
                CountScoreBytes, SettleByte, DealTies, ApplyThresholds, ApplyPattern, PackCodes,
-               PackZeroPoints, StoreFloats, StoreScales>
+               PackZeroPoints, StoreFloats, StoreScales, CopyRuns, ChooseExperts, GatherColumns,
+               AddColumns>
       functor;
 };
 

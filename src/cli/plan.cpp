@@ -1,0 +1,179 @@
+#include "cli/plan.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include "base/json.h"
+#include "base/strings.h"
+#include "device/gpu_evidence.h"
+#include "tools/forecast.h"
+#include "tools/sbatch.h"
+
+namespace shardpress {
+namespace {
+
+constexpr int kPlanVersion = 1;
+
+Json if_any(Index bytes) { return bytes > 0 ? Json(bytes) : Json(); }
+
+std::string as_json(const Forecast& forecast) {
+  const Allotment& allotment = forecast.arrangement.allotment;
+  Json result{
+      {"version", kPlanVersion},
+      {"schemes", Json::array()},
+      {"source_bytes", forecast.source_bytes},
+      {"output_bytes", forecast.output_bytes},
+      {"serving_degrees", forecast.serving_degrees ? Json(*forecast.serving_degrees) : Json()},
+      {"ranks", forecast.ranks},
+      {"ranks_per_node", forecast.ranks_per_node},
+      {"threads", forecast.threads},
+      {"groups", forecast.arrangement.groups},
+      {"peak_memory_bytes", allotment.peak_memory},
+      {"least_memory_bytes", allotment.least_memory},
+      {"peak_device_bytes", if_any(allotment.peak_device_memory)},
+      {"least_device_bytes", if_any(allotment.least_device_memory)},
+      {"scratch_bytes", allotment.scratch},
+      {"most_scratch_bytes", allotment.most_scratch},
+      {"traffic_bytes", std::llround(forecast.effort.traffic)},
+      {"seconds", forecast.effort.total()},
+      {"smallest", nullptr}};
+  for (const ModuleGroup& group : forecast.modules) {
+    result["schemes"].push_back({{"modules", group.pattern},
+                                 {"count", group.count},
+                                 {"scheme", group.scheme ? Json(*group.scheme) : Json()},
+                                 {"bytes", group.bytes}});
+  }
+  for (std::size_t i = 0; i < kTaskNames.size(); ++i)
+    result["phases"][kTaskNames[i]] = forecast.effort.seconds[i];
+  for (const auto& [name, rate] : rate_keys()) result["rates"][name] = forecast.rates.*rate;
+  if (const auto& smallest = forecast.smallest) {
+    result["smallest"] = {{"ranks", smallest->ranks},
+                          {"memory_bytes", smallest->memory},
+                          {"device_bytes", if_any(smallest->device_memory)}};
+  }
+  return pretty(result);
+}
+
+std::string list_modules(const std::vector<ModuleGroup>& groups) {
+  std::size_t width = 0;
+  for (const ModuleGroup& group : groups) width = std::max(width, group.pattern.size());
+  std::string text;
+  for (const ModuleGroup& group : groups) {
+    text += fmt::format("{:<{}} {:>6}  {:<12} {:>9}\n", group.pattern, width, group.count,
+                        group.scheme.value_or("floats"), format_bytes(group.bytes));
+  }
+  return text;
+}
+
+std::string describe_time(const Forecast& forecast, const PlanArguments& arguments) {
+  std::vector<std::string> shares;
+  for (std::size_t i = 0; i < kTaskNames.size(); ++i) {
+    const double percent = 100 * forecast.effort.seconds[i] / forecast.effort.total();
+    if (percent >= 1) shares.push_back(fmt::format("{} {:.0f}%", kTaskNames[i], percent));
+  }
+  const char* basis = forecast.arrangement.allotment.peak_device_memory > 0
+                          ? "rates assumed for an H100"
+                          : "this machine's cores, and assumed disks and network";
+  return fmt::format("about {} ({})\n{:<17}from {}{}", format_duration(forecast.effort.total()),
+                     join(shares, ", "), "",
+                     arguments.rates.empty() ? "" : arguments.rates + ", and else from ", basis);
+}
+
+std::string as_text(const Forecast& forecast, const PlanArguments& arguments) {
+  const Allotment& allotment = forecast.arrangement.allotment;
+  std::string text = list_modules(forecast.modules) + "\n";
+  const auto line = [&](const char* label, const std::string& value) {
+    text += fmt::format("{:<17}{}\n", label, value);
+  };
+  const auto memory = [](Index peak, Index least) {
+    return fmt::format("{} a rank; works in {}", format_bytes(peak), format_bytes(least));
+  };
+  line("method", forecast.method);
+  line("output", fmt::format("{}, from {}", format_bytes(forecast.output_bytes),
+                             format_bytes(forecast.source_bytes)));
+  if (forecast.serving_degrees)
+    line("serving degrees", fmt::to_string(fmt::join(*forecast.serving_degrees, ", ")));
+  line("allocation", fmt::format("{} of {} on {}, in {}", counted(forecast.ranks, "rank"),
+                                 counted(forecast.threads, "thread"),
+                                 counted(ceil_div(forecast.ranks, forecast.ranks_per_node), "node"),
+                                 counted(forecast.arrangement.groups, "group")));
+  line("memory", memory(allotment.peak_memory, allotment.least_memory));
+  if (allotment.peak_device_memory > 0)
+    line("GPU memory", memory(allotment.peak_device_memory, allotment.least_device_memory));
+  line("scratch", (allotment.scratch > 0 ? format_bytes(allotment.scratch) + " a rank" : "none") +
+                      (allotment.most_scratch > allotment.scratch
+                           ? "; up to " + format_bytes(allotment.most_scratch) +
+                                 " on one, if a router is uneven"
+                           : ""));
+  line("traffic", format_bytes(std::llround(forecast.effort.traffic)) + " between all ranks");
+  line("time", describe_time(forecast, arguments));
+  if (const auto& smallest = forecast.smallest) {
+    line("smallest",
+         fmt::format("{} with {}{}", counted(smallest->ranks, "rank"),
+                     format_bytes(smallest->memory),
+                     smallest->device_memory > 0
+                         ? " and " + format_bytes(smallest->device_memory) + " on the GPU"
+                         : ""));
+  }
+  return text;
+}
+
+std::vector<std::string> compress_arguments(const PlanArguments& arguments,
+                                            const Forecast& forecast) {
+  const JobRequest& request = arguments.job.request;
+  const Placement& placement = arguments.placement;
+  std::vector<std::string> words{"compress"};
+  const auto add = [&](const char* flag, const std::string& value) {
+    if (!value.empty()) words.insert(words.end(), {flag, value});
+  };
+  const auto text_of = [](const auto& number) { return number ? std::to_string(*number) : ""; };
+  for (const std::string& path : {request.model, request.output}) {
+    if (!path.empty()) words.push_back(path.starts_with('-') ? "./" + path : path);
+  }
+  add("--job", request.job);
+  add("--calibration", request.calibration);
+  for (const std::string& setting : request.settings) add("--set", setting);
+  if (arguments.job.overwrite) words.emplace_back("--overwrite");
+  add("--device", forecast.arrangement.allotment.peak_device_memory > 0 ? "cuda" : "cpu");
+  add("--threads", std::to_string(forecast.threads));
+  add("--groups", text_of(placement.groups));
+  add("--memory", text_of(placement.budget.memory));
+  add("--device-memory", text_of(placement.device_memory));
+  add("--scratch", placement.budget.scratch);
+  return words;
+}
+
+std::string answer(const PlanArguments& arguments, Log& log) {
+  const Placement& placement = arguments.placement;
+  const Forecast forecast =
+      forecast_job(arguments.job.request, arguments.job.overwrite,
+                   {.ranks = arguments.ranks,
+                    .ranks_per_node = arguments.ranks_per_node,
+                    .has_gpus = placement.device == "cuda" ||
+                                (placement.device == "auto" && find_gpu_evidence("/").expected),
+                    .threads = placement.threads,
+                    .groups = placement.groups,
+                    .budget = placement.budget,
+                    .device_memory = placement.device_memory,
+                    .rates = arguments.rates},
+                   log);
+  if (!arguments.sbatch) return arguments.json ? as_json(forecast) : as_text(forecast, arguments);
+  if (!forecast.is_complete) {
+    throw InputError("--sbatch",
+                     "needs a job that can run, and this one lacks its output or its data",
+                     "give OUTPUT, and --calibration FILE if the job is calibrated");
+  }
+  return write_sbatch(forecast, compress_arguments(arguments, forecast));
+}
+
+}  // namespace
+
+void run(const PlanArguments& arguments, const Context& context) {
+  const Cluster& cluster = context.worker.cluster;
+  context.print(cluster.agreed(
+      [&] { return cluster.is_root() ? answer(arguments, context.log) : std::string(); }));
+}
+
+}  // namespace shardpress

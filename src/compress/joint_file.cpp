@@ -1,0 +1,69 @@
+#include "compress/joint_file.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <utility>
+#include "arch/tensor_names.h"
+#include "base/json.h"
+
+namespace shardpress {
+
+JointFile::JointFile(const Cluster& cluster, const Path& path,
+                     const std::function<void(Hdf5Writer&)>& describe)
+    : cluster_(cluster) {
+  cluster.together([&] {
+    if (cluster.is_root()) describe(file_.emplace(path));
+  });
+}
+
+void JointFile::add(std::string name, std::vector<Index> shape, Values values) {
+  const std::scoped_lock lock(mutex_);
+  waiting_.push_back({std::move(name), std::move(shape), std::move(values), cluster_.rank()});
+}
+
+std::vector<JointFile::Dataset> JointFile::take_all() {
+  Json own = Json::array();
+  for (const Dataset& each : waiting_) own.push_back({each.name, each.shape, each.values.index()});
+  const std::vector<std::string> lists = cluster_.gather_text(own.dump());
+  const std::array<Values, 3> empty{std::vector<float>(), std::vector<double>(),
+                                    std::vector<std::uint8_t>()};
+  std::vector<Dataset> all = std::exchange(waiting_, {});
+  for (int rank = 0; rank < cluster_.size(); ++rank) {
+    if (rank == cluster_.rank()) continue;
+    for (const Json& entry : Json::parse(lists[rank]))
+      all.push_back({entry.at(0), entry.at(1), empty.at(entry.at(2)), rank});
+  }
+  std::ranges::sort(all, comes_before, &Dataset::name);
+  return all;
+}
+
+void JointFile::flush() {
+  for (Dataset& dataset : take_all()) {
+    const auto write = [&]<class T>(std::vector<T> values) {
+      Messages messages;
+      if (cluster_.is_root() && dataset.owner != 0) {
+        values.resize(
+            std::reduce(dataset.shape.begin(), dataset.shape.end(), Index{1}, std::multiplies{}));
+        messages.receives.push_back({dataset.owner, std::as_writable_bytes(std::span(values))});
+      } else if (!cluster_.is_root() && dataset.owner == cluster_.rank()) {
+        messages.sends.push_back({0, std::as_writable_bytes(std::span(values))});
+      }
+      cluster_.exchange(messages)();
+      cluster_.together([&] {
+        if (file_) file_->write<T>(dataset.name, dataset.shape, values);
+      });
+    };
+    std::visit(write, std::move(dataset.values));
+  }
+}
+
+void JointFile::commit() {
+  flush();
+  cluster_.together([&] {
+    if (file_) static_cast<void>(file_->commit());
+  });
+}
+
+}  // namespace shardpress

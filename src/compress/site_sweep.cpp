@@ -1,0 +1,166 @@
+#include "compress/site_sweep.h"
+
+#include <cmath>
+#include <utility>
+#include "arch/tensor_names.h"
+#include "compress/survey.h"
+
+namespace shardpress {
+namespace {
+
+// Layers of one site that the method changes, and that serving engines fuse.
+using Layers = std::vector<CompressedLayer>;
+
+std::vector<Layers> select(const Method& method, const Block& block, Site site,
+                           const Smoothed& smoothed) {
+  std::vector<Layers> sets;
+  for (const Linear& linear : block.linears[site]) {
+    const std::string& module = linear.spec->module;
+    if (!method.changes(module)) continue;
+    LayerOutcome outcome{linear.spec};
+    if (const std::optional<SmoothingFactors>& factors = smoothed[site]) {
+      outcome.smoothing = factors->exponent;
+      outcome.declined.set(kSmoothing, factors->declined);
+    }
+    if (sets.empty() || fused_name(sets.back().front().module()) != fused_name(module))
+      sets.emplace_back();
+    sets.back().push_back({&linear, outcome});
+  }
+  return sets;
+}
+
+class SiteSweep {
+ public:
+  SiteSweep(const Workshop& shop, const Passage& passage, const Block& block, Site site,
+            const BlockSink& sink)
+      : shop_(shop),
+        method_(shop.method),
+        passage_(passage),
+        block_(block),
+        site_(site),
+        sink_(sink) {}
+
+  void run(std::vector<Layers> sets, std::vector<LayerOutcome>& outcomes) {
+    if (passage_.twin != nullptr) prepare_steps(sets);
+    InputStatistics inputs = observe();
+    if (sink_.statistics != nullptr)
+      sink_.statistics->write(shop_.worker, *block_.spec, site_, inputs);
+    if (method_.inputs != Inputs::kCompressed) advance();
+    for (Layers& layers : sets) {
+      compress(inputs, layers);
+      deliver(layers, outcomes);
+      layers.clear();
+    }
+    inputs = {};
+    if (method_.inputs == Inputs::kCompressed) advance();
+  }
+
+ private:
+  void advance() const {
+    if (passage_.sweeper == nullptr || (site_ == kMlpOutput && !passage_.goes_on)) return;
+    shop_.clock.enter(Phase::kForward);
+    passage_.sweeper->advance(block_, site_, *passage_.stream, {.cache = passage_.cache});
+  }
+
+  void prepare_steps(const std::vector<Layers>& sets) {
+    shop_.clock.enter(Phase::kForward);
+    passage_.twin->advance(block_, site_, *passage_.stream);
+    for (const Layers& layers : sets) {
+      for (const CompressedLayer& layer : layers) {
+        if (method_.corrects(layer.module()))
+          steps_.try_emplace(layer.module(), shop_.worker, *layer.linear);
+      }
+    }
+  }
+
+  // Empty if the site needs no statistics.
+  [[nodiscard]] InputStatistics observe() {
+    const std::vector<LinearSpec>& linears = block_.spec->linears[site_];
+    bool needed = false;
+    bool with_hessian = false;
+    for (const LinearSpec& linear : linears) {
+      needed = needed || method_.needs_input_statistics(linear.module);
+      with_hessian = with_hessian || method_.needs_hessian(linear.module);
+    }
+    if (!needed) return {};
+    shop_.clock.enter(Phase::kStatistics);
+    if (passage_.sweeper == nullptr)
+      return passage_.saved->read(shop_.worker, *block_.spec, site_, with_hessian);
+    const InputVisit add_to_steps = [&](Index batch, Operand input) {
+      for (auto& [module, step] : steps_)
+        step.add(*passage_.twin, batch, passage_.batches.all[batch].part, input);
+    };
+    InputStatistics inputs =
+        passage_.sweeper->observe(block_, site_, *passage_.stream, passage_.batches.fitted(),
+                                  with_hessian, steps_.empty() ? InputVisit() : add_to_steps);
+    check_activations(shop_.worker, shop_.model, inputs.features,
+                      "inputs of " + linears.front().module);
+    return inputs;
+  }
+
+  void compress(const InputStatistics& inputs, Layers& layers) {
+    CompressedLayer& first = layers.front();
+    if (method_.solves(first.module()) && method_.pruning_of(first.module()) == nullptr) {
+      first.outcome.zeros_at_risk =
+          count_weights(shop_.worker, {first.linear->weights()}).front().zeros;
+    }
+    const CalibrationBatches& batches = passage_.batches;
+    const HeldOut held_out(
+        shop_.worker,
+        [&](const InputVisit& visit) {
+          passage_.sweeper->for_each_input(block_, site_, *passage_.stream, batches.held_out(),
+                                           visit);
+        },
+        batches.all, passage_.twin);
+    SiteCompressor compressor(shop_, inputs, batches.any_held_out ? &held_out : nullptr, layers);
+    for (CompressedLayer& layer : layers) {
+      if (auto step = steps_.extract(layer.module()))
+        compressor.correct(layer, std::move(step.mapped()));
+    }
+    compressor.compress([&](const Linear& linear) {
+      if (sink_.pruned) sink_.pruned(shop_.worker, *block_.spec, linear);
+    });
+  }
+
+  void deliver(Layers& layers, std::vector<LayerOutcome>& outcomes) const {
+    std::vector<Matrix> matrices;
+    for (const CompressedLayer& layer : layers) matrices.push_back(layer.linear->weights());
+    const std::vector<WeightCounts> census = count_weights(shop_.worker, matrices);
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      CompressedLayer& layer = layers[i];
+      check_fits_type(shop_, census[i].non_finite == 0 && std::isfinite(layer.input_scale),
+                      layer.module());
+      layer.outcome.zeros = census[i].zeros;
+      shop_.clock.enter(Phase::kWrite);
+      sink_.layer(*block_.spec, layer);
+      outcomes.push_back(layer.outcome);
+    }
+  }
+
+  const Workshop& shop_;
+  const Method& method_;
+  const Passage& passage_;
+  const Block& block_;
+  Site site_;
+  const BlockSink& sink_;
+  std::map<std::string, CorrectionStep> steps_;
+};
+
+}  // namespace
+
+void compress_sites(const Workshop& shop, const Passage& passage, const Block& block,
+                    std::span<const Site> sites, const Smoothed& smoothed, const BlockSink& sink,
+                    std::vector<LayerOutcome>& outcomes) {
+  for (const Site site : block.spec->sites(sites)) {
+    SiteSweep(shop, passage, block, site, sink)
+        .run(select(shop.method, block, site, smoothed), outcomes);
+  }
+}
+
+void check_fits_type(const Workshop& shop, bool fits, const std::string& module) {
+  shop.worker.cluster.together([&] {
+    if (!fits) throw too_large_for_type(shop.model.checkpoint().folder(), module, shop.method.type);
+  });
+}
+
+}  // namespace shardpress

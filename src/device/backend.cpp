@@ -1,0 +1,28 @@
+#include "device/backend.h"
+
+namespace shardpress {
+
+Completion Worker::exchange(Messages messages) const {
+  if (messages.sends.empty() && messages.receives.empty()) return [] {};
+  for (std::vector<Message>* list : {&messages.sends, &messages.receives}) {
+    for (Message& message : *list) message.peer = cluster.rank_in_whole(message.peer);
+  }
+  return device.exchange(messages);
+}
+
+void Worker::agree(std::span<Index> values, Agreement agreement) const {
+  if (cluster.size() == 1) return;
+  if (cluster.size() == cluster.whole().size()) return device.agree(values, agreement);
+  agree_on_host(cluster, device, values, agreement);
+}
+
+void agree_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
+                   Agreement agreement) {
+  std::vector<Index> own(values.size());
+  device.download(values.data(), std::as_writable_bytes(std::span(own)));
+  const std::vector<Index> agreed =
+      agreement == Agreement::kSum ? cluster.sum(own) : cluster.max(own);
+  device.upload(std::as_bytes(std::span(agreed)), values.data());
+}
+
+}  // namespace shardpress

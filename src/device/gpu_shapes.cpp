@@ -1,0 +1,84 @@
+#include "device/gpu_shapes.h"
+
+#include <algorithm>
+
+namespace shardpress {
+namespace {
+
+class ImaginedGpu final : public Processor {
+ public:
+  explicit ImaginedGpu(Index budget) : budget_(budget) {}
+
+  [[nodiscard]] std::string describe() const override { return "an assumed H100"; }
+  [[nodiscard]] Grain grain(Index hidden_size) const override { return gpu_grain(hidden_size); }
+  [[nodiscard]] Precision fastest_precision() const override { return Precision::kBfloat16; }
+  [[nodiscard]] std::optional<DeviceMemory> memory() const override {
+    constexpr Index kUsed = kGpuQueues * blas_workspace_bytes(9);
+    return DeviceMemory{budget_, kUsed, kUsed};
+  }
+  // Only cuSOLVER knows, so allow it a copy of the matrix.
+  [[nodiscard]] Index cholesky_bytes(Index size) const override { return padded_bytes(size, size); }
+  [[nodiscard]] Index attention_bytes(const Attention& attention) const override {
+    return gpu_attention_bytes(attention);
+  }
+
+ private:
+  Index budget_;
+};
+
+}  // namespace
+
+Grain gpu_grain(Index hidden_size) {
+  constexpr Index kTallest = 512;
+  // An eighth of the hidden size gives each GPU of a node a tile. Large tiles are whole numbers of
+  // cuBLAS's own.
+  const Index eighth = ceil_div(hidden_size, 8);
+  const Index tile = std::min(round_up(eighth, eighth > 128 ? 128 : 16), kTallest);
+  return {.tile_rows = tile,
+          .hessian_rows = tile,
+          .batch_tokens = std::clamp<Index>(4 * hidden_size, 256, 16384),
+          .panel_rows = 2 * tile,
+          .expert_rows = 4 * kTallest};
+}
+
+std::vector<SampleGroup> group_samples(std::span<const Range> samples) {
+  std::vector<Range> sorted(samples.begin(), samples.end());
+  std::ranges::stable_sort(sorted, std::greater{}, &Range::size);
+  std::vector<SampleGroup> groups;
+  for (const Range sample : sorted) {
+    // A batch has at most one sample beyond its grain, and a sample's length is a 32-bit count.
+    const auto length = static_cast<int>(round_up(sample.size(), SampleGroup::kLengthStep));
+    if (groups.empty() || groups.back().count == SampleGroup::kMost ||
+        length < groups.back().length / 2) {
+      groups.push_back({.length = length});
+    }
+    SampleGroup& group = groups.back();
+    group.begins[group.count] = static_cast<int>(sample.begin);
+    group.ends[group.count++] = static_cast<int>(sample.end);
+  }
+  return groups;
+}
+
+Index gpu_attention_bytes(const Attention& attention) {
+  const Index key_pitch = round_up(attention.head_size, SampleGroup::kPitchStep);
+  const Index value_pitch = round_up(attention.value_size, SampleGroup::kPitchStep);
+  const Index heads = attention.queries.rows / attention.head_size;
+  const Index shared_heads = attention.keys.rows / attention.head_size;
+  const Index operand = bytes_per_value(attention.output.precision);
+  const Index sum = bytes_per_value(Precision::kFloat32);
+  const Index staged = heads * (key_pitch * operand + (value_pitch + 1) * sum) +
+                       shared_heads * (key_pitch + value_pitch) * operand;
+  Index most = 0;
+  for (const SampleGroup& group : group_samples(attention.samples)) {
+    const Index scores =
+        std::min(kGpuQueues, heads) * std::min<Index>(SampleGroup::kQueries, group.length);
+    most = std::max(most, group.columns() * (staged + scores * (operand + sum)));
+  }
+  return most;
+}
+
+std::unique_ptr<Processor> imagine_gpu(Index budget) {
+  return std::make_unique<ImaginedGpu>(budget);
+}
+
+}  // namespace shardpress

@@ -1,0 +1,166 @@
+#pragma once
+
+// Kernels of a mixture of experts. Matrices are [features, tokens].
+
+#include "device/kernels/activations.h"
+
+namespace shardpress {
+
+/// How a router's logits become a choice of experts.
+struct RouterRule {
+  /// For each token.
+  std::int32_t chosen = 0;
+  /// Else a softmax over all experts.
+  bool sigmoid = false;
+  /// Only the experts of the best groups are considered. A group's worth is that of its best two.
+  std::int32_t groups = 1;
+  std::int32_t kept_groups = 1;
+  /// Whether the chosen experts' weights are divided by their sum, or by `least_sum` if larger.
+  bool normalizes = true;
+  float least_sum = 1e-20F;
+  /// Multiplies them last.
+  float scale = 1;
+};
+
+struct Choice {
+  std::int32_t expert;
+  float weight;
+};
+
+/// Chooses each token's experts, best first. Ties go to the lower index, and even logits that are
+/// not finite give distinct experts.
+struct ChooseExperts {
+  static constexpr float kTaken = -INFINITY;
+
+  /// [experts, tokens]: the logits, which are spoilt.
+  Matrix scores;
+  /// Room for [experts + groups, tokens].
+  Matrix merits;
+  /// Added to the scores for choosing, and not for weighing. May be null.
+  const float* bias;
+  RouterRule rule;
+  /// [tokens, chosen]
+  Choice* choices;
+
+  [[nodiscard]] Extent extent() const { return {1, scores.columns}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index /*row*/, Index first, int lanes) const {
+    score(first, lanes);
+    for (Index token = first; token < first + lanes; ++token) {
+      if (rule.kept_groups < rule.groups) rule_out_groups(token);
+      Choice* own = choices + token * rule.chosen;
+      float sum = 0;
+      for (int i = 0; i < rule.chosen; ++i) {
+        const Index expert = take_best(token, 0, scores.rows);
+        own[i] = {static_cast<std::int32_t>(expert), *scores.at(expert, token)};
+        sum += own[i].weight;
+      }
+      const float divisor = rule.normalizes ? larger(rule.least_sum, sum) : 1;
+      for (int i = 0; i < rule.chosen; ++i) own[i].weight = own[i].weight / divisor * rule.scale;
+    }
+  }
+
+  SHARDPRESS_HOST_DEVICE void score(Index token, int lanes) const {
+    Strip largest = load(scores.at(0, token), lanes);
+    Strip mass{};
+    for (Index expert = 1; expert < scores.rows; ++expert) {
+      const float* x = scores.at(expert, token);
+      SHARDPRESS_EACH_LANE(l, lanes) { largest[l] = larger(x[l], largest[l]); }
+    }
+    for (Index expert = 0; expert < scores.rows; ++expert) {
+      float* x = scores.at(expert, token);
+      SHARDPRESS_EACH_LANE(l, lanes) {
+        x[l] = exponential(rule.sigmoid ? -x[l] : x[l] - largest[l]);
+        mass[l] += x[l];
+      }
+    }
+    for (Index expert = 0; expert < scores.rows; ++expert) {
+      float* x = scores.at(expert, token);
+      float* merit = merits.at(expert, token);
+      const float offset = bias != nullptr ? bias[expert] : 0;
+      SHARDPRESS_EACH_LANE(l, lanes) {
+        x[l] = rule.sigmoid ? 1 / (1 + x[l]) : x[l] / mass[l];
+        merit[l] = x[l] + offset;
+      }
+    }
+  }
+
+  /// Of the rows from `begin` to `end`, of which one must be left.
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Index take_best(Index token, Index begin, Index end) const {
+    Index best = begin;
+    float most = *merits.at(begin, token);
+    for (Index row = begin + 1; row < end; ++row) {
+      const float merit = *merits.at(row, token);
+      if (most == kTaken || merit > most) {
+        best = row;
+        most = merit;
+      }
+    }
+    *merits.at(best, token) = kTaken;
+    return best;
+  }
+
+  SHARDPRESS_HOST_DEVICE void rule_out_groups(Index token) const {
+    const Index experts = scores.rows;
+    const Index size = experts / rule.groups;
+    for (Index group = 0; group < rule.groups; ++group) {
+      float top = -3e37F;
+      float second = top;
+      for (Index expert = group * size; expert < (group + 1) * size; ++expert) {
+        const float merit = *merits.at(expert, token);
+        if (merit > second) second = merit > top ? top : merit;
+        if (merit > top) top = merit;
+      }
+      *merits.at(experts + group, token) = top + second;
+    }
+    for (int i = 0; i < rule.kept_groups; ++i) {
+      static_cast<void>(take_best(token, experts, experts + rule.groups));
+    }
+    for (Index expert = 0; expert < experts; ++expert) {
+      if (*merits.at(experts + expert / size, token) != kTaken) *merits.at(expert, token) = kTaken;
+    }
+  }
+};
+
+/// Copies the given columns side by side, in one precision.
+struct GatherColumns {
+  Operand input;
+  const std::int32_t* columns;
+  Operand output;
+
+  [[nodiscard]] Extent extent() const { return {output.rows, output.columns}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index first, int lanes) const {
+    if (input.precision == Precision::kFloat32) {
+      copy<float>(row, first, lanes);
+    } else {
+      copy<std::uint16_t>(row, first, lanes);
+    }
+  }
+
+  template <class T>
+  SHARDPRESS_HOST_DEVICE void copy(Index row, Index first, int lanes) const {
+    const auto* x = reinterpret_cast<const T*>(input.at(row));
+    auto* y = reinterpret_cast<T*>(output.at(row, first));
+    for (int l = 0; l < lanes; ++l) y[l] = x[columns[first + l]];
+  }
+};
+
+/// The way back: adds each column, times its weight, to the given one. Those must be distinct.
+struct AddColumns {
+  Operand input;
+  const std::int32_t* columns;
+  const float* weights;
+  Matrix sums;
+
+  [[nodiscard]] Extent extent() const { return {input.rows, input.columns}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index first, int lanes) const {
+    const Strip x = load(input, row, first, lanes);
+    float* y = sums.at(row);
+    for (int l = 0; l < lanes && l < kMaxLanes; ++l)
+      y[columns[first + l]] += weights[first + l] * x[l];
+  }
+};
+
+}  // namespace shardpress

@@ -1,0 +1,227 @@
+#include "forward/budget.h"
+
+#include <fmt/core.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+#include <array>
+#include "base/strings.h"
+
+namespace shardpress {
+namespace {
+
+constexpr Index kMegabyte = 1'000'000;
+
+std::array<Index*, 7> fields_of(Demand& demand) {
+  return {&demand.working, &demand.beside_wave,  &demand.samples.whole, &demand.samples.slots,
+          &demand.wave,    &demand.fullest_wave, &demand.host};
+}
+
+Index least_of_back_end(const Demand& demand) {
+  return demand.working + std::min(demand.samples.whole, demand.samples.slots);
+}
+
+Index most_of_back_end(const Demand& demand) {
+  return demand.samples.whole + std::max(demand.working, demand.beside_wave + demand.wave);
+}
+
+std::optional<InputError> find_shortfall(const Allotment& result, const Budget& budget) {
+  const std::optional<DeviceMemory>& device = budget.device;
+  if (device && result.least_device_memory > device->budget) {
+    return InputError(
+        "device memory",
+        fmt::format("this job needs {} on each rank's GPU, and {} can be had",
+                    format_bytes(result.least_device_memory), format_bytes(device->budget)),
+        fmt::format("allow --device-memory {}MB on GPUs with that much free, spread the job over "
+                    "more GPUs, or use --device cpu",
+                    ceil_div(result.least_device_memory, kMegabyte)));
+  }
+  if (result.least_memory <= budget.memory.bytes) return std::nullopt;
+  return InputError("memory",
+                    fmt::format("this job needs {} on each rank, and has {} ({})",
+                                format_bytes(result.least_memory),
+                                format_bytes(budget.memory.bytes), budget.memory.reason),
+                    fmt::format("allow --memory {}MB where there is that much, as with fewer ranks "
+                                "on a node; `shardpress plan` gives the smallest allocation",
+                                ceil_div(result.least_memory, kMegabyte)));
+}
+
+// `room` is of the back end's memory, and `host` of the host's if that is another.
+void divide(const Demand& demand, Index room, Index host, Allotment& result) {
+  const StreamBytes& samples = demand.samples;
+  const bool all_fit = samples.whole + demand.working <= room;
+  const Index kept = all_fit ? samples.whole : room - demand.working - samples.slots;
+  const Index held = all_fit ? kept : kept + samples.slots;
+  const Index wave = std::min(demand.wave, room - held - demand.beside_wave);
+  // Up to a batch of each quota may stay unused.
+  const Index spilled =
+      all_fit ? 0 : std::min(samples.whole, samples.whole - kept + samples.slots / Stream::kSlots);
+  result.on_host = std::min(spilled, host);
+  result.on_disk = spilled <= host
+                       ? 0
+                       : std::min(samples.whole, spilled - host + samples.slots / Stream::kSlots);
+  // Pinned memory is kept for reuse, and a wave's sizes never come again.
+  const Index wave_on_host = std::min(demand.fullest_wave - wave, (host - result.on_host) / 2);
+  result.scratch = result.on_disk + std::max<Index>(0, demand.wave - wave - wave_on_host);
+  result.most_scratch = result.on_disk + demand.fullest_wave - wave - wave_on_host;
+  result.peak_device_memory = held + std::max(demand.working, demand.beside_wave + wave);
+  result.peak_memory = demand.host + result.on_host + 2 * wave_on_host;
+  result.rooms.samples = {Quota(kept), Quota(result.on_host)};
+  result.rooms.experts = {Quota(wave), Quota(wave_on_host)};
+}
+
+Path nearest_existing(Path folder) {
+  std::error_code ignored;
+  for (folder = std::filesystem::absolute(folder);
+       !std::filesystem::exists(folder, ignored) && folder.has_relative_path();) {
+    folder = folder.parent_path();
+  }
+  return folder;
+}
+
+bool is_in_memory(const Path& folder) {
+  struct statfs status{};
+  return ::statfs(folder.c_str(), &status) == 0 && status.f_type == TMPFS_MAGIC;
+}
+
+}  // namespace
+
+void Demand::raise_to(const Demand& other) {
+  Demand theirs = other;
+  const std::array own = fields_of(*this);
+  for (std::size_t i = 0; i < own.size(); ++i) *own[i] = std::max(*own[i], *fields_of(theirs)[i]);
+}
+
+Demand most_of_ranks(const Cluster& cluster, const Demand& own) {
+  Demand most;
+  for (const Demand& each : cluster.concatenate(std::vector{own})) most.raise_to(each);
+  return most;
+}
+
+// These are measured, but for the share of CUDA's libraries, which is an allowance.
+Index resting_bytes(const Processor& processor, const StoredModel& model, Index tokens) {
+  constexpr Index kProgram = 36 * kMegabyte;
+  constexpr Index kPerThread = 4 * kMegabyte;
+  constexpr Index kCuda = 1500 * kMegabyte;
+
+  // As samples, and in batches.
+  constexpr Index kPerToken = 16;
+  return kProgram + kPerThread * processor.lanes() + (processor.memory() ? kCuda : 0) +
+         header_bytes(model) + kPerToken * tokens;
+}
+
+Index header_bytes(const StoredModel& model) {
+  constexpr Index kPerTensor = 4000;
+  return kPerTensor * std::ssize(model.checkpoint().tensors());
+}
+
+MemoryShare stated_memory(Index bytes) { return {bytes, "from --memory"}; }
+
+Budget settle_budget(Worker worker, const BudgetRequest& request, const Path& default_scratch,
+                     Log& log) {
+  const Cluster& cluster = worker.cluster;
+  const MemoryShare found = share_of_memory(cluster);
+  const MemoryShare own = request.memory ? stated_memory(*request.memory) : found;
+  const std::vector<Index> all = cluster.concatenate(std::vector{own.bytes});
+  const auto least = std::ranges::min_element(all);
+  Budget budget{{*least, cluster.gather_text(own.reason)[least - all.begin()]},
+                request.scratch.empty() ? default_scratch : request.scratch};
+  budget.lanes = std::ranges::min(cluster.concatenate(std::vector{worker.device.lanes()}));
+  if (const std::optional<DeviceMemory> device = worker.device.memory()) {
+    budget.device =
+        std::ranges::min(cluster.concatenate(std::vector{*device}), {},
+                         [](const DeviceMemory& each) { return each.budget - each.used; });
+  }
+  if (own.bytes / 10 * 9 > found.bytes) {
+    log.info(fmt::format("--memory is more than a rank can count on: {} is {}",
+                         format_bytes(found.bytes), found.reason));
+  }
+  cluster.together([&] {
+    if (request.scratch.empty()) return;
+    if (!std::filesystem::is_directory(request.scratch) ||
+        ::access(request.scratch.c_str(), W_OK) != 0) {
+      throw InputError(request.scratch, "is not a folder that can be written",
+                       "create it on every node, or choose another with --scratch");
+    }
+    if (is_in_memory(request.scratch))
+      log.warn(request.scratch.string() + " is held in memory, so what is put there frees none");
+  });
+  return budget;
+}
+
+WaveShape wanted_wave(const Architecture& model, int ranks, int threads) {
+  // Beyond this many weights, one expert keeps many threads busy by itself.
+  constexpr Index kLargestSmall = Index{1} << 23;
+  constexpr Index kWaves = 4;
+  constexpr Index kMostPerRank = 8;
+  const MixtureSpec* mixture = model.mixture();
+  if (mixture == nullptr) return {};
+  const Index share = ceil_div(std::ssize(mixture->experts), ranks);
+  const Index weights = model.hidden * mixture->experts.front().linears[kMlpOutput].front().columns;
+
+  const Index lanes = weights <= kLargestSmall && share >= threads ? threads : 1;
+  return {std::min(share, round_up(std::min(ceil_div(share, kWaves), kMostPerRank), lanes)),
+          static_cast<int>(lanes)};
+}
+
+Allotment allot(const Budget& budget, WaveShape wanted,
+                const std::function<Demand(WaveShape)>& demand) {
+  std::vector<std::pair<WaveShape, Demand>> choices{{wanted, demand(wanted)}};
+  while (wanted.experts > 1) {
+    wanted.experts /= 2;
+    if (wanted.experts < wanted.lanes) wanted.lanes = 1;
+    choices.emplace_back(wanted, demand(wanted));
+  }
+  const std::optional<DeviceMemory>& device = budget.device;
+  Allotment result;
+  const Demand& least = choices.back().second;
+  result.least_memory = least.host + (device ? 0 : least_of_back_end(least));
+  result.least_device_memory = device ? device->used + least_of_back_end(least) : 0;
+  result.shortfall = find_shortfall(result, budget);
+  if (result.shortfall) return result;
+
+  const auto room = [&](const Demand& each) {
+    return device ? device->budget - device->used : budget.memory.bytes - each.host;
+  };
+  const auto first_with = [&](Index (*needed)(const Demand&)) {
+    return std::ranges::find_if(choices, [&](const auto& each) {
+      return needed(each.second) <= room(each.second) && each.second.host <= budget.memory.bytes;
+    });
+  };
+  // Small waves cost little while the samples are in memory, and much once they are not.
+  auto choice = first_with(most_of_back_end);
+  if (choice == choices.end()) choice = first_with(least_of_back_end);
+  const Demand& chosen = choice->second;
+  divide(chosen, room(chosen), device ? budget.memory.bytes - chosen.host : 0, result);
+  if (device) {
+    result.peak_device_memory += device->used;
+  } else {
+    result.peak_memory += std::exchange(result.peak_device_memory, 0);
+  }
+  result.rooms.wave = choice->first;
+  result.rooms.samples.scratch = result.rooms.experts.scratch = budget.scratch;
+  return result;
+}
+
+void check_free_space(const Path& folder, Index bytes, const std::string& what,
+                      const std::string& remedy) {
+  const std::optional<Index> available = free_space(nearest_existing(folder));
+  if (!available || *available >= bytes) return;
+  throw InputError(folder,
+                   fmt::format("{} {}, but only {} is free", what, format_bytes(bytes),
+                               format_bytes(*available)),
+                   remedy);
+}
+
+void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes) {
+  // Only one rank at a time can have the experts that all tokens go to.
+  const Index bytes = allotment.most_scratch + (sharers - 1) * allotment.scratch;
+  if (bytes == 0) return;
+  check_free_space(
+      allotment.rooms.samples.scratch, bytes + other_bytes,
+      fmt::format("{}the activations that may not fit in memory need",
+                  other_bytes > 0 ? "the output and " : ""),
+      "choose another folder with --scratch, raise --memory, or calibrate on fewer tokens");
+}
+
+}  // namespace shardpress

@@ -1,0 +1,93 @@
+#pragma once
+
+// Fitting a job into the memory that a rank may use.
+
+#include "base/log.h"
+#include "checkpoint/stored_model.h"
+#include "cluster/host_memory.h"
+#include "forward/footprint.h"
+
+namespace shardpress {
+
+/// What a rank needs, in bytes.
+struct Demand {
+  /// The most of the back end's memory at one time, without any stream.
+  Index working = 0;
+  /// The same while a wave of experts is worked on.
+  Index beside_wave = 0;
+  StreamBytes samples;
+  /// The streams of a wave, if the router is about even, and at worst.
+  Index wave = 0;
+  Index fullest_wave = 0;
+  /// All that the back end does not allocate, the program itself included.
+  Index host = 0;
+
+  /// Field by field.
+  void raise_to(const Demand& other);
+};
+
+/// Collective. The most that any rank needs.
+[[nodiscard]] Demand most_of_ranks(const Cluster& cluster, const Demand& own);
+
+/// The host's memory that the program takes before it allocates anything, with this model's
+/// headers and these calibration tokens.
+[[nodiscard]] Index resting_bytes(const Processor& processor, const StoredModel& model,
+                                  Index tokens);
+
+/// The headers' share of that.
+[[nodiscard]] Index header_bytes(const StoredModel& model);
+
+/// What every rank may use.
+struct Budget {
+  MemoryShare memory;
+  Path scratch;
+  /// If the back end has memory of its own.
+  std::optional<DeviceMemory> device;
+  /// See `Processor::lanes`.
+  int lanes = 1;
+};
+
+/// What the user asked for.
+struct BudgetRequest {
+  std::optional<Index> memory;
+  /// Empty for the command's own choice.
+  Path scratch;
+};
+/// Collective. The least budget of any rank. Throws `InputError` if a given folder is none.
+[[nodiscard]] Budget settle_budget(Worker worker, const BudgetRequest& request,
+                                   const Path& default_scratch, Log& log);
+/// The budget of the `--memory` flag.
+[[nodiscard]] MemoryShare stated_memory(Index bytes);
+
+/// How a demand fits the budgets. All figures are for one rank.
+struct Allotment {
+  Rooms rooms;
+  /// The least budgets that work, and the most that will be used. Those of the device are 0 if the
+  /// back end works in the host's memory.
+  Index least_memory = 0;
+  Index least_device_memory = 0;
+  Index peak_memory = 0;
+  Index peak_device_memory = 0;
+  /// Of the samples' streams.
+  Index on_host = 0;
+  Index on_disk = 0;
+  /// The disk that is needed if the router is about even, and at worst.
+  Index scratch = 0;
+  Index most_scratch = 0;
+  /// Set if a budget is too small, in which case only the least budgets are known.
+  std::optional<InputError> shortfall;
+};
+
+/// Makes the waves as large as the budgets allow, up to `wanted`.
+[[nodiscard]] Allotment allot(const Budget& budget, WaveShape wanted,
+                              const std::function<Demand(WaveShape)>& demand);
+/// Large enough that ranks and threads have even shares, and that the samples are not read often.
+[[nodiscard]] WaveShape wanted_wave(const Architecture& model, int ranks, int threads);
+
+/// Throws `InputError` unless the folder, or the one that it will be made in, has room.
+void check_free_space(const Path& folder, Index bytes, const std::string& what,
+                      const std::string& remedy);
+/// The same for the scratch files of `sharers` ranks, beside `other_bytes`.
+void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes = 0);
+
+}  // namespace shardpress

@@ -1,0 +1,93 @@
+#include "forward/part_sums.h"
+
+#include "device/kernels/kernel.h"
+
+namespace shardpress {
+namespace {
+
+constexpr Index kFloatsPerMessage = Index{1} << 19;
+
+Matrix as_row(float* values, Index size) { return {values, 1, size, size}; }
+
+// The first group's parts come already added.
+int addends_of(int group, int groups) { return group == 0 ? 1 : kParts / groups; }
+
+}  // namespace
+
+PartSum::PartSum(Worker worker, Index size) : worker_(worker), size_(size) {
+  for (int i = 0; i < addends_of(worker.group(), worker.groups()); ++i) {
+    worker.device.launch(Fill{as_row(sums_.emplace_back(worker.device, size).data(), size), 0});
+  }
+}
+
+void PartSum::fold(const Buffer<float>& addend) {
+  const Matrix total = as_row(sums_.front().data(), size_);
+  worker_.device.launch(Combine{total, as_row(addend.data(), size_), 1, total});
+}
+
+const Buffer<float>& PartSum::of(int part) {
+  if (worker_.group() > 0) return sums_.at(part % sums_.size());
+  if (part_ >= 0 && part != part_) {
+    if (sums_.size() == 1) {
+      sums_.emplace_back(worker_.device, size_);
+    } else {
+      fold(sums_.back());
+    }
+    worker_.device.launch(Fill{as_row(sums_.back().data(), size_), 0});
+  }
+  part_ = part;
+  return sums_.back();
+}
+
+Buffer<float> PartSum::finish() && {
+  if (worker_.group() == 0 && sums_.size() > 1) {
+    fold(sums_.back());
+    sums_.pop_back();
+  }
+  if (worker_.groups() > 1) add_other_groups();
+  Buffer<float> total = std::move(sums_.front());
+  sums_.clear();
+  return total;
+}
+
+// Every group adds all the parts for itself, which needs no second round of messages.
+void PartSum::add_other_groups() {
+  Backend& device = worker_.device;
+  const int groups = worker_.groups();
+  const Index most = std::min(size_, kFloatsPerMessage);
+  const Buffer<float> addends(device, kParts * most);
+  for_each_piece({0, size_}, kFloatsPerMessage, [&](Range piece) {
+    const auto addend = [&](int index) {
+      return as_row(addends.data() + index * most, piece.size());
+    };
+    const auto own = [&](int index) {
+      return as_row(sums_[index].data() + piece.begin, piece.size());
+    };
+    Messages messages;
+    int count = 0;
+    for (int group = 0; group < groups; ++group) {
+      const bool is_own = group == worker_.group();
+      for (int i = 0; i < addends_of(group, groups); ++i, ++count) {
+        if (is_own) {
+          device.copy(own(i).bytes(), addend(count).data);
+        } else {
+          messages.receives.push_back({group, addend(count).bytes()});
+        }
+      }
+      for (int i = 0; !is_own && i < std::ssize(sums_); ++i)
+        messages.sends.push_back({group, own(i).bytes()});
+    }
+    worker_.among_counterparts().exchange(messages)();
+    for (int i = 1; i < count; ++i)
+      device.launch(Combine{i == 1 ? addend(0) : own(0), addend(i), 1, own(0)});
+  });
+}
+
+Index PartSum::bytes(Index size, int groups) {
+  const Index floats = groups == 1 ? 2 * size
+                                   : std::max(kParts / groups, groups < kParts ? 2 : 1) * size +
+                                         kParts * std::min(size, kFloatsPerMessage);
+  return floats * static_cast<Index>(sizeof(float));
+}
+
+}  // namespace shardpress

@@ -1,0 +1,112 @@
+#include "job/arrangement.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include "base/strings.h"
+#include "job/kept_files.h"
+#include "job/output_folder.h"
+#include "job/unwalked_layers.h"
+
+namespace shardpress {
+namespace {
+
+// A group is a run of ranks, and is of use only if it has its nodes to itself.
+int groups_by_host(const std::vector<std::string>& hosts) {
+  const std::size_t nodes = std::set(hosts.begin(), hosts.end()).size();
+  const std::size_t each = hosts.size() / nodes;
+  for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
+    if (hosts.size() % nodes != 0 || hosts[rank] != hosts[rank / each * each]) return 1;
+  }
+  return std::gcd(static_cast<int>(nodes), kParts);
+}
+
+}  // namespace
+
+Needs::Needs(const Job& job, const StoredModel& model, const Plan& plan, const Processor& processor)
+    : job_(job),
+      model_(model),
+      plan_(plan),
+      precision_(job.float32 ? Precision::kFloat32 : processor.fastest_precision()),
+      streamed_(streamed_method(model, plan.method)) {
+  if (!plan.method.walks_blocks()) return;
+  const Architecture& architecture = model.architecture();
+  batches_ = hold_out(plan.calibration_rows(), plan.held_out,
+                      processor.grain(architecture.hidden).batch_tokens);
+  walk_.emplace(architecture, plan.method, batches_,
+                [&](const LinearSpec& linear) { return plan.stored_bytes(model, linear); });
+}
+
+Allotment Needs::allot_to(const Ranks& ranks, int groups, const Budget& budget) const {
+  const Processor& processor = ranks.processor;
+  const int members = ranks.size() / groups;
+  // Only one thread may read saved statistics.
+  const WaveShape wanted =
+      walk_ ? wanted_wave(walk_->model, ranks.size(), plan_.statistics ? 1 : budget.lanes)
+            : WaveShape();
+  Demand streaming;
+  if (streamed_)
+    streaming = streaming_demand(plan_.as_streamed(model_, *streamed_, plan_.shards), processor,
+                                 ranks.threads);
+  const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all));
+  return allot(budget, wanted, [&](WaveShape wave) {
+    const auto demand_of = [&](int rank) {
+      Demand demand = streaming;
+      if (walk_)
+        demand.raise_to(compression_demand(
+            *walk_, {processor, precision_, rank % members, members, rank / members, groups},
+            wave));
+      demand.host += resting;
+      return demand;
+    };
+    if (ranks.most) return ranks.most(demand_of);
+    Demand most;
+    for (int rank = 0; rank < ranks.size(); ++rank) most.raise_to(demand_of(rank));
+    return most;
+  });
+}
+
+Arrangement Needs::arrange(const Ranks& ranks, const Budget& budget) const {
+  const int wanted = plan_.samples ? ranks.groups.value_or(groups_by_host(ranks.hosts)) : 1;
+  for (int groups = wanted;; groups /= 2) {
+    Allotment allotment = allot_to(ranks, groups, budget);
+    if (!allotment.shortfall || ranks.groups || groups == 1) return {groups, std::move(allotment)};
+  }
+}
+
+Index Needs::disk_bytes() const {
+  // Room for the run's records, and for each tensor's lines in them, a header and the index.
+  constexpr Index kSlackBytes = Index{256} << 10;
+  constexpr Index kSlackPerTensor = 1024;
+  // Masking keeps the unmasked files until it is done.
+  return plan_.tensor_bytes() * (job_.bitmask ? 2 : 1) + plan_.side_files.carried_bytes +
+         kSlackBytes + KeptFiles::bytes(model_, plan_.method) +
+         kSlackPerTensor * std::ssize(model_.logical().tensors());
+}
+
+void Needs::check_scratch(const Ranks& ranks, const std::string& host, const Path& scratch,
+                          const Allotment& allotment) const {
+  if (scratch.empty()) return check_scratch_space(allotment, ranks.size(), disk_bytes());
+  check_scratch_space(allotment, std::ranges::count(ranks.hosts, host));
+}
+
+void check_groups(std::optional<int> groups, int ranks) {
+  if (!groups || (*groups > 0 && kParts % *groups == 0 && ranks % *groups == 0)) return;
+  std::vector<std::string> choices;
+  for (int each = 1; each <= std::gcd(ranks, kParts); each *= 2)
+    choices.push_back(std::to_string(each));
+  throw InputError("--groups",
+                   fmt::format("is {}, and must divide both the {} parts of the samples and the {}",
+                               *groups, kParts, counted(ranks, "rank")),
+                   "leave it out, or choose one of " + join(choices, ", "));
+}
+
+void check_output(const Job& job, const StoredModel& model, bool overwrite) {
+  OutputFolder::check(job.output, model.checkpoint().folder(), overwrite);
+  if (job.statistics) OutputFolder::check_spares(job.output, *job.statistics);
+}
+
+Path default_scratch(const Job& job) { return job.output / kRunFolder; }
+
+}  // namespace shardpress

@@ -1,0 +1,78 @@
+#pragma once
+
+// Fitting a job to its ranks.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+#include "compress/footprint.h"
+#include "job/plan.h"
+#include "stream/streamed_compression.h"
+
+namespace shardpress {
+
+/// A job's ranks, which may only be planned.
+struct Ranks {
+  const Processor& processor;
+  int threads;
+  /// For each rank.
+  std::vector<std::string> hosts;
+  /// As the user asked.
+  std::optional<int> groups;
+  /// The most that any rank needs, given what one of them does. If null, each is worked out here.
+  std::function<Demand(const std::function<Demand(int rank)>&)> most;
+
+  [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
+};
+
+struct Arrangement {
+  int groups = 1;
+  Allotment allotment;
+};
+
+/// What a job needs of its ranks and its disks. `compress` and `plan` both ask this, and so come to
+/// the same verdict.
+class Needs {
+ public:
+  Needs(const Job& job, const StoredModel& model, const Plan& plan, const Processor& processor);
+  Needs(const Needs&) = delete;
+  Needs& operator=(const Needs&) = delete;
+
+  [[nodiscard]] Precision precision() const { return precision_; }
+  /// Null if the job streams.
+  [[nodiscard]] const WalkShape* walk() const { return walk_ ? &*walk_ : nullptr; }
+
+  /// Unless the user has chosen, there is a group for each node, or fewer if only those fit.
+  [[nodiscard]] Arrangement arrange(const Ranks& ranks, const Budget& budget) const;
+
+  /// The output with its records.
+  [[nodiscard]] Index disk_bytes() const;
+  /// Throws `InputError` unless there is room for what the ranks of `host` spill. `scratch` is as
+  /// the user gave it.
+  void check_scratch(const Ranks& ranks, const std::string& host, const Path& scratch,
+                     const Allotment& allotment) const;
+
+ private:
+  [[nodiscard]] Allotment allot_to(const Ranks& ranks, int groups, const Budget& budget) const;
+
+  const Job& job_;
+  const StoredModel& model_;
+  const Plan& plan_;
+  Precision precision_;
+  CalibrationBatches batches_;
+  std::optional<WalkShape> walk_;
+  /// For the layers that are compressed without data.
+  std::optional<Method> streamed_;
+};
+
+/// Throws `InputError` unless that many groups can be formed.
+void check_groups(std::optional<int> groups, int ranks);
+
+/// Throws `InputError` if the job's output folder is not ours to write. Changes nothing.
+void check_output(const Job& job, const StoredModel& model, bool overwrite);
+
+/// Where activations spill unless the user names a folder.
+[[nodiscard]] Path default_scratch(const Job& job);
+
+}  // namespace shardpress

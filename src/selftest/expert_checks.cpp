@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include "device/kernels/kernel.h"
+#include "selftest/checks.h"
+#include "selftest/plain_numbers.h"
+
+namespace shardpress::selftest {
+namespace {
+
+constexpr Index kExperts = 12;
+constexpr Index kFeatures = 37;
+constexpr Index kTokens = 131;
+
+// The indices of the largest values, ties going to the lower.
+std::vector<Index> best_of(const std::vector<double>& values, Index count) {
+  std::vector<Index> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](Index i) { return values[i]; });
+  order.resize(count);
+  return order;
+}
+
+std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index token,
+                                 const RouterRule& rule) {
+  double mass = 0;
+  for (Index i = 0; i < kExperts; ++i) mass += std::exp(logits(i, token));
+  std::vector<double> scores;
+  std::vector<double> merits;
+  for (Index i = 0; i < kExperts; ++i) {
+    scores.push_back(rule.sigmoid ? 1 / (1 + std::exp(-logits(i, token)))
+                                  : std::exp(logits(i, token)) / mass);
+    merits.push_back(scores.back() + bias(0, i));
+  }
+  const Index size = kExperts / rule.groups;
+  std::vector<double> worths;
+  for (Index first = 0; first < kExperts; first += size) {
+    const std::vector group(merits.begin() + first, merits.begin() + first + size);
+    const std::vector<Index> two = best_of(group, 2);
+    worths.push_back(group[two[0]] + group[two[1]]);
+  }
+  const std::vector<Index> kept = best_of(worths, rule.kept_groups);
+  for (Index i = 0; i < kExperts; ++i) {
+    if (std::ranges::count(kept, i / size) == 0) merits[i] = -INFINITY;
+  }
+  const std::vector<Index> chosen = best_of(merits, rule.chosen);
+  double sum = 0;
+  for (const Index expert : chosen) sum += scores[expert];
+  std::vector<Choice> choices;
+  choices.reserve(chosen.size());
+  for (const Index expert : chosen) {
+    choices.push_back(
+        {static_cast<std::int32_t>(expert),
+         static_cast<float>(scores[expert] * rule.scale / (rule.normalizes ? sum : 1))});
+  }
+  return choices;
+}
+
+void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
+  // Whole logits tie often, and differ clearly where they do not.
+  const Table logits = trial.integers(kExperts, kTokens, -3, 3);
+  const Table offsets = rule.sigmoid ? trial.random(1, kExperts, -0.2, 0.2) : Table(1, kExperts);
+  const DeviceTable scores = trial.matrix(logits);
+  const DeviceTable merits = trial.matrix({kExperts + rule.groups, kTokens, kUnwritten});
+  const DeviceTable bias = trial.array(offsets);
+  const Buffer<Choice> choices(trial.device, kTokens * rule.chosen);
+  trial.device.launch(ChooseExperts{scores.matrix(), merits.matrix(),
+                                    rule.sigmoid ? bias.as<float>() : nullptr, rule,
+                                    choices.data()});
+  std::vector<Choice> expected;
+  for (Index token = 0; token < kTokens; ++token) {
+    std::ranges::copy(plain_choice(logits, offsets, token, rule), std::back_inserter(expected));
+  }
+  const auto as_table = [&](const std::vector<Choice>& all) {
+    return Table(std::ssize(all), 2, [&](Index i, Index field) {
+      return field == 0 ? static_cast<double>(all[i].expert) : all[i].weight;
+    });
+  };
+  trial.compare("experts and weights by " + name, as_table(expected), as_table(choices.download()),
+                {0, 1e-5});
+  static_cast<void>(trial.download("merits", merits));
+}
+
+void check_choose_experts(Trial& trial) {
+  check_rule(trial, "softmax", {.chosen = 3});
+  check_rule(trial, "softmax, as they are", {.chosen = 2, .normalizes = false});
+  check_rule(trial, "groups",
+             {.chosen = 4, .sigmoid = true, .groups = 4, .kept_groups = 2, .scale = 2.5F});
+}
+
+void check_gather_columns(Trial& trial) {
+  const Table picks = trial.integers(1, 75, 0, kTokens - 1);
+  const DeviceTable columns = trial.array(picks, Element::kUint32);
+  for (const Precision precision : kPrecisions) {
+    const Table x = trial.random(kFeatures, kTokens).rounded(precision);
+    const DeviceTable input = trial.matrix(x, precision);
+    const DeviceTable output = trial.matrix({kFeatures, picks.columns, kUnwritten}, precision);
+    trial.device.launch(
+        GatherColumns{input.operand(), columns.as<std::int32_t>(), output.operand()});
+    trial.compare(
+        name_of(precision),
+        {kFeatures, picks.columns, [&](Index row, Index i) { return x(row, picks.index(i)); }},
+        output);
+  }
+}
+
+void check_add_columns(Trial& trial) {
+  constexpr Index kAdded = 75;
+  const Table places = trial.permutation(kTokens);
+  const Table factors = trial.random(1, kAdded);
+  const DeviceTable columns = trial.array(places, Element::kUint32);
+  const DeviceTable weights = trial.array(factors);
+  for (const Precision precision : kPrecisions) {
+    const Table x = trial.random(kFeatures, kAdded).rounded(precision);
+    Table expected = trial.random(kFeatures, kTokens);
+    const DeviceTable input = trial.matrix(x, precision);
+    const DeviceTable sums = trial.matrix(expected);
+    trial.device.launch(AddColumns{input.operand(), columns.as<std::int32_t>(), weights.as<float>(),
+                                   sums.matrix()});
+    for (Index row = 0; row < kFeatures; ++row) {
+      for (Index i = 0; i < kAdded; ++i) {
+        double& sum = expected(row, places.index(i));
+        sum = single(sum + single(factors(0, i) * x(row, i)));
+      }
+    }
+    trial.compare(name_of(precision), expected, sums);
+  }
+}
+
+}  // namespace
+
+void add_expert_checks(Checks& checks) {
+  checks.insert(checks.end(), {{"kernel/ChooseExperts", check_choose_experts},
+                               {"kernel/GatherColumns", check_gather_columns},
+                               {"kernel/AddColumns", check_add_columns}});
+}
+
+}  // namespace shardpress::selftest

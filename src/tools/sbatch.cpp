@@ -1,0 +1,54 @@
+#include "tools/sbatch.h"
+
+#include <fmt/format.h>
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <filesystem>
+
+namespace shardpress {
+namespace {
+
+std::string shell_word(const std::string& text) {
+  const auto is_plain = [](unsigned char each) {
+    return std::isalnum(each) != 0 ||
+           std::string_view("-_./=:,").find(static_cast<char>(each)) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
+  std::string word = "'";
+  for (const char each : text) word += each == '\'' ? R"('\'')" : std::string(1, each);
+  return word + "'";
+}
+
+}  // namespace
+
+std::string write_sbatch(const Forecast& forecast, const std::vector<std::string>& arguments) {
+  constexpr Index kMebibyte = Index{1} << 20;
+  constexpr Index kSpareMinutes = 10;
+  const Allotment& allotment = forecast.arrangement.allotment;
+  // A rank's default budget is nine tenths of its share.
+  const Index mebibytes =
+      ceil_div(allotment.peak_memory * forecast.ranks_per_node / 9 * 10, kMebibyte) + 1;
+  const Index minutes = std::lround(2 * forecast.effort.total() / 60) + kSpareMinutes;
+
+  std::string script = fmt::format(
+      "#!/bin/bash\n"
+      "# Give sbatch your account and partition. The time is twice the forecast, and ten minutes.\n"
+      "#SBATCH --job-name=shardpress\n"
+      "#SBATCH --nodes={}\n#SBATCH --ntasks={}\n#SBATCH --ntasks-per-node={}\n#SBATCH "
+      "--cpus-per-task={}\n"
+      "#SBATCH --mem={}M\n#SBATCH --time={}-{:02}:{:02}:00\n",
+      ceil_div(forecast.ranks, forecast.ranks_per_node), forecast.ranks, forecast.ranks_per_node,
+      forecast.threads, mebibytes, minutes / 60 / 24, minutes / 60 % 24, minutes % 60);
+  if (allotment.peak_device_memory > 0)
+    script += fmt::format("#SBATCH --gpus-per-node={}\n", forecast.ranks_per_node);
+  script += fmt::format(
+      "set -euo pipefail\ncd {}\nexec srun --mpi=pmix --kill-on-bad-exit --cpus-per-task={} \\\n  "
+      "{}",
+      shell_word(std::filesystem::current_path()), forecast.threads,
+      shell_word(std::filesystem::read_symlink("/proc/self/exe")));
+  for (const std::string& word : arguments) script += " " + shell_word(word);
+  return script + "\n";
+}
+
+}  // namespace shardpress
