@@ -119,7 +119,7 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   Json document = *job.document;
   document.erase("$schema");
   if (exists_quietly(job.model)) document["model"] = fs::absolute(job.model).string();
-  document["output"] = fs::absolute(job.output).string();
+  if (!job.output.empty()) document["output"] = fs::absolute(job.output).string();
   if (job.data) document["calibration"]["data"] = fs::absolute(*job.data).string();
   if (length) document["calibration"]["length"] = *length;
   if (job.statistics)

@@ -240,8 +240,11 @@ void add_activation_checks(Checks& checks, bool quick) {
        {"kernel/LookUp", check_look_up},
        {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
        {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
-       {"kernel/Rotate", check_rotate},
-       {"kernel/Rotate, in part", check_rotate_part},
+       {"kernel/Rotate",
+        [](Trial& trial) {
+          check_rotate(trial);
+          check_rotate_part(trial);
+        }},
        {"kernel/CopyRuns", check_copy_runs},
        {"kernel/Activate", check_activate},
        {"kernel/QuantizeActivations", [](Trial& trial) { check_quantize(trial, kFeatures, 75); }}});
