@@ -13,6 +13,8 @@ struct FusedSet {
   std::vector<LinearSpec> layers;
   /// In a tower, or a prediction layer past the last block: left alone unless a job includes it.
   bool on_request = false;
+  /// For experts that are stored fused, the tensor that holds these layers.
+  std::string stored_in;
 };
 
 /// The layers that a job can compress. Unlike an `Architecture`, every model has one.

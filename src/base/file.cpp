@@ -181,6 +181,15 @@ void ScratchFile::read(Index offset, std::span<std::byte> into) const {
   }
 }
 
+Path nearest_existing(Path folder) {
+  std::error_code ignored;
+  for (folder = std::filesystem::absolute(folder);
+       !std::filesystem::exists(folder, ignored) && folder.has_relative_path();) {
+    folder = folder.parent_path();
+  }
+  return folder;
+}
+
 std::optional<Index> free_space(const Path& folder) {
   const std::filesystem::space_info space = std::filesystem::space(folder);
   // Some network file systems report no size at all.

@@ -113,6 +113,8 @@ class ScratchFile {
   Descriptor descriptor_;
 };
 
+/// The folder, or the nearest one above it that exists.
+[[nodiscard]] Path nearest_existing(Path folder);
 /// What an ordinary user can still write there; nothing if the file system does not say.
 [[nodiscard]] std::optional<Index> free_space(const Path& folder);
 

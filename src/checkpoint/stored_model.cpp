@@ -26,6 +26,11 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
     matrices.push_back({name, tensor.shape});
   }
   inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices));
+  for (FusedSet& set : inventory_.sets) {
+    const LogicalTensor* weight = logical_.find(set.layers.front().weight());
+    if (weight != nullptr && weight->form == LogicalTensor::Form::kUnfused)
+      set.stored_in = weight->stored.front();
+  }
 }
 
 const Architecture& StoredModel::architecture() const {

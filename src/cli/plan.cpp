@@ -105,7 +105,7 @@ std::string as_text(const Forecast& forecast, const PlanArguments& arguments) {
   line("scratch", (allotment.scratch > 0 ? format_bytes(allotment.scratch) + " a rank" : "none") +
                       (allotment.most_scratch > allotment.scratch
                            ? "; up to " + format_bytes(allotment.most_scratch) +
-                                 " on one, if a router is uneven"
+                                 " on one, if all tokens go to one expert"
                            : ""));
   line("traffic", format_bytes(std::llround(forecast.effort.traffic)) + " between all ranks");
   line("time", describe_time(forecast, arguments));

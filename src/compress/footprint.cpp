@@ -189,18 +189,16 @@ void add_experts(const WalkShape& walk, const Footprint& footprint, WaveShape wa
   const BlockBytes each = most_of(walk, alone, walk.kinds.experts);
   const Index sweepers = walk.method.correction ? 2 : 1;
   const Index lane = alone.blocks(expert) + sweepers * alone.sweeper(expert) + each.working;
-  StreamBytes streams;
+  Index slots = 0;
   if (!walk.batches.all.empty()) {
-    const auto add = [&](Index count, Index experts, Index features) {
-      for (Index i = 0; i < count; ++i) streams += footprint.expert_streams(experts, features);
-      demand.fullest_wave += count * footprint.fullest_expert_streams(experts, features);
-    };
-    add(count_tracks(walk.method) + sweepers - 1, wave.experts, model.hidden);
-    add(sweepers, wave.lanes, expert.front().linears[kMlpOutput].front().columns);
-    add(sweepers - 1, wave.lanes, DenseTwin::goal_rows(alone.seat(), model, expert));
+    slots += demand.add_wave_streams(footprint, wave, model.hidden,
+                                     count_tracks(walk.method) + sweepers - 1);
+    slots += demand.add_working_streams(
+        footprint, wave, expert.front().linears[kMlpOutput].front().columns, sweepers);
+    slots += demand.add_working_streams(
+        footprint, wave, DenseTwin::goal_rows(alone.seat(), model, expert), sweepers - 1);
   }
-  demand.wave = streams.whole;
-  demand.beside_wave = resident + streams.slots + wave.experts * each.outputs +
+  demand.beside_wave = resident + slots + wave.experts * each.outputs +
                        std::max(footprint.dispatch(wave), wave.lanes * lane);
   demand.working = std::max(demand.working, demand.beside_wave);
   demand.host +=

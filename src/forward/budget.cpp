@@ -12,9 +12,10 @@ namespace {
 
 constexpr Index kMegabyte = 1'000'000;
 
-std::array<Index*, 7> fields_of(Demand& demand) {
-  return {&demand.working, &demand.beside_wave,  &demand.samples.whole, &demand.samples.slots,
-          &demand.wave,    &demand.fullest_wave, &demand.host};
+std::array<Index*, 10> fields_of(Demand& demand) {
+  return {&demand.working, &demand.beside_wave,    &demand.samples.whole, &demand.samples.slots,
+          &demand.wave,    &demand.fullest_expert, &demand.per_token,     &demand.per_working_token,
+          &demand.host,    &demand.start};
 }
 
 Index least_of_back_end(const Demand& demand) {
@@ -61,22 +62,22 @@ void divide(const Demand& demand, Index room, Index host, Allotment& result) {
                        ? 0
                        : std::min(samples.whole, spilled - host + samples.slots / Stream::kSlots);
   // Pinned memory is kept for reuse, and a wave's sizes never come again.
-  const Index wave_on_host = std::min(demand.fullest_wave - wave, (host - result.on_host) / 2);
-  result.scratch = result.on_disk + std::max<Index>(0, demand.wave - wave - wave_on_host);
-  result.most_scratch = result.on_disk + demand.fullest_wave - wave - wave_on_host;
+  const Index wave_on_host = std::min(demand.wave - wave, (host - result.on_host) / 2);
+  result.scratch = result.on_disk + demand.wave - wave - wave_on_host;
+  result.most_scratch = result.scratch + std::max<Index>(0, demand.fullest_expert - demand.wave);
   result.peak_device_memory = held + std::max(demand.working, demand.beside_wave + wave);
   result.peak_memory = demand.host + result.on_host + 2 * wave_on_host;
   result.rooms.samples = {Quota(kept), Quota(result.on_host)};
   result.rooms.experts = {Quota(wave), Quota(wave_on_host)};
+  result.rooms.load = {demand.wave, demand.per_token, demand.per_working_token};
 }
 
-Path nearest_existing(Path folder) {
-  std::error_code ignored;
-  for (folder = std::filesystem::absolute(folder);
-       !std::filesystem::exists(folder, ignored) && folder.has_relative_path();) {
-    folder = folder.parent_path();
-  }
-  return folder;
+Index add_streams(const Footprint& footprint, Index experts, Index features, Index count,
+                  Demand& demand) {
+  const StreamBytes bytes = footprint.expert_streams(experts, features);
+  demand.wave += count * bytes.whole;
+  demand.fullest_expert += count * footprint.fullest_expert_streams(1, features);
+  return count * bytes.slots;
 }
 
 bool is_in_memory(const Path& folder) {
@@ -90,6 +91,18 @@ void Demand::raise_to(const Demand& other) {
   Demand theirs = other;
   const std::array own = fields_of(*this);
   for (std::size_t i = 0; i < own.size(); ++i) *own[i] = std::max(*own[i], *fields_of(theirs)[i]);
+}
+
+Index Demand::add_wave_streams(const Footprint& footprint, WaveShape shape, Index features,
+                               Index count) {
+  per_token += count * features * bytes_per_value(footprint.seat().precision);
+  return add_streams(footprint, shape.experts, features, count, *this);
+}
+
+Index Demand::add_working_streams(const Footprint& footprint, WaveShape shape, Index features,
+                                  Index count) {
+  per_working_token += count * features * bytes_per_value(footprint.seat().precision);
+  return add_streams(footprint, shape.lanes, features, count, *this);
 }
 
 Demand most_of_ranks(const Cluster& cluster, const Demand& own) {
@@ -137,14 +150,7 @@ Budget settle_budget(Worker worker, const BudgetRequest& request, const Path& de
                          format_bytes(found.bytes), found.reason));
   }
   cluster.together([&] {
-    if (request.scratch.empty()) return;
-    if (!std::filesystem::is_directory(request.scratch) ||
-        ::access(request.scratch.c_str(), W_OK) != 0) {
-      throw InputError(request.scratch, "is not a folder that can be written",
-                       "create it on every node, or choose another with --scratch");
-    }
-    if (is_in_memory(request.scratch))
-      log.warn(request.scratch.string() + " is held in memory, so what is put there frees none");
+    if (!request.scratch.empty()) check_scratch_folder(request.scratch, log);
   });
   return budget;
 }
@@ -175,7 +181,7 @@ Allotment allot(const Budget& budget, WaveShape wanted,
   const std::optional<DeviceMemory>& device = budget.device;
   Allotment result;
   const Demand& least = choices.back().second;
-  result.least_memory = least.host + (device ? 0 : least_of_back_end(least));
+  result.least_memory = std::max(least.start, least.host + (device ? 0 : least_of_back_end(least)));
   result.least_device_memory = device ? device->used + least_of_back_end(least) : 0;
   result.shortfall = find_shortfall(result, budget);
   if (result.shortfall) return result;
@@ -198,6 +204,7 @@ Allotment allot(const Budget& budget, WaveShape wanted,
   } else {
     result.peak_memory += std::exchange(result.peak_device_memory, 0);
   }
+  result.peak_memory = std::max(result.peak_memory, chosen.start);
   result.rooms.wave = choice->first;
   result.rooms.samples.scratch = result.rooms.experts.scratch = budget.scratch;
   return result;
@@ -213,15 +220,32 @@ void check_free_space(const Path& folder, Index bytes, const std::string& what,
                    remedy);
 }
 
-void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes) {
-  // Only one rank at a time can have the experts that all tokens go to.
-  const Index bytes = allotment.most_scratch + (sharers - 1) * allotment.scratch;
-  if (bytes == 0) return;
-  check_free_space(
-      allotment.rooms.samples.scratch, bytes + other_bytes,
-      fmt::format("{}the activations that may not fit in memory need",
-                  other_bytes > 0 ? "the output and " : ""),
-      "choose another folder with --scratch, raise --memory, or calibrate on fewer tokens");
+void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes, Log& log) {
+  if (allotment.most_scratch == 0) return;
+  const Path& folder = allotment.rooms.samples.scratch;
+  const Index bytes = sharers * allotment.scratch + other_bytes;
+  if (allotment.scratch > 0) {
+    check_free_space(
+        folder, bytes,
+        fmt::format("{}the activations that do not fit in memory need",
+                    other_bytes > 0 ? "the output and " : ""),
+        "choose another folder with --scratch, raise --memory, or calibrate on fewer tokens");
+  }
+  const Index uneven = allotment.most_scratch - allotment.scratch;
+  if (free_space(nearest_existing(folder)).value_or(bytes + uneven) >= bytes + uneven) return;
+  log.warn(
+      fmt::format("an expert that nearly all tokens go to would need {} more in {}, which is not "
+                  "free; --scratch names another folder",
+                  format_bytes(uneven), folder.string()));
+}
+
+void check_scratch_folder(const Path& folder, Log& log) {
+  if (!std::filesystem::is_directory(folder) || ::access(folder.c_str(), W_OK) != 0) {
+    throw InputError(folder, "is not a folder that can be written",
+                     "create it on every node, or choose another with --scratch");
+  }
+  if (is_in_memory(folder))
+    log.warn(folder.string() + " is held in memory, so what is put there frees none");
 }
 
 }  // namespace shardpress

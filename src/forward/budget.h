@@ -16,14 +16,24 @@ struct Demand {
   /// The same while a wave of experts is worked on.
   Index beside_wave = 0;
   StreamBytes samples;
-  /// The streams of a wave, if the router is about even, and at worst.
+  /// The streams of a wave, which is cut to fit them; and those of an expert that all tokens go to.
   Index wave = 0;
-  Index fullest_wave = 0;
+  Index fullest_expert = 0;
+  /// See `WaveLoad`.
+  Index per_token = 0;
+  Index per_working_token = 0;
   /// All that the back end does not allocate, the program itself included.
   Index host = 0;
+  /// The same while the data is read, which is over before the rest begins.
+  Index start = 0;
 
   /// Field by field.
   void raise_to(const Demand& other);
+  /// Counts streams of the tokens of each expert of a wave, or only of those that are worked on.
+  /// Returns the bytes of their slots.
+  Index add_wave_streams(const Footprint& footprint, WaveShape shape, Index features, Index count);
+  Index add_working_streams(const Footprint& footprint, WaveShape shape, Index features,
+                            Index count);
 };
 
 /// Collective. The most that any rank needs.
@@ -71,7 +81,7 @@ struct Allotment {
   /// Of the samples' streams.
   Index on_host = 0;
   Index on_disk = 0;
-  /// The disk that is needed if the router is about even, and at worst.
+  /// The disk that is needed, and what one rank needs if all tokens go to one expert.
   Index scratch = 0;
   Index most_scratch = 0;
   /// Set if a budget is too small, in which case only the least budgets are known.
@@ -87,7 +97,10 @@ struct Allotment {
 /// Throws `InputError` unless the folder, or the one that it will be made in, has room.
 void check_free_space(const Path& folder, Index bytes, const std::string& what,
                       const std::string& remedy);
-/// The same for the scratch files of `sharers` ranks, beside `other_bytes`.
-void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes = 0);
+/// The same for the scratch files of `sharers` ranks, beside `other_bytes`. It only warns if just
+/// the worst router would need more.
+void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes, Log& log);
+/// Throws `InputError` unless it is a folder that can be written, and warns if it is in memory.
+void check_scratch_folder(const Path& folder, Log& log);
 
 }  // namespace shardpress

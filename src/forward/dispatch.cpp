@@ -6,28 +6,48 @@
 
 namespace shardpress {
 
-std::vector<Wave> plan_waves(const Routing& routing, Index hidden, int ranks, Index per_rank) {
-  std::vector<Index> costs;
+namespace {
+
+// The fullest expert first, each to the rank that has least.
+std::optional<Wave> deal(const std::vector<Index>& tokens, Range experts, Index hidden, int ranks,
+                         WaveShape shape, WaveLoad load) {
+  std::vector<Index> order(experts.size());
+  std::iota(order.begin(), order.end(), experts.begin);
+  std::ranges::stable_sort(order, std::greater{}, [&](Index expert) { return tokens[expert]; });
+  Wave wave{experts, std::vector<int>(experts.size())};
+  std::vector<Index> costs(ranks);
+  std::vector<Index> counts(ranks);
+  std::vector<Index> bytes(ranks);
+  for (const Index expert : order) {
+    const auto owner = std::ranges::min_element(costs) - costs.begin();
+    wave.owners[expert - experts.begin] = static_cast<int>(owner);
+    bytes[owner] += tokens[expert] *
+                    (load.per_token + (counts[owner] < shape.lanes ? load.per_working_token : 0));
+    if (++counts[owner] > 1 && bytes[owner] > load.most) return std::nullopt;
+    // Reading and solving an expert take about as long as `hidden` tokens do.
+    costs[owner] = counts[owner] == shape.experts ? std::numeric_limits<Index>::max()
+                                                  : costs[owner] + hidden + tokens[expert];
+  }
+  return wave;
+}
+
+}  // namespace
+
+std::vector<Wave> plan_waves(const Routing& routing, Index hidden, int ranks, WaveShape shape,
+                             WaveLoad load) {
+  std::vector<Index> tokens;
   for (const Route& route : routing.routes) {
-    // Reading and solving an expert take about as long as that many tokens do.
-    Index& cost = costs.emplace_back(hidden);
-    for (const Route::Chunk& chunk : route.chunks) cost += chunk.tokens;
+    Index& padded = tokens.emplace_back(0);
+    for (const Route::Chunk& chunk : route.chunks) padded += padded_stride(chunk.tokens);
   }
   std::vector<Wave> waves;
-  for_each_piece({0, std::ssize(costs)}, ranks * per_rank, [&](Range experts) {
-    Wave& wave = waves.emplace_back(Wave{experts, std::vector<int>(experts.size())});
-    std::vector<Index> order(experts.size());
-    std::iota(order.begin(), order.end(), experts.begin);
-    std::ranges::stable_sort(order, std::greater{}, [&](Index expert) { return costs[expert]; });
-    std::vector<Index> loads(ranks);
-    std::vector<Index> counts(ranks);
-    for (const Index expert : order) {
-      const auto owner = std::ranges::min_element(loads) - loads.begin();
-      wave.owners[expert - experts.begin] = static_cast<int>(owner);
-      loads[owner] = ++counts[owner] == per_rank ? std::numeric_limits<Index>::max()
-                                                 : loads[owner] + costs[expert];
+  for (Index first = 0; first < std::ssize(tokens); first = waves.back().experts.end) {
+    std::optional<Wave> wave;
+    for (Index end = std::min(first + ranks * shape.experts, std::ssize(tokens)); !wave; --end) {
+      wave = deal(tokens, {first, end}, hidden, ranks, shape, load);
     }
-  });
+    waves.push_back(std::move(*wave));
+  }
   return waves;
 }
 

@@ -14,9 +14,10 @@ struct Wave {
   [[nodiscard]] int owner_of(Index expert) const { return owners[expert - experts.begin]; }
 };
 
-/// Deals the experts so that the ranks have about as much to do, and at most `per_rank` of a wave.
+/// Deals the experts so that the ranks have about as much to do. A wave is cut short where an
+/// uneven router would overload a rank, unless one expert alone does.
 [[nodiscard]] std::vector<Wave> plan_waves(const Routing& routing, Index hidden, int ranks,
-                                           Index per_rank);
+                                           WaveShape shape, WaveLoad load);
 
 /// All the features of one expert's tokens, on its rank.
 struct ExpertTokens {

@@ -138,14 +138,12 @@ Demand demand_of(const Seat& seat, const std::vector<const StoredModel*>& models
     if (const MixtureSpec* mixture = model.mixture()) {
       const std::span expert = std::span(mixture->experts).first(1);
       const Index width = expert.front().linears[kMlpOutput].front().columns;
-      const StreamBytes streams = footprint.expert_streams(wave.experts, model.hidden) +=
-          footprint.expert_streams(wave.lanes, width);
+      const Index slots = own.add_wave_streams(footprint, wave, model.hidden, 1) +
+                          own.add_working_streams(footprint, wave, width, 1);
       own.beside_wave =
-          running + streams.slots +
+          running + slots +
           std::max(footprint.dispatch(wave), wave.lanes * running_bytes(footprint.alone(), expert));
       own.working = std::max(own.working, own.beside_wave);
-      own.wave = streams.whole;
-      own.fullest_wave = footprint.fullest_expert_streams(wave.experts, model.hidden + width);
       own.host += footprint.alone().read_ahead(expert);
     }
     demand.raise_to(own);
@@ -163,7 +161,11 @@ Demand demand_of(const Seat& seat, const std::vector<const StoredModel*>& models
 
 // Collective.
 Rooms make_rooms(Worker worker, const std::vector<const StoredModel*>& models,
-                 const std::vector<CalibrationBatches>& stretches, const Budget& budget) {
+                 const std::vector<CalibrationBatches>& stretches, const BudgetRequest& request,
+                 Log& log) {
+  const char* temporary = std::getenv("TMPDIR");
+  const Budget budget =
+      settle_budget(worker, request, temporary != nullptr ? temporary : "/tmp", log);
   const Cluster& cluster = worker.cluster;
   const Seat seat = Seat::of(worker);
   Index tokens = 0;
@@ -182,7 +184,9 @@ Rooms make_rooms(Worker worker, const std::vector<const StoredModel*>& models,
       std::ranges::count(cluster.gather_text(Cluster::host()), Cluster::host());
   cluster.together([&] {
     if (allotment.shortfall) throw InputError(*allotment.shortfall);
-    check_scratch_space(allotment, neighbours);
+    if (request.scratch.empty() && allotment.most_scratch > 0)
+      check_scratch_folder(budget.scratch, log);
+    check_scratch_space(allotment, neighbours, 0, log);
   });
   return allotment.rooms;
 }
@@ -204,10 +208,8 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
   const Index batch_tokens = worker.device.grain(model.architecture().hidden).batch_tokens;
   const std::vector<CalibrationBatches> stretches =
       cut_into_stretches(make_batches(samples, batch_tokens), kBatchesPerStretch * batch_tokens);
-  const char* temporary = std::getenv("TMPDIR");
-  Rooms rooms =
-      make_rooms(worker, models, stretches,
-                 settle_budget(worker, request, temporary != nullptr ? temporary : "/tmp", log));
+  Rooms rooms = make_rooms(worker, models, stretches, request, log);
+
   Index steps_per_stretch = 1;
   for (const StoredModel* each : models)
     steps_per_stretch += std::ssize(each->architecture().blocks);

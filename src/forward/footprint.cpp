@@ -12,6 +12,10 @@ constexpr Index kFloatBytes = 4;
 // Covers all that has an entry for each row or column: biases, norms, statistics and orders.
 constexpr Index kBytesPerFeature = 64 + kParts * sizeof(FeatureStatistic);
 
+Index most_lent(const Architecture& model) {
+  return Lending::of(model).count + Lending::kHeldOutCount;
+}
+
 }  // namespace
 
 Footprint::Footprint(const Seat& seat, const Architecture& model, Batches batches)
@@ -139,7 +143,7 @@ Index Footprint::routing() const {
   // The choices, as they are gathered and then sorted into lists that grow by doubling.
   constexpr Index kCopies = 3;
   const Index choices = tokens_ * mixture->rule.chosen +
-                        std::ssize(mixture->experts) * std::min(tokens_, Lending::of(model_).count);
+                        std::ssize(mixture->experts) * std::min(tokens_, most_lent(model_));
   return kCopies * choices * static_cast<Index>(sizeof(Choice)) +
          std::ssize(mixture->experts) * std::ssize(batches_) * 2 *
              static_cast<Index>(sizeof(Route::Segment) + sizeof(Route::Chunk));
@@ -151,7 +155,7 @@ Index Footprint::dispatch(WaveShape wave) const {
   const Index experts =
       std::min(std::ssize(mixture->experts), wave.experts * seat_.ranks * seat_.groups);
   const Index choices = tokens_ * std::min<Index>(experts, mixture->rule.chosen) +
-                        experts * std::min(tokens_, Lending::of(model_).count);
+                        experts * std::min(tokens_, most_lent(model_));
   return experts * operands(own(sharding_.residual())) +
          choices * static_cast<Index>(sizeof(Choice));
 }
@@ -161,7 +165,7 @@ StreamBytes Footprint::expert_streams(Index experts, Index features) const {
   if (mixture == nullptr) return {};
   // The more experts there are, the more their counts even out.
   const Index even = all_tokens_ * mixture->rule.chosen / std::ssize(mixture->experts);
-  const Index tokens = std::max(even, Lending::of(model_).count) * (4 * experts + 2) / 4;
+  const Index tokens = std::max(even, most_lent(model_)) * (4 * experts + 2) / 4;
   const Index padding = experts *
                         std::min(std::ssize(batches_), kParts + 2 * tokens / experts / widest_) *
                         kRowAlignment;
@@ -173,9 +177,9 @@ Index Footprint::fullest_expert_streams(Index experts, Index features) const {
   const MixtureSpec* mixture = model_.mixture();
   if (mixture == nullptr) return 0;
   constexpr Index kMostPadding = 128;
-  const Index tokens = all_tokens_ * std::min<Index>(experts, mixture->rule.chosen) +
-                       experts * (std::min(all_tokens_, Lending::of(model_).count) +
-                                  kMostPadding * std::ssize(batches_));
+  const Index tokens =
+      all_tokens_ * std::min<Index>(experts, mixture->rule.chosen) +
+      experts * (std::min(all_tokens_, most_lent(model_)) + kMostPadding * std::ssize(batches_));
   return tokens * features * bytes_per_value(seat_.precision);
 }
 

@@ -59,7 +59,8 @@ class Footprint {
   [[nodiscard]] Index routing() const;
   /// A `Dispatch`, while its tokens travel.
   [[nodiscard]] Index dispatch(WaveShape wave) const;
-  /// A stream of each of this many experts' tokens, if the router is about even; and at worst.
+  /// A stream of each of this many experts' tokens, with some room for an uneven router; and at
+  /// worst.
   [[nodiscard]] StreamBytes expert_streams(Index experts, Index features) const;
   [[nodiscard]] Index fullest_expert_streams(Index experts, Index features) const;
   /// Of the rank that has an expert to itself.

@@ -44,7 +44,7 @@ void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block
     if (work.clock != nullptr) work.clock->enter(phase);
   };
   for (const Wave& wave :
-       plan_waves(routing, architecture.hidden, all.size(), rooms.wave.experts)) {
+       plan_waves(routing, architecture.hidden, all.size(), rooms.wave, rooms.load)) {
     enter(Phase::kExchange);
     std::deque<Dispatch> dispatches;
     all.together([&] {

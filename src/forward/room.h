@@ -45,12 +45,21 @@ struct WaveShape {
   int lanes = 1;
 };
 
+/// The bytes that a rank's experts may take for their tokens in a wave.
+struct WaveLoad {
+  Index most = std::numeric_limits<Index>::max();
+  /// For each token that has arrived, and besides while its expert is worked on.
+  Index per_token = 0;
+  Index per_working_token = 0;
+};
+
 /// What the budgets leave for activations. None of it changes a result.
 struct Rooms {
   StreamRoom samples;
   /// For the tokens of a wave of experts.
   StreamRoom experts;
   WaveShape wave;
+  WaveLoad load;
 };
 
 }  // namespace shardpress

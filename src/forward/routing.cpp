@@ -59,39 +59,41 @@ std::vector<Index> add_up(Worker worker, const std::vector<Index>& own) {
   return worker.groups() > 1 ? worker.counterparts->sum(own) : own;
 }
 
-// Lays out this group's tokens, with those that are lent.
-void fill_routes(Worker worker, const CalibrationBatches& batches,
-                 const std::vector<std::vector<Choice>>& choices, Lending lending,
-                 std::vector<Route>& routes) {
+struct Counts {
+  std::vector<Index> routed;
+  std::vector<Index> borrowed;
+};
+
+// Lays out this group's tokens of these batches, with those that are lent.
+Counts fill_routes(Worker worker, Batches all, Range batches,
+                   const std::vector<std::vector<Choice>>& choices, Lending lending,
+                   std::vector<Route>& routes) {
   const std::vector<Index> sizes = from_all_groups(
-      worker, std::vector{count_tokens(Batches(batches.all).first(batches.fitted_count))});
+      worker, std::vector{count_tokens(all.subspan(batches.begin, batches.size()))});
   const Index total = std::reduce(sizes.begin(), sizes.end());
   std::vector<Index> counts(routes.size());
-  for (Index batch = 0; batch < batches.fitted_count; ++batch) {
+  for (Index batch = batches.begin; batch < batches.end; ++batch) {
     for (const Choice choice : choices[batch]) ++counts[choice.expert];
   }
   const std::vector<Index> routed = add_up(worker, counts);
   std::vector<Index> starved;
   for (Index expert = 0; expert < std::ssize(routes); ++expert) {
-    routes[expert].routed = routed[expert];
     if (routed[expert] < lending.least) starved.push_back(expert);
   }
 
   std::vector<Index> borrowed(routes.size());
   Index token = std::reduce(sizes.begin(), sizes.begin() + worker.group());
-  for (Index batch = 0; batch < std::ssize(choices); ++batch) {
+  for (Index batch = batches.begin; batch < batches.end; ++batch) {
     for (Route& route : routes) route.segments.push_back({{std::ssize(route.columns), 0}});
-    const Index chosen = std::ssize(choices[batch]) / batches.all[batch].size();
-    for (std::int32_t column = 0; column < batches.all[batch].size(); ++column, ++token) {
+    const Index chosen = std::ssize(choices[batch]) / all[batch].size();
+    for (std::int32_t column = 0; column < all[batch].size(); ++column, ++token) {
       const auto add = [&](Choice choice) {
         routes[choice.expert].columns.push_back(column);
         routes[choice.expert].weights.push_back(choice.weight);
       };
       const std::span own = std::span(choices[batch]).subspan(column * chosen, chosen);
       std::ranges::for_each(own, add);
-      if (batch >= batches.fitted_count ||
-          !is_among_spread(token, total, std::min(lending.count, total)))
-        continue;
+      if (!is_among_spread(token, total, std::min(lending.count, total))) continue;
       for (const Index expert : starved) {
         if (std::ranges::count(own, expert, &Choice::expert) > 0) continue;
         add({static_cast<std::int32_t>(expert), 0});
@@ -100,9 +102,7 @@ void fill_routes(Worker worker, const CalibrationBatches& batches,
     }
     for (Route& route : routes) route.segments.back().entries.end = std::ssize(route.columns);
   }
-  borrowed = add_up(worker, borrowed);
-  for (std::size_t expert = 0; expert < routes.size(); ++expert)
-    routes[expert].borrowed = borrowed[expert];
+  return {routed, add_up(worker, borrowed)};
 }
 
 // No chunk spans two parts, so the chunks are the same for any number of groups.
@@ -147,10 +147,19 @@ Routing route(Worker worker, Sweeper& sweeper, const Block& block,
   Routing routing{std::vector<Route>(block.spec->experts().size()),
                   std::ranges::max(from_all_groups(worker, std::vector{widest(batches.all)})),
                   std::ranges::max(from_all_groups(worker, std::vector{std::ssize(batches.all)}))};
-  fill_routes(worker, batches,
-              choose(worker, sweeper, block, residual, inputs,
-                     sweeper.sharding().residual().of(worker.cluster.rank())),
-              lending, routing.routes);
+  const std::vector choices = choose(worker, sweeper, block, residual, inputs,
+                                     sweeper.sharding().residual().of(worker.cluster.rank()));
+  const Counts counts =
+      fill_routes(worker, batches.all, batches.fitted(), choices, lending, routing.routes);
+  for (std::size_t i = 0; i < routing.routes.size(); ++i) {
+    routing.routes[i].routed = counts.routed[i];
+    routing.routes[i].borrowed = counts.borrowed[i];
+  }
+  if (batches.any_held_out) {
+    const Lending checks =
+        lending.count > 0 ? Lending{Lending::kLeastHeldOut, Lending::kHeldOutCount} : Lending();
+    fill_routes(worker, batches.all, batches.held_out(), choices, checks, routing.routes);
+  }
   for (Route& each : routing.routes) {
     each.chunks =
         from_all_groups(worker, cut_chunks(worker.group(), batches, routing.widest, each));

@@ -49,6 +49,10 @@ struct Lending {
   Index least = 0;
   Index count = 0;
 
+  /// The same among the held-out tokens, so that no expert's refinements go unchecked.
+  static constexpr Index kLeastHeldOut = 16;
+  static constexpr Index kHeldOutCount = 64;
+
   /// Enough for statistics of an expert's wider input.
   [[nodiscard]] static Lending of(const Architecture& model);
 };

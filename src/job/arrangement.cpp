@@ -1,6 +1,7 @@
 #include "job/arrangement.h"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <algorithm>
 #include <numeric>
 #include <set>
@@ -20,6 +21,13 @@ int groups_by_host(const std::vector<std::string>& hosts) {
     if (hosts.size() % nodes != 0 || hosts[rank] != hosts[rank / each * each]) return 1;
   }
   return std::gcd(static_cast<int>(nodes), kParts);
+}
+
+bool is_same_disk(const Path& one, const Path& other) {
+  struct stat first{};
+  struct stat second{};
+  return ::stat(nearest_existing(one).c_str(), &first) == 0 &&
+         ::stat(nearest_existing(other).c_str(), &second) == 0 && first.st_dev == second.st_dev;
 }
 
 }  // namespace
@@ -58,6 +66,7 @@ Allotment Needs::allot_to(const Ranks& ranks, int groups, const Budget& budget) 
             *walk_, {processor, precision_, rank % members, members, rank / members, groups},
             wave));
       demand.host += resting;
+      demand.start = resting + (plan_.samples ? plan_.samples->reading_bytes : 0);
       return demand;
     };
     if (ranks.most) return ranks.most(demand_of);
@@ -85,10 +94,13 @@ Index Needs::disk_bytes() const {
          kSlackPerTensor * std::ssize(model_.logical().tensors());
 }
 
-void Needs::check_scratch(const Ranks& ranks, const std::string& host, const Path& scratch,
-                          const Allotment& allotment) const {
-  if (scratch.empty()) return check_scratch_space(allotment, ranks.size(), disk_bytes());
-  check_scratch_space(allotment, std::ranges::count(ranks.hosts, host));
+void Needs::check_scratch(const Ranks& ranks, const std::string& host, const Allotment& allotment,
+                          Log& log) const {
+  const bool is_shared =
+      !job_.output.empty() && is_same_disk(allotment.rooms.samples.scratch, job_.output);
+  check_scratch_space(allotment, is_shared ? ranks.size() : std::ranges::count(ranks.hosts, host),
+                      is_shared ? disk_bytes() - OutputFolder::unfinished_bytes(job_.output) : 0,
+                      log);
 }
 
 void check_groups(std::optional<int> groups, int ranks) {

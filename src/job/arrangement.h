@@ -48,10 +48,9 @@ class Needs {
 
   /// The output with its records.
   [[nodiscard]] Index disk_bytes() const;
-  /// Throws `InputError` unless there is room for what the ranks of `host` spill. `scratch` is as
-  /// the user gave it.
-  void check_scratch(const Ranks& ranks, const std::string& host, const Path& scratch,
-                     const Allotment& allotment) const;
+  /// Throws `InputError` unless there is room for what the ranks of `host` spill.
+  void check_scratch(const Ranks& ranks, const std::string& host, const Allotment& allotment,
+                     Log& log) const;
 
  private:
   [[nodiscard]] Allotment allot_to(const Ranks& ranks, int groups, const Budget& budget) const;

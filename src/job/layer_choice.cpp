@@ -44,10 +44,16 @@ std::set<std::string> find_ignored(const Job& job, const Inventory& model, Log& 
   }
   for (const ModulePattern& pattern : job.ignore) {
     bool used = pattern.matches("lm_head");
-    for (const LinearSpec* linear : linears) {
-      if (!pattern.matches(linear->module)) continue;
-      ignored.insert(linear->module);
-      used = true;
+    for (const FusedSet& set : model.sets) {
+      const std::string& fused = set.stored_in;
+      const bool names_fused =
+          !fused.empty() &&
+          (pattern.matches(fused) || pattern.matches(fused.substr(0, fused.rfind('.'))));
+      for (const LinearSpec& linear : set.layers) {
+        if (!names_fused && !pattern.matches(linear.module)) continue;
+        ignored.insert(linear.module);
+        used = true;
+      }
     }
     if (used) continue;
     log.warn(fmt::format(

@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <nlohmann/json.hpp>
 
+#include <sys/stat.h>
+#include <unistd.h>
 #include "base/strings.h"
 #include "checkpoint/side_files.h"
 #include "forward/budget.h"
@@ -104,6 +106,8 @@ void OutputFolder::check(const Path& folder, const Path& source, bool overwrite)
   } catch (const fs::filesystem_error& error) {
     throw unusable(folder, error.code().message());
   }
+  if (::access((nearest_existing(folder / kRunFolder) / ".").c_str(), W_OK | X_OK) != 0)
+    throw unusable(folder, describe_errno(errno));
 }
 
 void OutputFolder::check_spares(const Path& folder, const Path& input) {
@@ -112,9 +116,23 @@ void OutputFolder::check_spares(const Path& folder, const Path& input) {
                    "move it elsewhere first, or choose another output folder");
 }
 
-void OutputFolder::check_room(const Path& folder, Index bytes) {
-  check_free_space(folder, bytes, "the output needs",
+void OutputFolder::check_room(const Path& folder, const std::vector<std::string>& names,
+                              Index bytes) {
+  check_nothing_in_the_way(folder, names);
+  check_free_space(folder, bytes - unfinished_bytes(folder), "the output needs",
                    "free some space, or choose another output folder");
+}
+
+Index OutputFolder::unfinished_bytes(const Path& folder) {
+  constexpr Index kBlockBytes = 512;
+  Index bytes = 0;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(staging(folder), error), end; !error && entry != end;
+       entry.increment(error)) {
+    struct stat status{};  // Shards are written out of order, so they may have holes.
+    if (::lstat(entry->path().c_str(), &status) == 0) bytes += status.st_blocks * kBlockBytes;
+  }
+  return bytes;
 }
 
 Path OutputFolder::staging(const Path& folder) { return folder / kRunFolder / "unfinished"; }
@@ -130,9 +148,8 @@ OutputFolder::OutputFolder(Path folder, bool overwrite, const std::vector<std::s
     fs::create_directories(folder_ / kRunFolder);
     lock();
     check_replaceable(folder_, overwrite);  // Another job may have finished here since `check`.
-    check_nothing_in_the_way(folder_, names);
+    check_room(folder_, names, bytes_needed);
     fs::remove_all(staging(folder_));
-    check_room(folder_, bytes_needed);
     fs::create_directories(staging(folder_) / kRunFolder);
   } catch (const fs::filesystem_error& error) {
     throw unusable(folder_, error.code().message());

@@ -23,8 +23,10 @@ class OutputFolder {
   /// Throws `InputError` if a new output in the folder would remove this input.
   static void check_spares(const Path& folder, const Path& input);
 
-  /// Throws `InputError` unless its disk has that much free.
-  static void check_room(const Path& folder, Index bytes);
+  /// Throws `InputError` unless there is room for files of these names and this total size.
+  static void check_room(const Path& folder, const std::vector<std::string>& names, Index bytes);
+  /// What a killed run has left, which the next clears.
+  [[nodiscard]] static Index unfinished_bytes(const Path& folder);
 
   /// Where every rank writes.
   [[nodiscard]] static Path staging(const Path& folder);

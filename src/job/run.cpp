@@ -27,8 +27,10 @@ Arrangement fit(Worker worker, const Needs& needs, const RunOptions& options, co
   const Allotment& allotment = arrangement.allotment;
   cluster.together([&] {
     if (allotment.shortfall) throw InputError(*allotment.shortfall);
-    needs.check_scratch(ranks, Cluster::host(), options.budget.scratch, allotment);
+    needs.check_scratch(ranks, Cluster::host(), allotment, log);
   });
+  if (arrangement.groups < options.groups.value_or(1))
+    log.info("--groups has no effect on a job without samples");
   if (allotment.on_host > 0) {
     log.info(fmt::format("{} of a rank's activations do not fit its GPU, and live on the host",
                          format_bytes(allotment.on_host)));

@@ -9,6 +9,9 @@ namespace shardpress {
 
 namespace {
 
+constexpr const char* kRemedy =
+    "give it an override that needs no data, or remove it from 'include'";
+
 std::vector<const LinearSpec*> unwalked_layers(const StoredModel& model, const Method& method) {
   std::set<std::string_view> walked;
   for (const LinearSpec* linear : model.architecture().linears()) walked.insert(linear->module);
@@ -56,7 +59,14 @@ void check_walkable(const Job& job, const StoredModel& model, const Method& meth
                        fmt::format("'include' names {}, which calibration does not run, so it can "
                                    "have no input scale, no pruning by data and no kept mask",
                                    module),
-                       "give it an override that needs no data, or remove it from 'include'");
+                       kRemedy);
+    }
+    if (method.strict && quantization != nullptr && quantization->needs_input_statistics()) {
+      throw InputError(job.name,
+                       module +
+                           " can only be rounded to nearest, since calibration does not run it, "
+                           "and the job is strict",
+                       kRemedy);
     }
   }
   if (layers.empty()) return;

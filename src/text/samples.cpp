@@ -20,6 +20,10 @@ constexpr Index kPassageBytes = 16 << 20;
 
 // Several times what real text needs, so that a passage this long per token fills a window.
 constexpr Index kAmpleBytesPerToken = 16;
+// The memory that a byte takes on its way to token ids, and that one of a tokenizer's file takes.
+constexpr Index kBytesPerTextByte = 12;
+constexpr Index kBytesPerTokenizerByte = 7;
+constexpr const char* kTokenizerName = "tokenizer.json";
 
 /// Which ends of a document a text reaches.
 struct Ends {
@@ -28,7 +32,7 @@ struct Ends {
 };
 
 Tokenizer load_tokenizer(const SampleRequest& request) {
-  const Path file = request.model / "tokenizer.json";
+  const Path file = request.model / kTokenizerName;
   std::error_code ignored;
   if (!std::filesystem::exists(file, ignored)) {
     throw InputError(file, fmt::format("is missing, but {} holds text", request.data.string()),
@@ -55,6 +59,10 @@ class SampleReader {
       read_stream();
     }
     Samples samples = std::move(selection_).finish();
+    samples.reading_bytes =
+        kBytesPerTextByte * reader_.longest() +
+        (tokenizer_ ? kBytesPerTokenizerByte * InputFile(request_.model / kTokenizerName).size()
+                    : 0);
     if (tokenizer_ && !tokenizer_->start_tokens().empty()) {
       samples.lack_start_token = std::ranges::none_of(samples.rows, [&](const Sample& row) {
         return row.front() == tokenizer_->start_tokens().front();

@@ -42,6 +42,8 @@ struct Samples {
   Index dropped = 0;
   /// The tokenizer has a start token, and no row begins with it. Never set for token ids.
   bool lack_start_token = false;
+  /// An estimate of the memory that reading and tokenizing took.
+  Index reading_bytes = 0;
 };
 
 /// Reads plain text, JSON Lines with `text` or `input_ids`, or token ids in HDF5. The result

@@ -81,6 +81,7 @@ std::optional<std::string_view> TextReader::take(std::size_t bytes) {
   if (bytes == 0) return std::nullopt;
   const std::string_view text = unread().substr(0, bytes);
   taken_ += bytes;
+  longest_ = std::max(longest_, std::ssize(text));
   line_ = next_line_;
   next_line_ += std::ranges::count(text, '\n');
   check_text(text, file_.path(), line_);

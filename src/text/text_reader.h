@@ -25,6 +25,8 @@ class TextReader {
   /// The line, counted from 1, on which the last returned text began.
   [[nodiscard]] Index line() const { return line_; }
 
+  /// The size of the longest returned text.
+  [[nodiscard]] Index longest() const { return longest_; }
   /// Whether the passage just returned was the last.
   [[nodiscard]] bool is_at_end() const { return offset_ == file_.size() && unread().empty(); }
 
@@ -38,6 +40,7 @@ class TextReader {
   std::string buffer_;
   std::size_t taken_ = 0;
   bool after_carriage_return_ = false;
+  Index longest_ = 0;
   Index line_ = 0;
   Index next_line_ = 1;
 };

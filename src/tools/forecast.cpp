@@ -65,16 +65,15 @@ std::optional<Forecast::Smallest> find_smallest(const Needs& needs, const Ranks&
   return std::nullopt;
 }
 
-void check_disks(const Job& job, const Needs& needs, const Ranks& ranks, const Path& scratch,
-                 const Allotment& allotment, Log& log) {
+void check_scratch(const Job& job, const Needs& needs, const Ranks& ranks, const Path& scratch,
+                   const Allotment& allotment, Log& log) {
   if (!scratch.empty() && !std::filesystem::is_directory(scratch)) {
     log.warn(
         scratch.string() +
         " is no folder on this machine, so its room is not checked; it must be one on every node");
   } else if (!scratch.empty() || !job.output.empty()) {
-    needs.check_scratch(ranks, ranks.hosts.front(), scratch, allotment);
+    needs.check_scratch(ranks, ranks.hosts.front(), allotment, log);
   }
-  if (!job.output.empty()) OutputFolder::check_room(job.output, needs.disk_bytes());
 }
 
 }  // namespace
@@ -114,7 +113,9 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
                  : fmt::format("these budgets are too small even on {} ranks", kMostRanksTried));
     throw InputError(*shortfall);
   }
-  check_disks(job, needs, ranks, scratch, arrangement.allotment, log);
+  check_scratch(job, needs, ranks, scratch, arrangement.allotment, log);
+  if (!job.output.empty())
+    OutputFolder::check_room(job.output, plan.file_names(), needs.disk_bytes());
 
   return {.method = plan.method.describe(),
           .is_complete = !job.output.empty() && (job.data || !plan.samples),
