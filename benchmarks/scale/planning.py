@@ -1,6 +1,9 @@
 """What `plan` foresees against what happens, and its forecasts for models of full size."""
 
+import json
 import math
+import os
+import time
 from dataclasses import replace
 
 from generator.shapes import SHAPES
@@ -10,10 +13,11 @@ from scale.tables import print_table, ratio, seconds, size
 
 TIGHT = "mixture, GPTQ, tight memory"
 SHORT_DENSE = replace(workloads.DENSE, samples=16)
+STATIC_INPUTS = Job("fp8-static", 1, threads=2).with_flags("--set", "kv_cache=null")
 JOBS = {
     "dense, GPTQ": (SHORT_DENSE, Job()),
     TIGHT: (workloads.MEDIUM_MIXTURE, Job()),
-    "DeepSeek, static FP8, 1 x 2": (workloads.LATENT_MIXTURE, Job("fp8-static", 1, threads=2)),
+    "DeepSeek, static FP8, 1 x 2": (workloads.LATENT_MIXTURE, STATIC_INPUTS),
     "dense, Wanda, 2 groups": (SHORT_DENSE, Job("wanda").with_flags("--groups", "2")),
     "dense, FP8, no data": (workloads.TWO_GIGABYTES, Job("fp8")),
 }
@@ -29,8 +33,23 @@ def tight_budget(loose_plan: Record) -> str:
     return f"{math.ceil((least + max(0, liked - least) / 4) / 1e6)}MB"
 
 
+def disk_rates(runner: Runner, job: Job, total: int) -> list[str]:
+    """Flags that state a rank's share of the disk's speed, which `plan` would only assume."""
+    probe, rates, piece = runner.scratch / "probe", runner.work / "rates.json", os.urandom(2**24)
+    os.sync()
+    start = time.monotonic()
+    with probe.open("wb") as file:
+        for _ in range(math.ceil(total / len(piece))):
+            file.write(piece)
+        os.fsync(file.fileno())
+    rate = probe.stat().st_size / (time.monotonic() - start) / job.ranks
+    probe.unlink()
+    rates.write_text(json.dumps({"write_bytes_per_second": rate}))
+    return ["--rates", str(rates)]
+
+
 def comparison(planned: Record, run: Record) -> dict[str, str]:
-    memory, time = run["rank_memory_bytes"], run["reported_seconds"]
+    memory, taken = run["rank_memory_bytes"], run["reported_seconds"]
     excess = planned["output_bytes"] - run["tensor_bytes"]
     return {
         "Tensor bytes": f"{run['tensor_bytes']:,}",
@@ -38,8 +57,8 @@ def comparison(planned: Record, run: Record) -> dict[str, str]:
         "Memory per rank": size(memory),
         # As a signed difference, so that rounding cannot hide a forecast just under the peak.
         "Planned memory": f"{planned['peak_memory_bytes'] / memory - 1:+.1%}",
-        "Time": seconds(time),
-        "Planned / real time": ratio(planned["seconds"], time),
+        "Time": seconds(taken),
+        "Planned / real time": ratio(planned["seconds"], taken),
     }
 
 
@@ -50,7 +69,11 @@ def plan(runner: Runner) -> Record:
         if name == TIGHT:
             budget = tight_budget(runner.plan(runner.arguments(job), job.ranks))
             name, job = f"{name} ({budget})", job.with_flags("--memory", budget)
-        planned, run = runner.plan(runner.arguments(job), job.ranks), runner.compress(job)
+        arguments = runner.arguments(job)
+        if not workload.samples:
+            arguments += disk_rates(runner, job, runner.plan(arguments, job.ranks)["output_bytes"])
+        os.sync()
+        planned, run = runner.plan(arguments, job.ranks), runner.compress(job)
         records[name] = {"plan": planned, "run": run}
         rows.append({"Job": name} | comparison(planned, run))
     print_table("Real runs, and how far `plan` was from them", rows)
@@ -62,7 +85,7 @@ def forecast(runner: Runner) -> Record:
     for shape in ("llama-3.1-405b", "deepseek-v3"):
         runner.prepare(workloads.Workload(SHAPES[shape], samples=0), headers_only=True)
         for ranks in (8, 16, 64):
-            arguments = [str(runner.model), str(runner.output), *CLUSTER_JOB]
+            arguments = [str(runner.model), *CLUSTER_JOB]
             records[f"{shape}, {ranks} GPUs"] = runner.plan(arguments, ranks)
     rows = [
         {

@@ -6,6 +6,12 @@ from scale.runner import Job, Record, Runner
 from scale.tables import print_table, ratio, seconds, size
 from scale.workloads import DENSE, MIXTURE
 
+REPEATS = 3
+
+
+def median_run(runs: Sequence[Record]) -> Record:
+    return sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
+
 
 def experts(runner: Runner, batch_sizes: Sequence[int]) -> Record:
     runner.prepare(MIXTURE)
@@ -32,7 +38,9 @@ def ranks(runner: Runner) -> Record:
     runs = {}
     for name, workload in {"mixture": MIXTURE, "dense": DENSE}.items():
         runner.prepare(workload)
-        runs[name] = [runner.compress(Job(ranks=count)) for count in (1, 2)]
+        # In turns, so that a slow spell of the machine falls on both.
+        pairs = [[runner.compress(Job(ranks=count)) for count in (1, 2)] for _ in range(REPEATS)]
+        runs[name] = [median_run(same) for same in zip(*pairs, strict=True)]
     rows = [
         {
             "Model": name,
@@ -42,5 +50,5 @@ def ranks(runner: Runner) -> Record:
         }
         for name, (one, two) in runs.items()
     ]
-    print_table("GPTQ W4A16 on ranks of one thread", rows)
+    print_table("GPTQ W4A16 on ranks of one thread; the median of three runs", rows)
     return runs

@@ -51,10 +51,10 @@ Operand DenseTwin::goal(const Linear& linear, Index batch) {
   return goals_.read(batch).row_range(places_.at(&linear));
 }
 
-CorrectionStep::CorrectionStep(Worker worker, const Linear& linear)
+CorrectionStep::CorrectionStep(Worker worker, const Linear& linear, Batches batches)
     : device_(&worker.device),
       linear_(&linear),
-      sums_(worker, linear.rows.size() * padded_stride(linear.spec->columns)) {}
+      sums_(worker, linear.rows.size() * padded_stride(linear.spec->columns), batches) {}
 
 void CorrectionStep::add(DenseTwin& twin, Index batch, int part, Operand input) {
   const Matrix sums = padded_view(sums_.of(part), linear_->rows.size(), input.rows);

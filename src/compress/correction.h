@@ -39,7 +39,7 @@ class DenseTwin {
 /// The least-squares step from one layer's weights to those that best give its goals.
 class CorrectionStep {
  public:
-  CorrectionStep(Worker worker, const Linear& linear);
+  CorrectionStep(Worker worker, const Linear& linear, Batches batches);
 
   void add(DenseTwin& twin, Index batch, int part, Operand input);
   /// Collective. `hessian` is of the same batches, and `factors` is its factorization.

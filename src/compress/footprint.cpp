@@ -22,6 +22,8 @@ constexpr Index kPieceBytes = 4'500'000;
 struct LayerBytes {
   Index held = 0;
   Index passing = 0;
+  /// The same while it is corrected, which comes first.
+  Index correcting = 0;
 };
 
 LayerBytes layer_bytes(const Seat& seat, const Method& method, const LinearSpec& linear,
@@ -41,7 +43,7 @@ LayerBytes layer_bytes(const Seat& seat, const Method& method, const LinearSpec&
   const auto descend = [&] { pass(copy + std::max(4 * tiles, checking)); };
   if (method.needs_input_statistics(linear.module)) bytes.held += copy;
   if (method.needs_hessian(linear.module)) pass(copy);
-  if (method.corrects(linear.module)) pass(std::max(tiles, checking));
+  if (method.corrects(linear.module)) bytes.correcting = std::max({copy, tiles, checking});
   if (pruning != nullptr) {
     const Index selecting = rows * Selection::kBins * kFloatBytes +
                             seat.ranks * Selection::kBins * static_cast<Index>(sizeof(Index));
@@ -117,7 +119,8 @@ void add_site(const WalkShape& walk, const Footprint& footprint, const BlockSpec
     if (!method.changes(linear.module)) continue;
     const LayerBytes own = layer_bytes(seat, method, linear, partitions[i],
                                        walk.batches.any_held_out ? footprint.widest() : 0);
-    layers = {layers.held + own.held, std::max(layers.passing, own.passing)};
+    layers = {layers.held + own.held, std::max(layers.passing, own.passing),
+              std::max(layers.correcting, own.correcting)};
     if (method.corrects(linear.module)) steps += part_sum(rows * padded_stride(columns));
     if (method.smoothing) smoothing += smoothing_bytes(method, linear, rows, partitions[i].tile());
     if (method.keeps.masks) kept += rows * columns * kFloatBytes + 3 * linear.rows * columns / 8;
@@ -138,13 +141,14 @@ void add_site(const WalkShape& walk, const Footprint& footprint, const BlockSpec
         Strips(columns, sharding.grain().hessian_rows, seat.ranks).floats_of(seat.rank);
     const Index factoring = factoring_bytes(
         seat.processor, columns, block.is_expert() ? 0 : sharding.grain().panel_rows, seat.ranks);
-    observing = std::max(part_sum(strips), strips * kFloatBytes + square);
+    observing = steps + std::max({part_sum(strips), strips * kFloatBytes + square,
+                                  2 * square + std::max(layers.correcting, factoring)});
     solving = 2 * square + layers.held + std::max(layers.passing, factoring);
   }
   const Index advancing =
       footprint.advancing(block, site) + std::max(results, has_hessian ? square : 0);
-  bytes.working = std::max({bytes.working, smoothing,
-                            bytes.outputs + steps + std::max({observing, solving, advancing})});
+  bytes.working = std::max(
+      {bytes.working, smoothing, bytes.outputs + std::max({observing, solving, advancing})});
   bytes.outputs += results;
   bytes.kept = block.is_expert() ? bytes.kept + kept : std::max(bytes.kept, kept);
 }
@@ -233,8 +237,9 @@ Demand compression_demand(const WalkShape& walk, const Seat& seat, WaveShape wav
       has_samples ? (walk.method.correction ? 2 : 1) * footprint.sweeper(model.blocks) : 0;
   const Index resident = footprint.blocks(model.blocks) + sweepers;
 
-  Demand demand{.working = resident + std::max(block.working, block.outputs + footprint.router()),
-                .host = block.kept + survey_bytes(walk) + 2 * kPieceBytes};
+  Demand demand{
+      .working = resident + std::max(block.working, block.outputs + footprint.router()),
+      .host = block.kept + survey_bytes(walk) + 2 * kPieceBytes + blas_bytes(seat.processor)};
   const bool is_apart = seat.processor.memory().has_value();
   demand.host += is_apart ? footprint.read_ahead(model.blocks) + 2 * block.outputs +
                                 block.all_tensors + block.largest_tensor

@@ -68,7 +68,7 @@ class SiteSweep {
     for (const Layers& layers : sets) {
       for (const CompressedLayer& layer : layers) {
         if (method_.corrects(layer.module()))
-          steps_.try_emplace(layer.module(), shop_.worker, *layer.linear);
+          steps_.try_emplace(layer.module(), shop_.worker, *layer.linear, passage_.batches.all);
       }
     }
   }

@@ -37,7 +37,7 @@ Grain gpu_grain(Index hidden_size) {
   return {.tile_rows = tile,
           .hessian_rows = tile,
           .batch_tokens = std::clamp<Index>(4 * hidden_size, 256, 16384),
-          .panel_rows = 2 * tile,
+          .panel_rows = std::max<Index>(2 * tile, 256),
           .expert_rows = 4 * kTallest};
 }
 

@@ -111,16 +111,19 @@ Demand most_of_ranks(const Cluster& cluster, const Demand& own) {
   return most;
 }
 
-// These are measured, but for the share of CUDA's libraries, which is an allowance.
+// Measured with Open MPI on shared memory, but for CUDA's libraries, which get an allowance.
 Index resting_bytes(const Processor& processor, const StoredModel& model, Index tokens) {
-  constexpr Index kProgram = 36 * kMegabyte;
-  constexpr Index kPerThread = 4 * kMegabyte;
+  constexpr Index kProgram = 31 * kMegabyte;
   constexpr Index kCuda = 1500 * kMegabyte;
-
   // As samples, and in batches.
   constexpr Index kPerToken = 16;
-  return kProgram + kPerThread * processor.lanes() + (processor.memory() ? kCuda : 0) +
-         header_bytes(model) + kPerToken * tokens;
+  return kProgram + (processor.memory() ? kCuda : 0) + header_bytes(model) + kPerToken * tokens;
+}
+
+Index blas_bytes(const Processor& processor) {
+  constexpr Index kKernels = 8 * kMegabyte;
+  constexpr Index kPerThread = 2'500'000;
+  return kKernels + kPerThread * processor.lanes();
 }
 
 Index header_bytes(const StoredModel& model) {

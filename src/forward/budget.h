@@ -44,7 +44,9 @@ struct Demand {
 [[nodiscard]] Index resting_bytes(const Processor& processor, const StoredModel& model,
                                   Index tokens);
 
-/// The headers' share of that.
+/// What products add to that.
+[[nodiscard]] Index blas_bytes(const Processor& processor);
+/// The headers' share of the first.
 [[nodiscard]] Index header_bytes(const StoredModel& model);
 
 /// What every rank may use.

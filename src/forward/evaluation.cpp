@@ -176,7 +176,8 @@ Rooms make_rooms(Worker worker, const std::vector<const StoredModel*>& models,
               Demand demand;
               for (const CalibrationBatches& stretch : stretches)
                 demand.raise_to(demand_of(seat, models, stretch.all, wave));
-              demand.host += resting_bytes(worker.device, *models.front(), tokens) +
+              demand.host += blas_bytes(worker.device) +
+                             resting_bytes(worker.device, *models.front(), tokens) +
                              (models.size() > 1 ? header_bytes(*models.back()) : 0);
               return most_of_ranks(cluster, demand);
             });

@@ -69,12 +69,12 @@ Strips::Strips(Index features, Index strip_rows, int ranks) : floats_(ranks) {
   }
 }
 
-HessianObserver::HessianObserver(Worker worker, Index features, Index strip_rows)
+HessianObserver::HessianObserver(Worker worker, Index features, Index strip_rows, Batches batches)
     : worker_(worker),
       features_(features),
       strips_(features, strip_rows, worker.cluster.size()),
       sums_(allocate_for_hessian(worker, features, [&] {
-        return PartSum(worker, strips_.floats_of(worker.cluster.rank()));
+        return PartSum(worker, strips_.floats_of(worker.cluster.rank()), batches);
       })) {}
 
 void HessianObserver::add(Operand all_features, int part) {

@@ -54,7 +54,7 @@ class Strips {
 class HessianObserver {
  public:
   /// Collective.
-  HessianObserver(Worker worker, Index features, Index strip_rows);
+  HessianObserver(Worker worker, Index features, Index strip_rows, Batches batches = {});
 
   void add(Operand all_features, int part = 0);
   /// Collective. The whole matrix on every rank, as a `padded_view`.

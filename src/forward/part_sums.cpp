@@ -1,5 +1,7 @@
 #include "forward/part_sums.h"
 
+#include <algorithm>
+#include <utility>
 #include "device/kernels/kernel.h"
 
 namespace shardpress {
@@ -14,10 +16,13 @@ int addends_of(int group, int groups) { return group == 0 ? 1 : kParts / groups;
 
 }  // namespace
 
-PartSum::PartSum(Worker worker, Index size) : worker_(worker), size_(size) {
+PartSum::PartSum(Worker worker, Index size, Batches batches) : worker_(worker), size_(size) {
   for (int i = 0; i < addends_of(worker.group(), worker.groups()); ++i) {
     worker.device.launch(Fill{as_row(sums_.emplace_back(worker.device, size).data(), size), 0});
   }
+  const bool has_parts =
+      std::ranges::adjacent_find(batches, std::not_equal_to{}, &Batch::part) != batches.end();
+  if (worker.group() == 0 && has_parts) sums_.emplace_back(worker.device, size);
 }
 
 void PartSum::fold(const Buffer<float>& addend) {
@@ -28,22 +33,16 @@ void PartSum::fold(const Buffer<float>& addend) {
 const Buffer<float>& PartSum::of(int part) {
   if (worker_.group() > 0) return sums_.at(part % sums_.size());
   if (part_ >= 0 && part != part_) {
-    if (sums_.size() == 1) {
-      sums_.emplace_back(worker_.device, size_);
-    } else {
-      fold(sums_.back());
-    }
-    worker_.device.launch(Fill{as_row(sums_.back().data(), size_), 0});
+    if (std::exchange(current_, 1) == 1) fold(sums_.back());
+    worker_.device.launch(Fill{as_row(sums_.at(1).data(), size_), 0});
   }
   part_ = part;
-  return sums_.back();
+  return sums_[current_];
 }
 
 Buffer<float> PartSum::finish() && {
-  if (worker_.group() == 0 && sums_.size() > 1) {
-    fold(sums_.back());
-    sums_.pop_back();
-  }
+  if (current_ == 1) fold(sums_.back());
+  if (worker_.group() == 0) sums_.resize(1);
   if (worker_.groups() > 1) add_other_groups();
   Buffer<float> total = std::move(sums_.front());
   sums_.clear();

@@ -12,7 +12,8 @@ namespace shardpress {
 /// An array of floats in the back end's memory.
 class PartSum {
  public:
-  PartSum(Worker worker, Index size);
+  /// For some of these batches.
+  PartSum(Worker worker, Index size, Batches batches);
 
   /// Where to add a batch of this part. The parts must come in order.
   [[nodiscard]] const Buffer<float>& of(int part);
@@ -32,6 +33,7 @@ class PartSum {
   /// apart.
   std::vector<Buffer<float>> sums_;
   int part_ = -1;
+  std::size_t current_ = 0;
 };
 
 /// Collective. Merges `kParts` equal runs of values with `add(total, value)`. Those of other

@@ -112,7 +112,7 @@ InputStatistics Sweeper::observe(const Block& block, Site site, Stream& residual
       sharding_.inputs(*block.spec, site).of(worker_.cluster.rank()).overlap({0, columns});
   FeatureObserver features(worker_, own.size());
   std::optional<HessianObserver> hessian;
-  if (with_hessian) hessian.emplace(worker_, columns, sharding_.grain().hessian_rows);
+  if (with_hessian) hessian.emplace(worker_, columns, sharding_.grain().hessian_rows, batches_);
   if (with_hessian || also || block.norms_before[site]) {
     for_each_input(block, site, residual, batches, [&](Index batch, Operand input) {
       features.add(input.row_range(own), batches_[batch].part);

@@ -9,9 +9,14 @@
 #include "job/kept_files.h"
 #include "job/output_folder.h"
 #include "job/unwalked_layers.h"
+#include "stream/work.h"
 
 namespace shardpress {
 namespace {
+
+// Measured.
+constexpr Index kMaskingPerThread = 16'000'000;
+constexpr Index kHdf5Bytes = 8'000'000;
 
 // A group is a run of ranks, and is of use only if it has its nodes to itself.
 int groups_by_host(const std::vector<std::string>& hosts) {
@@ -57,7 +62,11 @@ Allotment Needs::allot_to(const Ranks& ranks, int groups, const Budget& budget) 
   if (streamed_)
     streaming = streaming_demand(plan_.as_streamed(model_, *streamed_, plan_.shards), processor,
                                  ranks.threads);
-  const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all));
+  if (job_.bitmask)
+    streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
+  const Keeping& keeps = plan_.method.keeps;
+  const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all)) +
+                        (keeps.masks || keeps.statistics || plan_.statistics ? kHdf5Bytes : 0);
   return allot(budget, wanted, [&](WaveShape wave) {
     const auto demand_of = [&](int rank) {
       Demand demand = streaming;

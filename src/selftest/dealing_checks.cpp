@@ -5,8 +5,10 @@
 
 #include <cmath>
 
+#include <numeric>
 #include "compress/gptq.h"
 #include "compress/rounding.h"
+#include "compress/shared_cholesky.h"
 #include "device/kernels/kernel.h"
 #include "forward/observers.h"
 #include "forward/sharding.h"
@@ -111,17 +113,24 @@ Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
   Bits whole(device, padded_view(observed, load.hidden, load.hidden));
   for (const int ranks : kRankCounts) {
     const Share sums(device, load.hidden, load.hidden);
-    device.launch(Fill{sums.matrix(), 0});
+    std::vector<Share> strips;
     std::vector<std::vector<Product>> calls(ranks);
     for_each_piece({0, load.hidden}, strip, [&](Range rows) {
-      calls[rows.begin / strip % ranks].push_back(
-          {.a = input.operand().row_range(rows),
-           .b = input.operand().row_range({0, rows.end}),
-           .c = sums.matrix().row_range(rows).column_range({0, rows.end}),
-           .transpose_b = true,
-           .beta = 1});
+      const Matrix own = strips.emplace_back(device, rows.size(), rows.end).matrix();
+      device.launch(Fill{own, 0});
+      calls[rows.begin / strip % ranks].push_back({.a = input.operand().row_range(rows),
+                                                   .b = input.operand().row_range({0, rows.end}),
+                                                   .c = own,
+                                                   .transpose_b = true,
+                                                   .beta = 1});
     });
     for (const std::vector<Product>& products : calls) device.multiply(products);
+    for (const Share& each : strips) {
+      const Matrix own = each.matrix();
+      device.launch(Convert{own, sums.matrix()
+                                     .row_range({own.columns - own.rows, own.columns})
+                                     .column_range({0, own.columns})});
+    }
     device.launch(Symmetrize{sums.matrix()});
     whole.compare(trial, fmt::format("{}, in {} shares", what, ranks), {device, sums.operand()});
   }
@@ -196,11 +205,49 @@ Check dealing_check(const char* name, Bits (*deal)(Trial&, const Workload&, Prec
   return {name, run, true};
 }
 
+// Against a known factor, and against the bits that this rank gets alone.
+void check_shared_cholesky(Trial& trial) {
+  constexpr Index kPanel = 80;
+  constexpr Index kSize = 4 * kPanel + 23;
+  const Table noise = trial.random(kSize, kSize, -0.05, 0.05);
+  const Table known(kSize, kSize,
+                    [&](Index i, Index j) { return j > i ? 0 : noise(i, j) + (i == j ? 1 : 0); });
+  Table product(kSize, kSize);
+  for (Index i = 0; i < kSize; ++i) {
+    for (Index j = 0; j <= i; ++j) {
+      product(i, j) = product(j, i) =
+          std::inner_product(&known.values[j * kSize], &known.values[j * kSize + j] + 1,
+                             &known.values[i * kSize], 0.0);
+    }
+  }
+  const DeviceTable matrix = trial.matrix(product);
+  const DeviceTable order = trial.array(
+      {1, kSize, [](Index /*row*/, Index i) { return static_cast<double>(i); }}, Element::kUint32);
+  Table entries(1, kSize, [&](Index /*row*/, Index i) { return product(i, i); });
+  const auto factor = [&](const Cluster& cluster, bool exists) {
+    const DeviceTable diagonal = trial.array(entries);
+    const PaddedMatrix result(trial.device, kSize, kSize);
+    if (factor_together({cluster, trial.device},
+                        {matrix.matrix(), order.as<std::int32_t>(), diagonal.as<float>()}, kPanel,
+                        result.view()) != exists) {
+      trial.fail(exists ? "a sound matrix was refused" : "an indefinite matrix was factored");
+    }
+    const Bits bits(trial.device, result.view());
+    return Table(kSize, kSize, [&](Index i, Index j) { return j > i ? 0 : bits(i, j); });
+  };
+  const Table shared = factor(trial.cluster, true);
+  trial.compare("the factor", known, shared, {1e-5});
+  trial.compare("the factor against one rank's", factor(Cluster(), true), shared);
+  entries(0, kPanel + 5) = -1;
+  static_cast<void>(factor(trial.cluster, false));
+}
+
 }  // namespace
 
 void add_dealing_checks(Checks& checks) {
   checks.insert(checks.end(), {dealing_check("same bits/tile products", deal_products),
                                dealing_check("same bits/Hessian strips", deal_hessian),
+                               {"same bits/shared Cholesky", check_shared_cholesky, true},
                                dealing_check("same bits/attention heads", deal_heads),
                                dealing_check("same bits/GPTQ solve", deal_solve, false)});
 }

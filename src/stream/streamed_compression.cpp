@@ -287,8 +287,9 @@ class Streamer {
 }  // namespace
 
 Demand streaming_demand(const StreamedJob& job, const Processor& processor, int threads) {
-  // As stored, as floats and as results; and once more as floats to be scored, transposed or cast.
-  constexpr Index kPerWeight = 8;
+  // Measured: for 16-bit weights that are only rounded, and more if they are scored, decoded or
+  // cast.
+  constexpr Index kPerWeight = 12;
   constexpr Index kPerCopy = 4;
   Index largest = kPieceWeights;
   Index piece = kPieceWeights * kPerWeight;
@@ -298,7 +299,8 @@ Demand streaming_demand(const StreamedJob& job, const Processor& processor, int 
     const LinearSpec& linear = *layer.spec;
     const Index rows = rows_per_piece(job.method, linear);
     const bool is_copied = job.method.pruning_of(linear.module) != nullptr || linear.transposed ||
-                           job.model.cast() || job.model.layout_of(linear.module) != nullptr;
+                           job.model.cast() || job.model.layout_of(linear.module) != nullptr ||
+                           job.model.weight_type(linear) == FloatType::kF32;
     largest = std::max(largest, rows * linear.columns);
     piece = std::max(piece, rows * linear.columns * (kPerWeight + (is_copied ? kPerCopy : 0)));
     device = std::max(device, data_free_bytes(rows, linear.columns));
@@ -310,7 +312,7 @@ Demand streaming_demand(const StreamedJob& job, const Processor& processor, int 
     }
   }
   return {.working = processor.memory() ? device : 0,
-          .host = (threads_for(largest, threads) + 1) * piece + waiting};
+          .host = threads_for(largest, threads) * piece + waiting};
 }
 
 StreamedResult stream_shards(const Crew& crew, Backend& device, const StreamedJob& job,

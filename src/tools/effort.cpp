@@ -279,6 +279,7 @@ Effort experts_effort(const StoredModel& model, const WalkShape& walk, const Set
 // Streams that do not fit are gone through several times in a block, and again for each wave.
 double spill_seconds(const WalkShape& walk, const Setting& setting) {
   constexpr double kVisits = 6;
+  constexpr double kExpertVisits = 4;
   const Allotment& allotment = setting.arrangement.allotment;
   const MixtureSpec* mixture = walk.model.mixture();
   const Index waves = mixture != nullptr ? ceil_div(std::ssize(mixture->experts),
@@ -288,7 +289,7 @@ double spill_seconds(const WalkShape& walk, const Setting& setting) {
   return real(std::ssize(walk.model.blocks)) *
          ((kVisits + real(waves)) * (real(allotment.on_host) / rates.transfer_bytes_per_second +
                                      real(allotment.on_disk) / rates.read_bytes_per_second) +
-          kVisits * real(waves * (allotment.scratch - allotment.on_disk)) /
+          kExpertVisits * real(waves * (allotment.scratch - allotment.on_disk)) /
               rates.read_bytes_per_second);
 }
 
@@ -334,7 +335,11 @@ Effort stream_effort(const StoredModel& model, const Plan& plan, const Setting& 
     const double size = real(linear->rows * linear->columns);
     if (plan.method.changes(linear->module)) weights += size;
     if (plan.method.pruning_of(linear->module) != nullptr) passes += kPruning * size;
-    if (plan.method.quantization_of(linear->module) != nullptr) passes += kRounding * size;
+    const Quantization* quantization = plan.method.quantization_of(linear->module);
+    if (quantization == nullptr) continue;
+    const WeightFormat& format = quantization->scheme.weights;
+    passes += (format.grid.floating ? 2 : 1) * kRounding * size;
+    if (format.spans_siblings()) weights += size;
   }
   Index files = 0;
   for (const ShardGroup& group : plan.shards) files += std::ssize(group);

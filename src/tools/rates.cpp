@@ -28,52 +28,53 @@ constexpr std::array<RateKey, 12> kKeys{{
     {"transfer_bytes_per_second", &Rates::transfer_bytes_per_second},
 }};
 
-template <class Work>
-double best_seconds(const Work& work) {
-  constexpr int kTimings = 8;
-  double best = INFINITY;
-  for (int i = 0; i < kTimings; ++i) {
-    const Stopwatch watch;
-    work();
-    best = std::min(best, watch.seconds());
+// Of each core while `cores` are busy, since two may share their arithmetic units.
+double measure_flops(int cores) {
+  constexpr Index kSize = 1024;
+  constexpr Index kRows = 256;
+  constexpr double kSeconds = 0.15;
+  const Cluster lone;
+  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, cores);
+  const PaddedMatrix weights(*cpu, kRows, kSize);
+  const PaddedMatrix inputs(*cpu, kSize, kSize);
+  const PaddedMatrix outputs(*cpu, cores * kRows, kSize);
+  for (const PaddedMatrix* each : {&weights, &inputs}) cpu->launch(Fill{each->view(), 1});
+  std::vector<Product> products;
+  for_each_piece({0, cores * kRows}, kRows, [&](Range rows) {
+    products.push_back({weights.view(), inputs.view(), outputs.view().row_range(rows)});
+  });
+  cpu->multiply(products);
+  std::vector<double> timings;
+  for (const Stopwatch all; all.seconds() < kSeconds;) {
+    const Stopwatch one;
+    cpu->multiply(products);
+    timings.push_back(one.seconds());
   }
-  return best;
+  std::ranges::sort(timings);
+  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 2);
 }
 
 }  // namespace
 
 std::span<const RateKey> rate_keys() { return kKeys; }
 
-Rates measure_cpu_rates(int threads) {
-  constexpr Index kSize = 1024;
-  constexpr Index kRows = 256;
-  const Cluster lone;
-  const std::unique_ptr<Backend> core = make_cpu_backend(lone, 1);
-  const std::array matrices{PaddedMatrix(*core, kSize, kSize), PaddedMatrix(*core, kSize, kSize),
-                            PaddedMatrix(*core, kSize, kSize)};
-  for (const PaddedMatrix& each : matrices) core->launch(Fill{each.view(), 1});
-  const Matrix a = matrices[0].view();
-  const Matrix b = matrices[1].view();
-  const Matrix c = matrices[2].view();
-  const double flops =
-      2 * kRows * kSize * kSize / best_seconds([&] {
-        core->multiply(std::array{Product{a.row_range({0, kRows}), b, c.row_range({0, kRows})}});
-      });
-  const double values = kSize * kSize / best_seconds([&] { core->launch(Combine{a, b, 1, c}); });
+// The other rates are the shares of that one which whole jobs have shown.
+Rates measure_cpu_rates(int threads, int ranks_per_node) {
+  const double core = measure_flops(std::min(threads * ranks_per_node, share_of_cores(Cluster())));
   // Threads wait for each other, and share the way to memory.
-  const double cores = std::pow(threads, 0.9);
-  return {.product_flops = cores * flops,
-          .solver_flops = 0.75 * cores * flops,
-          .attention_flops = 0.45 * cores * flops,
-          .factor_flops = 0.5 * cores * flops,
-          .values_per_second = cores * values,
+  const double flops = 0.85 * core * std::pow(threads, 0.9);
+  return {.product_flops = flops,
+          .solver_flops = 0.85 * flops,
+          .attention_flops = 0.5 * flops,
+          .factor_flops = 0.5 * flops,
+          .values_per_second = flops / 30,
           .columns_per_second = 1e8,
-          .decoded_per_second = values / 3,
-          .read_bytes_per_second = 2e9,
+          .decoded_per_second = core / 100,
+          .read_bytes_per_second = 4e9,
           .write_bytes_per_second = 5e8,
-          .link_bytes_per_second = 2 * values,
+          .link_bytes_per_second = core / 20,
           .network_bytes_per_second = 1e9,
-          .transfer_bytes_per_second = 2 * values};
+          .transfer_bytes_per_second = core / 20};
 }
 
 Rates h100_rates(Precision precision) {

@@ -36,8 +36,8 @@ struct RateKey {
 };
 [[nodiscard]] std::span<const RateKey> rate_keys();
 
-/// Times one core of this machine for a few hundredths of a second. Disks and networks are assumed.
-[[nodiscard]] Rates measure_cpu_rates(int threads);
+/// Times products on this machine for a moment. Disks and networks are assumed.
+[[nodiscard]] Rates measure_cpu_rates(int threads, int ranks_per_node);
 /// Assumed from the data sheet, for nodes of eight.
 [[nodiscard]] Rates h100_rates(Precision precision);
 

@@ -54,11 +54,12 @@ def test_emulated_weights_cross_once_and_only_results_come_back(emulated, data, 
         emulated, tmp_path, data, GPTQ, ranks, hidden_size=128, intermediate_size=256
     )
     assert block["h2d_pinned_bytes"] == 4 * weights
-    # Besides them, a statistic of each input and two sums for each output go up as zeros and come
-    # back. Each rank sends norms, and an order and a diagonal for the diagonal that it has read.
+    # Besides them, a statistic of each input in each of eight parts, and two sums for each output,
+    # go up as zeros and come back. Each rank sends norms, a verdict for each Hessian, and an order
+    # and a diagonal for the diagonal that it has read.
     inputs, outputs = 3 * 128 + 256, 3 * 128 + 2 * 64 + 2 * 256
-    sums = (inputs + outputs) * 16
-    assert block["h2d_pageable_bytes"] <= sums + ranks * (2 * 128 * 4 + inputs * 8)
+    sums = (8 * inputs + outputs) * 16
+    assert block["h2d_pageable_bytes"] <= sums + ranks * (2 * 128 * 4 + 4 * 8 + inputs * 8)
     # Four-bit codes, and a float32 scale for 128 of them.
     assert block["d2h_pinned_bytes"] == weights // 2 + weights // 128 * 4
     assert block["d2h_pageable_bytes"] <= sums + ranks * (inputs * 4 + 512)

@@ -214,7 +214,10 @@ def test_emulated_bytes_do_not_depend_on_the_budget(
 ):
     options = {"ranks": ranks, "environment": {"EMULATION_SCHEDULE": schedule}}
     refused = emulated.try_compress(model, tmp_path / "output", job, many_batches, TIGHT, **options)
-    flag = least_memory(refused)
+    # The suggested flag is rounded up to a megabyte, which may hold all of these activations.
+    needed = int(float(re.search(r"needs ([\d.]+) MB", the_error(refused))[1]) * 1e6) + 50_000
+    assert needed - 100_000 <= int(least_memory(refused)[1].removesuffix("MB")) * 10**6
+    flag = ["--device-memory", needed]
     assert not (tmp_path / "output").exists()
 
     spilled = emulated.compress(model, job, many_batches, flag, **options)
@@ -224,7 +227,7 @@ def test_emulated_bytes_do_not_depend_on_the_budget(
     assert report_of(resident)["ranks"][0]["spilled_bytes"] == 0
     assert report_of(spilled)["ranks"][0]["spilled_bytes"] > 0
     for rank in report_of(spilled)["ranks"]:
-        assert rank["peak_device_bytes"] <= int(flag[1].removesuffix("MB")) * 10**6
+        assert rank["peak_device_bytes"] <= needed
 
 
 def test_emulated_ranks_that_share_a_gpu_stage_through_mpi(emulated, model, data, tmp_path):

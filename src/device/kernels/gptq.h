@@ -75,17 +75,29 @@ struct TransposeTiles {
   const std::int32_t* order;
   bool to_tiles;
 
-  [[nodiscard]] Extent extent() const { return {tiles.rows, tiles.columns}; }
+  /// A lane moves this many weights of one column, which fill a cache line of a tile.
+  static constexpr Index kRun = 16;
 
-  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index first, int lanes) const {
-    const Index column = order != nullptr ? order[row % weights.columns] : row % weights.columns;
-    const Index origin = row / weights.columns * tiles.columns;
-    for (Index lane = first; lane < first + lanes; ++lane) {
-      const bool exists = origin + lane < weights.rows;
-      if (to_tiles) {
-        *tiles.at(row, lane) = exists ? *weights.at(origin + lane, column) : 0;
-      } else if (exists) {
-        *weights.at(origin + lane, column) = *tiles.at(row, lane);
+  [[nodiscard]] Extent extent() const {
+    return {tiles.rows / weights.columns * ceil_div(tiles.columns, kRun), weights.columns};
+  }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index run, Index first, int lanes) const {
+    const Index runs = (tiles.columns + kRun - 1) / kRun;
+    const Index tile = run / runs;
+    const Index begin = run % runs * kRun;
+    const Index count = tiles.columns - begin < kRun ? tiles.columns - begin : kRun;
+    const Index top = tile * tiles.columns + begin;
+    for (Index place = first; place < first + lanes; ++place) {
+      const Index column = order != nullptr ? order[place] : place;
+      float* line = tiles.at(tile * weights.columns + place, begin);
+      for (Index i = 0; i < count; ++i) {
+        const bool exists = top + i < weights.rows;
+        if (to_tiles) {
+          line[i] = exists ? *weights.at(top + i, column) : 0;
+        } else if (exists) {
+          *weights.at(top + i, column) = line[i];
+        }
       }
     }
   }
