@@ -96,8 +96,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
   if (!job.output.empty()) check_output(job, model, overwrite);
   const Plan plan = make_plan(job, model, log);
   const Needs needs(job, model, plan, *processor);
-  Rates rates =
-      allocation.has_gpus ? h100_rates(needs.precision()) : measure_cpu_rates(threads, per_node);
+  Rates rates = allocation.has_gpus ? h100_rates(needs.precision()) : measure_cpu_rates(threads);
   if (!allocation.rates.empty()) read_rates(allocation.rates, rates);
 
   const Path& scratch = allocation.budget.scratch;

@@ -28,21 +28,18 @@ constexpr std::array<RateKey, 12> kKeys{{
     {"transfer_bytes_per_second", &Rates::transfer_bytes_per_second},
 }};
 
-// Of each core while `cores` are busy, since two may share their arithmetic units.
-double measure_flops(int cores) {
+// Of one core.
+double measure_flops() {
   constexpr Index kSize = 1024;
   constexpr Index kRows = 256;
   constexpr double kSeconds = 0.15;
   const Cluster lone;
-  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, cores);
+  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, 1);
   const PaddedMatrix weights(*cpu, kRows, kSize);
   const PaddedMatrix inputs(*cpu, kSize, kSize);
-  const PaddedMatrix outputs(*cpu, cores * kRows, kSize);
+  const PaddedMatrix outputs(*cpu, kRows, kSize);
   for (const PaddedMatrix* each : {&weights, &inputs}) cpu->launch(Fill{each->view(), 1});
-  std::vector<Product> products;
-  for_each_piece({0, cores * kRows}, kRows, [&](Range rows) {
-    products.push_back({weights.view(), inputs.view(), outputs.view().row_range(rows)});
-  });
+  const std::array products{Product{weights.view(), inputs.view(), outputs.view()}};
   cpu->multiply(products);
   std::vector<double> timings;
   for (const Stopwatch all; all.seconds() < kSeconds;) {
@@ -51,7 +48,7 @@ double measure_flops(int cores) {
     timings.push_back(one.seconds());
   }
   std::ranges::sort(timings);
-  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 2);
+  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 4);
 }
 
 }  // namespace
@@ -59,10 +56,10 @@ double measure_flops(int cores) {
 std::span<const RateKey> rate_keys() { return kKeys; }
 
 // The other rates are the shares of that one which whole jobs have shown.
-Rates measure_cpu_rates(int threads, int ranks_per_node) {
-  const double core = measure_flops(std::min(threads * ranks_per_node, share_of_cores(Cluster())));
+Rates measure_cpu_rates(int threads) {
+  const double core = measure_flops();
   // Threads wait for each other, and share the way to memory.
-  const double flops = 0.85 * core * std::pow(threads, 0.9);
+  const double flops = 0.8 * core * std::pow(threads, 0.9);
   return {.product_flops = flops,
           .solver_flops = 0.85 * flops,
           .attention_flops = 0.5 * flops,

@@ -37,7 +37,7 @@ struct RateKey {
 [[nodiscard]] std::span<const RateKey> rate_keys();
 
 /// Times products on this machine for a moment. Disks and networks are assumed.
-[[nodiscard]] Rates measure_cpu_rates(int threads, int ranks_per_node);
+[[nodiscard]] Rates measure_cpu_rates(int threads);
 /// Assumed from the data sheet, for nodes of eight.
 [[nodiscard]] Rates h100_rates(Precision precision);
 

@@ -1,1 +1,1 @@
-shardpress_test(cluster partition_test.cpp)
+shardpress_test(cluster host_memory_test.cpp partition_test.cpp)

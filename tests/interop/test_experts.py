@@ -195,3 +195,13 @@ def test_emulated_experts_without_tokens(emulated, starved):
     borrowers = [name for name, expert in experts_of(output).items() if expert["borrowed"]]
     assert sorted(borrowers) == sorted(UNUSED + RARE)
     judge.load(output)
+
+
+def test_experts_without_tokens_are_checked_on_borrowed_ones(program, starved):
+    source, data = starved
+    job = GPTQ | {"correct": {}, "calibration": {"held_out": 0.25}}
+    modules = modules_of(program.compress(source, job, data))
+    shares = [each["correction"] for name, each in modules.items() if expert_of(name) in UNUSED]
+    # Unchecked, each would take the whole step.
+    assert len(shares) == 3 * len(UNUSED)
+    assert min(shares) < 1

@@ -10,6 +10,7 @@ from budgets import (
     ONE_THREAD,
     assert_only_headers_read,
     logging_reads,
+    plan,
     plan_command,
     remedy_bytes,
     with_own_disk,
@@ -172,9 +173,11 @@ def test_an_output_disk_that_is_too_small(program, llama, calibration, tmp_path,
         program.compress_command(llama, output, job, calibration),
         plan_command(program, llama, job, calibration, output=output),
     ]
-    compress, plan = (the_error(program.start(with_own_disk(tmp_path, "64k", c))) for c in commands)
+    compress, dry_run = (
+        the_error(program.start(with_own_disk(tmp_path, "64k", c))) for c in commands
+    )
     assert str(tmp_path) in compress
-    assert plan == compress
+    assert dry_run == compress
 
 
 def test_a_scratch_disk_that_is_too_small(program, build, sources, plenty, tmp_path):
@@ -228,3 +231,27 @@ def test_emulated_activations_go_to_the_host_and_then_to_disk(emulated, plenty, 
         (rank,) = report_of(output)["ranks"]
         assert rank["spilled_bytes"] > 0
         assert rank["peak_device_bytes"] <= device[1]
+
+
+def test_a_read_only_output_is_refused_by_plan_too(program, llama, tmp_path):
+    output, setup = tmp_path / "output", 'mount -o remount,ro "$0"'
+    for command in (
+        program.compress_command(llama, output, "fp8"),
+        plan_command(program, llama, "fp8", output=output),
+    ):
+        assert "Read-only" in the_error(
+            program.start(with_own_disk(tmp_path, "9m", command, setup))
+        )
+
+
+def test_a_router_with_favourites_keeps_to_the_forecast(program, tmp_path):
+    """All tokens are the same, so two experts of 32 get them all."""
+    source = mixtures.write_released(tmp_path / "model", CONFIGS["mixture"] | {"num_experts": 32})
+    data = write_rows(tmp_path / "ids.jsonl", [[5] * LENGTH] * 512)
+    arguments = [source, STATIC | {"calibration": {"samples": 512}}, data, ONE_THREAD]
+    foretold = plan(program, *arguments)
+
+    (rank,) = report_of(program.compress(*arguments))["ranks"]
+
+    assert rank["peak_memory_bytes"] <= foretold["peak_memory_bytes"]
+    assert 0 < rank["scratch_bytes"] <= foretold["most_scratch_bytes"]

@@ -95,3 +95,19 @@ def test_a_prediction_layer_is_carried_over_or_rounded(program, predicting, cali
 
 def test_a_prediction_layer_cannot_have_input_scales(program, predicting, calibration):
     assert "include" in program.refusal(predicting, STATIC | INCLUDE, calibration)
+
+
+def test_a_strict_job_rounds_a_prediction_layer_only_if_told_to(program, predicting, calibration):
+    job = {"quantize": {"scheme": "FP8_DYNAMIC", "method": "gptq"}, "strict": True} | INCLUDE
+    assert "strict" in program.refusal(predicting, job, calibration)
+    told = {"overrides": [{"match": INCLUDE["include"][0], "quantize": {"method": "rtn"}}]}
+    output = program.compress(predicting, job | told, calibration)
+    assert not any(module["fallback"] for module in report_of(output)["modules"])
+
+
+@pytest.mark.parametrize("pattern", ["re:.*mlp.experts.*", "re:.*mlp.experts$"])
+def test_fused_experts_are_ignored_by_their_stored_names(program, tmp_path, pattern):
+    source = mixtures.write_fused(tmp_path / "model", MIXTURES["mixtral"])
+    output = program.compress(source, NEAREST | {"ignore": [pattern]})
+    fused = {name for name in read_tensors(source) if mixtures.is_expert(name)}
+    assert {name for name in read_tensors(output) if mixtures.is_expert(name)} == fused

@@ -205,3 +205,18 @@ def test_the_script_runs_the_job(program, calibration, stated, tmp_path):
     succeeded(program.start(["bash", script], {"PATH": path}, cwd=tmp_path))
     assert srun.with_suffix(".called").exists()
     assert_same_checkpoint(output, program.compress(source, GPTQ, data, flags))
+
+
+def test_an_output_that_cannot_be_written(program, llama, stated, tmp_path):
+    (tmp_path / "file").touch()
+    arguments = {"job": "fp8", "output": tmp_path / "file" / "output"}
+    message = the_error(program.start(plan_command(program, llama, flags=stated, **arguments)))
+    assert "cannot be written" in message
+    assert the_error(program.try_compress(llama, **arguments)) == message
+
+
+def test_a_file_in_the_way(program, llama, stated):
+    output = program.compress(llama, "fp8")
+    (output / "model.safetensors").touch()
+    command = plan_command(program, llama, "fp8", flags=[*stated, "--overwrite"], output=output)
+    assert "in the way" in the_error(program.start(command))
