@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import statistics
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from generator.shapes import SHAPES
 from scale import workloads
-from scale.runner import Job, Record, Runner
+from scale.runner import REPEATS, Job, Record, Runner, median_run
 from scale.tables import print_table, ratio, seconds, size
 
 TIGHT = "mixture, GPTQ, tight memory"
@@ -33,18 +35,24 @@ def tight_budget(loose_plan: Record) -> str:
     return f"{math.ceil((least + max(0, liked - least) / 4) / 1e6)}MB"
 
 
-def disk_rates(runner: Runner, job: Job, total: int) -> list[str]:
-    """Flags that state a rank's share of the disk's speed, which `plan` would only assume."""
-    probe, rates, piece = runner.scratch / "probe", runner.work / "rates.json", os.urandom(2**24)
+def write_rate(probe: Path, total: int) -> float:
+    piece = os.urandom(min(total, 2**22))
     os.sync()
     start = time.monotonic()
     with probe.open("wb") as file:
         for _ in range(math.ceil(total / len(piece))):
             file.write(piece)
         os.fsync(file.fileno())
-    rate = probe.stat().st_size / (time.monotonic() - start) / job.ranks
+    rate = probe.stat().st_size / (time.monotonic() - start)
     probe.unlink()
-    rates.write_text(json.dumps({"write_bytes_per_second": rate}))
+    return rate
+
+
+def disk_rates(runner: Runner, job: Job, total: int) -> list[str]:
+    """Flags that state a rank's share of the disk's speed, which `plan` would only assume."""
+    rate = statistics.median(write_rate(runner.scratch / "probe", total) for _ in range(REPEATS))
+    rates = runner.work / "rates.json"
+    rates.write_text(json.dumps({"write_bytes_per_second": rate / job.ranks}))
     return ["--rates", str(rates)]
 
 
@@ -73,10 +81,13 @@ def plan(runner: Runner) -> Record:
         if not workload.samples:
             arguments += disk_rates(runner, job, runner.plan(arguments, job.ranks)["output_bytes"])
         os.sync()
-        planned, run = runner.plan(arguments, job.ranks), runner.compress(job)
+        planned = runner.plan(arguments, job.ranks)
+        runs = [runner.compress(job) for _ in range(REPEATS)]
+        peak = max(each["rank_memory_bytes"] for each in runs)
+        run = median_run(runs) | {"rank_memory_bytes": peak}
         records[name] = {"plan": planned, "run": run}
         rows.append({"Job": name} | comparison(planned, run))
-    print_table("Real runs, and how far `plan` was from them", rows)
+    print_table("The median time and most memory of three runs, and how far `plan` was", rows)
     return records
 
 

@@ -17,6 +17,7 @@ from measure import BenchmarkError, measure
 from scale.workloads import Workload
 
 Record = dict[str, Any]
+REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Job:
 
     def with_flags(self, *flags: str) -> "Job":
         return replace(self, flags=(*self.flags, *flags))
+
+
+def median_run(runs: Sequence[Record]) -> Record:
+    return sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
 
 
 def tensor_sizes(folder: Path) -> dict[str, int]:

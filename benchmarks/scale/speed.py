@@ -2,15 +2,9 @@
 
 from collections.abc import Sequence
 
-from scale.runner import Job, Record, Runner
+from scale.runner import REPEATS, Job, Record, Runner, median_run
 from scale.tables import print_table, ratio, seconds, size
 from scale.workloads import DENSE, MIXTURE
-
-REPEATS = 3
-
-
-def median_run(runs: Sequence[Record]) -> Record:
-    return sorted(runs, key=lambda run: run["seconds"])[len(runs) // 2]
 
 
 def experts(runner: Runner, batch_sizes: Sequence[int]) -> Record:

@@ -18,7 +18,7 @@ std::optional<Site> producer_of(const BlockSpec& block, Site site) {
 
 // The norm before a mixture also feeds the router, and experts that are not at hand.
 bool has_own_norm(const BlockSpec& block, Site site) {
-  return block.norms_before[site] && !(site == kMlpInput && block.mixture);
+  return block.norms_before[site] && (site != kMlpInput || !block.mixture);
 }
 
 bool can_smooth(const Method& method, const BlockSpec& block, Site site) {

@@ -3,40 +3,47 @@
 #include "device/kernels/kernel.h"
 
 namespace shardpress {
+namespace {
+
+void widen_for(const BlockSpec& block, const Seat& seat, const Architecture& model,
+               SweeperShape& shape) {
+  const Sharding sharding(seat, model);
+  const auto raise = [](Index& most, Index size) { most = std::max(most, size); };
+  const auto own = [&](Site site) {
+    return sharding.linears(block, site).front().of(seat.rank).size();
+  };
+  const auto own_inputs = [&](Site site) {
+    return block.has(site) ? sharding.inputs(block, site).of(seat.rank).size() : 0;
+  };
+  for (const Site site : block.sites()) {
+    const Index inputs = sharding.inputs(block, site).rows();
+    const Precision stored = block.norms_before[site] ? Precision::kFloat32 : seat.precision;
+    raise(shape.inputs, inputs);
+    if (seat.ranks > 1) raise(shape.gathered_bytes, inputs * bytes_per_value(stored));
+    if (block.norms_before[site]) raise(shape.normalized, inputs);
+    if (block.norms_after[site]) raise(shape.assembled, model.hidden);
+    if (block.norms_after[site] || (block.is_expert() && site == kMlpOutput))
+      raise(shape.values, own(site));
+  }
+  raise(shape.inner, std::max(own_inputs(kAttentionOutput), own_inputs(kMlpOutput)));
+  raise(shape.values, own_inputs(kMlpOutput));
+  if (block.has_fused_gate()) raise(shape.assembled, own(kMlpInput));
+  if (block.has_fused_gate() || block.linears[kMlpInput].size() > 1)
+    raise(shape.multiplier, own_inputs(kMlpOutput));
+  if (!block.has(kCacheLatent)) return;
+  raise(shape.query_latent, own_inputs(kQueryLatent));
+  raise(shape.cache_latent, own_inputs(kCacheLatent));
+  const Index queries = own(attention_layers(block).front().first);
+  raise(shape.inner, queries);
+  raise(shape.values, queries);
+}
+
+}  // namespace
+
 SweeperShape SweeperShape::of(const Seat& seat, const Architecture& model,
                               std::span<const BlockSpec> blocks) {
-  const Sharding sharding(seat, model);
   SweeperShape shape;
-  const auto raise = [](Index& most, Index size) { most = std::max(most, size); };
-  for (const BlockSpec& block : blocks) {
-    const auto own = [&](Site site, std::size_t layer) {
-      return sharding.linears(block, site)[layer].of(seat.rank).size();
-    };
-    const auto own_inputs = [&](Site site) {
-      return block.has(site) ? sharding.inputs(block, site).of(seat.rank).size() : 0;
-    };
-    for (const Site site : block.sites()) {
-      const Index inputs = sharding.inputs(block, site).rows();
-      const Precision stored = block.norms_before[site] ? Precision::kFloat32 : seat.precision;
-      raise(shape.inputs, inputs);
-      if (seat.ranks > 1) raise(shape.gathered_bytes, inputs * bytes_per_value(stored));
-      if (block.norms_before[site]) raise(shape.normalized, inputs);
-      if (block.norms_after[site]) raise(shape.assembled, model.hidden);
-      if (block.norms_after[site] || (block.is_expert() && site == kMlpOutput))
-        raise(shape.values, own(site, 0));
-    }
-    raise(shape.inner, std::max(own_inputs(kAttentionOutput), own_inputs(kMlpOutput)));
-    raise(shape.values, own_inputs(kMlpOutput));
-    if (block.has_fused_gate()) raise(shape.assembled, own(kMlpInput, 0));
-    if (block.has_fused_gate() || block.linears[kMlpInput].size() > 1)
-      raise(shape.multiplier, own_inputs(kMlpOutput));
-    if (!block.has(kCacheLatent)) continue;
-    raise(shape.query_latent, own_inputs(kQueryLatent));
-    raise(shape.cache_latent, own_inputs(kCacheLatent));
-    const Index queries = own(attention_layers(block).front().first, 0);
-    raise(shape.inner, queries);
-    raise(shape.values, queries);
-  }
+  for (const BlockSpec& block : blocks) widen_for(block, seat, model, shape);
   return shape;
 }
 

@@ -69,6 +69,20 @@ LogicalTensor::Form unwritten_form(const StoredModel& model, const Method& metho
   return unfuses ? LogicalTensor::Form::kFused : LogicalTensor::Form::kUnfused;
 }
 
+// The source's tensors, as if none were computed.
+PlannedTensors plan_carried(const StoredModel& model, const Method& method) {
+  PlannedTensors tensors;
+  const std::set<std::string> parameters = list_parameters(model);
+  const LogicalTensor::Form unwritten = unwritten_form(model, method);
+  for (const auto& [name, source] : model.logical().tensors()) {
+    if (source.scales_activations || source.form == unwritten) continue;
+    PlannedTensor tensor{source, parameters.contains(name) ? Origin::kChecked : Origin::kCopied};
+    if (model.cast() && tensor.origin == Origin::kChecked) tensor.dtype = dtype_of(*model.cast());
+    tensors.emplace_hint(tensors.end(), name, std::move(tensor));
+  }
+  return tensors;
+}
+
 }  // namespace
 
 PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& linear) {
@@ -80,15 +94,8 @@ PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& line
 }
 
 PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
-  PlannedTensors tensors;
-  const std::set<std::string> parameters = list_parameters(model);
-  const LogicalTensor::Form unwritten = unwritten_form(model, plan.method);
-  for (const auto& [name, source] : model.logical().tensors()) {
-    if (source.scales_activations || source.form == unwritten) continue;
-    PlannedTensor tensor{source, parameters.contains(name) ? Origin::kChecked : Origin::kCopied};
-    if (model.cast() && tensor.origin == Origin::kChecked) tensor.dtype = dtype_of(*model.cast());
-    tensors.emplace_hint(tensors.end(), name, std::move(tensor));
-  }
+  PlannedTensors tensors = plan_carried(model, plan.method);
+
   const auto put = [&](const PlannedTensor& tensor) {
     tensors.insert_or_assign(tensor.name, tensor);
   };

@@ -41,7 +41,7 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
   }
   const std::vector<Index> kept = best_of(worths, rule.kept_groups);
   for (Index i = 0; i < kExperts; ++i) {
-    if (std::ranges::count(kept, i / size) == 0) merits[i] = -INFINITY;
+    if (std::ranges::count(kept, i / size) == 0) merits[i] = -HUGE_VAL;
   }
   const std::vector<Index> chosen = best_of(merits, rule.chosen);
   double sum = 0;

@@ -67,19 +67,19 @@ def test_emulated_weights_cross_once_and_only_results_come_back(emulated, data, 
 
 
 @pytest.mark.parametrize(
-    ("job", "column_blocks"),
-    [(GPTQ, (1024 - 128) // 64), ({"prune": {"method": "wanda", "scope": "matrix"}}, 0)],
+    ("job", "launches"),
+    [(GPTQ, 896 // 64 + 896 // 16), ({"prune": {"method": "wanda", "scope": "matrix"}}, 0)],
     ids=["gptq", "wanda"],
 )
-def test_emulated_calls_do_not_grow_per_column(emulated, data, tmp_path, job, column_blocks):
+def test_emulated_calls_do_not_grow_per_column(emulated, data, tmp_path, job, launches):
     narrow, wide = (
         counts_of_one_block(emulated, tmp_path / str(size), data, job, intermediate_size=size)[0]
         for size in (128, 1024)
     )
     for key in ("synchronizations", "allocations", "h2d_pageable_copies", "d2h_pageable_copies"):
         assert wide[key] == narrow[key], key
-    # GPTQ launches one kernel for 64 columns.
-    assert wide["launches"] - narrow["launches"] == column_blocks
+    # GPTQ launches a kernel for 64 columns, and one for a strip of the Hessian, which has 16 here.
+    assert wide["launches"] - narrow["launches"] == launches
 
 
 def read_trace(path):
