@@ -23,4 +23,14 @@ std::string Checksum::hex() const {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::string checksum_of_text(std::string_view text) {
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(text)));
+  return checksum.hex();
+}
+
+std::uint64_t seeded_hash(std::span<const std::byte> bytes, std::uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
 }  // namespace shardpress

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 struct XXH3_state_s;
 
@@ -22,5 +24,9 @@ class Checksum {
   };
   std::unique_ptr<XXH3_state_s, Free> state_;
 };
+
+[[nodiscard]] std::string checksum_of_text(std::string_view text);
+/// 64-bit XXH3.
+[[nodiscard]] std::uint64_t seeded_hash(std::span<const std::byte> bytes, std::uint64_t seed);
 
 }  // namespace shardpress

@@ -7,7 +7,7 @@
 namespace shardpress {
 
 /// The program's exit codes. Scripts depend on the values.
-enum class ExitCode { kDone = 0, kFailed = 1, kBadInput = 2 };
+enum class ExitCode { kDone = 0, kFailed = 1, kBadInput = 2, kStopped = 75 };
 
 /// What stands between the cause and the remedy in a message.
 constexpr std::string_view kRemedyLabel = "\n  remedy: ";

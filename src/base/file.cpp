@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <system_error>
@@ -21,17 +22,7 @@ constexpr Index kWriteBehindBytes = Index{8} << 20;
 constexpr Index kReadBackBytes = Index{1} << 20;
 constexpr std::chrono::milliseconds kRetryPause{100};
 
-// Leaves the reason for a failure in errno.
-bool write_all(const Descriptor& file, Index offset, std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t put = ::pwrite(file.get(), bytes.data(), bytes.size(), offset);
-    if (put < 0 && errno == EINTR) continue;
-    if (put <= 0) return false;
-    bytes = bytes.subspan(put);
-    offset += put;
-  }
-  return true;
-}
+std::atomic<Index> transfers = 0;
 
 // Otherwise the disk would idle until the commit, which also reports any failure.
 void start_writing_out(const Descriptor& file, Range bytes) {
@@ -40,12 +31,31 @@ void start_writing_out(const Descriptor& file, Range bytes) {
 
 void flush_and_rename(Descriptor descriptor, const Path& temporary, const Path& path) {
   if (::fsync(descriptor.get()) != 0) fail_to_write(path, "flush");
+  ++transfers;
   // NFS may report a failed write only here.
   if (::close(descriptor.release()) != 0) fail_to_write(path, "close");
-  if (::rename(temporary.c_str(), path.c_str()) != 0) fail_to_write(path, "rename");
+  move_file(temporary, path);
 }
 
 }  // namespace
+
+Index file_transfers() { return transfers; }
+
+bool write_all(const Descriptor& file, Index offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = ::pwrite(file.get(), bytes.data(), bytes.size(), offset);
+    if (put < 0 && errno == EINTR) continue;
+    if (put <= 0) return false;
+    ++transfers;
+    bytes = bytes.subspan(put);
+    offset += put;
+  }
+  return true;
+}
+
+void move_file(const Path& from, const Path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_to_write(to, "rename");
+}
 
 std::string describe_errno(int number) { return std::generic_category().message(number); }
 
@@ -83,6 +93,7 @@ void InputFile::read(Index offset, std::span<std::byte> into) const {
   while (!into.empty()) {
     const ssize_t got = ::pread(descriptor_.get(), into.data(), into.size(), offset);
     if (got > 0) {
+      ++transfers;
       into = into.subspan(got);
       offset += got;
       continue;
@@ -201,7 +212,12 @@ FileRecord commit_incomplete(const Path& path) {
   const Path temporary = incomplete_path(path);
   Descriptor descriptor(::open(temporary.c_str(), O_WRONLY | O_CLOEXEC));
   if (descriptor.get() < 0) fail_to_write(path, "flush");
-  const InputFile file(temporary);
+  FileRecord record = record_of(InputFile(temporary));
+  flush_and_rename(std::move(descriptor), temporary, path);
+  return record;
+}
+
+FileRecord record_of(const InputFile& file) {
   Checksum checksum;
   std::vector<std::byte> buffer(std::min(file.size(), kReadBackBytes));
   for_each_piece({0, file.size()}, kReadBackBytes, [&](Range piece) {
@@ -209,8 +225,13 @@ FileRecord commit_incomplete(const Path& path) {
     file.read(piece.begin, bytes);
     checksum.add(bytes);
   });
-  flush_and_rename(std::move(descriptor), temporary, path);
   return {.bytes = file.size(), .checksum = checksum.hex()};
+}
+
+bool matches(const Path& path, const FileRecord& record) {
+  if (!std::filesystem::is_regular_file(path)) return false;
+  const InputFile file(path);
+  return file.size() == record.bytes && record_of(file) == record;
 }
 
 std::string read_file(const Path& path) {

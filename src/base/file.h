@@ -62,7 +62,14 @@ class InputFile {
 struct FileRecord {
   Index bytes = 0;
   std::string checksum;
+
+  friend bool operator==(const FileRecord&, const FileRecord&) = default;
 };
+
+/// Reads the whole file.
+[[nodiscard]] FileRecord record_of(const InputFile& file);
+/// Whether the file is there, with these bytes.
+[[nodiscard]] bool matches(const Path& path, const FileRecord& record);
 
 /// A file that appears under its name only once it is whole and on disk. Throws `RunError`.
 class OutputFile {
@@ -125,6 +132,14 @@ FileRecord commit_incomplete(const Path& path);
 
 [[nodiscard]] std::string read_file(const Path& path);
 FileRecord write_file(const Path& path, std::string_view text);
+
+/// Leaves the reason for a failure in `errno`.
+[[nodiscard]] bool write_all(const Descriptor& file, Index offset, std::span<const std::byte> bytes);
+/// Replaces `to`, if it exists. Throws `RunError`.
+void move_file(const Path& from, const Path& to);
+
+/// How many reads, writes and flushes this process has finished.
+[[nodiscard]] Index file_transfers();
 
 /// Makes the creations, renames and removals in a folder durable.
 void sync_folder(const Path& folder);

@@ -44,9 +44,24 @@ void Log::record(const std::string& line) {
   flush();
 }
 
+void Log::record_last_words(const std::string& line) {
+  const std::scoped_lock lock(path_mutex_);
+  const Descriptor file(::open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+  const std::string text = stamped(line);
+  [[maybe_unused]] const ssize_t put = ::write(file.get(), text.data(), text.size());
+}
+
+void Log::recall_warning(const std::string& line) {
+  if (std::ranges::count(warnings_, line) == 0) warnings_.push_back(line);
+}
+
 void Log::keep_in(const Path& path) {
+  {
+    const std::scoped_lock lock(path_mutex_);
+    path_ = path;
+  }
   if (!speaks_) return;
-  file_ = Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  file_ = Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (file_.get() < 0) {
     throw RunError(path, "cannot create: " + describe_errno(errno),
                    "choose an output folder that can be written");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,12 @@ class Log {
   /// Adds a line to the file alone.
   void record(const std::string& line);
 
-  /// Starts the file, with the lines so far.
+  /// The same for any thread of any rank, which is about to end the job.
+  void record_last_words(const std::string& line);
+  /// Counts a warning that an earlier run has given.
+  void recall_warning(const std::string& line);
+
+  /// Adds the lines so far to the file, and all later ones. All ranks name it.
   void keep_in(const Path& path);
 
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
@@ -38,6 +44,8 @@ class Log {
   void flush();
 
   bool speaks_;
+  std::mutex path_mutex_;
+  Path path_;
   Descriptor file_;
   std::string unwritten_;
   std::vector<std::string> warnings_;

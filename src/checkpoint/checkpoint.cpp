@@ -76,6 +76,12 @@ Checkpoint Checkpoint::in_memory(const Json& config) {
   return checkpoint;
 }
 
+Checkpoint Checkpoint::of_files(const std::vector<Path>& files) {
+  Checkpoint checkpoint = in_memory(Json());
+  checkpoint.add_files(files);
+  return checkpoint;
+}
+
 void Checkpoint::add_derived(const TensorSpec& spec, const Path& file, Derivation derive) {
   if (tensors_.try_emplace(spec.name, SourceTensor{{spec}, file, std::move(derive)}).second) return;
   throw InputError(file, "holds tensor '" + spec.name + "' twice", "keep only one of the two");
@@ -172,6 +178,7 @@ Bytes Checkpoint::read(const SourceTensor& tensor, Range bytes) const {
   if (tensor.derive) return tensor.derive(*this, bytes);
   Bytes data(bytes.size());
   if (!data.empty()) open(tensor.file)->read(tensor.offset + bytes.begin, data);
+  if (reading_->ledger && !data.empty()) reading_->ledger->note(tensor.name, bytes.begin, data);
   reading_->bytes += bytes.size();
   thread_bytes += bytes.size();
   return data;

@@ -10,6 +10,7 @@
 
 #include "base/fields.h"
 #include "checkpoint/locate.h"
+#include "checkpoint/read_ledger.h"
 #include "container/safetensors.h"
 
 namespace shardpress {
@@ -40,6 +41,8 @@ class Checkpoint {
   explicit Checkpoint(const ModelLocation& location, Config config = Config::kRequired);
   /// One with no folder and no tensors yet. A null config is none.
   [[nodiscard]] static Checkpoint in_memory(const Json& config);
+  /// Just the tensors of these files.
+  [[nodiscard]] static Checkpoint of_files(const std::vector<Path>& files);
 
   /// Lists one more tensor. Throws `InputError` if its name is taken.
   void add_derived(const TensorSpec& spec, const Path& file, Derivation derive);
@@ -72,6 +75,10 @@ class Checkpoint {
                                                std::optional<FloatType> cast = std::nullopt) const;
   void prefetch(const SourceTensor& tensor, Range bytes) const;
 
+  /// From now on. No other thread may be reading.
+  void note_reads_in(std::shared_ptr<ReadLedger> ledger) const {
+    reading_->ledger = std::move(ledger);
+  }
   /// The tensor data read so far.
   [[nodiscard]] Index bytes_read() const { return reading_->bytes; }
   /// What the calling thread has read, of any checkpoint.
@@ -83,6 +90,7 @@ class Checkpoint {
     // Only one file stays open, because a checkpoint can have more than a process may open.
     std::shared_ptr<const InputFile> file;
     std::atomic<Index> bytes = 0;
+    std::shared_ptr<ReadLedger> ledger;
   };
 
   Checkpoint() = default;

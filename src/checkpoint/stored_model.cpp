@@ -100,12 +100,14 @@ std::vector<float> StoredModel::read_rows(const std::string& name, Range rows) c
       tensor, rows.scaled(tensor.shape.size() == 2 ? tensor.shape[1] : 1), cast_);
 }
 
-std::vector<float> StoredModel::read_transposed(const LinearSpec& linear, Range rows) const {
-  const SourceTensor& tensor = checkpoint().tensor(linear.weight());
+std::vector<float> read_dense_weights(const Checkpoint& source, const LinearSpec& linear,
+                                      Range rows, std::optional<FloatType> cast) {
+  const SourceTensor& tensor = source.tensor(linear.weight());
+  if (!linear.transposed) return source.read_floats(tensor, rows.scaled(linear.columns), cast);
   std::vector<float> weights(rows.size() * linear.columns);
   for (Index column = 0; column < linear.columns; ++column) {
     const std::vector<float> values =
-        checkpoint().read_floats(tensor, rows.shifted(column * linear.rows), cast_);
+        source.read_floats(tensor, rows.shifted(column * linear.rows), cast);
     for (Index row = 0; row < rows.size(); ++row)
       weights[row * linear.columns + column] = values[row];
   }
@@ -120,7 +122,7 @@ std::vector<float> StoredModel::read_weights(const LinearSpec& linear, Range row
     if (cast_) weights = widen(narrow(weights, *cast_), *cast_);
     refuse_non_finite(weights, linear.module);
   } else {
-    weights = linear.transposed ? read_transposed(linear, rows) : read_rows(linear.weight(), rows);
+    weights = read_dense_weights(checkpoint(), linear, rows, cast_);
   }
   std::atomic_ref(weight_reads_.rows) += rows.size();
   std::atomic_ref(weight_reads_.bytes) += Checkpoint::bytes_read_by_thread() - before;

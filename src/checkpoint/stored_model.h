@@ -9,6 +9,11 @@
 
 namespace shardpress {
 
+/// Rows of a weight that is not quantized, as [outputs, inputs] however it is stored.
+[[nodiscard]] std::vector<float> read_dense_weights(const Checkpoint& source,
+                                                    const LinearSpec& linear, Range rows,
+                                                    std::optional<FloatType> cast = std::nullopt);
+
 /// A checkpoint, dense or compressed, seen as layers in float32.
 class StoredModel {
  public:
@@ -55,7 +60,6 @@ class StoredModel {
   [[nodiscard]] WeightReads weight_reads() const { return weight_reads_; }
 
  private:
-  [[nodiscard]] std::vector<float> read_transposed(const LinearSpec& linear, Range rows) const;
   [[nodiscard]] float read_scale(const std::string& name) const;
   void check_tensors(const Architecture& model) const;
   void refuse_non_finite(std::span<const float> decoded, const std::string& name) const;

@@ -11,22 +11,16 @@
 #include <thread>
 
 #include "base/log.h"
+#include "cluster/launch.h"
 
 namespace shardpress {
 namespace {
 
 constexpr Index kLargestMessage = Index{1} << 30;  // MPI counts are 32-bit.
 constexpr double kSecondsBeforeSleeping = 0.05;
-constexpr std::chrono::microseconds kSleep{100};
-
-bool started_by_launcher() {
-  constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PALS_RANKID"};
-  if (std::ranges::any_of(kSigns, [](const char* name) { return std::getenv(name) != nullptr; })) {
-    return true;
-  }
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  return tasks != nullptr && std::string_view(tasks) != "1";
-}
+constexpr double kShortestSleep = 100e-6;
+constexpr double kLongestSleep = 2e-3;
+constexpr double kSleepPerSecondWaited = 1e-3;
 
 // MPI's own waits spin, which starves the working ranks wherever ranks share cores.
 void wait_for(std::span<MPI_Request> requests) {
@@ -34,10 +28,11 @@ void wait_for(std::span<MPI_Request> requests) {
   for (int done = 0;;) {
     MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     if (done != 0) return;
-    if (watch.seconds() < kSecondsBeforeSleeping) {
+    if (const double waited = watch.seconds(); waited < kSecondsBeforeSleeping) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(kSleep);
+      std::this_thread::sleep_for(std::chrono::duration<double>(
+ std::clamp(waited * kSleepPerSecondWaited, kShortestSleep, kLongestSleep)));
     }
   }
 }
@@ -71,7 +66,9 @@ Error current_error() {
 struct Cluster::Session {
   Session() {
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    warn_if_mpi_may_not_start();
+    // For the watchdog alone.
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   }
   // A duplicate keeps our messages apart from the caller's.
   explicit Session(MPI_Comm callers) {
@@ -110,6 +107,8 @@ Cluster Cluster::split(int part) const {
   result.members_ = result.concatenate(std::vector{rank_});
   return result;
 }
+
+int Cluster::communicator() const { return MPI_Comm_c2f(session_->ranks); }
 
 std::string Cluster::host() {
   std::array<char, 256> name{};
@@ -180,10 +179,19 @@ std::vector<std::string> Cluster::gather_text(const std::string& own) const {
   return texts;
 }
 
+std::string Cluster::from_root(std::string text) const {
+  text.resize(max({is_root() ? std::ssize(text) : 0}).front());
+  const std::span bytes = std::as_writable_bytes(std::span(text));
+  Messages messages;
+  for (int peer = 1; is_root() && peer < size_; ++peer) messages.sends.push_back({peer, bytes});
+  if (!is_root()) messages.receives.push_back({0, bytes});
+  exchange(messages)();
+  return text;
+}
+
 bool Cluster::all_equal(const std::string& own) const {
-  Checksum checksum;
-  checksum.add(std::as_bytes(std::span(own)));
-  return std::ranges::count(gather_text(checksum.hex()), checksum.hex()) == size_;
+  const std::string checksum = checksum_of_text(own);
+  return std::ranges::count(gather_text(checksum), checksum) == size_;
 }
 
 std::vector<Index> Cluster::max(const std::vector<Index>& own) const {
@@ -233,15 +241,18 @@ void Cluster::together(const std::function<void()>& work) const {
     message = error.what();
   }
   codes = sum(codes);
-  const auto first = std::ranges::find_if(codes, [](Index code) { return code != 0; });
+  constexpr auto kStopped = static_cast<Index>(ExitCode::kStopped);
+  auto first = std::ranges::find_if(codes, [](Index code) { return code != 0 && code != kStopped; });
+  if (first == codes.end()) first = std::ranges::find(codes, kStopped);
   if (first == codes.end()) return;
 
   const auto failed = first - codes.begin();
   const std::vector<std::string> messages = gather_text(message);
   const std::vector<std::string> names = gather_text(describe_rank());
-  const bool unanimous = std::ranges::count(messages, messages[failed]) == size_;
+  const bool is_of_all =
+      *first == kStopped || std::ranges::count(messages, messages[failed]) == size_;
   throw AgreedError(static_cast<ExitCode>(*first),
-                    unanimous ? message : names[failed] + ": " + messages[failed]);
+                    (is_of_all ? "" : names[failed] + ": ") + messages[failed]);
 }
 
 void Cluster::abort(ExitCode code) const {

@@ -72,6 +72,8 @@ class Cluster {
   [[nodiscard]] int rank_in_whole(int rank) const {
     return whole_ != nullptr ? members_[rank] : rank;
   }
+  /// As `MPI_Comm_c2f` gives it. There must be more than one rank.
+  [[nodiscard]] int communicator() const;
   /// "rank 3 on node07".
   [[nodiscard]] std::string describe_rank() const;
   [[nodiscard]] static std::string host();
@@ -84,6 +86,8 @@ class Cluster {
   [[nodiscard]] std::vector<Bytes> gather(std::span<const std::byte> own,
                                           std::optional<int> root = std::nullopt) const;
   [[nodiscard]] std::vector<std::string> gather_text(const std::string& own) const;
+  /// Rank 0's text, on every rank.
+  [[nodiscard]] std::string from_root(std::string text) const;
 
   /// Every rank's values, joined in rank order.
   template <class T>
@@ -107,7 +111,8 @@ class Cluster {
   [[nodiscard]] int ranks_sharing_cores() const;
 
   /// Runs `work`, which must not itself be collective, and votes on the outcome. If it threw on any
-  /// rank, all throw the lowest such rank's error as an `AgreedError`. A `Fault` passes unvoted.
+  /// rank, all throw the lowest such rank's error as an `AgreedError`; a stop only if there is no
+  /// other. A `Fault` passes unvoted.
   void together(const std::function<void()>& work) const;
 
   /// `together` for work with a result.

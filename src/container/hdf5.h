@@ -64,6 +64,8 @@ struct Hdf5Type {
   Hdf5Kind kind = Hdf5Kind::kOther;
   /// Whether it is a list of such values, with a length of its own.
   bool is_list = false;
+  /// Of a value that is no list.
+  Index bytes = 0;
 };
 
 /// "integers", "lists of floating-point numbers".
@@ -74,8 +76,8 @@ struct Hdf5Entry {
   Hdf5Type type;
 };
 
-/// A dataset to be read in parts. Numbers are converted to `T`, which is `Index` or `float`, and
-/// clamped to its range.
+/// A dataset to be read in parts. Numbers are converted to `T`, which is `Index` or a type that
+/// can be written, and clamped to its range.
 class Hdf5Dataset {
  public:
   [[nodiscard]] const std::string& name() const { return name_; }

@@ -108,7 +108,8 @@ Hdf5Kind kind_of(hid_t type) {
 
 Hdf5Type type_of(const Attempt& attempt, hid_t dataset) {
   const Hdf5Handle type = attempt.own(H5Dget_type(dataset));
-  if (H5Tget_class(type.get()) != H5T_VLEN) return {.kind = kind_of(type.get())};
+  if (H5Tget_class(type.get()) != H5T_VLEN) 
+    return {.kind = kind_of(type.get()), .bytes = static_cast<Index>(H5Tget_size(type.get()))};
   return {.kind = kind_of(attempt.own(H5Tget_super(type.get())).get()), .is_list = true};
 }
 
@@ -210,6 +211,8 @@ std::vector<std::vector<T>> Hdf5Dataset::read_lists(Range rows) const {
 
 template std::vector<Index> Hdf5Dataset::read(const std::vector<Range>&) const;
 template std::vector<float> Hdf5Dataset::read(const std::vector<Range>&) const;
+template std::vector<double> Hdf5Dataset::read(const std::vector<Range>&) const;
+template std::vector<std::uint8_t> Hdf5Dataset::read(const std::vector<Range>&) const;
 template std::vector<std::vector<Index>> Hdf5Dataset::read_lists(Range) const;
 template std::vector<std::vector<float>> Hdf5Dataset::read_lists(Range) const;
 

@@ -1,0 +1,38 @@
+#pragma once
+
+// A file that only grows, by lines that each carry their own checksum: 32 hexadecimal digits of the
+// record's XXH3 hash, a space, and the record.
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/file.h"
+
+namespace shardpress {
+
+/// The line for a record, which must have no line break.
+[[nodiscard]] std::string seal_record(std::string_view record);
+
+/// Visits the intact records in order, and returns how many are damaged. A last line that is cut
+/// short is what a kill leaves, and does not count.
+Index read_records(const Path& path, const std::function<void(std::string_view)>& visit);
+
+/// Throws `RunError`.
+class RecordLog {
+ public:
+  /// The file must be new.
+  explicit RecordLog(Path path);
+
+  /// They are on disk when it returns.
+  void append(const std::vector<std::string>& records);
+  void close();
+
+ private:
+  Path path_;
+  Descriptor descriptor_;
+  Index size_ = 0;
+};
+
+}  // namespace shardpress
