@@ -31,6 +31,8 @@ struct CompressOptions {
   std::optional<std::int64_t> device_memory;
   std::string scratch;
   std::optional<int> groups;
+  /// Seconds. The watchdog runs only if MPI has MPI_THREAD_MULTIPLE.
+  std::optional<int> timeout;
 };
 
 /// Collective over `communicator`, and involves no other rank. MPI must have been initialized with

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include "cluster/watchdog.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/select.h"
 #include "job/run.h"
@@ -45,6 +46,7 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
   const CallersThreads restored;
   const Cluster cluster = Cluster::on(MPI_Comm_c2f(communicator));
   Log log(cluster.is_root());
+  const Watchdog watchdog(cluster, std::max(options.timeout.value_or(kDefaultTimeout), 0), log);
   // Outlives an error, since shutting a GPU down in good order needs the other ranks.
   std::unique_ptr<Backend> device;
   try {
@@ -67,7 +69,7 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
     throw;
   } catch (const std::exception&) {
     const Error error = current_error();
-    log.record(std::string("error: ") + error.what());
+    log.record_last_words(std::string("error: ") + error.what());
     if (cluster.size() == 1) throw;
     print_error(cluster.describe_rank() + ": " + error.what());
     cluster.abort(error.code());

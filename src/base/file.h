@@ -125,6 +125,9 @@ class ScratchFile {
 /// What an ordinary user can still write there; nothing if the file system does not say.
 [[nodiscard]] std::optional<Index> free_space(const Path& folder);
 
+/// What the files in and below a folder take; 0 if there is no such folder.
+[[nodiscard]] Index bytes_on_disk(const Path& folder);
+
 /// Where a file is written until it is committed.
 [[nodiscard]] Path incomplete_path(const Path& path);
 /// Commits, as `OutputFile` does, what a library has written to `incomplete_path(path)` and closed.
@@ -134,7 +137,8 @@ FileRecord commit_incomplete(const Path& path);
 FileRecord write_file(const Path& path, std::string_view text);
 
 /// Leaves the reason for a failure in `errno`.
-[[nodiscard]] bool write_all(const Descriptor& file, Index offset, std::span<const std::byte> bytes);
+[[nodiscard]] bool write_all(const Descriptor& file, Index offset,
+                             std::span<const std::byte> bytes);
 /// Replaces `to`, if it exists. Throws `RunError`.
 void move_file(const Path& from, const Path& to);
 

@@ -28,7 +28,8 @@ std::uint64_t hash_of_read(Index offset, std::span<const std::byte> bytes) {
 
 void ReadLedger::note(const std::string& tensor, Index offset, std::span<const std::byte> bytes) {
   const Stopwatch watch;
-  const ReadRun read{.begin = offset, .bytes = std::ssize(bytes), .hash = hash_of_read(offset, bytes)};
+  const ReadRun read{
+      .begin = offset, .bytes = std::ssize(bytes), .hash = hash_of_read(offset, bytes)};
   const std::scoped_lock lock(mutex_);
   add(reads_[tensor], read);
   seconds_ += watch.seconds();

@@ -1,7 +1,8 @@
 #pragma once
 
-// Hashes of what is read from a checkpoint, taken in passing. With them a later run can tell whether
-// the bytes that finished work rests on have changed, and no run pays for a pass of its own.
+// Hashes of what is read from a checkpoint, taken in passing. With them a later run can tell
+// whether the bytes that finished work rests on have changed, and no run pays for a pass of its
+// own.
 
 #include <cstdint>
 #include <functional>

@@ -184,7 +184,9 @@ FileRecord ShardWriter::commit(const PlannedShard& shard) const {
     }
   });
   file.close();
-  return commit_incomplete(folder_ / shard.name);
+  FileRecord record = commit_incomplete(folder_ / shard.name);
+  committed_(shard, record);
+  return record;
 }
 
 void ShardWriter::finish() {

@@ -24,13 +24,21 @@ using FileRecords = std::map<std::string, FileRecord>;
 [[nodiscard]] Bytes join_transposed(const TensorSpec& tensor,
                                     const std::vector<std::span<const std::byte>>& pieces);
 
+/// Told of each shard by the thread that has committed it.
+using ShardCommitted = std::function<void(const PlannedShard&, const FileRecord&)>;
+
 /// Writes shards whose tensors come from all ranks, a few at a time and in any order. Each file has
 /// a single writer, which is safe on NFS, and writers rotate.
 class ShardWriter {
  public:
   /// If it `overlaps`, a thread writes each delivery, which stays in memory until the next.
-  ShardWriter(const Cluster& cluster, const StoredModel& source, Path folder, bool overlaps)
-      : cluster_(cluster), source_(source), folder_(std::move(folder)), overlaps_(overlaps) {}
+  ShardWriter(const Cluster& cluster, const StoredModel& source, Path folder, bool overlaps,
+              ShardCommitted committed)
+      : cluster_(cluster),
+        source_(source),
+        folder_(std::move(folder)),
+        overlaps_(overlaps),
+        committed_(std::move(committed)) {}
 
   /// Chooses the shards for the two calls below.
   void begin(const ShardGroup& group);
@@ -76,6 +84,7 @@ class ShardWriter {
   const StoredModel& source_;
   Path folder_;
   bool overlaps_;
+  ShardCommitted committed_;
   const ShardGroup* group_ = nullptr;
   /// Of the computed tensors, by name.
   std::vector<Place> places_;

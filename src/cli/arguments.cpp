@@ -33,6 +33,16 @@ void add_threads(CLI::App& command, Placement& placement) {
       ->check(CLI::Range(1, kMostThreads));
 }
 
+void add_timeout(CLI::App& command, Placement& placement) {
+  constexpr int kWeek = 7 * 24 * 3600;
+  command
+      .add_option("--timeout", placement.timeout,
+                  "End the job if a rank is dead or stuck for this long; by default " +
+                      std::to_string(kDefaultTimeout) + ", and 0 for never")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0, kWeek));
+}
+
 void add_placement(CLI::App& command, Placement& placement) {
   command.add_option("--device", placement.device, "Where to compute")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
@@ -208,6 +218,7 @@ Arguments parse_arguments(int count, const char* const* words) {
   CLI::App* selftest_command = add_selftest(app, selftest);
   for (CLI::App* command : {compress_command, eval_command, selftest_command}) {
     add_placement(*command, placement);
+    add_timeout(*command, placement);
   }
   ConvertRequest convert;
   InspectArguments inspect;
@@ -220,6 +231,7 @@ Arguments parse_arguments(int count, const char* const* words) {
   Placement on_cpu{.device = "cpu"};
   for (CLI::App* command : {convert_command, inspect_command, verify_command, diff_command}) {
     add_threads(*command, on_cpu);
+    add_timeout(*command, on_cpu);
   }
 
   try {

@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "base/strings.h"
+#include "cluster/launch.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/select.h"
 
@@ -32,6 +33,7 @@ int run_command(const Cluster& cluster, const Placement& placement,
   ::mallopt(M_MMAP_THRESHOLD, kKeptBytes);
   ::mallopt(M_TRIM_THRESHOLD, kKeptBytes);
   Log log(cluster.is_root());
+  const Watchdog watchdog(cluster, placement.timeout, log);
   // Outlives an error, since shutting a GPU down in good order needs the other ranks.
   std::unique_ptr<Backend> device;
   try {
@@ -44,18 +46,26 @@ int run_command(const Cluster& cluster, const Placement& placement,
                       threads, counted(cores, "core")));
     }
     device = select_backend({placement.device, threads, placement.device_memory}, cluster, log);
+    const bool may_use_more = !placement.threads && !device->memory();
+    if (cluster.max({may_use_more ? 0 : 1}).front() == 0) warn_of_idle_cores(cluster, threads, log);
     command({{cluster, *device}, threads, log, placement});
     return static_cast<int>(ExitCode::kDone);
   } catch (const FoundDifference&) {
     return static_cast<int>(ExitCode::kFailed);
   } catch (const AgreedError& error) {
-    log.record(std::string("error: ") + error.what());
-    if (cluster.is_root()) print_error(error.what());
+    if (error.code() == ExitCode::kStopped) {
+      log.info(error.what());
+    } else {
+      log.record(std::string("error: ") + error.what());
+      if (cluster.is_root()) print_error(error.what());
+    }
     return static_cast<int>(error.code());
   } catch (const std::exception&) {
     const Error error = current_error();
-    log.record(std::string("error: ") + error.what());
-    print_error(cluster.size() == 1 ? error.what() : cluster.describe_rank() + ": " + error.what());
+    const std::string message =
+        (cluster.size() == 1 ? "" : cluster.describe_rank() + ": ") + error.what();
+    log.record_last_words("error: " + message);
+    print_error(message);
     if (cluster.size() > 1) cluster.abort(error.code());
     return static_cast<int>(error.code());
   }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/log.h"
+#include "cluster/watchdog.h"
 #include "device/backend.h"
 #include "forward/budget.h"
 #include "stream/crew.h"
@@ -19,6 +20,8 @@ struct Placement {
   std::optional<Index> device_memory;
   BudgetRequest budget;
   std::optional<int> groups;
+  /// In seconds; see `Watchdog`.
+  int timeout = kDefaultTimeout;
 };
 
 /// Thrown by every rank once a result that is a difference has been printed. The program exits with

@@ -1,4 +1,6 @@
 #include "cli/arguments.h"
+#include "cluster/launch.h"
+#include "cluster/stop.h"
 
 namespace shardpress {
 namespace {
@@ -6,8 +8,10 @@ namespace {
 void run(const TextToShow& shown, const Context& context) { context.print(shown.text); }
 
 int run_program(int count, const char* const* words) {
+  listen_for_stop();
   const Cluster cluster = Cluster::join();
   try {
+    cluster.together([&] { check_ranks_are_joined(cluster); });
     const Arguments arguments = cluster.agreed([&] { return parse_arguments(count, words); });
     return run_command(cluster, arguments.placement, [&](const Context& context) {
       std::visit([&](const auto& command) { run(command, context); }, arguments.command);

@@ -32,7 +32,7 @@ void wait_for(std::span<MPI_Request> requests) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::duration<double>(
- std::clamp(waited * kSleepPerSecondWaited, kShortestSleep, kLongestSleep)));
+          std::clamp(waited * kSleepPerSecondWaited, kShortestSleep, kLongestSleep)));
     }
   }
 }
@@ -242,7 +242,8 @@ void Cluster::together(const std::function<void()>& work) const {
   }
   codes = sum(codes);
   constexpr auto kStopped = static_cast<Index>(ExitCode::kStopped);
-  auto first = std::ranges::find_if(codes, [](Index code) { return code != 0 && code != kStopped; });
+  auto first =
+      std::ranges::find_if(codes, [](Index code) { return code != 0 && code != kStopped; });
   if (first == codes.end()) first = std::ranges::find(codes, kStopped);
   if (first == codes.end()) return;
 

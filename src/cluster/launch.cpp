@@ -69,9 +69,8 @@ void check_ranks_are_joined(const Cluster& cluster) {
     if (*started <= 1 || cluster.size() > 1) return;
     throw InputError(
         "the launch",
-        fmt::format(
-            "made {} separate jobs of one rank: {} is {}, but {} sees only this process", *started,
-            variable, *started, Cluster::library()),
+        fmt::format("made {} separate jobs of one rank: {} is {}, but {} sees only this process",
+                    *started, variable, *started, Cluster::library()),
         fmt::format("use that library's own mpirun, or `srun --mpi=pmix`; if you do want separate "
                     "jobs, unset {}",
                     variable));

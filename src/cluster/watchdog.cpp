@@ -162,7 +162,8 @@ class Watchdog::Watch {
     // launcher.
     constexpr unsigned kLastSeconds = 10;
     ::alarm(kLastSeconds);
-    const RunError error(names_[rank], fmt::format("{} for {:g} s, so {}", symptom, timeout_, cause),
+    const RunError error(names_[rank],
+                         fmt::format("{} for {:g} s, so {}", symptom, timeout_, cause),
                          remedy + ", then run the same command again");
     print_error(error.what());
     log_.record_last_words(std::string("error: ") + error.what());
@@ -178,17 +179,15 @@ class Watchdog::Watch {
   std::jthread thread_;
 };
 
-Watchdog::Watchdog(const Cluster& cluster, double seconds, Log& log) {
+Watchdog::Watchdog(const Cluster& cluster, int seconds, Log& log) {
   if (cluster.size() == 1) return;
   int level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&level);
   // Ranks that were given different time-outs must still come to one decision.
-  constexpr double kMilliseconds = 1000;
-  const std::vector<Index> most = cluster.max(
-      {static_cast<Index>(seconds * kMilliseconds), level < MPI_THREAD_MULTIPLE ? 1 : 0});
+  const std::vector<Index> most = cluster.max({seconds, level < MPI_THREAD_MULTIPLE ? 1 : 0});
   if (most[0] == 0) return;
   if (most[1] == 0) {
-    watch_ = std::make_unique<Watch>(cluster, static_cast<double>(most[0]) / kMilliseconds, log);
+    watch_ = std::make_unique<Watch>(cluster, static_cast<double>(most[0]), log);
   } else {
     log.info("MPI runs without MPI_THREAD_MULTIPLE, so no watchdog will notice a stuck rank");
   }

@@ -7,7 +7,7 @@
 
 namespace shardpress {
 
-constexpr double kDefaultTimeout = 300;
+constexpr int kDefaultTimeout = 300;
 
 /// Ends the job, naming the rank, if one is dead, stopped or stuck for `seconds`.
 ///
@@ -17,7 +17,7 @@ constexpr double kDefaultTimeout = 300;
 class Watchdog {
  public:
   /// Collective, like the destructor. It does nothing for a single rank, or for 0 seconds.
-  Watchdog(const Cluster& cluster, double seconds, Log& log);
+  Watchdog(const Cluster& cluster, int seconds, Log& log);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();

@@ -16,11 +16,15 @@ BlockCompressor::BlockCompressor(const Workshop& shop, const Calibration& calibr
   if (!method_.needs_calibration() || calibration.saved != nullptr) return;
   const Batches batches = calibration.batches.all;
   shop_.clock.enter(Phase::kEmbed);
-  Stream residual = embed(worker, shop.model, batches, rooms.samples);
-  worker.device.shed_idle_memory();
-  const auto another = [&, features = residual.features()] {
-    return Stream(worker.device, batches, features, Precision::kFloat32, rooms.samples);
+  const auto another = [&] {
+    return Stream(worker.device, batches,
+                  Sharding(worker, model).residual().of(worker.cluster.rank()).size(),
+                  Precision::kFloat32, rooms.samples);
   };
+  Stream residual = calibration.starts_at_embedding
+                        ? embed(worker, shop.model, batches, rooms.samples)
+                        : worker.cluster.agreed(another);
+  worker.device.shed_idle_memory();
   worker.cluster.together([&] {
     Track& real = real_.emplace(make_track(std::move(residual), true));
     const bool is_observed = method_.inputs == Inputs::kBlock;
@@ -28,7 +32,7 @@ BlockCompressor::BlockCompressor(const Workshop& shop, const Calibration& calibr
     sweeper_.emplace(worker, model, model.blocks, batches, rooms.samples);
     if (!method_.correction) return;
     Track& dense = dense_.emplace(make_track(another(), true));
-    dense.residual.assign(real.residual);
+    if (calibration.starts_at_embedding) dense.residual.assign(real.residual);
     twin_.emplace(worker, model, model.blocks, dense.residual, rooms.samples);
   });
 }
@@ -51,7 +55,8 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
   const bool feeds_another = &spec != &shop_.model.architecture().blocks.back();
   const bool sweeps_twice = sweeper_ && method_.inputs == Inputs::kBlock;
-  const bool needs_cache = method_.fp8_kv_cache || sink.statistics != nullptr;
+  const bool needs_cache =
+      shop_.committed == nullptr && (method_.fp8_kv_cache || sink.statistics != nullptr);
 
   shop_.clock.enter(Phase::kForward);
   if (sweeps_twice) observed().residual.assign(real_.value().residual);
@@ -78,6 +83,19 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
   warn_of_lost_zeros(outcome.layers);
   return outcome;
+}
+
+void BlockCompressor::replay(Block& block, const CommittedBlock& committed) {
+  shop_.committed = &committed;
+  compress(block, {});
+  shop_.committed = nullptr;
+}
+
+NamedStreams BlockCompressor::carried() {
+  NamedStreams streams;
+  if (real_) streams["residual"] = &real_->residual;
+  if (dense_) streams["dense_residual"] = &dense_->residual;
+  return streams;
 }
 
 Smoothed BlockCompressor::smooth_block(const Block& block) {

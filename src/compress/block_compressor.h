@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 #include "compress/expert_compressor.h"
+#include "forward/snapshot.h"
 
 namespace shardpress {
 
@@ -11,6 +12,8 @@ struct Calibration {
   /// This group's.
   const CalibrationBatches& batches;
   const SavedStatistics* saved = nullptr;
+  /// Else the caller fills `BlockCompressor::carried`.
+  bool starts_at_embedding = true;
 };
 
 struct CacheScales {
@@ -34,6 +37,11 @@ class BlockCompressor {
 
   /// Changes the block's weights in place.
   BlockOutcome compress(Block& block, const BlockSink& sink);
+  /// Takes the samples through a block that is already compressed, just as `compress` did.
+  void replay(Block& block, const CommittedBlock& committed);
+
+  /// All that passes from one block to the next. Not collective.
+  [[nodiscard]] NamedStreams carried();
 
  private:
   /// The samples in one state of the model.

@@ -48,7 +48,7 @@ class ExpertCompressor {
     // What there is to say is said for the whole block, from the outcomes.
     Log silent(false);
     PhaseClock stopped(job.worker.device, false);
-    const Workshop shop{job.worker, shop_.model, shop_.method, stopped, silent};
+    const Workshop shop{job.worker, shop_.model, shop_.method, stopped, silent, 0, shop_.committed};
     std::vector<LayerOutcome> outcomes;
     if (!observed_) {
       compress_sites(shop, {CalibrationBatches(), saved_}, job.expert, kMlpSites, {}, sink_,
@@ -149,7 +149,7 @@ std::vector<LayerOutcome> compress_experts(const Workshop& shop, const BlockSpec
                                            const Routing& routing, const ExpertFlows& flows,
                                            const SavedStatistics* saved, Rooms& rooms,
                                            const BlockSink& sink) {
-  announce_borrowing(shop, block, routing);
+  if (shop.committed == nullptr) announce_borrowing(shop, block, routing);
   const ExpertCompressor compressor(shop, flows, saved, sink);
   std::vector<std::vector<LayerOutcome>> by_expert(block.experts().size());
   const auto pause = [&] {
@@ -162,6 +162,7 @@ std::vector<LayerOutcome> compress_experts(const Workshop& shop, const BlockSpec
       {.expert = [&](const ExpertJob& job) { by_expert[job.number] = compressor.compress(job); },
        .wave_done = pause,
        .clock = &shop.clock});
+  if (shop.committed != nullptr) return {};
   std::vector<LayerOutcome> outcomes = share(shop, block, routing, by_expert);
   announce_fallbacks(outcomes, shop.log);
   return outcomes;

@@ -249,6 +249,10 @@ Demand compression_demand(const WalkShape& walk, const Seat& seat, WaveShape wav
 
   demand.samples = sample_streams(walk, footprint);
   demand.working = std::max(demand.working, (is_apart ? 1 : 3) * footprint.embedding());
+  // For a snapshot, a sample passes through the device, the host and the library.
+  const Index sample = footprint.floats(Sharding(seat, model).residual().of(seat.rank).size());
+  demand.working = std::max(demand.working, resident + (is_apart ? 1 : 3) * sample);
+  if (is_apart) demand.host += 3 * sample;
   demand.host = std::max(demand.host + count_tracks(walk.method) * footprint.routing(),
                          is_apart ? 2 * footprint.embedding() : 0);
   return demand;

@@ -10,11 +10,9 @@
 
 namespace shardpress {
 
-JointFile::JointFile(const Cluster& cluster, const Path& path,
-                     const std::function<void(Hdf5Writer&)>& describe)
-    : cluster_(cluster) {
+JointFile::JointFile(const Cluster& cluster, const Path& path) : cluster_(cluster) {
   cluster.together([&] {
-    if (cluster.is_root()) describe(file_.emplace(path));
+    if (cluster.is_root()) file_.emplace(path);
   });
 }
 
@@ -59,11 +57,27 @@ void JointFile::flush() {
   }
 }
 
-void JointFile::commit() {
+FileRecord JointFile::commit() {
   flush();
-  cluster_.together([&] {
-    if (file_) static_cast<void>(file_->commit());
-  });
+  return cluster_.agreed([&] { return file_ ? file_->commit() : FileRecord(); });
+}
+
+void append_datasets(const Path& part, Hdf5Writer& whole) {
+  const Hdf5Reader reader(part);
+  std::vector<Hdf5Entry> entries = reader.datasets();
+  std::ranges::sort(entries, comes_before, &Hdf5Entry::name);
+  for (const auto& [name, type] : entries) {
+    const Hdf5Dataset dataset = reader.open(name);
+    std::vector<Range> all;
+    for (const Index size : dataset.shape()) all.push_back({0, size});
+    if (type.kind == Hdf5Kind::kInteger) {
+      whole.write<std::uint8_t>(name, dataset.shape(), dataset.read<std::uint8_t>(all));
+    } else if (type.bytes == sizeof(float)) {
+      whole.write<float>(name, dataset.shape(), dataset.read<float>(all));
+    } else {
+      whole.write<double>(name, dataset.shape(), dataset.read<double>(all));
+    }
+  }
 }
 
 }  // namespace shardpress

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,16 +16,15 @@ class JointFile {
  public:
   using Values = std::variant<std::vector<float>, std::vector<double>, std::vector<std::uint8_t>>;
 
-  /// Collective. `describe` sets the attributes.
-  JointFile(const Cluster& cluster, const Path& path,
-            const std::function<void(Hdf5Writer&)>& describe);
+  /// Collective.
+  JointFile(const Cluster& cluster, const Path& path);
 
   /// Keeps a dataset in memory for now. Any thread may call it.
   void add(std::string name, std::vector<Index> shape, Values values);
   /// Collective. Writes what the ranks have added, in the order of the names.
   void flush();
-  /// Collective.
-  void commit();
+  /// Collective. Only rank 0 gets the record.
+  [[nodiscard]] FileRecord commit();
 
  private:
   struct Dataset {
@@ -45,5 +43,8 @@ class JointFile {
   std::mutex mutex_;
   std::vector<Dataset> waiting_;
 };
+
+/// Adds the datasets of a `JointFile` to another file, one at a time.
+void append_datasets(const Path& part, Hdf5Writer& whole);
 
 }  // namespace shardpress

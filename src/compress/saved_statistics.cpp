@@ -63,25 +63,25 @@ Json checksums_of(const Cluster& cluster, const StoredModel& model) {
 
 }  // namespace
 
-StatisticsWriter::StatisticsWriter(const Cluster& cluster, const Path& path,
-                                   const StoredModel& model, const Provenance& provenance,
-                                   bool with_hessians)
-    : is_root_(cluster.is_root()),
-      with_hessians_(with_hessians),
-      file_(cluster, path, [&, checksums = checksums_of(cluster, model)](Hdf5Writer& file) {
-        file.set_attribute("format", std::string(kFormat));
-        file.set_attribute("version", kVersion);
-        file.set_attribute("config", config_of(model).dump());
-        file.set_attribute("tensors", checksums.dump());
-        file.set_attribute("samples", provenance.samples);
-        file.set_attribute("tokens", provenance.tokens);
-        file.set_attribute("data_checksum", provenance.data_checksum);
-        file.set_attribute("inputs", provenance.inputs);
-        file.set_attribute("smoothed", Index{provenance.smoothed ? 1 : 0});
-        file.set_attribute("held_out", provenance.held_out);
-        file.set_attribute("precision", provenance.precision);
-        file.set_attribute("device", provenance.device);
-      }) {}
+void describe_statistics(const Cluster& cluster, const StoredModel& model,
+                         const Provenance& provenance, Hdf5Writer* file) {
+  const Json checksums = checksums_of(cluster, model);
+  cluster.together([&] {
+    if (file == nullptr) return;
+    file->set_attribute("format", std::string(kFormat));
+    file->set_attribute("version", kVersion);
+    file->set_attribute("config", config_of(model).dump());
+    file->set_attribute("tensors", checksums.dump());
+    file->set_attribute("samples", provenance.samples);
+    file->set_attribute("tokens", provenance.tokens);
+    file->set_attribute("data_checksum", provenance.data_checksum);
+    file->set_attribute("inputs", provenance.inputs);
+    file->set_attribute("smoothed", Index{provenance.smoothed ? 1 : 0});
+    file->set_attribute("held_out", provenance.held_out);
+    file->set_attribute("precision", provenance.precision);
+    file->set_attribute("device", provenance.device);
+  });
+}
 
 void StatisticsWriter::add(const BlockSpec& block, Site site, const InputStatistics& inputs) {
   const Index size = std::ssize(inputs.features);

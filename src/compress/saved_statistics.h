@@ -30,18 +30,22 @@ struct Provenance {
   std::string device;
 };
 
-/// Everything is collective, and rank 0 writes.
+/// Collective. Sets the attributes of a file of statistics, which is null on all ranks but one.
+void describe_statistics(const Cluster& cluster, const StoredModel& model,
+                         const Provenance& provenance, Hdf5Writer* file);
+
+/// Writes the datasets of some blocks. Everything is collective, and rank 0 writes.
 class StatisticsWriter {
  public:
-  StatisticsWriter(const Cluster& cluster, const Path& path, const StoredModel& model,
-                   const Provenance& provenance, bool with_hessians);
+  StatisticsWriter(const Cluster& cluster, const Path& path, bool with_hessians)
+      : is_root_(cluster.is_root()), with_hessians_(with_hessians), file_(cluster, path) {}
 
   /// For an expert, this involves its own rank alone, and the rest is left to `flush`.
   void write(Worker worker, const BlockSpec& block, Site site, const InputStatistics& inputs);
   void write(const BlockSpec& block, CacheRange range);
   void write(const BlockSpec& block, const Routing& routing);
   void flush() { file_.flush(); }
-  void commit() { file_.commit(); }
+  [[nodiscard]] FileRecord commit() { return file_.commit(); }
 
  private:
   void add(const BlockSpec& block, Site site, const InputStatistics& inputs);

@@ -18,6 +18,8 @@ struct CompressedLayer {
   [[nodiscard]] const std::string& module() const { return linear->spec->module; }
 };
 
+class CommittedBlock;
+
 /// What stays the same from site to site.
 struct Workshop {
   Worker worker;
@@ -27,6 +29,8 @@ struct Workshop {
   Log& log;
   /// See `Factorization::of`.
   Index panel_rows = 0;
+  /// If set, the block is only replayed: its layers take their values from here.
+  const CommittedBlock* committed = nullptr;
 };
 
 /// Corrects, prunes and quantizes layers that are fused and share one input, in that order.

@@ -1,12 +1,18 @@
 #include "compress/site_sweep.h"
 
 #include <cmath>
+#include <ranges>
 #include <utility>
 #include "arch/tensor_names.h"
+#include "cluster/stop.h"
+#include "compress/committed_block.h"
 #include "compress/survey.h"
 
 namespace shardpress {
 namespace {
+
+// A run that is asked to stop has this long to finish its block, and then gives that up.
+constexpr double kSecondsToFinishBlock = 30;
 
 // Layers of one site that the method changes, and that serving engines fuse.
 using Layers = std::vector<CompressedLayer>;
@@ -52,6 +58,17 @@ class SiteSweep {
       layers.clear();
     }
     inputs = {};
+    if (method_.inputs == Inputs::kCompressed) advance();
+  }
+
+  // The samples take the same way as in `run`, and so end with the same bits.
+  void replay(const std::vector<Layers>& sets) const {
+    if (passage_.twin != nullptr) passage_.twin->advance(block_, site_, *passage_.stream);
+    if (method_.inputs != Inputs::kCompressed) advance();
+    shop_.worker.cluster.together([&] {
+      for (const CompressedLayer& layer : sets | std::views::join)
+        shop_.committed->load(shop_.worker.device, *layer.linear);
+    });
     if (method_.inputs == Inputs::kCompressed) advance();
   }
 
@@ -152,8 +169,14 @@ void compress_sites(const Workshop& shop, const Passage& passage, const Block& b
                     std::span<const Site> sites, const Smoothed& smoothed, const BlockSink& sink,
                     std::vector<LayerOutcome>& outcomes) {
   for (const Site site : block.spec->sites(sites)) {
-    SiteSweep(shop, passage, block, site, sink)
-        .run(select(shop.method, block, site, smoothed), outcomes);
+    shop.worker.cluster.together([] { stop_if_asked(kSecondsToFinishBlock); });
+    SiteSweep sweep(shop, passage, block, site, sink);
+    std::vector<Layers> sets = select(shop.method, block, site, smoothed);
+    if (shop.committed != nullptr) {
+      sweep.replay(sets);
+    } else {
+      sweep.run(std::move(sets), outcomes);
+    }
   }
 }
 

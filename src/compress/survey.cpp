@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "cluster/stop.h"
 #include "forward/block_reader.h"
 #include "forward/embedding.h"
 #include "forward/mixture.h"
@@ -66,6 +67,7 @@ Survey survey_model(Worker worker, const StoredModel& model, const CalibrationBa
   Progress progress(log, std::ssize(architecture.blocks));
   Survey survey;
   for (const BlockSpec& spec : architecture.blocks) {
+    worker.cluster.together([] { stop_if_asked(); });
     const Block block = reader.next();
     const bool feeds_another = &spec != &architecture.blocks.back();
     BlockFeatures features;

@@ -12,7 +12,7 @@ constexpr Index kPieceBytes = Index{1} << 20;
 constexpr std::size_t kLongestLine = std::size_t{64} << 20;
 
 bool is_intact(std::string_view line) {
-  return line.size() > kChecksumDigits &&
+  return line.size() > kChecksumDigits && line[kChecksumDigits] == ' ' &&
          line.starts_with(checksum_of_text(line.substr(kChecksumDigits + 1)));
 }
 

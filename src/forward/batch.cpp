@@ -49,6 +49,11 @@ CalibrationBatches hold_out(std::span<const Sample> samples, Index count, Index 
   batches.fitted_count = std::ssize(batches.all);
   batches.any_held_out = count > 0;
   for (Batch& batch : pack_in_parts(held, batch_tokens)) batches.all.push_back(std::move(batch));
+  Index before = 0;
+  for (Batch& batch : batches.all) {
+    batch.first_sample = before;
+    before += std::ssize(batch.samples);
+  }
   return batches;
 }
 

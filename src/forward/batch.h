@@ -19,6 +19,8 @@ struct Batch {
   /// The columns of each sample.
   std::vector<Range> samples;
   int part = 0;
+  /// For calibration, how many samples the batches before it have, in all groups.
+  Index first_sample = 0;
 
   [[nodiscard]] Index size() const { return samples.empty() ? 0 : samples.back().end; }
 };

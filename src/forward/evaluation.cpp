@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "cluster/stop.h"
 #include "device/kernels/kernel.h"
 #include "forward/footprint.h"
 #include "forward/head.h"
@@ -225,6 +226,7 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
     streams.reserve(models.size());
     for (const StoredModel* each : models) {
       streams.push_back(run_model(worker, *each, stretch, rooms, [&](Index block) {
+        worker.cluster.together([] { stop_if_asked(); });
         progress.step_done(fmt::format("{}, {}block {}/{}", part,
                                        each == &model ? "" : "reference ", block + 1,
                                        each->architecture().blocks.size()));

@@ -6,8 +6,10 @@
 #include <numeric>
 #include <set>
 #include "base/strings.h"
+#include "job/journal.h"
 #include "job/kept_files.h"
 #include "job/output_folder.h"
+#include "job/resumption.h"
 #include "job/unwalked_layers.h"
 #include "stream/work.h"
 
@@ -17,6 +19,7 @@ namespace {
 // Measured.
 constexpr Index kMaskingPerThread = 16'000'000;
 constexpr Index kHdf5Bytes = 8'000'000;
+constexpr Index kSnapshotBytes = 4'000'000;
 
 // A group is a run of ranks, and is of use only if it has its nodes to itself.
 int groups_by_host(const std::vector<std::string>& hosts) {
@@ -66,7 +69,9 @@ Allotment Needs::allot_to(const Ranks& ranks, int groups, const Budget& budget) 
     streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
   const Keeping& keeps = plan_.method.keeps;
   const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all)) +
-                        (keeps.masks || keeps.statistics || plan_.statistics ? kHdf5Bytes : 0);
+                        (keeps.masks || keeps.statistics || plan_.statistics ? kHdf5Bytes
+                         : plan_.samples                                     ? kSnapshotBytes
+                                                                             : 0);
   return allot(budget, wanted, [&](WaveShape wave) {
     const auto demand_of = [&](int rank) {
       Demand demand = streaming;
@@ -99,7 +104,7 @@ Index Needs::disk_bytes() const {
   constexpr Index kSlackPerTensor = 1024;
   // Masking keeps the unmasked files until it is done.
   return plan_.tensor_bytes() * (job_.bitmask ? 2 : 1) + plan_.side_files.carried_bytes +
-         kSlackBytes + KeptFiles::bytes(model_, plan_.method) +
+         kSlackBytes + kept_bytes(model_, plan_.method) +
          kSlackPerTensor * std::ssize(model_.logical().tensors());
 }
 
@@ -110,6 +115,15 @@ void Needs::check_scratch(const Ranks& ranks, const std::string& host, const All
   check_scratch_space(allotment, is_shared ? ranks.size() : std::ranges::count(ranks.hosts, host),
                       is_shared ? disk_bytes() - OutputFolder::unfinished_bytes(job_.output) : 0,
                       log);
+}
+
+Index Needs::spare_bytes(int ranks, const Path& scratch, Index scratch_bytes) const {
+  const std::optional<Index> free = free_space(job_.output);
+  if (!free) return std::numeric_limits<Index>::max();
+  const Index committed =
+      OutputFolder::unfinished_bytes(job_.output) - bytes_on_disk(journal_folder(job_.output));
+  return *free - (disk_bytes() - committed) -
+         (is_same_disk(scratch, job_.output) ? ranks * scratch_bytes : 0);
 }
 
 void check_groups(std::optional<int> groups, int ranks) {
@@ -124,7 +138,8 @@ void check_groups(std::optional<int> groups, int ranks) {
 }
 
 void check_output(const Job& job, const StoredModel& model, bool overwrite) {
-  OutputFolder::check(job.output, model.checkpoint().folder(), overwrite);
+  OutputFolder::check(job.output, model.checkpoint().folder(),
+                      overwrite || holds_known_output(job.output));
   if (job.statistics) OutputFolder::check_spares(job.output, *job.statistics);
 }
 

@@ -48,6 +48,8 @@ class Needs {
 
   /// The output with its records.
   [[nodiscard]] Index disk_bytes() const;
+  /// What the output's disk now has free, beyond all that the job has yet to write there.
+  [[nodiscard]] Index spare_bytes(int ranks, const Path& scratch, Index scratch_bytes) const;
   /// Throws `InputError` unless there is room for what the ranks of `host` spill.
   void check_scratch(const Ranks& ranks, const std::string& host, const Allotment& allotment,
                      Log& log) const;
@@ -68,7 +70,8 @@ class Needs {
 /// Throws `InputError` unless that many groups can be formed.
 void check_groups(std::optional<int> groups, int ranks);
 
-/// Throws `InputError` if the job's output folder is not ours to write. Changes nothing.
+/// Throws `InputError` if the job's output folder is not ours to write. Changes nothing. An output
+/// that may be this job's own passes, and is left to `Resumption`.
 void check_output(const Job& job, const StoredModel& model, bool overwrite);
 
 /// Where activations spill unless the user names a folder.

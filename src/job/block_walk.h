@@ -2,8 +2,11 @@
 
 // The calibrated way through a model: all ranks work on one block at a time.
 
+#include <functional>
 #include <vector>
 #include "compress/block_compressor.h"
+#include "job/block_steps.h"
+#include "job/journal.h"
 #include "job/plan.h"
 #include "job/report.h"
 
@@ -12,33 +15,45 @@ namespace shardpress {
 class BlockWalk {
  public:
   /// Collective. `batches` are those of all groups. Throws `InputError` if the job's saved
-  /// statistics are of another model. Writes nothing.
-  BlockWalk(Worker worker, const Job& job, const StoredModel& model, const Plan& plan,
-            const CalibrationBatches& batches, Rooms rooms, Log& log);
+  /// statistics are of another model. Writes nothing. See `Snapshots` for `spare_bytes`.
+  BlockWalk(Worker worker, const StoredModel& model, const Plan& plan,
+            const CalibrationBatches& batches, Rooms rooms, std::function<Index()> spare_bytes,
+            Log& log);
 
-  /// Collective. No rank is still writing when it throws an `AgreedError`.
-  [[nodiscard]] RankWork run(const Crew& crew, const Path& folder);
+  /// Collective. Does what the journal lacks. No rank is still writing when it throws an
+  /// `AgreedError`.
+  [[nodiscard]] RankWork run(const Crew& crew, Journal& journal);
 
  private:
+  /// What a run works with.
+  struct Tools {
+    Journal& journal;
+    ShardWriter& writer;
+    PhaseClock& clock;
+  };
+
   void check_statistics(const SavedStatistics& saved) const;
-  /// The plan's method, with each layer's sparsity settled.
-  [[nodiscard]] Method allocate();
+  /// Settles each layer's sparsity.
+  void allocate(Method& method);
   [[nodiscard]] const ShardGroup& shards_of(const BlockSpec& block) const;
-  [[nodiscard]] std::vector<ShardGroup> other_shards() const;
-  void compress_blocks(const Method& method, PhaseClock& clock, ShardWriter& writer,
-                       RankWork& work);
-  void encode(const CompressedLayer& layer, TensorPieces& pieces) const;
-  void encode(const BlockSpec& block, CacheScales scales, TensorPieces& pieces) const;
-  void encode_smoothed_vectors(const Block& block, TensorPieces& pieces) const;
+  [[nodiscard]] std::vector<ShardGroup> other_shards(const History& earlier) const;
+  [[nodiscard]] std::vector<BlockStep> steps_after(const History& earlier) const;
+  void take_steps(const Method& method, const Tools& tools, RankWork& work);
+  void replay_block(BlockCompressor& compressor, Block block, const Journal& journal) const;
+  [[nodiscard]] BlockRecord compress_block(BlockCompressor& compressor, Block block,
+                                           const Tools& tools) const;
+  void add_outcomes(RankWork& work) const;
 
   Worker worker_;
   const Cluster& all_;
-  const Job& job_;
   const StoredModel& model_;
   const Plan& plan_;
   Log& log_;
   CalibrationBatches batches_;
   Rooms rooms_;
+  std::function<Index()> spare_bytes_;
+  /// Of this run and earlier ones.
+  std::map<Index, BlockRecord> records_;
 };
 
 }  // namespace shardpress

@@ -1,7 +1,10 @@
 #include "job/kept_files.h"
 
+#include <fmt/core.h>
 #include <functional>
+#include "cluster/stop.h"
 #include "forward/checks.h"
+#include "job/journal.h"
 #include "job/output_folder.h"
 
 namespace shardpress {
@@ -22,28 +25,25 @@ Provenance provenance_of(Worker worker, const Plan& plan) {
           .device = worker.device.describe()};
 }
 
+std::string part_name(const char* file, Index block) {
+  return fmt::format("block-{}-{}", block, file);
+}
+
 }  // namespace
 
-KeptFiles::KeptFiles(Worker worker, const Job& job, const StoredModel& model, const Plan& plan) {
-  const Cluster& all = worker.cluster.whole();
-  const Keeping& keeps = plan.method.keeps;
-  if (keeps.statistics) {
-    statistics_.emplace(all, OutputFolder::staged_record(job.output, kStatisticsName), model,
-                        provenance_of(worker, plan), keeps.hessians);
-  }
-  if (!keeps.masks) return;
-  masks_.emplace(all, OutputFolder::staged_record(job.output, kMasksName), [](Hdf5Writer& file) {
-    file.set_attribute("format", std::string("shardpress masks"));
-    file.set_attribute("version", kMasksVersion);
-  });
+KeptParts::KeptParts(const Cluster& cluster, const Keeping& keeps, const Path& folder, Index block)
+    : block_(block) {
+  if (keeps.statistics)
+    statistics_.emplace(cluster, folder / part_name(kStatisticsName, block), keeps.hessians);
+  if (keeps.masks) masks_.emplace(cluster, folder / part_name(kMasksName, block));
 }
 
-void KeptFiles::attach(BlockSink& sink) {
+void KeptParts::attach(BlockSink& sink) {
   if (statistics_) sink.statistics = &*statistics_;
-  if (masks_) sink.pruned = std::bind_front(&KeptFiles::write_mask, this);
+  if (masks_) sink.pruned = std::bind_front(&KeptParts::write_mask, this);
 }
 
-void KeptFiles::write_mask(Worker worker, const BlockSpec& block, const Linear& linear) {
+void KeptParts::write_mask(Worker worker, const BlockSpec& block, const Linear& linear) {
   const LinearSpec& spec = *linear.spec;
   const Index row_bytes = ceil_div(spec.columns, 8);
   const std::vector<float> weights = linear.values.download();
@@ -59,17 +59,53 @@ void KeptFiles::write_mask(Worker worker, const BlockSpec& block, const Linear& 
   if (!block.is_expert()) masks_.value().flush();
 }
 
-void KeptFiles::flush() {
+void KeptParts::flush() {
   if (statistics_) statistics_->flush();
   if (masks_) masks_->flush();
 }
 
-void KeptFiles::commit() {
-  if (statistics_) statistics_->commit();
-  if (masks_) masks_->commit();
+FileRecords KeptParts::commit() {
+  FileRecords parts;
+  if (statistics_) parts[part_name(kStatisticsName, block_)] = statistics_->commit();
+  if (masks_) parts[part_name(kMasksName, block_)] = masks_->commit();
+  return parts;
 }
 
-Index KeptFiles::bytes(const StoredModel& model, const Method& method) {
+void merge_kept_files(Worker worker, const StoredModel& model, const Plan& plan,
+                      const Path& output) {
+  const Cluster& all = worker.cluster.whole();
+  const auto merge = [&](const char* name, const std::function<void(Hdf5Writer*)>& describe) {
+    worker.device.shed_idle_memory();
+    std::optional<Hdf5Writer> file;
+    all.together([&] {
+      if (all.is_root()) file.emplace(OutputFolder::staged_record(output, name));
+    });
+    describe(file ? &*file : nullptr);
+    all.together([&] {
+      if (!file) return;
+      for (Index block = 0; block < std::ssize(model.architecture().blocks); ++block) {
+        stop_if_asked();
+        append_datasets(journal_folder(output) / part_name(name, block), *file);
+      }
+      static_cast<void>(file->commit());
+    });
+  };
+  if (plan.method.keeps.statistics) {
+    merge(kStatisticsName, [&](Hdf5Writer* file) {
+      describe_statistics(all, model, provenance_of(worker, plan), file);
+    });
+  }
+  if (!plan.method.keeps.masks) return;
+  merge(kMasksName, [&](Hdf5Writer* file) {
+    all.together([&] {
+      if (file == nullptr) return;
+      file->set_attribute("format", std::string("shardpress masks"));
+      file->set_attribute("version", kMasksVersion);
+    });
+  });
+}
+
+Index kept_bytes(const StoredModel& model, const Method& method) {
   constexpr Index kPerDataset = 8192;
   if (!method.keeps.masks && !method.keeps.statistics) return 0;
   Index bytes = 0;
@@ -85,7 +121,7 @@ Index KeptFiles::bytes(const StoredModel& model, const Method& method) {
       }
     }
   }
-  return bytes;
+  return 2 * bytes;
 }
 
 }  // namespace shardpress

@@ -6,8 +6,8 @@
 
 #include <cerrno>
 #include <nlohmann/json.hpp>
+#include <thread>
 
-#include <sys/stat.h>
 #include <unistd.h>
 #include "base/strings.h"
 #include "checkpoint/side_files.h"
@@ -21,8 +21,9 @@ namespace fs = std::filesystem;
 constexpr const char* kChecksumsName = "checksums.json";
 constexpr const char* kLockName = "lock";
 constexpr const char* kChooseAnother = "choose another output folder";
-
-Path checksums_of(const Path& folder) { return folder / kRunFolder / kChecksumsName; }
+constexpr const char* kDeskPrefix = "shardpress-desk-";
+// The ranks of a killed launcher live on for a second or two.
+constexpr double kSecondsToWaitForLock = 5;
 
 bool lies_within(const Path& inner, const Path& outer) {
   const Path relative = inner.lexically_relative(outer);
@@ -41,10 +42,12 @@ std::vector<Path> entries_of(const Path& folder) {
 }
 
 bool holds_other_files(const Path& folder) {
-  return std::ranges::any_of(entries_of(folder), [](const Path& entry) {
+  return std::ranges::any_of(entries_of(folder), [&](const Path& entry) {
     const Path name = entry.filename();
-    if (name == kRunFolder) return !fs::exists(entry / kLockName) && !fs::is_empty(entry);
-    return name != "lost+found";
+    if (name != kRunFolder) return name != "lost+found";
+    // People delete a lock that they take to be stale.
+    const Path log = OutputFolder::staged_record(folder, kLogName);
+    return !fs::exists(entry / kLockName) && !fs::exists(log) && !fs::is_empty(entry);
   });
 }
 
@@ -60,6 +63,29 @@ std::vector<Path> old_files(const Path& folder) {
   return files;
 }
 
+bool is_half_moved(const Path& folder) {
+  return !fs::exists(folder / kConfigName) &&
+         fs::exists(OutputFolder::staging(folder) / kConfigName);
+}
+
+void write_checksums(const Path& path, const FileRecords& files) {
+  Json listed = Json::object();
+  for (const auto& [name, record] : files) {
+    listed[name] = {{"bytes", record.bytes}, {"xxh3_128", record.checksum}};
+  }
+  write_file(path, pretty({{"version", 1}, {"files", listed}}));
+}
+
+Descriptor open_lock(const Path& folder) {
+  const Path path = folder / kRunFolder / kLockName;
+  return Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+}
+
+// 0, or the reason why not.
+int try_lock(const Descriptor& lock) {
+  return ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+}
+
 void check_replaceable(const Path& folder, bool overwrite) {
   if (!fs::exists(folder)) return;
   if (!fs::is_directory(folder)) throw InputError(folder, "exists and is a file", kChooseAnother);
@@ -69,9 +95,7 @@ void check_replaceable(const Path& folder, bool overwrite) {
                      "holds files that shardpress did not write, and --overwrite spares those",
                      "choose another output folder, or empty this one yourself");
   }
-  const bool half_moved =
-      !fs::exists(folder / kConfigName) && fs::exists(OutputFolder::staging(folder) / kConfigName);
-  if (!overwrite && !half_moved) {
+  if (!overwrite && !is_half_moved(folder) && !old_files(folder).empty()) {
     throw InputError(folder, "already holds an output",
                      "add --overwrite to replace it, or choose another output folder");
   }
@@ -94,6 +118,27 @@ InputError unusable(const Path& folder, const std::string& reason) {
 }
 
 }  // namespace
+
+Path checksums_of(const Path& folder) { return folder / kRunFolder / kChecksumsName; }
+
+FileRecords read_checksums(const Path& folder, const std::string& remedy) {
+  const Path path = checksums_of(folder);
+  const Json json = read_json_object(path, remedy);
+  const Fields checksums(json, path);
+  if (checksums.integer("version") != 1) {
+    throw checksums.error("version", "is not 1", "use the shardpress that wrote this output");
+  }
+  const Fields files = checksums.object("files");
+  FileRecords records;
+  for (const std::string& name : files.keys()) {
+    const Path file = Path(name).lexically_normal();
+    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
+      throw files.error(name, "points outside the output", remedy);
+    }
+    records[name] = {files.object(name).integer("bytes"), files.object(name).text("xxh3_128")};
+  }
+  return records;
+}
 
 void OutputFolder::check(const Path& folder, const Path& source, bool overwrite) {
   if (lies_within(real_path(folder), real_path(source)) ||
@@ -123,17 +168,7 @@ void OutputFolder::check_room(const Path& folder, const std::vector<std::string>
                    "free some space, or choose another output folder");
 }
 
-Index OutputFolder::unfinished_bytes(const Path& folder) {
-  constexpr Index kBlockBytes = 512;
-  Index bytes = 0;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(staging(folder), error), end; !error && entry != end;
-       entry.increment(error)) {
-    struct stat status{};  // Shards are written out of order, so they may have holes.
-    if (::lstat(entry->path().c_str(), &status) == 0) bytes += status.st_blocks * kBlockBytes;
-  }
-  return bytes;
-}
+Index OutputFolder::unfinished_bytes(const Path& folder) { return bytes_on_disk(staging(folder)); }
 
 Path OutputFolder::staging(const Path& folder) { return folder / kRunFolder / "unfinished"; }
 
@@ -141,30 +176,71 @@ Path OutputFolder::staged_record(const Path& folder, const std::string& name) {
   return staging(folder) / kRunFolder / name;
 }
 
+void OutputFolder::tidy(const Path& folder) {
+  // With a job's file in it, it is the work of a job that will replace the output.
+  if (!fs::exists(staging(folder)) || fs::exists(staged_record(folder, kJobName))) return;
+  const Descriptor lock = open_lock(folder);
+  std::error_code ignored;
+  if (try_lock(lock) != EWOULDBLOCK) fs::remove_all(staging(folder), ignored);
+}
+
 OutputFolder::OutputFolder(Path folder, bool overwrite, const std::vector<std::string>& names,
-                           Index bytes_needed)
+                           Index bytes_needed, Log& log)
     : folder_(std::move(folder)) {
   try {
     fs::create_directories(folder_ / kRunFolder);
-    lock();
+    lock(log);
     check_replaceable(folder_, overwrite);  // Another job may have finished here since `check`.
+    if (is_half_moved(folder_)) undo_half_move();
+    fs::remove(staging(folder_) / kConfigName);
+    clear_desks();
     check_room(folder_, names, bytes_needed);
-    fs::remove_all(staging(folder_));
-    fs::create_directories(staging(folder_) / kRunFolder);
   } catch (const fs::filesystem_error& error) {
     throw unusable(folder_, error.code().message());
   }
 }
 
-void OutputFolder::lock() {
-  const Path path = folder_ / kRunFolder / kLockName;
-  lock_ = Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+void OutputFolder::lock(Log& log) {
+  lock_ = open_lock(folder_);
   if (lock_.get() < 0) throw unusable(folder_, describe_errno(errno));
-  // Any other failure means that the file system has no locks.
-  if (::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw InputError(folder_, "another job is writing here",
-                     "wait for it, or choose another output folder");
+  const Stopwatch watch;
+  int refusal = try_lock(lock_);
+  for (; refusal == EWOULDBLOCK; refusal = try_lock(lock_)) {
+    if (watch.seconds() > kSecondsToWaitForLock) {
+      throw InputError(folder_, "another job is writing here",
+                       "wait for it, or choose another output folder");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
+  if (refusal == 0) return;
+  log.warn(fmt::format("{} cannot be locked ({}), so a second job on it would end this one",
+                       folder_.string(), describe_errno(refusal)));
+}
+
+void OutputFolder::undo_half_move() {
+  const Path staged = staging(folder_);
+  fs::create_directories(staged / kRunFolder);
+  // The new checksums move before the files that they list.
+  if (!fs::exists(staged_record(folder_, kChecksumsName))) {
+    for (const Path& file : old_files(folder_)) {
+      if (file.extension() == ".safetensors" && fs::exists(file))
+        move_file(file, staged / file.filename());
+    }
+  }
+  const Path log = folder_ / kRunFolder / kLogName;
+  if (fs::exists(log) && !fs::exists(staged_record(folder_, kLogName)))
+    move_file(log, staged_record(folder_, kLogName));
+  remove_old_output();
+  write_checksums(checksums_of(folder_), {});
+}
+
+void OutputFolder::clear() { fs::remove_all(staging(folder_)); }
+
+Path OutputFolder::make_desk() {
+  fs::create_directories(staging(folder_) / kRunFolder);
+  std::string desk = staging(folder_) / (kDeskPrefix + std::string("XXXXXX"));
+  if (::mkdtemp(desk.data()) == nullptr) fail_to_write(staging(folder_), "create a folder");
+  return desk;
 }
 
 void OutputFolder::remove_old_output() {
@@ -172,33 +248,45 @@ void OutputFolder::remove_old_output() {
   fs::remove(folder_ / kConfigName);
   sync_folder(folder_);
   for (const Path& file : files) fs::remove(file);
-  for (const char* name : {kStatisticsName, kMasksName}) fs::remove(folder_ / kRunFolder / name);
+  for (const char* name : {kStatisticsName, kMasksName, kJobName, kJournalName})
+    fs::remove(folder_ / kRunFolder / name);
 }
 
-void OutputFolder::publish(const FileRecords& files) {
-  Json listed = Json::object();
-  for (const auto& [name, record] : files) {
-    listed[name] = {{"bytes", record.bytes}, {"xxh3_128", record.checksum}};
-  }
-  write_file(staged_record(folder_, kChecksumsName), pretty({{"version", 1}, {"files", listed}}));
+void OutputFolder::publish(const FileRecords& files, const std::string& config) {
+  const Path staged = staging(folder_);
+  FileRecords all = files;
+  all[kConfigName] = {std::ssize(config), checksum_of_text(config)};
+  write_checksums(staged_record(folder_, kChecksumsName), all);
+  write_file(staged / kConfigName, config);
+  sync_folder(staged);
 
   // At every moment, the checksums in place list whatever of ours is in the folder.
   remove_old_output();
-  const Path staged = staging(folder_);
   for (const Path& record : entries_of(staged / kRunFolder)) {
-    fs::rename(record, folder_ / kRunFolder / record.filename());
+    move_file(record, folder_ / kRunFolder / record.filename());
   }
   sync_folder(folder_ / kRunFolder);
-  for (const auto& [name, record] : files) {
-    if (name == kConfigName) continue;
-    fs::create_directories((folder_ / name).parent_path());
-    fs::rename(staged / name, folder_ / name);
-  }
+  move_files(files, staged, folder_);
   sync_folder(folder_);
-  fs::rename(staged / kConfigName, folder_ / kConfigName);
+  move_file(staged / kConfigName, folder_ / kConfigName);
   sync_folder(folder_);
-  std::error_code ignored;  // The output is whole, whatever becomes of the empty folders.
+  std::error_code ignored;  // The output is whole, whatever becomes of the rest.
   fs::remove_all(staged, ignored);
+}
+
+void OutputFolder::clear_desks() noexcept {
+  try {
+    for (const Path& entry : entries_of(staging(folder_))) {
+      if (!entry.filename().string().starts_with(kDeskPrefix)) continue;
+      // Under another name, nothing more can be added to it.
+      const Path old = entry.string() + "-old";
+      std::error_code ignored;
+      fs::rename(entry, old, ignored);
+      fs::remove_all(old, ignored);
+    }
+  } catch (const std::exception&) {
+    return;  // There is no staging folder.
+  }
 }
 
 void OutputFolder::discard() noexcept {
@@ -206,9 +294,30 @@ void OutputFolder::discard() noexcept {
     for (const Path& entry : entries_of(staging(folder_))) {
       if (entry.filename() != kRunFolder) fs::remove_all(entry);
     }
-    for (const char* name : {kStatisticsName, kMasksName}) fs::remove(staged_record(folder_, name));
   } catch (const std::exception&) {
     return;  // The run's own error matters more, and the next run clears the folder.
+  }
+}
+
+Path open_desk(const Cluster& cluster, const Path& folder, std::optional<OutputFolder>& output,
+               Log& log) {
+  const std::string name = cluster.from_root(
+      cluster.agreed([&] { return output ? output->make_desk().filename().string() : ""; }));
+  Path desk = OutputFolder::staging(folder) / name;
+  cluster.together([&] {
+    if (!fs::exists(desk)) {
+      throw InputError(folder, "is not the folder that rank 0 sees",
+                       "choose an output folder on a file system that all nodes share");
+    }
+    log.keep_in(OutputFolder::staged_record(folder, kLogName));
+  });
+  return desk;
+}
+
+void move_files(const FileRecords& files, const Path& from, const Path& to) {
+  for (const auto& [name, record] : files) {
+    fs::create_directories((to / name).parent_path());
+    move_file(from / name, to / name);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/file.h"
+#include "base/log.h"
 #include "checkpoint/shard_writer.h"
 
 namespace shardpress {
@@ -10,6 +11,14 @@ namespace shardpress {
 /// In the run's own folder, if the job keeps them.
 constexpr const char* kStatisticsName = "statistics.h5";
 constexpr const char* kMasksName = "masks.h5";
+constexpr const char* kJobName = "job.json";
+constexpr const char* kLogName = "log.txt";
+/// What a finished output keeps of its journal.
+constexpr const char* kJournalName = "journal.log";
+
+/// The files that a finished output lists. Throws `InputError`.
+[[nodiscard]] FileRecords read_checksums(const Path& folder, const std::string& remedy);
+[[nodiscard]] Path checksums_of(const Path& folder);
 
 /// The folder that a job writes, as rank 0 manages it.
 ///
@@ -25,32 +34,52 @@ class OutputFolder {
 
   /// Throws `InputError` unless there is room for files of these names and this total size.
   static void check_room(const Path& folder, const std::vector<std::string>& names, Index bytes);
-  /// What a killed run has left, which the next clears.
+  /// What earlier runs have left, which the next uses or clears.
   [[nodiscard]] static Index unfinished_bytes(const Path& folder);
 
-  /// Where every rank writes.
+  /// Where committed files wait.
   [[nodiscard]] static Path staging(const Path& folder);
   /// Where a run's own records go, inside the staging folder.
   [[nodiscard]] static Path staged_record(const Path& folder, const std::string& name);
 
+  /// Removes what a run that was killed as it finished has left behind.
+  static void tidy(const Path& folder);
+
   /// Creates the folder, locks out other jobs, and makes sure of room for files of these names and
-  /// this total size. Throws `InputError`.
+  /// this total size. Files that a killed run had begun to move into place go back to the staging
+  /// folder. Throws `InputError`.
   OutputFolder(Path folder, bool overwrite, const std::vector<std::string>& names,
-               Index bytes_needed);
+               Index bytes_needed, Log& log);
 
-  /// Records the checksums and moves the staged files into place. Of an old output, it removes only
-  /// the files that its run wrote.
-  void publish(const FileRecords& files);
+  /// Forgets the work of earlier runs.
+  void clear();
+  /// A new folder for the files that this run has yet to commit. Those of earlier runs go, so a
+  /// rank that has outlived its job can commit nothing more.
+  [[nodiscard]] Path make_desk();
 
-  /// Frees the space of a failed run, and keeps its records.
+  /// Adds the config, records the checksums and moves the staged files into place. Of an old
+  /// output, it removes only the files that its run wrote.
+  void publish(const FileRecords& files, const std::string& config);
+
+  /// These two free the space of a failed run: of what it had not committed, or of all but its
+  /// records.
+  void clear_desks() noexcept;
   void discard() noexcept;
 
  private:
-  void lock();
+  void lock(Log& log);
+  void undo_half_move();
   void remove_old_output();
 
   Path folder_;
   Descriptor lock_;
 };
+
+/// Collective. Has rank 0, where `output` is set, make a desk, and starts the log's file.
+[[nodiscard]] Path open_desk(const Cluster& cluster, const Path& folder,
+                             std::optional<OutputFolder>& output, Log& log);
+
+/// Moves committed files from one folder to another.
+void move_files(const FileRecords& files, const Path& from, const Path& to);
 
 }  // namespace shardpress

@@ -114,6 +114,7 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, Index memor
            {"peak_device_bytes", memory ? Json(memory->peak) : Json()},
            {"spilled_bytes", work.spilled_bytes},
            {"scratch_bytes", work.scratch_bytes},
+           {"journal_seconds", work.journal_seconds},
            {"phases", Json::object()},
            {"block_seconds", work.times.blocks},
            {"files_written", Json::array()}};
@@ -135,28 +136,34 @@ std::string make_report(Worker worker, const StoredModel& model, const Plan& pla
     modules.push_back(describe_layer(layer, plan, tokens));
   Json experts = Json::array();
   for (const ExpertOutcome& expert : work.experts) experts.push_back(describe_expert(expert));
-  return pretty({{"version", kReportVersion},
-                 {"program",
-                  {{"version", program_version()},
-                   {"device", ranks.front().at("device")},
-                   {"mpi", Cluster::library()}}},
-                 {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
-                 {"architecture", model.inventory().family},
-                 {"seconds", seconds},
-                 {"tile_rows", plan.method.walks_blocks()
-                                   ? Json(Sharding(worker, model.architecture()).grain().tile_rows)
-                                   : Json()},
-                 {"precision", precision_name(worker.precision)},
-                 {"source_bytes", model.logical().stored_bytes()},
-                 {"output_bytes", plan.tensor_bytes()},
-                 {"warnings", warnings},
-                 {"calibration", describe_calibration(plan)},
-                 {"modules", std::move(modules)},
-                 {"experts", std::move(experts)},
-                 {"groups", worker.groups()},
-                 {"source_tensors", account_for_tensors(model, plan)},
-                 {"files_left_behind", plan.side_files.left_behind},
-                 {"ranks", ranks}});
+  return pretty(
+      {{"version", kReportVersion},
+       {"program",
+        {{"version", program_version()},
+         {"device", ranks.front().at("device")},
+         {"mpi", Cluster::library()}}},
+       {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
+       {"architecture", model.inventory().family},
+       {"seconds", seconds},
+       {"tile_rows", plan.method.walks_blocks()
+                         ? Json(Sharding(worker, model.architecture()).grain().tile_rows)
+                         : Json()},
+       {"precision", precision_name(worker.precision)},
+       {"source_bytes", model.logical().stored_bytes()},
+       {"output_bytes", plan.tensor_bytes()},
+       {"warnings", warnings},
+       {"calibration", describe_calibration(plan)},
+       {"modules", std::move(modules)},
+       {"experts", std::move(experts)},
+       {"groups", worker.groups()},
+       {"snapshots", work.snapshots},
+       {"resumed", work.earlier_runs == 0 ? Json()
+                                          : Json{{"earlier_runs", work.earlier_runs},
+                                                 {"files", work.earlier_files},
+                                                 {"replayed_blocks", work.replayed_blocks}}},
+       {"source_tensors", account_for_tensors(model, plan)},
+       {"files_left_behind", plan.side_files.left_behind},
+       {"ranks", ranks}});
 }
 
 }  // namespace shardpress

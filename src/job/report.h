@@ -20,6 +20,13 @@ struct RankWork {
   /// The most activations that were off its GPU, and that were on disk.
   Index spilled_bytes = 0;
   Index scratch_bytes = 0;
+  /// The runs that came before, and the shards that they had finished.
+  Index earlier_runs = 0;
+  Index earlier_files = 0;
+  Index replayed_blocks = 0;
+  Index snapshots = 0;
+  /// On the journal and the snapshots.
+  double journal_seconds = 0;
 };
 
 /// Collective. Each rank's entry of the report, as JSON.

@@ -3,15 +3,17 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "cluster/stop.h"
 #include "compress/allocation.h"
 #include "forward/checks.h"
 #include "forward/footprint.h"
 #include "job/arrangement.h"
 #include "job/block_walk.h"
 #include "job/output_folder.h"
+#include "job/passes.h"
 #include "job/resolve.h"
+#include "job/resumption.h"
 #include "job/sparse_output.h"
-#include "stream/streamed_compression.h"
 
 namespace shardpress {
 namespace {
@@ -44,23 +46,43 @@ Arrangement fit(Worker worker, const Needs& needs, const RunOptions& options, co
 
 // Collective. Returns the side files' records, on rank 0.
 FileRecords begin_output(const Cluster& cluster, const Job& job, const StoredModel& model,
-                         const Plan& plan, Log& log) {
-  const Path staging = OutputFolder::staging(job.output);
-  FileRecords files;
-  cluster.together([&] {
-    if (!std::filesystem::exists(staging)) {
-      throw InputError(job.output, "is not the folder that rank 0 sees",
-                       "choose an output folder on a file system that all nodes share");
-    }
-    if (!cluster.is_root()) return;
-    log.keep_in(OutputFolder::staged_record(job.output, "log.txt"));
-    write_file(OutputFolder::staged_record(job.output, "job.json"), plan.resolved_job);
+                         const Plan& plan) {
+  return cluster.agreed([&] {
+    FileRecords files;
+    if (!cluster.is_root()) return files;
+    write_file(OutputFolder::staged_record(job.output, kJobName), plan.resolved_job);
     for (const std::string& name : plan.side_files.carried) {
-      files[name] = copy_side_file(model.checkpoint().folder() / name, staging / name);
+      files[name] = copy_side_file(model.checkpoint().folder() / name,
+                                   OutputFolder::staging(job.output) / name);
     }
-    if (job.bitmask) std::filesystem::create_directory(unmasked_folder(staging));
+    return files;
   });
-  return files;
+}
+
+// Collective.
+RankWork stream_all(const Crew& crew, Backend& device, const StoredModel& model, Plan& plan,
+                    Journal& journal) {
+  allocate_once(journal, plan.method, crew.log,
+                [&] { allocate_sparsity(crew.cluster, model, {}, plan.method, crew.log); });
+  StreamedResult result =
+      stream_missing(crew, device, plan.as_streamed(model, plan.method, plan.shards), journal);
+  return {std::move(result.files), std::move(result.outcomes)};
+}
+
+// Collective. Returns the records of all shards, which are then in the staging folder.
+FileRecords finish_shards(const Crew& crew, const Job& job, const StoredModel& model, Plan& plan,
+                          const Journal& journal, const RankWork& work) {
+  if (job.bitmask) {
+    FileRecords shards = mask_output(crew, job, model, journal.places().desk, plan);
+    crew.cluster.together([&] {
+      if (crew.cluster.is_root())
+        move_files(shards, journal.places().desk, OutputFolder::staging(job.output));
+    });
+    return shards;
+  }
+  FileRecords shards = gather_records(crew.cluster, work.files);
+  for (const auto& [name, shard] : journal.earlier().shards) shards.try_emplace(name, shard.file);
+  return shards;
 }
 
 void check_coverage(const Plan& plan, const FileRecords& files, const Path& folder) {
@@ -89,6 +111,10 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   Plan plan = cluster.agreed([&] { return make_plan(job, model, log); });
   check_same_inputs(cluster, model, plan.calibration_rows(),
                     plan.resolved_job + std::to_string(options.groups.value_or(0)));
+  const Crew crew{cluster, options.threads, log};
+  const Resumption resumption(crew, job, model, plan, worker.device.describe(), options.overwrite);
+  if (resumption.is_finished()) return {.output = job.output, .was_finished = true};
+
   const Needs needs(job, model, plan, worker.device);
   const Budget budget = settle_budget(worker, options.budget, default_scratch(job), log);
   const auto [groups, allotment] = fit(worker, needs, options, budget, log);
@@ -103,55 +129,58 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
     if (!cluster.all_equal(worker.device.describe())) {
       log.warn("the ranks differ in processor or BLAS, so the bytes may depend on the rank count");
     }
-    walk.emplace(grouped, job, model, plan, needs.walk()->batches, allotment.rooms, log);
+    walk.emplace(grouped, model, plan, needs.walk()->batches, allotment.rooms,
+                 std::bind_front(&Needs::spare_bytes, &needs, cluster.size(), budget.scratch,
+                                 allotment.scratch),
+                 log);
   }
 
   std::optional<OutputFolder> output;
   cluster.together([&] {
+    stop_if_asked();
     if (!cluster.is_root()) return;
-    output.emplace(job.output, options.overwrite, plan.file_names(), needs.disk_bytes());
+    output.emplace(job.output, options.overwrite, plan.file_names(), needs.disk_bytes(), log);
   });
   log.info(fmt::format("compressing {} with {}", job.model, plan.method.describe()));
   log.info(fmt::format("running on {} of {}{} ({})", counted(cluster.size(), "rank"),
                        counted(options.threads, "thread"),
                        groups > 1 ? fmt::format(" in {} groups", groups) : "",
                        worker.device.describe()));
-  const Crew crew{cluster, options.threads, log};
   const Path staging = OutputFolder::staging(job.output);
-  const Path folder = job.bitmask ? unmasked_folder(staging) : staging;
-  FileRecords files;
-  FileRecords shards;
-  RankWork work;
+  const Path folder = job.bitmask ? unmasked_folder(job.output) : staging;
+  History earlier = resumption.take_over(output, folder);
+  std::optional<Journal> journal;
   try {
-    files = begin_output(cluster, job, model, plan, log);
-    if (walk) {
-      work = walk->run(crew, folder);
-    } else {
-      allocate_sparsity(cluster, model, {}, plan.method, log);
-      StreamedResult result = stream_shards(
-          crew, worker.device, plan.as_streamed(model, plan.method, plan.shards), folder);
-      work = {std::move(result.files), std::move(result.outcomes)};
-    }
+    const Path desk = open_desk(cluster, job.output, output, log);
+    FileRecords files = begin_output(cluster, job, model, plan);
+    journal.emplace(cluster, model, JournalPlaces{job.output, desk, folder}, resumption.start(),
+                    std::move(earlier));
+    RankWork work =
+        walk ? walk->run(crew, *journal) : stream_all(crew, worker.device, model, plan, *journal);
     worker.device.shed_idle_memory();
-    shards = job.bitmask ? mask_output(crew, job, model, staging, plan)
-                         : gather_records(cluster, work.files);
+    FileRecords shards = finish_shards(crew, job, model, plan, *journal, work);
+    journal->finish();
+    work.earlier_runs = journal->earlier().runs;
+    work.earlier_files = std::ssize(journal->earlier().shards);
+    work.journal_seconds += journal->seconds();
+
+    const std::vector<std::string> accounts =
+        gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
+    cluster.together([&] {
+      if (!output) return;
+      check_coverage(plan, shards, staging);
+      write_file(
+          OutputFolder::staged_record(job.output, "report.json"),
+          make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()));
+      files.merge(shards);
+      files[kIndexName] = write_file(staging / kIndexName, make_index(plan.shards));
+      output->publish(files, plan.config);
+    });
   } catch (const std::exception&) {
-    if (output) output->discard();
+    if (output) output->clear_desks();
+    if (output && journal && current_error().code() != ExitCode::kStopped) journal->note_failure();
     throw;
   }
-
-  const std::vector<std::string> accounts =
-      gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
-  cluster.together([&] {
-    if (!output) return;
-    check_coverage(plan, shards, staging);
-    write_file(OutputFolder::staged_record(job.output, "report.json"),
-               make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()));
-    files.merge(shards);
-    files[kIndexName] = write_file(staging / kIndexName, make_index(plan.shards));
-    files[kConfigName] = write_file(staging / kConfigName, plan.config);
-    output->publish(files);
-  });
   return {job.output, model.logical().stored_bytes(), plan.tensor_bytes(), watch.seconds()};
 }
 

@@ -19,9 +19,11 @@ struct RunSummary {
   Index source_bytes;
   Index output_bytes;
   double seconds;
+  /// An earlier run had done it all.
+  bool was_finished = false;
 };
 
-/// Collective. Checks a job, runs it and publishes its output.
+/// Collective. Checks a job, does what earlier runs have left of it, and publishes its output.
 [[nodiscard]] RunSummary run_job(Worker worker, const JobRequest& request,
                                  const RunOptions& options, Log& log);
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "job/output_folder.h"
 #include "job/quantization_limits.h"
 #include "stream/converted_files.h"
 #include "stream/masking.h"
@@ -43,11 +44,13 @@ void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, 
   object(job, unread_by_loaders(*job.bitmask), "remove 'format' to store the zeros", log);
 }
 
-Path unmasked_folder(const Path& staging) { return staging / "shardpress-unmasked"; }
+Path unmasked_folder(const Path& output) {
+  return OutputFolder::staging(output) / "shardpress-unmasked";
+}
 
 FileRecords mask_output(const Crew& crew, const Job& job, const StoredModel& model,
-                        const Path& staging, Plan& plan) {
-  const Path folder = unmasked_folder(staging);
+                        const Path& desk, Plan& plan) {
+  const Path folder = unmasked_folder(job.output);
   crew.cluster.together([&] {
     if (!crew.cluster.is_root()) return;
     write_file(folder / kIndexName, make_index(plan.shards));
@@ -75,11 +78,7 @@ FileRecords mask_output(const Crew& crew, const Job& job, const StoredModel& mod
     }
   }
   plan.config = conversion.config;
-  FileRecords records = write_shards(crew, unmasked, conversion, all, staging);
-  crew.cluster.together([&] {
-    if (crew.cluster.is_root()) std::filesystem::remove_all(folder);
-  });
-  return records;
+  return write_shards(crew, unmasked, conversion, all, desk);
 }
 
 }  // namespace shardpress

@@ -12,11 +12,11 @@ namespace shardpress {
 /// Throws `InputError` if the job's format cannot hold what the plan makes, or the job is strict.
 void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, Log& log);
 
-[[nodiscard]] Path unmasked_folder(const Path& staging);
+[[nodiscard]] Path unmasked_folder(const Path& output);
 
-/// Collective. Writes the masked form of each unmasked shard, removes those, and brings the plan's
+/// Collective. Writes the masked form of each unmasked shard to the desk, and brings the plan's
 /// shards and config up to date. Returns the records of all ranks.
 [[nodiscard]] FileRecords mask_output(const Crew& crew, const Job& job, const StoredModel& model,
-                                      const Path& staging, Plan& plan);
+                                      const Path& desk, Plan& plan);
 
 }  // namespace shardpress

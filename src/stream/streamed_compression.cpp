@@ -1,5 +1,8 @@
 #include "stream/streamed_compression.h"
 
+#include <ranges>
+#include <set>
+
 #include "compress/data_free.h"
 #include "device/cpu/cpu_backend.h"
 #include "stream/shard_assembler.h"
@@ -57,18 +60,25 @@ int threads_for(Index largest_piece, int threads) {
                                             std::min(threads, kMostPipelineThreads)));
 }
 
+std::vector<const PlannedShard*> shards_to_make(const StreamedJob& job, const StreamHooks& hooks) {
+  std::vector<const PlannedShard*> shards;
+  for (const PlannedShard& shard : job.shards | std::views::join) {
+    if (!hooks.is_done(shard)) shards.push_back(&shard);
+  }
+  return shards;
+}
+
 // The largest first, each to the rank that has least. All ranks come to the same result.
-std::vector<const PlannedShard*> own_shards(const Cluster& cluster, const StreamedJob& job) {
+std::vector<const PlannedShard*> own_shards(const Cluster& cluster,
+                                            const std::vector<const PlannedShard*>& shards) {
   std::vector<std::pair<Index, const PlannedShard*>> sized;
-  for (const ShardGroup& group : job.shards) {
-    for (const PlannedShard& shard : group) {
-      // Reading and writing cost about the same, and a computed byte takes as long as several.
-      Index cost = 0;
-      for (const PlannedTensor& tensor : shard.tensors) {
-        cost += tensor.bytes() * (tensor.is_computed() ? 4 : 1);
-      }
-      sized.emplace_back(-cost, &shard);
+  for (const PlannedShard* shard : shards) {
+    // Reading and writing cost about the same, and a computed byte takes as long as several.
+    Index cost = 0;
+    for (const PlannedTensor& tensor : shard->tensors) {
+      cost += tensor.bytes() * (tensor.is_computed() ? 4 : 1);
     }
+    sized.emplace_back(-cost, shard);
   }
   std::ranges::stable_sort(sized, {}, [](const auto& entry) { return entry.first; });
   std::vector<Index> loads(cluster.size());
@@ -84,10 +94,13 @@ std::vector<const PlannedShard*> own_shards(const Cluster& cluster, const Stream
 
 class Streamer {
  public:
-  Streamer(const Crew& crew, Backend& device, const StreamedJob& job, Path folder)
+  Streamer(const Crew& crew, Backend& device, const StreamedJob& job, Path folder,
+           const StreamHooks& hooks)
       : crew_(crew),
         job_(job),
         folder_(std::move(folder)),
+        hooks_(hooks),
+        shards_(shards_to_make(job, hooks)),
         gpu_(device.memory() ? &device : nullptr),
         layers_(list_layers(job)),
         zeros_(layers_.size()) {}
@@ -127,14 +140,28 @@ class Streamer {
     void add(Largest other) { magnitude = std::max(magnitude, other.magnitude); }
   };
 
+  [[nodiscard]] std::set<std::size_t> sets_to_make() const {
+    std::set<std::string_view> weights;
+    for (const PlannedShard* shard : shards_) {
+      for (const PlannedTensor& tensor : shard->tensors) weights.insert(tensor.whole);
+    }
+    std::set<std::size_t> sets;
+    for (const Layer& layer : layers_) {
+      if (weights.contains(layer.spec->weight())) sets.insert(layer.set);
+    }
+    return sets;
+  }
+
   // A scale that spans a fused set needs a pass of its own. Pruning never takes the largest weight.
   void measure_sets() {
     std::vector<std::vector<Range>> pieces(layers_.size());
+    const std::set<std::size_t> sets = sets_to_make();
     bool any = false;
     for (std::size_t i = 0; i < layers_.size(); ++i) {
       const LinearSpec& linear = *layers_[i].spec;
       const Quantization* quantization = job_.method.quantization_of(linear.module);
       if (quantization == nullptr || !quantization->scheme.weights.spans_siblings()) continue;
+      if (!sets.contains(layers_[i].set)) continue;
       for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear),
                      [&](Range rows) { pieces[i].push_back(rows.scaled(linear.columns)); });
       any = true;
@@ -148,12 +175,13 @@ class Streamer {
           return Largest{largest_magnitude(job_.model.read_weights(linear, rows))};
         });
     for (std::size_t i = 0; i < layers_.size(); ++i) largest_[layers_[i].set].add(found[i]);
+    hooks_.measured();
   }
 
   void list_pieces() {
     std::map<std::string, Index> layer_named;
     for (Index i = 0; i < std::ssize(layers_); ++i) layer_named[layers_[i].spec->weight()] = i;
-    for (const PlannedShard* shard : own_shards(crew_.cluster, job_)) {
+    for (const PlannedShard* shard : own_shards(crew_.cluster, shards_)) {
       for (const PlannedTensor& tensor : shard->tensors) {
         if (!tensor.is_computed()) {
           std::vector<Range> ranges = pieces_of(tensor.shape);
@@ -252,12 +280,19 @@ class Streamer {
         file_->add(name, part.bytes());
       }
     }
-    if (piece.layer >= 0) zeros_[piece.layer] += load.zeros;
+    if (piece.layer >= 0) {
+      zeros_[piece.layer] += load.zeros;
+      zeros_in_file_[layers_[piece.layer].spec->module] += load.zeros;
+    }
     if (!ends_shard) return;
     finish_commit();
-    committing_ = std::async(std::launch::async, [file = std::move(file_), shard = piece.shard] {
-      return std::pair(shard->name, file->commit());
-    });
+    committing_ =
+        std::async(std::launch::async, [this, file = std::move(file_), shard = piece.shard,
+                                        zeros = std::exchange(zeros_in_file_, {})] {
+          const FileRecord record = file->commit();
+          hooks_.committed(*shard, record, zeros);
+          return std::pair(shard->name, record);
+        });
   }
 
   void finish_commit() {
@@ -267,6 +302,8 @@ class Streamer {
   const Crew& crew_;
   const StreamedJob& job_;
   Path folder_;
+  const StreamHooks& hooks_;
+  std::vector<const PlannedShard*> shards_;
   Backend* gpu_;
   const Cluster alone_;
   const std::unique_ptr<Backend> one_core_ = make_cpu_backend(alone_, 1);
@@ -280,6 +317,7 @@ class Streamer {
   std::vector<Piece> pieces_;
 
   std::unique_ptr<ShardAssembler> file_;
+  ZeroCounts zeros_in_file_;
   std::future<std::pair<std::string, FileRecord>> committing_;
   FileRecords records_;
 };
@@ -316,8 +354,8 @@ Demand streaming_demand(const StreamedJob& job, const Processor& processor, int 
 }
 
 StreamedResult stream_shards(const Crew& crew, Backend& device, const StreamedJob& job,
-                             const Path& folder) {
-  return Streamer(crew, device, job, folder).run();
+                             const Path& folder, const StreamHooks& hooks) {
+  return Streamer(crew, device, job, folder, hooks).run();
 }
 
 }  // namespace shardpress

@@ -19,9 +19,23 @@ struct StreamedJob {
   std::function<std::optional<QuantizedLayout>(const std::string&)> layout_of;
 };
 
+/// By module.
+using ZeroCounts = std::map<std::string, Index>;
+
+/// What ties a pass to a record of its progress.
+struct StreamHooks {
+  /// Whether an earlier run has made the shard.
+  std::function<bool(const PlannedShard&)> is_done;
+  /// Collective. Called if weights were read ahead of the writing, for scales that span files.
+  std::function<void()> measured;
+  /// Called by the thread that has committed a shard.
+  std::function<void(const PlannedShard&, const FileRecord&, const ZeroCounts&)> committed;
+};
+
 struct StreamedResult {
   /// Those that this rank committed.
   FileRecords files;
+  /// They count no zeros of the shards that were done.
   std::vector<LayerOutcome> outcomes;
 };
 
@@ -31,6 +45,7 @@ struct StreamedResult {
 
 /// Collective. No rank is still writing when it throws an `AgreedError`.
 [[nodiscard]] StreamedResult stream_shards(const Crew& crew, Backend& device,
-                                           const StreamedJob& job, const Path& folder);
+                                           const StreamedJob& job, const Path& folder,
+                                           const StreamHooks& hooks);
 
 }  // namespace shardpress

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/strings.h"
+#include "cluster/stop.h"
 
 namespace shardpress {
 
@@ -23,6 +24,7 @@ Range share_of(const std::vector<Index>& sizes, int rank, int ranks) {
 
 void Pace::advance(Index amount) {
   constexpr double kSecondsBetweenReports = 5;
+  stop_if_asked();
   done_ += amount;
   const double elapsed = watch_.seconds();
   if (done_ == 0 || elapsed - last_report_ < kSecondsBetweenReports) return;

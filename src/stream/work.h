@@ -42,6 +42,7 @@ class Pace {
   Pace(Log& log, std::string what, Index total)
       : log_(log), what_(std::move(what)), total_(total) {}
 
+  /// This is also where a pass stops if it is asked to.
   void advance(Index amount);
 
  private:

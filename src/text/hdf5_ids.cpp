@@ -102,7 +102,7 @@ class IdReader {
   }
 
   void check_mask() const {
-    const auto [kind, is_list] = mask_->type();
+    const auto [kind, is_list, bytes] = mask_->type();
     if (kind == Hdf5Kind::kText || kind == Hdf5Kind::kOther || is_list != ids_.type().is_list ||
         mask_->shape() != ids_.shape()) {
       refuse_mask(content_of(*mask_) + ", but " + content_of(ids_));

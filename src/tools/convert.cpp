@@ -8,6 +8,7 @@
 #include "checkpoint/side_files.h"
 #include "job/built_in.h"
 #include "job/output_folder.h"
+#include "job/resumption.h"
 #include "stream/converted_files.h"
 #include "tools/source.h"
 
@@ -93,23 +94,27 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
   const Path staging = OutputFolder::staging(request.output);
   std::optional<OutputFolder> output;
   FileRecords files;
+  cluster.together([&] {
+    if (!cluster.is_root()) return;
+    output.emplace(request.output, request.overwrite, names,
+                   summary.output_bytes + side_files.carried_bytes + kSlackBytes +
+                       kSlackPerTensor * std::ssize(conversion.tensors),
+                   crew.log);
+    check_work_may_go(request.output, request.overwrite, "this is a conversion");
+    output->clear();
+  });
   try {
+    const Path desk = open_desk(cluster, request.output, output, crew.log);
     cluster.together([&] {
-      if (!cluster.is_root()) return;
-      output.emplace(request.output, request.overwrite, names,
-                     summary.output_bytes + side_files.carried_bytes + kSlackBytes +
-                         kSlackPerTensor * std::ssize(conversion.tensors));
-      crew.log.keep_in(OutputFolder::staged_record(request.output, "log.txt"));
       for (const std::string& name : side_files.carried) {
         files[name] = copy_side_file(from / name, staging / name);
       }
     });
+    FileRecords written = write_shards(crew, source, conversion, shards, desk);
     cluster.together([&] {
-      if (std::filesystem::exists(staging)) return;
-      throw InputError(request.output, "is not the folder that rank 0 sees",
-                       "choose an output folder on a file system that all nodes share");
+      if (output) move_files(written, desk, staging);
     });
-    files.merge(write_shards(crew, source, conversion, shards, staging));
+    files.merge(written);
   } catch (const AgreedError&) {
     if (output) output->discard();
     throw;
@@ -129,10 +134,7 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
     write_file(OutputFolder::staged_record(request.output, "report.json"), pretty(report));
     if (shards.size() > 1)
       files[kIndexName] = write_file(staging / kIndexName, make_index({shards}));
-    files[kConfigName] = write_file(staging / kConfigName, conversion.config);
-    output->publish(files);
-    // That of an earlier `compress` would describe weights that are gone.
-    std::filesystem::remove(Path(request.output) / kRunFolder / "job.json");
+    output->publish(files, conversion.config);
   });
   return summary;
 }

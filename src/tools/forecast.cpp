@@ -11,6 +11,7 @@
 #include "device/gpu_shapes.h"
 #include "job/output_folder.h"
 #include "job/resolve.h"
+#include "job/resumption.h"
 #include "tools/serving.h"
 
 namespace shardpress {
@@ -95,6 +96,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
   const StoredModel model = open_source(job, log);
   if (!job.output.empty()) check_output(job, model, overwrite);
   const Plan plan = make_plan(job, model, log);
+  if (!job.output.empty()) check_earlier_runs(job, model, plan, overwrite, log);
   const Needs needs(job, model, plan, *processor);
   Rates rates = allocation.has_gpus ? h100_rates(needs.precision()) : measure_cpu_rates(threads);
   if (!allocation.rates.empty()) read_rates(allocation.rates, rates);

@@ -14,36 +14,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr Index kChunkBytes = Index{4} << 20;
 constexpr const char* kCopyAgain = "copy the output again, or run its job again";
 
-FileRecords read_checksums(const Path& folder) {
-  const Path path = folder / kRunFolder / "checksums.json";
+FileRecords listed_files(const Path& folder) {
   if (!fs::is_directory(folder)) {
     throw InputError(folder, "is not a folder", "give the output folder of compress or convert");
   }
-  if (!fs::exists(path) && fs::exists(OutputFolder::staging(folder))) {
+  if (!fs::exists(folder / kConfigName) && fs::exists(OutputFolder::staging(folder))) {
     throw RunError(folder, "is unfinished", "wait for its job, or run that again");
   }
-  if (!fs::exists(path)) {
+  if (!fs::exists(checksums_of(folder))) {
     throw InputError(folder, "has no shardpress/checksums.json, so it is not an output",
                      "use `shardpress inspect`, which reads all of any checkpoint");
   }
-  const Json json = read_json_object(path, kCopyAgain);
-  const Fields checksums(json, path);
-  if (checksums.integer("version") != 1) {
-    throw checksums.error("version", "is not 1", "use the shardpress that wrote this output");
-  }
-  const Fields files = checksums.object("files");
-  FileRecords records;
-  for (const std::string& name : files.keys()) {
-    const Path file = Path(name).lexically_normal();
-    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
-      throw files.error(name, "points outside the output", kCopyAgain);
-    }
-    records[name] = {files.object(name).integer("bytes"), files.object(name).text("xxh3_128")};
-  }
-  return records;
+  return read_checksums(folder, kCopyAgain);
 }
 
 struct FileState {
@@ -54,16 +38,7 @@ struct FileState {
 
 FileState examine(const Path& path, const FileRecord& record) {
   if (!fs::is_regular_file(path)) return {-1, false};
-  const InputFile file(path);
-  if (file.size() != record.bytes) return {file.size(), false};
-  Checksum checksum;
-  Bytes chunk;
-  for_each_piece({0, file.size()}, kChunkBytes, [&](Range bytes) {
-    chunk.resize(bytes.size());
-    file.read(bytes.begin, chunk);
-    checksum.add(chunk);
-  });
-  return {file.size(), checksum.hex() == record.checksum};
+  return {static_cast<Index>(fs::file_size(path)), matches(path, record)};
 }
 
 std::string describe(const std::string& name, const FileRecord& record, FileState state) {
@@ -167,7 +142,7 @@ void check_contents(const Path& folder, Verdict& verdict) {
 }  // namespace
 
 Verdict verify_output(const Crew& crew, const Path& folder) {
-  const FileRecords records = crew.cluster.agreed([&] { return read_checksums(folder); });
+  const FileRecords records = crew.cluster.agreed([&] { return listed_files(folder); });
   const std::vector<std::pair<std::string, FileRecord>> files(records.begin(), records.end());
   Verdict verdict{.files = std::ssize(files)};
   std::vector<Index> sizes;

@@ -1,46 +1,76 @@
-// Preloaded into the program, this counts and spoils its calls on files whose path ends in
-// ".safetensors" or ".safetensors.incomplete".
+// Preloaded into the program, this counts and spoils its calls on files.
 //
-//   IO_LOG=FILE              appends "pid path offset bytes" for each read
-//   IO_FAULT="CALL KIND N M" makes M calls fail from the Nth on. CALL is pread, pwrite, fsync or
-//   close;
-//                            KIND is an errno value, "short" (half the bytes) or "end" (none)
+//   IO_LOG=FILE
+//     appends "pid path offset bytes" for each read of a file of weights
+//   IO_FAULT="CALL KIND N M [PART]"
+//     spoils M calls from the Nth on. CALL is pread, pwrite, fsync, close or rename, or several
+//     with commas between. KIND is an errno value, "short" (half the bytes) or "end" (none); or
+//     what comes before the call: "kill", "stop" (SIGSTOP), "warn" (SIGUSR1), "slow" or "hang".
+//     With PART, the calls are on any path that has it, and each fault is announced. Without, they
+//     read files of weights, or write those that are not yet committed.
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <string>
+#include <thread>
 
 namespace {
 
-std::string weights_file(int descriptor) {
-  std::error_code error;
-  const std::string path =
-      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), error);
-  return path.ends_with(".safetensors") || path.ends_with(".safetensors.incomplete") ? path : "";
-}
-
-// The kind of fault that this call gets; empty for none.
-std::string fault_for(const std::string& call, int descriptor) {
-  static std::atomic<long> calls = 0;
-  const char* setting = std::getenv("IO_FAULT");
-  std::istringstream words(setting == nullptr ? "" : setting);
-  std::string wanted;
+struct Fault {
+  std::string calls;
   std::string kind;
   long first = 0;
   long count = 0;
-  words >> wanted >> kind >> first >> count;
-  if (wanted != call) return {};
-  const std::string path = weights_file(descriptor);
-  if (!path.ends_with(call == "pread" ? ".safetensors" : ".incomplete")) return {};
+  std::string part;
+};
+
+Fault wanted_fault() {
+  const char* setting = std::getenv("IO_FAULT");
+  std::istringstream words(setting == nullptr ? "" : setting);
+  Fault fault;
+  words >> fault.calls >> fault.kind >> fault.first >> fault.count >> fault.part;
+  return fault;
+}
+
+std::string path_of(int descriptor) {
+  std::error_code error;
+  return std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), error);
+}
+
+// Whether the kind is one that leaves the call itself alone.
+bool precede_call(const std::string& kind) {
+  const std::map<std::string, int> signals{{"kill", SIGKILL}, {"stop", SIGSTOP}, {"warn", SIGUSR1}};
+  if (signals.contains(kind)) return std::raise(signals.at(kind)) == 0;
+  if (kind != "slow" && kind != "hang") return false;
+  std::this_thread::sleep_for(std::chrono::milliseconds(kind == "slow" ? 400 : 3'600'000));
+  return true;
+}
+
+// The kind of fault that this call gets; empty for none.
+std::string fault_for(const std::string& call, const std::string& path) {
+  static std::atomic<long> calls = 0;
+  const Fault fault = wanted_fault();
+  const bool applies =
+      fault.part.empty()
+          ? path.ends_with(call == "pread" ? ".safetensors" : ".safetensors.incomplete")
+          : path.find(fault.part) != std::string::npos;
+  if (!applies || fault.calls.find(call) == std::string::npos) return {};
   const long number = ++calls;
-  return number >= first && number - first < count ? kind : "";
+  if (number < fault.first || number - fault.first >= fault.count) return {};
+  if (!fault.part.empty()) std::fprintf(stderr, "fault in %s of %s\n", call.c_str(), path.c_str());
+  return precede_call(fault.kind) ? "" : fault.kind;
 }
 
 template <class Transfer>
@@ -58,7 +88,7 @@ Function* next(const char* name) {
 }
 
 int finish(const char* call, int descriptor) {
-  const std::string kind = fault_for(call, descriptor);
+  const std::string kind = fault_for(call, path_of(descriptor));
   const int result = next<int(int)>(call)(descriptor);
   if (kind.empty()) return result;
   errno = std::stoi(kind);
@@ -72,22 +102,40 @@ extern "C" {
 
 ssize_t pread(int descriptor, void* into, size_t bytes, off_t offset) {
   const char* log = std::getenv("IO_LOG");
-  if (const std::string path = weights_file(descriptor); log != nullptr && !path.empty()) {
+  const std::string path = path_of(descriptor);
+  if (log != nullptr &&
+      (path.ends_with(".safetensors") || path.ends_with(".safetensors.incomplete"))) {
     std::ofstream(log, std::ios::app)
         << ::getpid() << ' ' << path << ' ' << offset << ' ' << bytes << '\n';
   }
-  return transfer(fault_for("pread", descriptor), bytes, [&](size_t size) {
+  return transfer(fault_for("pread", path), bytes, [&](size_t size) {
     return next<decltype(pread)>("pread")(descriptor, into, size, offset);
   });
 }
 
 ssize_t pwrite(int descriptor, const void* from, size_t bytes, off_t offset) {
-  return transfer(fault_for("pwrite", descriptor), bytes, [&](size_t size) {
+  return transfer(fault_for("pwrite", path_of(descriptor)), bytes, [&](size_t size) {
     return next<decltype(pwrite)>("pwrite")(descriptor, from, size, offset);
   });
 }
 
+// HDF5 calls it by this name.
+ssize_t pwrite64(int descriptor, const void* from, size_t bytes, off_t offset) {
+  return pwrite(descriptor, from, bytes, offset);
+}
+
 int fsync(int descriptor) { return finish("fsync", descriptor); }
-int close(int descriptor) { return finish("close", descriptor); }
+
+int close(int descriptor) {
+  const bool only_reads = (::fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDONLY;
+  return only_reads ? next<decltype(close)>("close")(descriptor) : finish("close", descriptor);
+}
+
+int rename(const char* from, const char* to) noexcept {
+  const std::string kind = fault_for("rename", to);
+  if (kind.empty()) return next<int(const char*, const char*)>("rename")(from, to);
+  errno = std::stoi(kind);
+  return -1;
+}
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

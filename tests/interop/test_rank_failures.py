@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from interruptions import RECORD_PID
 from program import (
     TIMEOUT_SECONDS,
     assert_nothing_loadable,
@@ -26,7 +27,6 @@ from tiny_models import (
 )
 
 PROMPT_SECONDS = 20
-RECORD_PID = 'echo $$ > "$0/pid.$OMPI_COMM_WORLD_RANK"; exec "$@"'
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_a_hessian_too_large_for_memory_gives_one_message(program, calibration, 
     command = program.compress_command(source, tmp_path / "output", "w4a16-gptq", calibration)
     limited = ["prlimit", f"--as={2 * 10**9}", *command, "--threads", "1"]
     assert "4.3 GB" in the_error(run(limited, ranks=2), exit_code=1)
-    assert not list((tmp_path / "output").rglob("*.safetensors"))
+    assert_nothing_loadable(tmp_path / "output")
 
 
 def test_a_failed_write_on_one_rank_ends_them_all(program, llama, tmp_path):

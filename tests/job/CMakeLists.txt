@@ -1,1 +1,1 @@
-shardpress_test(job job_test.cpp)
+shardpress_test(job block_steps_test.cpp job_test.cpp)

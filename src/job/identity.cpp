@@ -1,0 +1,142 @@
+#include "job/identity.h"
+
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/strings.h"
+#include "forward/checks.h"
+#include "stream/work.h"
+
+namespace shardpress {
+namespace {
+
+std::string describe_data(const Plan& plan) {
+  if (plan.statistics) {
+    const Provenance& saved = plan.statistics->provenance();
+    return fmt::format("statistics of {} ({}), in {} on {}", counted(saved.tokens, "token"),
+                       saved.data_checksum, saved.precision, saved.device);
+  }
+  if (!plan.samples) return "none";
+  return fmt::format("{} with {} ({})", counted(std::ssize(plan.calibration_rows()), "sample"),
+                     counted(plan.calibration_tokens(), "token"),
+                     checksum_of(plan.calibration_rows()));
+}
+
+std::string checksum_of_headers(const Checkpoint& source) {
+  Checksum checksum;
+  for (const auto& [name, tensor] : source.tensors()) {
+    const std::string entry = name + std::string(tensor.dtype.name) + format_shape(tensor.shape);
+    checksum.add(std::as_bytes(std::span(entry)));
+  }
+  return checksum.hex();
+}
+
+const Json& member(const Json& object, const std::string& key) {
+  static const Json kAbsent;
+  return object.is_object() && object.contains(key) ? object[key] : kAbsent;
+}
+
+std::string shown(const Json& value) { return value.is_null() ? "absent" : brief(value); }
+
+// `owner` starts each line, and `key` is the dotted place of the two values.
+void compare(const std::string& owner, const std::string& key, const Json& now, const Json& then,
+             std::vector<std::string>& found) {
+  if (now == then) return;
+  if (now.is_object() && then.is_object()) {
+    std::set<std::string> keys;
+    for (const Json* each : {&now, &then}) {
+      for (const auto& entry : each->items()) keys.insert(entry.key());
+    }
+    for (const std::string& inner : keys) {
+      compare(owner, key.empty() ? inner : fmt::format("{}.{}", key, inner), member(now, inner),
+              member(then, inner), found);
+    }
+  } else if (now.is_array() && then.is_array() && now.size() == then.size()) {
+    for (std::size_t i = 0; i < now.size(); ++i)
+      compare(owner, fmt::format("{}[{}]", key, i), now[i], then[i], found);
+  } else {
+    found.push_back(fmt::format("{}{} is {}, and was {}", owner, key, shown(now), shown(then)));
+  }
+}
+
+bool lies_within(const ReadRun& run, Index bytes) {
+  if (run.bytes < 1 || run.bytes > bytes || run.begin > bytes - run.bytes) return false;
+  return run.count == 1 ||
+         (run.step > 0 && run.count - 1 <= (bytes - run.bytes - run.begin) / run.step);
+}
+
+}  // namespace
+
+std::string identity_of(const StoredModel& model, const Plan& plan) {
+  Json job = Json::parse(plan.resolved_job);
+  for (const char* key : {"model", "output"}) job.erase(key);
+  for (const char* key : {"data", "statistics"}) job["calibration"].erase(key);
+  return Json{{"job", std::move(job)},
+              {"data", describe_data(plan)},
+              {"config", model.checkpoint().config_json()},
+              {"tensors", checksum_of_headers(model.checkpoint())}}
+      .dump();
+}
+
+std::vector<std::string> differences(const std::string& identity, const std::string& earlier) {
+  const Json now = Json::parse(identity);
+  const Json then = Json::parse(earlier);
+  std::vector<std::string> found;
+  for (const auto& [key, owner] : {std::pair("job", "the job's "),
+                                   {"data", "the calibration data"},
+                                   {"config", "the source's config key "}}) {
+    compare(owner, "", member(now, key), member(then, key), found);
+  }
+  if (member(now, "tensors") != member(then, "tensors"))
+    found.emplace_back("the source's tensors have other names, types or shapes");
+  return found;
+}
+
+std::string stamp_of(const Checkpoint& source) {
+  std::set<Path> files;
+  for (const auto& [name, tensor] : source.tensors()) files.insert(tensor.file);
+  std::string text;
+  for (const Path& file : files) {
+    struct stat status{};
+    ::stat(file.c_str(), &status);
+    text += fmt::format("{} {} {}.{} {}.{}\n", status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                        status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  }
+  return checksum_of_text(text);
+}
+
+std::vector<std::string> changed_tensors(const Crew& crew, const Checkpoint& source,
+                                         const Reads& reads) {
+  std::set<std::string> changed;
+  std::vector<std::pair<const SourceTensor*, ReadRun>> tasks;
+  std::vector<Index> sizes;
+  for (const auto& [name, runs] : reads) {
+    for (const ReadRun& run : std::set(runs.begin(), runs.end())) {
+      if (source.contains(name) && lies_within(run, source.tensor(name).bytes())) {
+        tasks.emplace_back(&source.tensor(name), run);
+        sizes.push_back(std::min(run.count, source.tensor(name).bytes() / run.bytes) * run.bytes);
+      } else {
+        changed.insert(name);
+      }
+    }
+  }
+  const std::vector<std::uint64_t> hashes =
+      share_out(crew, "comparing the source", sizes, [&](Index task) {
+        const auto& [tensor, run] = tasks[task];
+        std::uint64_t hash = 0;
+        for (Index i = 0; i < run.count; ++i) {
+          const Index begin = run.begin + i * run.step;
+          hash += hash_of_read(begin, source.read(*tensor, {begin, begin + run.bytes}));
+        }
+        return hash;
+      });
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    if (hashes[i] != tasks[i].second.hash) changed.insert(tasks[i].first->name);
+  }
+  return {changed.begin(), changed.end()};
+}
+
+}  // namespace shardpress

@@ -1,0 +1,29 @@
+#pragma once
+
+// Telling whether two runs are of one job.
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/read_ledger.h"
+#include "job/plan.h"
+#include "stream/crew.h"
+
+namespace shardpress {
+
+/// As JSON, all that decides the output besides the source's weights and the processor. It has no
+/// paths, since files may move between runs.
+[[nodiscard]] std::string identity_of(const StoredModel& model, const Plan& plan);
+
+/// Such as "quantize.damping is 0.1, and was 0.01". Empty if nothing differs.
+[[nodiscard]] std::vector<std::string> differences(const std::string& identity,
+                                                   const std::string& earlier);
+
+/// Changes whenever one of the source's files of weights is written, replaced or copied.
+[[nodiscard]] std::string stamp_of(const Checkpoint& source);
+
+/// Collective. Reads the same bytes again, and returns the tensors in which they differ.
+[[nodiscard]] std::vector<std::string> changed_tensors(const Crew& crew, const Checkpoint& source,
+                                                       const Reads& reads);
+
+}  // namespace shardpress

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "container/record_log.h"
+#include "job/history.h"
+
+namespace shardpress {
+
+/// Where an unfinished output has its journal, snapshots and parts of kept files.
+[[nodiscard]] Path journal_folder(const Path& output);
+/// The files of records there, in the order in which they count.
+[[nodiscard]] std::vector<Path> journal_files(const Path& output);
+
+enum class WithReads : bool { kNo, kYes };
+/// Collective. Only rank 0 reads, and only its `files` count.
+[[nodiscard]] History read_history(const Cluster& cluster, const std::vector<Path>& files,
+                                   WithReads with_reads);
+
+/// Where a run's files are written, and where its shards go once they are committed.
+struct JournalPlaces {
+  Path output;
+  Path desk;
+  Path shards;
+};
+
+/// The record of a run's finished work. Each rank adds to a file of its own.
+class Journal {
+ public:
+  /// Collective. From now on, what is read of the model is noted.
+  Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces places,
+          const StartRecord& start, History earlier);
+
+  /// The work of earlier runs that has been checked, and can be used.
+  [[nodiscard]] const History& earlier() const { return earlier_; }
+  [[nodiscard]] const JournalPlaces& places() const { return places_; }
+  /// It differs from run to run.
+  [[nodiscard]] Index run() const { return run_; }
+
+  /// Takes a committed shard from the desk. Any thread of any rank may call it.
+  void keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros = {});
+
+  // These are collective.
+  /// For a pass over the whole model, on which any later work may rest.
+  void note_all_reads();
+  void add(const AllocationRecord& allocation);
+  /// These two take the record's files from the desk.
+  void add(const BlockSpec& spec, const BlockRecord& block);
+  void add(const SnapshotRecord& snapshot);
+  /// Leaves in the staged output what a later run needs to recognize it.
+  void finish();
+
+  /// Not collective.
+  void note_failure() noexcept;
+
+  /// This rank's time on the journal, on all its threads.
+  [[nodiscard]] double seconds() const;
+
+ private:
+  /// Those of one block, and of what is in no block. Reads of other blocks may be ahead of any
+  /// finished work.
+  [[nodiscard]] std::vector<std::string> take_reads(const std::string& name_in_block);
+  void append(const std::vector<std::string>& records);
+  /// Collective. Only rank 0's record counts.
+  void append_once(const std::string& record, const FileRecords& files = {});
+
+  const Cluster& cluster_;
+  const StoredModel& model_;
+  JournalPlaces places_;
+  std::string start_;
+  History earlier_;
+  Index run_ = 0;
+  std::shared_ptr<ReadLedger> ledger_ = std::make_shared<ReadLedger>();
+  mutable std::mutex mutex_;
+  std::optional<RecordLog> log_;
+  double seconds_ = 0;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,36 @@
+#include "job/passes.h"
+
+namespace shardpress {
+
+void allocate_once(Journal& journal, Method& method, Log& log,
+                   const std::function<void()>& allocate) {
+  if (const std::optional<AllocationRecord>& earlier = journal.earlier().allocation) {
+    method.allocated = earlier->sparsities;
+    for (const std::string& warning : earlier->warnings) log.recall_warning(warning);
+    return;
+  }
+  const Index before = std::ssize(log.warnings());
+  allocate();
+  if (method.allocated.empty()) return;
+  journal.add(
+      AllocationRecord{method.allocated, {log.warnings().begin() + before, log.warnings().end()}});
+}
+
+StreamedResult stream_missing(const Crew& crew, Backend& device, const StreamedJob& job,
+                              Journal& journal) {
+  const std::map<std::string, ShardRecord>& done = journal.earlier().shards;
+  StreamedResult result = stream_shards(
+      crew, device, job, journal.places().desk,
+      {.is_done = [&](const PlannedShard& shard) { return done.contains(shard.name); },
+       .measured = [&] { journal.note_all_reads(); },
+       .committed = std::bind_front(&Journal::keep, &journal)});
+  ZeroCounts zeros;
+  for (const auto& [name, shard] : done) zeros.insert(shard.zeros.begin(), shard.zeros.end());
+  for (LayerOutcome& outcome : result.outcomes) {
+    if (const auto earlier = zeros.find(outcome.spec->module); earlier != zeros.end())
+      outcome.zeros = earlier->second;
+  }
+  return result;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,19 @@
+#pragma once
+
+// The passes besides the walk through the blocks, as far as earlier runs have not made them.
+
+#include <functional>
+
+#include "job/journal.h"
+
+namespace shardpress {
+
+/// Collective. `allocate` fills in `method.allocated`, unless the journal has that.
+void allocate_once(Journal& journal, Method& method, Log& log,
+                   const std::function<void()>& allocate);
+
+/// Collective. The outcomes are of all the job's shards, and the files of this run's.
+[[nodiscard]] StreamedResult stream_missing(const Crew& crew, Backend& device,
+                                            const StreamedJob& job, Journal& journal);
+
+}  // namespace shardpress

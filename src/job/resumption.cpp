@@ -1,0 +1,246 @@
+#include "job/resumption.h"
+
+#include <fmt/core.h>
+
+#include <set>
+
+#include "base/strings.h"
+#include "job/built_in.h"
+#include "job/identity.h"
+#include "job/journal.h"
+#include "stream/work.h"
+
+namespace shardpress {
+namespace {
+
+namespace fs = std::filesystem;
+
+using ExpectedFiles = std::vector<std::pair<Path, FileRecord>>;
+
+Path kept_journal(const Path& folder) { return folder / kRunFolder / kJournalName; }
+
+std::string first_few(std::vector<std::string> items, std::string_view separator) {
+  constexpr std::size_t kShown = 3;
+  if (const std::size_t count = items.size(); count > kShown) {
+    items.resize(kShown);
+    items.push_back(fmt::format("{} more", count - kShown));
+  }
+  return join(items, separator);
+}
+
+std::string how_jobs_differ(const History& history, const std::string& identity) {
+  if (!history.start) return "its journal is damaged";
+  if (history.is_of_later_release()) {
+    return fmt::format("its journal has version {}, and this release reads {}",
+                       history.start->version, kJournalVersion);
+  }
+  return first_few(differences(identity, history.start->identity), "; ");
+}
+
+InputError other_output(const Path& folder, const std::string& why) {
+  return {folder, "already holds an output, and " + why,
+          "add --overwrite to replace it, or choose another output folder"};
+}
+
+// After an error, changing the job or its files is the usual remedy.
+void check_may_go(const Path& folder, const History& history, bool overwrite,
+                  const std::string& why) {
+  if (overwrite || history.has_failed || !history.has_work()) return;
+  throw InputError(folder, "holds the work of an interrupted job, and " + why,
+                   "run that job as it was, add --overwrite to start again, or choose another "
+                   "output folder");
+}
+
+// Collective. Those that are missing, unreadable or changed.
+std::set<Path> find_damaged(const Crew& crew, const ExpectedFiles& files) {
+  // Recorded sizes only share out the work.
+  constexpr Index kLargest = Index{1} << 40;
+  std::vector<Index> sizes;
+  for (const auto& [path, record] : files)
+    sizes.push_back(std::clamp<Index>(record.bytes, 0, kLargest));
+  const std::vector<int> intact = share_out(crew, "checking finished files", sizes, [&](Index i) {
+    try {
+      return matches(files[i].first, files[i].second) ? 1 : 0;
+    } catch (const Error&) {
+      return 0;
+    }
+  });
+  std::set<Path> damaged;
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    if (intact[i] == 0) damaged.insert(files[i].first);
+  }
+  return damaged;
+}
+
+std::string names_of(const std::set<Path>& files) {
+  std::vector<std::string> names;
+  names.reserve(files.size());
+  for (const Path& file : files) names.push_back(file.filename());
+  return first_few(names, ", ");
+}
+
+// Collective. Other nodes may have an older view of the folder.
+bool root_finds(const Cluster& cluster, const std::function<bool()>& look) {
+  return cluster.max({cluster.agreed([&] { return cluster.is_root() && look() ? 1 : 0; })})
+             .front() != 0;
+}
+
+}  // namespace
+
+bool holds_known_output(const Path& folder) {
+  std::error_code error;
+  return fs::exists(folder / kConfigName, error) && fs::exists(checksums_of(folder), error) &&
+         fs::exists(kept_journal(folder), error);
+}
+
+void check_work_may_go(const Path& folder, bool overwrite, const std::string& why) {
+  check_may_go(folder, read_history(Cluster(), journal_files(folder), WithReads::kNo), overwrite,
+               why);
+}
+
+void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
+                        Log& log) {
+  const std::string identity = identity_of(model, plan);
+  if (!overwrite && holds_known_output(job.output)) {
+    const std::string why = how_jobs_differ(
+        read_history(Cluster(), {kept_journal(job.output)}, WithReads::kNo), identity);
+    if (why.empty()) return log.info("this job has finished in " + job.output.string());
+    throw other_output(job.output, why);
+  }
+  const History history = read_history(Cluster(), journal_files(job.output), WithReads::kNo);
+  if (!history.has_work()) return;
+  const std::string why = how_jobs_differ(history, identity);
+  if (why.empty()) return log.info("this job would resume, but the forecast is for all of it");
+  check_may_go(job.output, history, overwrite, why);
+}
+
+Resumption::Resumption(const Crew& crew, const Job& job, const StoredModel& model, const Plan& plan,
+                       const std::string& processor, bool overwrite)
+    : crew_(crew),
+      job_(job),
+      model_(model),
+      plan_(plan),
+      overwrite_(overwrite),
+      start_{.identity = identity_of(model, plan),
+             .stamp =
+                 crew.cluster.from_root(crew.cluster.is_root() ? stamp_of(model.checkpoint()) : ""),
+             .maker = crew.cluster.from_root(
+                 fmt::format("shardpress {} on {}", program_version(), processor)),
+             .overwrites = overwrite} {}
+
+std::string Resumption::what_differs(const History& history, const std::vector<Path>& files) const {
+  if (std::string why = how_jobs_differ(history, start_.identity); !why.empty()) return why;
+  if (history.start.value().stamp == start_.stamp) return {};
+  if (history.has_gaps)
+    return "the source's files were touched, and the journal is too damaged to compare them";
+  crew_.log.info("the source's files were touched or copied, so comparing their weights");
+  const std::vector<std::string> changed = changed_tensors(
+      crew_, model_.checkpoint(), read_history(crew_.cluster, files, WithReads::kYes).reads);
+  return changed.empty() ? "" : "the source has changed in " + first_few(changed, ", ");
+}
+
+std::string Resumption::what_is_damaged() const {
+  const Path& folder = job_.output;
+  const FileRecords records = crew_.cluster.agreed(
+      [&] { return read_checksums(folder, "remove the output, or choose another output folder"); });
+  const std::vector<std::string> planned = plan_.file_names();
+  if (records.size() != planned.size() ||
+      !std::ranges::all_of(planned,
+                           [&](const std::string& name) { return records.contains(name); }))
+    return "the source has other files beside its weights";
+
+  ExpectedFiles files;
+  for (const std::string& name : plan_.side_files.carried)
+    files.emplace_back(model_.checkpoint().folder() / name, records.at(name));
+  if (const std::set<Path> changed = find_damaged(crew_, files); !changed.empty())
+    return "the source has changed in " + names_of(changed);
+
+  files.clear();
+  for (const auto& [name, record] : records) files.emplace_back(folder / name, record);
+  std::set<Path> damaged = find_damaged(crew_, files);
+  const Keeping& keeps = plan_.method.keeps;
+  for (const auto& [is_kept, name] :
+       {std::pair(keeps.masks, kMasksName), {keeps.statistics, kStatisticsName}}) {
+    const Path file = folder / kRunFolder / name;
+    if (is_kept && !root_finds(crew_.cluster, [&] { return fs::exists(file); }))
+      damaged.insert(file);
+  }
+  return damaged.empty() ? "" : "it has lost or changed " + names_of(damaged);
+}
+
+bool Resumption::is_finished() const {
+  const Cluster& cluster = crew_.cluster;
+  const Path& folder = job_.output;
+  if (!root_finds(cluster, [&] { return holds_known_output(folder); })) return false;
+  const std::vector files{kept_journal(folder)};
+  const History history = read_history(cluster, files, WithReads::kNo);
+  // A requeued job repeats its --overwrite, which is then no wish to do the work twice.
+  const bool is_repeat =
+      history.start && history.start->overwrites && history.start->maker == start_.maker;
+  if (overwrite_ && !is_repeat) return false;
+  std::string why = what_differs(history, files);
+  if (why.empty()) why = what_is_damaged();
+  cluster.together([&] {
+    if (!why.empty() && !overwrite_) throw other_output(folder, why);
+    if (why.empty() && cluster.is_root()) OutputFolder::tidy(folder);
+  });
+  return why.empty();
+}
+
+void Resumption::drop_damaged(History& history, const Path& shards) const {
+  const Path folder = journal_folder(job_.output);
+  ExpectedFiles files;
+  const auto expect = [&](const FileRecords& parts) {
+    for (const auto& [name, record] : parts) files.emplace_back(folder / name, record);
+  };
+  for (const auto& [name, shard] : history.shards) files.emplace_back(shards / name, shard.file);
+  for (const auto& [number, block] : history.blocks) expect(block.parts);
+  if (history.snapshot) expect(history.snapshot->files);
+
+  const std::set<Path> damaged = find_damaged(crew_, files);
+  if (history.has_gaps)
+    crew_.log.warn("part of the journal is damaged, so that work will be redone");
+  if (damaged.empty()) return;
+  crew_.log.warn(fmt::format("redoing the work of {}, missing or damaged: {}",
+                             counted(std::ssize(damaged), "file"), names_of(damaged)));
+  const auto has_damage = [&](const FileRecords& parts) {
+    return std::ranges::any_of(
+        parts, [&](const auto& part) { return damaged.contains(folder / part.first); });
+  };
+  std::erase_if(history.shards,
+                [&](const auto& entry) { return damaged.contains(shards / entry.first); });
+  std::erase_if(history.blocks, [&](const auto& entry) { return has_damage(entry.second.parts); });
+  if (history.snapshot && has_damage(history.snapshot->files)) history.snapshot.reset();
+}
+
+History Resumption::take_over(std::optional<OutputFolder>& output, const Path& shards) const {
+  const Cluster& cluster = crew_.cluster;
+  const std::vector<Path> files =
+      cluster.agreed([&] { return output ? journal_files(job_.output) : std::vector<Path>(); });
+  History history = read_history(cluster, files, WithReads::kNo);
+  const std::string why =
+      history.has_work() || history.has_gaps ? what_differs(history, files) : "";
+  if (!why.empty() || !history.has_work()) {
+    cluster.together([&] {
+      check_may_go(job_.output, history, overwrite_, why);
+      if (output) output->clear();
+    });
+    if (!why.empty()) crew_.log.warn("starting again without the earlier run's work: " + why);
+    return {};
+  }
+
+  if (const std::string& maker = history.start.value().maker; maker != start_.maker) {
+    crew_.log.warn(
+        fmt::format("the earlier run was {}, and this is {}, so the bytes may differ from an "
+                    "unbroken run's",
+                    maker, start_.maker));
+  }
+  drop_damaged(history, shards);
+  Index planned = 0;
+  for (const ShardGroup& group : plan_.shards) planned += std::ssize(group);
+  crew_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),
+                             counted(planned, "file")));
+  return history;
+}
+
+}  // namespace shardpress
