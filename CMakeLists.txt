@@ -17,6 +17,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 option(BUILD_TESTING "Build the tests" ON)
 option(SHARDPRESS_WERROR "Treat compiler warnings as errors" OFF)
 
+include(cmake/instrumentation.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)

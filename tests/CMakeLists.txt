@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# What ctest runs, but for the emulation's checks.
+add_custom_target(unit_tests)
+
 # shardpress_test(LAYER sources...): the unit tests of one layer, as one program.
 function(shardpress_test layer)
   add_executable(${layer}_test ${ARGN})
@@ -9,6 +12,7 @@ function(shardpress_test layer)
   # Test bodies need no speed, and optimizing GoogleTest's templates triples their build time.
   target_compile_options(${layer}_test PRIVATE -O0)
   add_test(NAME ${layer} COMMAND ${layer}_test)
+  add_dependencies(unit_tests ${layer}_test)
 endfunction()
 
 # shardpress_probe(NAME LAYER source): a program through which the interop tests look inside a layer.

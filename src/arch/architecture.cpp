@@ -174,7 +174,7 @@ void describe_embeddings(const std::string& embedding, bool tied, const TensorNa
 }
 
 Index count_blocks(const Fields& config, const std::string& key, const TensorNames& tensors) {
-  const Index blocks = config.count(key);
+  const Index blocks = config.count_up_to(limits::kBlocks, "blocks", key);
   if (blocks > tensors.count) {
     throw config.error(
         key,
@@ -182,6 +182,14 @@ Index count_blocks(const Fields& config, const std::string& key, const TensorNam
         kWrongConfig);
   }
   return blocks;
+}
+
+Index count_heads(const Fields& config, const std::string& key) {
+  return config.count_up_to(limits::kHeads, "heads", key);
+}
+
+Index count_head_features(const Fields& config, const std::string& key, Index fallback) {
+  return config.count_up_to(limits::kHeadSize, "features in a head", key, fallback);
 }
 
 void mark_unsupported(const Fields& config, const std::string& key, const std::string& problem,

@@ -50,8 +50,9 @@ MixtureShape read_mixture(const Fields& config, Index hidden) {
                    .kept_groups = static_cast<int>(config.count("topk_group", 4)),
                    .normalizes = config.flag("norm_topk_prob", !config.is_null("norm_topk_prob")),
                    .scale = static_cast<float>(config.number("routed_scaling_factor", 2.5))},
-          .shared_experts =
-              config.is_null("n_shared_experts") ? 0 : config.integer("n_shared_experts", 1)};
+          .shared_experts = config.is_null("n_shared_experts")
+                                ? 0
+                                : count_shared_experts(config, "n_shared_experts", 1)};
 }
 
 // The released model's own code reads these keys, and transformers assumes their values.
@@ -71,13 +72,13 @@ Architecture describe_deepseek(const Fields& config, const TensorNames& tensors)
   const Latents latents{
       .queries = config.is_null("q_lora_rank") ? 0 : config.count("q_lora_rank", 1536),
       .cache = config.count("kv_lora_rank", 512),
-      .turning = config.count("qk_rope_head_dim", 64),
+      .turning = count_head_features(config, "qk_rope_head_dim", 64),
       .has_bias = config.flag("attention_bias", false)};
   Architecture model = describe_like_llama(
       config, tensors, {.default_context = 4096, .default_head_size = latents.turning});
   model.kv_heads = model.heads;
-  model.head_size = config.count("qk_nope_head_dim", 128) + latents.turning;
-  model.value_size = config.count("v_head_dim", 128);
+  model.head_size = count_head_features(config, "qk_nope_head_dim", 128) + latents.turning;
+  model.value_size = count_head_features(config, "v_head_dim", 128);
   describe_rotary(
       config, latents.turning,
       {.interleaved = config.flag("rope_interleave", !config.is_null("rope_interleave"))}, model);
@@ -92,7 +93,7 @@ Architecture describe_deepseek(const Fields& config, const TensorNames& tensors)
     block.score_scale =
         static_cast<float>(stretched_score_gain(config) / std::sqrt(model.head_size));
     if (i < first_mixed) continue;
-    describe_mixture(config, tensors, shape, block).bias = {
+    describe_mixture(config, tensors, shape, model, block).bias = {
         block.prefix + "mlp.gate.e_score_correction_bias", {shape.experts}};
   }
   return model;

@@ -38,7 +38,7 @@ Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors
       .rule = {.chosen =
                    static_cast<int>(config.count("moe_k", config.count("num_experts_per_tok", 6))),
                .least_sum = static_cast<float>(config.number("moe_norm_min", 1e-12))},
-      .shared_experts = config.integer("moe_num_shared_experts", 2)};
+      .shared_experts = count_shared_experts(config, "moe_num_shared_experts", 2)};
   const Index blocks = std::ssize(model.blocks);
   const Index last = config.integer("moe_layer_end_index", -1);
   const Range mixed{config.integer("moe_layer_start_index", 1),
@@ -47,8 +47,8 @@ Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors
   for (Index i = 0; i < blocks; ++i) {
     if (!mixed.contains(i) || (i + 1) % step != 0) continue;
     BlockSpec& block = model.blocks[i];
-    describe_mixture(config, tensors, shape, block).bias = {block.prefix + kErnieBias,
-                                                            {1, shape.experts}};
+    describe_mixture(config, tensors, shape, model, block).bias = {block.prefix + kErnieBias,
+                                                                   {1, shape.experts}};
   }
   return model;
 }

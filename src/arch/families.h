@@ -89,9 +89,12 @@ struct MixtureShape {
   Index shared_experts = 0;
   ExpertNames names = kUsualNames;
 };
-/// Replaces a block's MLP by a mixture, and returns that.
+/// Replaces the MLP of one of the model's blocks by a mixture, and returns that.
 MixtureSpec& describe_mixture(const Fields& config, const TensorNames& tensors,
-                              const MixtureShape& shape, BlockSpec& block);
+                              const MixtureShape& shape, const Architecture& model,
+                              BlockSpec& block);
+[[nodiscard]] Index count_shared_experts(const Fields& config, const std::string& key,
+                                         Index fallback);
 [[nodiscard]] std::vector<TensorView> unfuse(const ExpertNames& names, const TensorShape& tensor);
 
 void describe_nonlinearity(const Fields& config, const std::string& key,
@@ -104,6 +107,11 @@ void describe_embeddings(const std::string& embedding, bool tied, const TensorNa
 /// The number of blocks, which cannot exceed the number of tensors.
 [[nodiscard]] Index count_blocks(const Fields& config, const std::string& key,
                                  const TensorNames& tensors);
+
+/// Both apply the `limits`, which keep the products of these small.
+[[nodiscard]] Index count_heads(const Fields& config, const std::string& key);
+[[nodiscard]] Index count_head_features(const Fields& config, const std::string& key,
+                                        Index fallback);
 
 /// Records that the forward pass cannot honour a setting.
 void mark_unsupported(const Fields& config, const std::string& key, const std::string& problem,

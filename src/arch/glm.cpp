@@ -75,7 +75,7 @@ Architecture describe_glm4(const Fields& config, const TensorNames& tensors) {
 Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) {
   Architecture model;
   model.hidden = config.count("hidden_size");
-  model.heads = config.count("num_attention_heads");
+  model.heads = count_heads(config, "num_attention_heads");
   model.kv_heads = config.flag("multi_query_attention", false)
                        ? config.count("multi_query_group_num", 1)
                        : model.heads;
@@ -83,7 +83,7 @@ Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) 
     throw config.error("multi_query_group_num", "does not divide 'num_attention_heads'",
                        kWrongConfig);
   }
-  model.head_size = config.count("kv_channels", 128);
+  model.head_size = count_head_features(config, "kv_channels", 128);
   model.vocabulary = config.count("padded_vocab_size");
   model.context = config.count("seq_length", 2048);
   model.norm_epsilon = static_cast<float>(config.number("layernorm_epsilon", 1e-5));

@@ -29,7 +29,7 @@ Architecture describe_gpt2(const Fields& config, const TensorNames& tensors) {
 
   Architecture model;
   model.hidden = config.count("n_embd");
-  model.heads = model.kv_heads = config.count("n_head");
+  model.heads = model.kv_heads = count_heads(config, "n_head");
   if (model.hidden % model.heads != 0) {
     throw config.error("n_head", "does not divide 'n_embd'", kWrongConfig);
   }

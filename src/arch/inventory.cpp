@@ -29,7 +29,8 @@ bool predicts_further_tokens(const Fields& config, const std::string& name) {
   // There the count is the encoder's.
   if (config.flag("is_encoder_decoder", false)) return false;
   const Index number = block_of(name).value().number;
-  return number >= count_or(text_config(config), "num_hidden_layers", number + 1);
+  const Index blocks = count_or(text_config(config), "num_hidden_layers", 0);
+  return blocks > 0 && number >= blocks;
 }
 
 // GPT-2's relatives name Conv1D layers as others name linear ones. An MLP widens first.
@@ -61,6 +62,8 @@ Inventory take_inventory(const Fields& config, const Architecture* architecture,
     if (inventory.sets.front().layers.front().transposed) matrices.clear();
   } else {
     inventory.heads = count_or(text_config(config), "num_attention_heads", 1);
+    text_config(config).check_limit("num_attention_heads", inventory.heads, limits::kHeads,
+                                    "heads");
     inventory.kv_heads = count_or(text_config(config), "num_key_value_heads", inventory.heads);
   }
   inventory.family = config.text("model_type", "");

@@ -11,7 +11,6 @@ namespace shardpress {
 namespace {
 
 constexpr Index kDefaultWindow = 4096;
-constexpr Index kLargestHead = 4096;
 
 BlockSpec describe_block(Index index, const Architecture& model, Index width,
                          const Variant& variant) {
@@ -80,18 +79,18 @@ Architecture describe_like_llama(const Fields& config, const TensorNames& tensor
                                  const Variant& variant) {
   Architecture model;
   model.hidden = config.count("hidden_size");
-  model.heads = config.count("num_attention_heads");
+  model.heads = count_heads(config, "num_attention_heads");
   model.kv_heads =
       config.is_null("num_key_value_heads")
           ? model.heads
           : config.count("num_key_value_heads", variant.default_kv_heads.value_or(model.heads));
-  model.head_size =
-      config.count("head_dim", variant.default_head_size.value_or(model.hidden / model.heads));
+  model.head_size = count_head_features(
+      config, "head_dim", variant.default_head_size.value_or(model.hidden / model.heads));
   if (model.heads % model.kv_heads != 0) {
     throw config.error("num_key_value_heads", "does not divide 'num_attention_heads'",
                        kWrongConfig);
   }
-  if (model.head_size < 1 || model.head_size > kLargestHead) {
+  if (model.head_size < 1) {
     throw config.error("head_dim", fmt::format("comes to {}", model.head_size), kWrongConfig);
   }
   model.vocabulary = config.count("vocab_size");
@@ -155,7 +154,7 @@ Architecture describe_mixtral(const Fields& config, const TensorNames& tensors) 
       .names = kMixtralNames};
   for (BlockSpec& block : model.blocks) {
     block.window = config.has("sliding_window") ? read_window(config) : 0;
-    describe_mixture(config, tensors, shape, block);
+    describe_mixture(config, tensors, shape, model, block);
   }
   return model;
 }
@@ -180,7 +179,7 @@ Architecture describe_qwen3_moe(const Fields& config, const TensorNames& tensors
   for (Index i = 0; i < std::ssize(model.blocks); ++i) {
     model.blocks[i].window = config.flag("use_sliding_window", false) ? read_window(config) : 0;
     if ((i + 1) % step != 0 || std::ranges::count(dense, i) > 0) continue;
-    describe_mixture(config, tensors, shape, model.blocks[i]);
+    describe_mixture(config, tensors, shape, model, model.blocks[i]);
   }
   return model;
 }

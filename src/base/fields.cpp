@@ -48,6 +48,12 @@ Index Fields::count(const std::string& key, std::optional<Index> fallback) const
   return value;
 }
 
+Index Fields::count_up_to(Index limit, std::string_view unit, const std::string& key,
+                          std::optional<Index> fallback) const {
+  check_limit(key, integer(key, fallback), limit, unit);
+  return count(key, fallback);
+}
+
 double Fields::number(const std::string& key, std::optional<double> fallback) const {
   if (fallback && !has(key)) return *fallback;
   if (!require(key).is_number()) expected(key, "a number");
@@ -99,6 +105,11 @@ Fields Fields::object(const std::string& key) const {
 InputError Fields::error(const std::string& key, const std::string& problem,
                          const std::string& remedy) const {
   return {file_, "'" + prefix_ + key + "' " + problem, remedy};
+}
+
+void Fields::check_limit(const std::string& key, Index found, Index limit,
+                         std::string_view unit) const {
+  if (found > limit) refuse_excess(file_, "'" + prefix_ + key + "'", limit, unit, kRemedy);
 }
 
 const Json& Fields::require(const std::string& key) const {

@@ -30,6 +30,9 @@ class Fields {
   [[nodiscard]] Index integer(const std::string& key, std::optional<Index> fallback = {}) const;
   /// An integer from 1 to 2^31 - 1.
   [[nodiscard]] Index count(const std::string& key, std::optional<Index> fallback = {}) const;
+  /// The same, up to one of the `limits`, which is in `unit`.
+  [[nodiscard]] Index count_up_to(Index limit, std::string_view unit, const std::string& key,
+                                  std::optional<Index> fallback = {}) const;
   [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] double positive(const std::string& key, std::optional<double> fallback = {}) const;
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
@@ -45,6 +48,8 @@ class Fields {
   /// "FILE: 'KEY' PROBLEM".
   [[nodiscard]] InputError error(const std::string& key, const std::string& problem,
                                  const std::string& remedy) const;
+  /// Throws if `found`, which comes from this member, is past one of the `limits`.
+  void check_limit(const std::string& key, Index found, Index limit, std::string_view unit) const;
 
  private:
   [[nodiscard]] const Json& require(const std::string& key) const;

@@ -3,19 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_scan.h"
 
 namespace shardpress {
 namespace {
-
-// The library copies and prints by recursion, so unbounded nesting would overflow the stack.
-constexpr std::size_t kMaxDepth = 128;
-
-bool nests_too_deeply(const Json& value, std::size_t depth) {
-  if (!value.is_structured()) return false;
-  return depth == kMaxDepth || std::any_of(value.begin(), value.end(), [&](const Json& child) {
-           return nests_too_deeply(child, depth + 1);
-         });
-}
 
 std::string without_library_tag(std::string_view message) {
   constexpr std::size_t kLongest = 240;
@@ -28,19 +19,27 @@ std::string dump(const Json& value, int indent) {
 
 }  // namespace
 
-Json parse_json(std::string_view text, const std::string& where, const std::string& remedy) {
+Json parse_json(std::string_view text, const std::string& where, const std::string& remedy,
+                limits::JsonSize most) {
   refuse_placeholder(text, where);
+  scan_json(text, most, {where, "the JSON", remedy});
   try {
-    Json value = Json::parse(text, nullptr, true, true);
-    if (nests_too_deeply(value, 0)) throw InputError(where, "the JSON nests too deeply", remedy);
-    return value;
+    return Json::parse(text, nullptr, true, true);
   } catch (const Json::exception& error) {
     throw InputError(where, "is not valid JSON: " + without_library_tag(error.what()), remedy);
   }
 }
 
-Json read_json_object(const Path& path, const std::string& remedy) {
-  Json value = parse_json(read_file(path), path, remedy);
+std::string read_json_text(const Path& path, const std::string& remedy, limits::JsonSize most) {
+  const InputFile file(path);
+  if (file.size() > most.bytes) refuse_excess(path, "the file", most.bytes, "bytes", remedy);
+  std::string text(file.size(), '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+Json read_json_object(const Path& path, const std::string& remedy, limits::JsonSize most) {
+  Json value = parse_json(read_json_text(path, remedy, most), path, remedy, most);
   if (!value.is_object()) {
     throw InputError(path, "holds " + brief(value) + " where a JSON object belongs", remedy);
   }

@@ -8,18 +8,24 @@
 #include <string_view>
 
 #include "base/file.h"
+#include "base/limits.h"
 
 namespace shardpress {
 
 using Json = nlohmann::json;
 
 /// Parses JSON, with or without a byte-order mark or comments. Throws an `InputError` that names
-/// `where` and the position of the fault.
+/// `where` and the position of the fault, or the limit that the text is past.
 [[nodiscard]] Json parse_json(std::string_view text, const std::string& where,
-                              const std::string& remedy);
+                              const std::string& remedy, limits::JsonSize most = limits::kJson);
+
+/// A file's text, unless it has more bytes than JSON may.
+[[nodiscard]] std::string read_json_text(const Path& path, const std::string& remedy,
+                                         limits::JsonSize most = limits::kJson);
 
 /// Reads a file that must hold one JSON object.
-[[nodiscard]] Json read_json_object(const Path& path, const std::string& remedy);
+[[nodiscard]] Json read_json_object(const Path& path, const std::string& remedy,
+                                    limits::JsonSize most = limits::kJson);
 
 /// Indented, with sorted keys and a final newline.
 [[nodiscard]] std::string pretty(const Json& value);

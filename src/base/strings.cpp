@@ -60,7 +60,9 @@ std::string lower_case(std::string_view text) {
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
-  const std::string lower = lower_case(word);
+  // The work grows with the word, and one this long is near to none.
+  constexpr std::size_t kCompared = 256;
+  const std::string lower = lower_case(word.substr(0, kCompared));
   return std::ranges::min(candidates, {}, [&](const std::string& candidate) {
     return edit_distance(lower, lower_case(candidate));
   });

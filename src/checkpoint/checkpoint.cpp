@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 #include <set>
+#include <variant>
 
 #include "base/strings.h"
 
@@ -37,6 +38,63 @@ Path find_weights(const Path& folder) {
                    "give the folder that holds the weights, or finish downloading them");
 }
 
+// By its name alone, since in the Hugging Face cache every file is a link out of the folder.
+bool stays_inside(const std::string& name) {
+  const Path file(name);
+  return !file.empty() && file.is_relative() && name.find('\0') == name.npos &&
+         std::none_of(file.begin(), file.end(), [](const Path& part) { return part == ".."; });
+}
+
+std::vector<Path> files_named(const Fields& files_by_tensor,
+                              const std::vector<std::string>& tensors, const Path& index,
+                              const Path& folder) {
+  std::set<std::string> names;
+  for (const std::string& tensor : tensors) {
+    const auto [name, is_new] = names.insert(files_by_tensor.text(tensor));
+    if (!is_new) continue;
+    files_by_tensor.check_limit(tensor, std::ssize(*name), limits::kNameBytes, "bytes");
+    if (!stays_inside(*name)) {
+      throw files_by_tensor.error(tensor, "points outside the model's folder", kCopyAgain);
+    }
+    if (std::ssize(names) <= limits::kWeightFiles) continue;
+    refuse_excess(index, "'weight_map'", limits::kWeightFiles, "files", kCopyAgain);
+  }
+  std::set<Path> files;
+  for (const std::string& name : names) files.insert(folder / Path(name).lexically_normal());
+  return {files.begin(), files.end()};
+}
+
+// A header, or what is wrong with its file.
+using HeaderOrError = std::variant<SafetensorsHeader, InputError>;
+
+// All before any is parsed, so that too many tensors are refused at little cost.
+std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Path>& files) {
+  std::vector<HeaderOrError> headers;
+  Index bytes = 0;
+  Index tensors = 0;
+  for (const Path& file : files) {
+    try {
+      if (!is_present(file)) {
+        throw InputError(file, "is missing", "copy or download the file again");
+      }
+      SafetensorsHeader header{InputFile(file)};
+      bytes += header.bytes();
+      tensors += header.tensor_count();
+      headers.emplace_back(std::move(header));
+    } catch (const InputError& error) {
+      headers.emplace_back(error);
+    }
+    if (bytes > limits::kAllHeaderBytes) {
+      refuse_excess(folder, "the size of its headers", limits::kAllHeaderBytes, "bytes",
+                    kCopyAgain);
+    }
+    if (tensors > limits::kTensors) {
+      refuse_excess(folder, "the checkpoint", limits::kTensors, "tensors", kCopyAgain);
+    }
+  }
+  return headers;
+}
+
 // Puts several files' errors into one, with each remedy once.
 InputError combine(const Path& folder, const std::vector<std::string>& errors, std::size_t files) {
   std::string causes = fmt::format("{} of its {} files of weights are bad:", errors.size(), files);
@@ -60,7 +118,8 @@ Checkpoint::Checkpoint(const ModelLocation& location, Config config)
                      "give the folder of a whole Hugging Face checkpoint");
   }
   config_ = std::make_shared<const Json>(
-      has_config_ ? read_json_object(folder_ / kConfigName, kCopyAgain) : Json::object());
+      has_config_ ? read_json_object(folder_ / kConfigName, kCopyAgain, limits::kSettings)
+                  : Json::object());
   const Path weights = location.file ? *location.file : find_weights(folder_);
   if (weights.extension() == ".json") {
     add_indexed_files(weights);
@@ -97,15 +156,7 @@ void Checkpoint::add_indexed_files(const Path& index) {
   const Fields files_by_tensor = Fields(json, index).object("weight_map");
   const std::vector<std::string> names = files_by_tensor.keys();
   if (names.empty()) throw InputError(index, "lists no tensors under 'weight_map'", kCopyAgain);
-  std::set<Path> files;
-  for (const std::string& name : names) {
-    const Path file = Path(files_by_tensor.text(name)).lexically_normal();
-    if (file.empty() || file.is_absolute() || *file.begin() == "..") {
-      throw files_by_tensor.error(name, "points outside the model's folder", kCopyAgain);
-    }
-    files.insert(folder_ / file);
-  }
-  add_files({files.begin(), files.end()});
+  add_files(files_named(files_by_tensor, names, index, folder_));
   for (const std::string& name : names) {
     if (contains(name)) continue;
     throw InputError(folder_ / files_by_tensor.text(name),
@@ -114,13 +165,15 @@ void Checkpoint::add_indexed_files(const Path& index) {
 }
 
 void Checkpoint::add_files(const std::vector<Path>& files) {
+  std::vector<HeaderOrError> headers = read_headers(folder_, files);
   std::vector<std::string> errors;
-  for (const Path& file : files) {
+  for (std::size_t i = 0; i < files.size(); ++i) {
+    const Path& file = files[i];
     try {
-      if (!is_present(file)) {
-        throw InputError(file, "is missing", "copy or download the file again");
-      }
-      for (const StoredTensor& tensor : read_safetensors_header(InputFile(file))) {
+      if (const auto* error = std::get_if<InputError>(&headers[i])) throw InputError(*error);
+      // Its text goes as its tensors come.
+      const SafetensorsHeader header = std::get<SafetensorsHeader>(std::move(headers[i]));
+      for (const StoredTensor& tensor : header.parse()) {
         const auto [entry, added] = tensors_.try_emplace(tensor.name, SourceTensor{tensor, file});
         if (added) continue;
         throw InputError(file,

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "arch/tensor_names.h"
 
@@ -20,15 +21,29 @@ constexpr std::array<std::string_view, 8> kCompressedParts{
     "weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale",
     "weight_g_idx",  "qweight",      "scale_packed",     "bitmask"};
 
-std::vector<std::string> modules_with(const Checkpoint& source,
-                                      std::initializer_list<std::string_view> leaves) {
-  std::vector<std::string> modules;
+// Each once, even if it has several of the leaves.
+std::set<std::string> modules_with(const Checkpoint& source,
+                                   std::initializer_list<std::string_view> leaves) {
+  std::set<std::string> modules;
   for (const auto& [name, tensor] : source.tensors()) {
     const std::string_view leaf = last_part(name);
     if (leaf.size() == name.size() || std::ranges::count(leaves, leaf) == 0) continue;
-    modules.push_back(name.substr(0, name.size() - leaf.size() - 1));
+    modules.insert(name.substr(0, name.size() - leaf.size() - 1));
   }
   return modules;
+}
+
+// Before any is listed, since a few bytes of a header can call for any number.
+void check_unfused_count(const Checkpoint& source) {
+  Index count = std::ssize(source.tensors());
+  for (const auto& [name, tensor] : source.tensors()) {
+    if (tensor.shape.size() != 3) continue;
+    const TensorShape first{name, {1, tensor.shape[1], tensor.shape[2]}};
+    count += tensor.shape[0] * std::ssize(unfuse(source.config(), first));
+    if (count <= limits::kTensors) continue;
+    refuse_excess(tensor.file, "with the experts of '" + name + "', the checkpoint",
+                  limits::kTensors, "tensors", "copy or download the model again");
+  }
 }
 
 }  // namespace
@@ -181,6 +196,7 @@ void LogicalCheckpoint::refuse_unexplained(const LogicalTensor& tensor) const {
 }
 
 void LogicalCheckpoint::unfuse_experts() {
+  check_unfused_count(checkpoint_);
   const Fields config = checkpoint_.config();
   for (auto& [name, tensor] : tensors_) {
     if (!float_type_of(tensor.dtype) || tensor.quantized || tensor.masked || tensor.bytes() == 0)

@@ -5,7 +5,9 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "container/hdf5_library.h"
+#include "container/shape.h"
 
 namespace shardpress {
 namespace {
@@ -108,7 +110,7 @@ Hdf5Kind kind_of(hid_t type) {
 
 Hdf5Type type_of(const Attempt& attempt, hid_t dataset) {
   const Hdf5Handle type = attempt.own(H5Dget_type(dataset));
-  if (H5Tget_class(type.get()) != H5T_VLEN) 
+  if (H5Tget_class(type.get()) != H5T_VLEN)
     return {.kind = kind_of(type.get()), .bytes = static_cast<Index>(H5Tget_size(type.get()))};
   return {.kind = kind_of(attempt.own(H5Tget_super(type.get())).get()), .is_list = true};
 }
@@ -161,6 +163,9 @@ Hdf5Dataset::Hdf5Dataset(Path path, std::string name, Hdf5Handle dataset)
   std::array<hsize_t, H5S_MAX_RANK> sizes{};
   const int rank = attempt.check(H5Sget_simple_extent_dims(space.get(), sizes.data(), nullptr));
   shape_.assign(sizes.begin(), sizes.begin() + rank);
+  if (span_of(shape_) > limits::kElements) {
+    refuse_excess(path_, quote(name_), limits::kElements, "elements", kWrongFile);
+  }
   if (layout == H5D_CHUNKED) {
     attempt.check(H5Pget_chunk(creation.get(), H5S_MAX_RANK, sizes.data()));
     chunk_rows_ = std::max<Index>(static_cast<Index>(sizes[0]), 1);

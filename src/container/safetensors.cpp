@@ -7,13 +7,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fields.h"
+#include "base/json_scan.h"
 #include "base/strings.h"
+#include "container/shape.h"
 
 namespace shardpress {
 namespace {
 
 constexpr Index kLengthBytes = 8;
-constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr const char* kRemedy = "copy or download the file again";
 
 std::string read_header_text(const InputFile& file) {
@@ -26,8 +27,11 @@ std::string read_header_text(const InputFile& file) {
   }
   std::uint64_t length = 0;
   std::memcpy(&length, start.data(), sizeof length);
-  if (length > kLongestHeader || start[kLengthBytes] != '{') {
+  if (start[kLengthBytes] != '{') {
     throw InputError(file.path(), "is not a safetensors file", kRemedy);
+  }
+  if (length > limits::kHeaderBytes) {
+    refuse_excess(file.path(), "its header", limits::kHeaderBytes, "bytes", kRemedy);
   }
   if (static_cast<Index>(length) > file.size() - kLengthBytes) {
     throw InputError(file.path(),
@@ -40,18 +44,25 @@ std::string read_header_text(const InputFile& file) {
   return text;
 }
 
-StoredTensor read_entry(const std::string& name, const Fields& entry) {
+Index count_tensors(std::string_view text, const std::string& file) {
+  const Index keys = scan_json(text, limits::kJson, {file, "its header", kRemedy}).keys;
+  return keys - (text.find(R"("__metadata__")") == text.npos ? 0 : 1);
+}
+
+StoredTensor read_entry(const Fields& header, const std::string& name, const std::string& file) {
+  if (std::ssize(name) > limits::kNameBytes) {
+    refuse_excess(file, "the name " + brief(name), limits::kNameBytes, "bytes", kRemedy);
+  }
+  const Fields entry = header.object(name);
   const std::optional<DType> dtype = dtype_named(entry.text("dtype"));
   if (!dtype) {
     throw entry.error("dtype", "is '" + entry.text("dtype") + "', an unknown type", kRemedy);
   }
   StoredTensor tensor{{name, *dtype, entry.sizes("shape")}};
+  entry.check_limit("shape", std::ssize(tensor.shape), limits::kDimensions, "dimensions");
+  entry.check_limit("shape", span_of(tensor.shape), limits::kElements, "elements");
   Index bits = dtype->bits;
-  for (const Index extent : tensor.shape) {
-    if (__builtin_mul_overflow(bits, extent, &bits)) {
-      throw entry.error("shape", "is impossibly large", kRemedy);
-    }
-  }
+  for (const Index extent : tensor.shape) bits *= extent;
   const std::vector<Index> offsets = entry.sizes("data_offsets");
   if (offsets.size() != 2 || bits % 8 != 0 || offsets[1] - offsets[0] != bits / 8) {
     throw entry.error("data_offsets", "does not match the type and shape", kRemedy);
@@ -75,34 +86,39 @@ std::string format_shape(const std::vector<Index>& shape) {
   return "[" + join(extents, ", ") + "]";
 }
 
-std::vector<StoredTensor> read_safetensors_header(const InputFile& file) {
-  const std::string text = read_header_text(file);
-  const Json json = parse_json(text, file.path(), kRemedy);
-  const Fields header(json, file.path());
+SafetensorsHeader::SafetensorsHeader(const InputFile& file)
+    : file_(file.path()),
+      file_bytes_(file.size()),
+      text_(read_header_text(file)),
+      tensor_count_(count_tensors(text_, file_)) {}
+
+std::vector<StoredTensor> SafetensorsHeader::parse() const {
+  const Json json = parse_json(text_, file_, kRemedy);
+  const Fields header(json, file_);
   std::vector<StoredTensor> tensors;
   for (const std::string& name : header.keys()) {
-    if (name != "__metadata__") tensors.push_back(read_entry(name, header.object(name)));
+    if (name != "__metadata__") tensors.push_back(read_entry(header, name, file_));
   }
   std::ranges::stable_sort(tensors, {}, [](const StoredTensor& tensor) {
     return std::pair(tensor.offset, tensor.bytes());
   });
 
-  const Index data_start = kLengthBytes + std::ssize(text);
+  const Index data_start = kLengthBytes + bytes();
   Index end = data_start;
   for (StoredTensor& tensor : tensors) {
     const bool follows = tensor.offset == end - data_start;
     tensor.offset = end;
     if (!follows || __builtin_add_overflow(end, tensor.bytes(), &end)) {
-      throw InputError(file.path(),
-                       "tensor '" + tensor.name + "' overlaps another or follows a gap", kRemedy);
+      throw InputError(file_, "tensor '" + tensor.name + "' overlaps another or follows a gap",
+                       kRemedy);
     }
   }
-  if (end != file.size()) {
+  if (end != file_bytes_) {
     throw InputError(
-        file.path(),
+        file_,
         fmt::format("{}: expected {} bytes, found {}",
-                    end > file.size() ? "is truncated" : "has bytes past its last tensor", end,
-                    file.size()),
+                    end > file_bytes_ ? "is truncated" : "has bytes past its last tensor", end,
+                    file_bytes_),
         kRemedy);
   }
   return tensors;

@@ -24,9 +24,29 @@ struct StoredTensor : TensorSpec {
   Index offset = 0;
 };
 
-/// The tensors of a file, in the order of their data, which must fill the file exactly.
-/// Throws `InputError`.
-[[nodiscard]] std::vector<StoredTensor> read_safetensors_header(const InputFile& file);
+/// A header that has been read and counted. Parsing it takes many times the memory and the time.
+class SafetensorsHeader {
+ public:
+  /// Throws `InputError`.
+  explicit SafetensorsHeader(const InputFile& file);
+
+  [[nodiscard]] Index bytes() const { return std::ssize(text_); }
+  [[nodiscard]] Index tensor_count() const { return tensor_count_; }
+  /// The tensors, in the order of their data, which must fill the file exactly.
+  /// Throws `InputError`.
+  [[nodiscard]] std::vector<StoredTensor> parse() const;
+
+ private:
+  std::string file_;
+  Index file_bytes_;
+  std::string text_;
+  Index tensor_count_;
+};
+
+/// Both steps at once.
+[[nodiscard]] inline std::vector<StoredTensor> read_safetensors_header(const InputFile& file) {
+  return SafetensorsHeader(file).parse();
+}
 
 /// Everything that comes before the data, for tensors that will follow in this order.
 [[nodiscard]] std::string make_safetensors_header(const std::vector<TensorSpec>& tensors);

@@ -43,7 +43,7 @@ Json read_document(const std::string& job) {
     throw InputError(job, "no such job file or recipe",
                      "give a file, or one of the recipes " + recipe_names());
   }
-  Json document = read_json_object(job, kSeeReference);
+  Json document = read_json_object(job, kSeeReference, limits::kSettings);
   check_against_schema(document, job);
   anchor_paths(document, Path(job).parent_path());
   return document;
@@ -54,6 +54,9 @@ void apply_setting(Json& document, const std::string& setting) {
   const auto equals = setting.find('=');
   if (equals == std::string::npos) {
     throw InputError(where, "has no value", "write KEY=VALUE, as in --set quantize.scheme=W8A8");
+  }
+  if (std::ranges::count(setting.substr(0, equals), '.') >= limits::kJsonDepth) {
+    refuse_excess("--set", "the key", limits::kJsonDepth, "levels of nesting", kSeeReference);
   }
   const std::string text = setting.substr(equals + 1);
   const Json value = Json::accept(text) ? parse_json(text, where, kSeeReference) : Json(text);

@@ -11,14 +11,20 @@
 namespace shardpress {
 namespace {
 
+std::optional<Path> read_path(const Fields& fields, const std::string& key) {
+  if (!fields.has(key)) return std::nullopt;
+  if (fields.text(key).empty()) throw fields.error(key, "is empty", "give a file, or remove it");
+  return fields.text(key);
+}
+
 void read_calibration(const Fields& calibration, Job& job) {
-  if (calibration.has("data")) job.data = calibration.text("data");
+  job.data = read_path(calibration, "data");
   job.samples = calibration.count("samples");
   if (calibration.has("length")) job.length = calibration.count("length");
   job.seed = calibration.integer("seed");
   job.float32 = calibration.text("precision") == "float32";
   job.held_out = calibration.number("held_out");
-  if (calibration.has("statistics")) job.statistics = calibration.text("statistics");
+  job.statistics = read_path(calibration, "statistics");
 }
 
 void check_calibration(const Fields& fields, const Job& job) {

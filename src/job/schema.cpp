@@ -68,7 +68,7 @@ class Checker {
     if (schema.contains("not") && value == schema.at("not").at("const")) {
       refuse(value, schema, key, "another value");
     }
-    if (schema.contains("pattern") && !Regex(schema.at("pattern"), where_).find(plain(value))) {
+    if (schema.contains("pattern") && !fits(plain(value), schema.at("pattern"))) {
       refuse(value, schema, key, "of another form");
     }
     if (value.is_array()) {
@@ -83,6 +83,12 @@ class Checker {
     const std::string description = schema.value("description", "");
     throw InputError(where_, fmt::format("'{}' is {}, but must be {}", key, brief(value), expected),
                      description.empty() ? "correct the value" : "correct it. " + description);
+  }
+
+  // The patterns take ASCII alone, and a flag need not be the valid UTF-8 that matching requires.
+  [[nodiscard]] bool fits(const std::string& text, const std::string& pattern) const {
+    return std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; }) &&
+           Regex(pattern, where_).find(text);
   }
 
   void check_choice(Json& value, const Json& schema, const std::string& key) const {

@@ -1,6 +1,6 @@
 shardpress_layer(text
   SOURCES added_tokens.cpp bpe.cpp data_format.cpp hdf5_ids.cpp json_row.cpp merge_table.cpp
-          normalizers.cpp oniguruma.cpp pattern.cpp pre_tokenizers.cpp samples.cpp selection.cpp
-          stages.cpp text_reader.cpp tokenizer.cpp tokenizer_file.cpp unicode.cpp
+          normalizers.cpp oniguruma.cpp pattern.cpp pipeline.cpp pre_tokenizers.cpp samples.cpp
+          selection.cpp stages.cpp text_reader.cpp tokenizer.cpp tokenizer_file.cpp unicode.cpp
   USES base container
   LIBRARIES PkgConfig::UTF8PROC)

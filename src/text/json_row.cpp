@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_scan.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -16,7 +17,6 @@ namespace {
 constexpr const char* kRowForm =
     R"(each line must be one whole object, {"text": "..."} or {"input_ids": [1, 2, 3]})";
 
-// Printing an array or object would recurse as deeply as it nests.
 std::string describe(const Json& value) {
   return value.is_structured() ? fmt::format("an {}", value.type_name()) : brief(value);
 }
@@ -77,6 +77,8 @@ class RowParser {
   }
 
   [[nodiscard]] Json parse_object(std::string_view line) const {
+    scan_json(line, limits::kJson,
+              {request_.data, fmt::format("line {}", number_), "split the row, or remove it"});
     try {
       Json row = Json::parse(line);
       if (!row.is_object()) refuse("holds " + describe(row) + ", not an object");

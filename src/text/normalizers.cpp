@@ -1,6 +1,7 @@
 #include <array>
 
 #include "text/pattern.h"
+#include "text/pipeline.h"
 #include "text/stages.h"
 #include "text/unicode.h"
 
@@ -27,8 +28,8 @@ Stage read_prepend(const Setting& setting) {
 }
 
 Stage read_replace(const Setting& setting) {
-  return [pattern = Pattern(setting.at("pattern")), content = setting.at("content").text()](
-             Piece piece, const PieceSink& sink) {
+  return [pattern = Pattern(setting.at("pattern")), content = setting.at("content").text(),
+          file = setting.file()](Piece piece, const PieceSink& sink) {
     std::string result;
     bool is_first = piece.is_first;
     pattern.scan(piece.text, [&](Range bytes, bool is_match) {
@@ -39,6 +40,7 @@ Stage read_replace(const Setting& setting) {
         is_first = false;
       }
       result += is_match ? content : text;
+      check_growth(std::ssize(piece.text), std::ssize(result), file);
     });
     sink({result, is_first});
   };

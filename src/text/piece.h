@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <span>
 #include <string_view>
 
 #include "base/range.h"
@@ -24,16 +23,5 @@ using PieceSink = std::function<void(Piece)>;
 
 /// Rewrites a piece, or cuts it into several: a normalizer or a pre-tokenizer.
 using Stage = std::function<void(Piece, const PieceSink&)>;
-
-/// Passes a piece through the stages in turn. No stage, nor the sink, is given an empty piece.
-inline void run_stages(std::span<const Stage> stages, Piece piece, const PieceSink& sink) {
-  if (piece.text.empty()) return;
-  if (stages.empty()) {
-    sink(piece);
-    return;
-  }
-  const auto rest = [&](Piece result) { run_stages(stages.subspan(1), result, sink); };
-  stages.front()(piece, std::cref(rest));
-}
 
 }  // namespace shardpress

@@ -106,6 +106,9 @@ Stage read_byte_level(const Setting& setting) {
 
 Stage read_metaspace(const Setting& setting) {
   const std::string mark = setting.at("replacement").text();
+  if (mark.empty() || first_character(mark).bytes != mark) {
+    setting.at("replacement").damaged("is not one character");
+  }
   // Files older than `prepend_scheme` have only the flag.
   const std::string scheme =
       setting.text("prepend_scheme", setting.flag("add_prefix_space", true) ? "always" : "never");

@@ -11,6 +11,9 @@ std::vector<Setting> members_of(const std::optional<Setting>& setting, const cha
   std::vector<Setting> members;
   for (const Setting& item : setting->at(list_key).items()) {
     std::ranges::move(members_of(item, list_key), std::back_inserter(members));
+    if (std::ssize(members) <= limits::kTokenizerStages) continue;
+    refuse_tokenizer(item.file(), std::string("the sequence of ") + list_key,
+                     limits::kTokenizerStages, "stages");
   }
   return members;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "text/unicode.h"
 
 namespace shardpress {
@@ -37,6 +38,10 @@ std::optional<std::string_view> TextReader::next_line() {
   std::size_t searched = 0;
   do {
     const std::size_t end = unread().find('\n', searched);
+    if (std::min(end, unread().size()) > limits::kLineBytes) {
+      refuse_excess(file_.path(), fmt::format("line {}", next_line_), limits::kLineBytes, "bytes",
+                    "put each row on a line of its own, and split or remove rows this long");
+    }
     if (end != std::string_view::npos) return take(end + 1);
     searched = unread().size();
   } while (read_more());

@@ -16,7 +16,7 @@ class TextReader {
  public:
   explicit TextReader(const InputFile& file) : file_(file) {}
 
-  /// The next line, with its line feed if it has one.
+  /// The next line, with its line feed if it has one. Throws past `limits::kLineBytes`.
   [[nodiscard]] std::optional<std::string_view> next_line();
 
   /// The next `bytes` bytes and the rest of their last line, up to as much again.

@@ -6,16 +6,22 @@ namespace shardpress {
 
 Tokenizer::Tokenizer(TokenizerFile&& file)
     : model_(file.root().at("model"), std::move(file.vocabulary), file.merges),
-      normalizers_(read_normalizers(file.root().find("normalizer"))),
-      pre_tokenizers_(read_pre_tokenizers(file.root().find("pre_tokenizer"))) {
+      normalizers_(read_normalizers(file.root().find("normalizer")), file.path),
+      pre_tokenizers_(read_pre_tokenizers(file.root().find("pre_tokenizer")), file.path) {
   if (const auto list = file.root().find("added_tokens")) read_added_tokens(*list);
   read_post_processor(file.root().find("post_processor"));
 }
 
 void Tokenizer::read_added_tokens(const Setting& list) {
+  const std::vector<Setting> items = list.items();
+  Index bytes = 0;
+  for (const Setting& item : items) bytes += std::ssize(item.at("content").text());
+  if (bytes > limits::kAddedTokenBytes) {
+    refuse_tokenizer(list.file(), "the text of added_tokens", limits::kAddedTokenBytes, "bytes");
+  }
   // The library disregards the ids written here: it numbers new tokens on from the model's.
   Vocabulary new_tokens;
-  for (const Setting& item : list.items()) {
+  for (const Setting& item : items) {
     const std::string content = item.at("content").text();
     if (content.empty()) continue;
     const std::optional<TokenId> known = model_.find(content);
@@ -26,8 +32,8 @@ void Tokenizer::read_added_tokens(const Setting& list) {
         .strips_left = item.flag("lstrip", false),
         .strips_right = item.flag("rstrip", false)};
     if (item.flag("normalized", !item.flag("special", false))) {
-      run_stages(normalizers_, {content},
-                 [&](Piece normalized) { normalized_tokens_.add(normalized.text, token); });
+      normalizers_.run({content},
+                       [&](Piece normalized) { normalized_tokens_.add(normalized.text, token); });
     } else {
       verbatim_tokens_.add(content, token);
     }
@@ -64,13 +70,12 @@ void Tokenizer::read_template(const Setting& processor) {
 Sample Tokenizer::encode(std::string_view text) const {
   Sample ids;
   const PieceSink merge = [&](Piece word) { model_.encode(word.text, ids); };
-  const PieceSink cut_into_words = [&](Piece piece) { run_stages(pre_tokenizers_, piece, merge); };
+  const PieceSink cut_into_words = [&](Piece piece) { pre_tokenizers_.run(piece, merge); };
   const PieceSink find_normalized_tokens = [&](Piece piece) {
     normalized_tokens_.split(piece, ids, cut_into_words);
   };
-  verbatim_tokens_.split({text, true}, ids, [&](Piece piece) {
-    run_stages(normalizers_, piece, find_normalized_tokens);
-  });
+  verbatim_tokens_.split({text, true}, ids,
+                         [&](Piece piece) { normalizers_.run(piece, find_normalized_tokens); });
   return ids;
 }
 

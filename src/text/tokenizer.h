@@ -1,11 +1,10 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
 #include "text/added_tokens.h"
 #include "text/bpe.h"
-#include "text/piece.h"
+#include "text/pipeline.h"
 #include "text/tokenizer_file.h"
 
 namespace shardpress {
@@ -32,8 +31,8 @@ class Tokenizer {
   void read_template(const Setting& processor);
 
   Bpe model_;
-  std::vector<Stage> normalizers_;
-  std::vector<Stage> pre_tokenizers_;
+  Pipeline normalizers_;
+  Pipeline pre_tokenizers_;
   AddedTokens verbatim_tokens_;
   AddedTokens normalized_tokens_;
   Sample start_tokens_;

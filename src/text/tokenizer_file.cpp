@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_scan.h"
 
 namespace shardpress {
 namespace {
@@ -112,9 +113,6 @@ class Loader : public Json::json_sax_t {
   }
 
   Json& place(Json value) {
-    // Sequences of stages are read by recursion.
-    constexpr std::size_t kMaxDepth = 64;
-    if (open_.size() > kMaxDepth) throw InputError(file_.path, "nests too deeply", kRepair);
     if (table_ != Table::kNone) refuse_entry();
     if (open_.empty()) return *file_.tree = std::move(value);
     Json& parent = *open_.back();
@@ -132,20 +130,21 @@ class Loader : public Json::json_sax_t {
 }  // namespace
 
 TokenizerFile::TokenizerFile(const Path& file) : path(file), tree(std::make_shared<Json>()) {
-  const std::string text = read_file(path);
+  const std::string text = read_json_text(path, kRepair);
   refuse_placeholder(text, path);
+  scan_json(text, limits::kJson, {path, "the JSON", kRepair});
   Loader loader(*this);
   Json::sax_parse(text, &loader);
 }
 
-Setting::Setting(const Json& value, Path file, std::string name)
-    : value_(&value), file_(std::move(file)), name_(std::move(name)) {}
+Setting::Setting(const Json& value, const Path& file, std::string name)
+    : value_(&value), file_(&file), name_(std::move(name)) {}
 
 std::optional<Setting> Setting::find(const char* key) const {
   if (!value_->is_object()) damaged("is not an object");
   const auto found = value_->find(key);
   if (found == value_->end() || found->is_null()) return std::nullopt;
-  return Setting(*found, file_, name_.empty() ? key : name_ + "." + key);
+  return Setting(*found, *file_, name_.empty() ? key : name_ + "." + key);
 }
 
 Setting Setting::at(const char* key) const {
@@ -187,19 +186,24 @@ std::vector<Setting> Setting::items() const {
   if (!value_->is_array()) damaged("is not an array");
   std::vector<Setting> result;
   for (const Json& item : *value_) {
-    result.emplace_back(item, file_, fmt::format("{}[{}]", name_, result.size()));
+    result.emplace_back(item, *file_, fmt::format("{}[{}]", name_, result.size()));
   }
   return result;
 }
 
+void refuse_tokenizer(const Path& file, std::string_view subject, Index limit,
+                      std::string_view unit) {
+  refuse_excess(file, subject, limit, unit, kRepair);
+}
+
 void Setting::unsupported(const std::string& what) const {
-  throw InputError(file_, fmt::format("{}: {} is not supported", name_, what),
+  throw InputError(*file_, fmt::format("{}: {} is not supported", name_, what),
                    "tokenize the data with transformers, and give it as JSON Lines of token ids: "
                    R"({"input_ids": [...]})");
 }
 
 void Setting::damaged(const std::string& how) const {
-  throw InputError(file_, name_.empty() ? how : name_ + " " + how, kRepair);
+  throw InputError(*file_, name_.empty() ? how : name_ + " " + how, kRepair);
 }
 
 }  // namespace shardpress

@@ -14,10 +14,10 @@
 namespace shardpress {
 
 /// One value in a tokenizer.json. Asking for a key that is missing or of another type throws an
-/// `InputError`. Null counts as missing.
+/// `InputError`. Null counts as missing. It keeps neither the value nor the path alive.
 class Setting {
  public:
-  Setting(const Json& value, Path file, std::string name);
+  Setting(const Json& value, const Path& file, std::string name);
 
   [[nodiscard]] std::optional<Setting> find(const char* key) const;
   [[nodiscard]] Setting at(const char* key) const;
@@ -29,7 +29,7 @@ class Setting {
   [[nodiscard]] TokenId id() const;
   [[nodiscard]] std::vector<Setting> items() const;
 
-  [[nodiscard]] const Path& file() const { return file_; }
+  [[nodiscard]] const Path& file() const { return *file_; }
 
   /// Both throw an `InputError` that names this setting.
   [[noreturn]] void unsupported(const std::string& what) const;
@@ -37,9 +37,13 @@ class Setting {
 
  private:
   const Json* value_;
-  Path file_;
+  const Path* file_;
   std::string name_;
 };
+
+/// `refuse_excess`, with the remedy for a tokenizer.json.
+[[noreturn]] void refuse_tokenizer(const Path& file, std::string_view subject, Index limit,
+                                   std::string_view unit);
 
 struct TextHash {
   using is_transparent = void;

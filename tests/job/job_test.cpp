@@ -81,6 +81,9 @@ TEST(Job, MistakesAreNamed) {
       {{"smooth={}", "calibration.statistics=s.h5"}, "remove 'smooth'"},
       {{"prune={}", "max_shard_size=big"}, "5GB"},
       {{"quantize.group_size=0"}, "-1 for a whole row"},
+      {{"model" + repeated(".a", 50'000) + "=1"}, "limit of 128 levels of nesting"},
+      {{"prune.pattern=2:\xF0"}, "N:M"},
+      {{"quantize={}", "calibration.statistics="}, "'calibration.statistics' is empty"},
       {{"version=2"}, "one of 1"}};
   for (const auto& mistake : cases) {
     EXPECT_THAT(refusal_of([&] { return job_with(mistake.first); }), HasSubstr(mistake.second));

@@ -3,41 +3,20 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <string>
 #include <string_view>
 
 #include "base/error.h"
-#include "base/file.h"
+#include "support/temporary_folder.h"
 
 namespace shardpress {
 
-/// A fresh folder that is removed with this object.
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string name = std::filesystem::temp_directory_path() / "shardpress-test-XXXXXX";
-    if (::mkdtemp(name.data()) == nullptr) throw std::runtime_error("cannot create " + name);
-    path_ = name;
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] const Path& path() const { return path_; }
-
-  /// Writes a file into the folder and returns its path.
-  Path add(const std::string& name, std::string_view content) const {
-    write_file(path_ / name, content);
-    return path_ / name;
-  }
-
- private:
-  Path path_;
-};
+inline std::string repeated(std::string_view text, Index times) {
+  std::string result;
+  result.reserve(text.size() * times);
+  for (Index i = 0; i < times; ++i) result += text;
+  return result;
+}
 
 /// The message of the `InputError` that `action` must throw.
 template <class Action>

@@ -24,12 +24,6 @@ std::string id_lines(const Rows& rows) {
   return lines;
 }
 
-std::string repeated(const std::string& text, Index times) {
-  std::string result;
-  for (Index i = 0; i < times; ++i) result += text;
-  return result;
-}
-
 class ReadSamples : public testing::Test {
  protected:
   void add_tokenizer(const std::string& settings = "") const {
@@ -176,6 +170,7 @@ TEST_F(ReadSamples, NamesABadLineEvenIfItIsNotChosen) {
       {R"({"input_ids": [[1]]})", "has an array at input_ids[0]"},
       {R"({"input_ids": "1 2"})", R"(has `input_ids` that are "1 2")"},
       {R"({"input_ids": [1], "attention_mask": []})", "has an `attention_mask`"},
+      {R"({"text": "a", "other": )" + repeated("[", 128), "exceeds the limit of 128 levels"},
       {R"({"text": 5})", "has a `text` that is 5"},
       {R"({"content": "a"})", R"(has neither `text` nor `input_ids`; its keys are "content")"},
       {R"({"messages": []})", "holds chat `messages`"},

@@ -1,6 +1,7 @@
 #include "text/text_reader.h"
 
 #include "support/helpers.h"
+#include "support/random.h"
 
 namespace shardpress {
 namespace {
@@ -29,6 +30,36 @@ TEST(TextReader, EndsAPassageWithALineOrElseWithACharacter) {
   EXPECT_EQ(reader.line(), 3);
   EXPECT_TRUE(reader.is_at_end());
   EXPECT_FALSE(reader.next_passage(4));
+}
+
+TEST(TextReader, AnyTextComesBackWithItsLineEndsAsLineFeeds) {
+  const TemporaryFolder folder;
+  for_seeds(100, [&](Random& random) {
+    std::string stored = random.pick({"", "\xEF\xBB\xBF"});
+    std::string expected;
+    for (Index lines = random.below(6); lines > 0; --lines) {
+      const std::string line = "a" + random.text(8, {"b", " ", "é", "日", "😀"});
+      stored += line + random.pick({"\n", "\r", "\r\n"});
+      expected += line + "\n";
+    }
+    const InputFile file(folder.add("text", stored));
+    std::string text;
+    for (TextReader reader(file); const auto passage = reader.next_passage(1 + random.below(9));) {
+      text += *passage;
+    }
+    EXPECT_EQ(text, expected);
+  });
+}
+
+TEST(TextReader, ALineHasALimit) {
+  const TemporaryFolder folder;
+  const Path path = folder.add("rows", "a\n");
+  std::filesystem::resize_file(path, 2 + 100'000'001);
+  const InputFile file(path);
+  TextReader reader(file);
+  EXPECT_EQ(reader.next_line(), "a\n");
+  EXPECT_THAT(refusal_of([&] { return reader.next_line(); }),
+              testing::HasSubstr("rows: line 2 exceeds the limit of 100000000 bytes"));
 }
 
 }  // namespace

@@ -23,6 +23,11 @@ std::string split_at(const std::string& regex) {
          regex + R"("}},)";
 }
 
+std::string normalizers(const std::string& stage, Index count) {
+  return R"("normalizer": {"type": "Sequence", "normalizers": [)" +
+         repeated(stage + ",", count - 1) + stage + "]},";
+}
+
 TEST(Tokenizer, MergesByRankAndThenFromTheLeft) {
   EXPECT_EQ(letters().encode("abc"), (Sample{1, 5}));
   EXPECT_EQ(letters().encode("aab"), (Sample{1, 4}));
@@ -78,6 +83,15 @@ TEST(Tokenizer, MergesAWordOfAMegabyte) {
   EXPECT_EQ(letters().encode(std::string(1 << 20, 'a')), Sample(1 << 19, 6));
 }
 
+TEST(Tokenizer, ATextMayGrow32Fold) {
+  const std::string doubling =
+      R"({"type": "Replace", "pattern": {"String": "c"}, "content": "cc"})";
+  const std::string text(10, 'c');
+  EXPECT_EQ(letters(normalizers(doubling, 5)).encode(text), Sample(320, 3));
+  EXPECT_THAT(refusal_of([&] { return letters(normalizers(doubling, 6)).encode(text); }),
+              HasSubstr("limit of 32 times the text's length"));
+}
+
 TEST(Tokenizer, RefusesWhatItDoesNotSupportByName) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "model: the type Unigram"},
@@ -107,7 +121,10 @@ TEST(Tokenizer, RefusesADamagedFile) {
       {"version https://git-lfs.github.com/spec/v1\n", "placeholder"},
       {"[]", "is not an object"},
       {"{}", "lacks `model`"},
-      {std::string(1000, '['), "nests too deeply"},
+      {std::string(1000, '['), "limit of 128 levels of nesting"},
+      {letters_tokenizer(normalizers(R"({"type": "NFC"})", 129)), "limit of 128 stages"},
+      {letters_tokenizer(R"("pre_tokenizer": {"type": "Metaspace", "replacement": "__"},)"),
+       "replacement is not one character"},
       {R"({"model": {"type": "BPE"}})", "model has no vocabulary"},
       {R"({"model": {"vocab": {"a": -1}, "merges": []}})", R"(gives "a" no valid id)"},
       {R"({"model": {"vocab": {"a": 0}, "merges": ["a a"]}})", "merge with 'aa'"},

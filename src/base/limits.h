@@ -1,0 +1,60 @@
+#pragma once
+
+// The limits on input. docs/limits.md lists them beside what real files need.
+
+#include <string>
+#include <string_view>
+
+#include "base/range.h"
+
+namespace shardpress {
+namespace limits {
+
+/// Of the safetensors format itself.
+constexpr Index kHeaderBytes = 100'000'000;
+/// Of all the headers of a checkpoint together.
+constexpr Index kAllHeaderBytes = 150'000'000;
+constexpr Index kTensors = 1'000'000;
+constexpr Index kWeightFiles = 100'000;
+/// Of a tensor, or of a file in an index.
+constexpr Index kNameBytes = 1024;
+constexpr Index kDimensions = 64;
+/// Of one tensor. The bytes of `kTensors` of them, in the widest type, still fit in an `Index`.
+constexpr Index kElements = 1'000'000'000'000;
+
+constexpr Index kBlocks = 4096;
+constexpr Index kHeads = 65'536;
+constexpr Index kHeadSize = 4096;
+constexpr Index kSharedExperts = 4096;
+
+/// A JSON tree takes up to 160 bytes for a value that took 2 in the text, so both are limited.
+struct JsonSize {
+  Index bytes;
+  Index values;
+};
+/// config.json and jobs, whose trees are copied and kept.
+constexpr JsonSize kSettings{50'000'000, 1'000'000};
+/// Any other JSON, such as an index or a tokenizer.
+constexpr JsonSize kJson{150'000'000, 5'000'000};
+/// The JSON library copies and prints by recursion.
+constexpr Index kJsonDepth = 128;
+/// In one object. An index has one for each tensor.
+constexpr Index kJsonKeys = kTensors;
+/// Between strings or numbers. The library's error would spell each out, in several copies.
+constexpr Index kJsonLineBreaks = 1'000'000;
+/// Of JSON Lines. Plain text is read in passages, so its lines may have any length.
+constexpr Index kLineBytes = 100'000'000;
+
+/// Of normalizers, and again of pre-tokenizers. They call one another.
+constexpr Index kTokenizerStages = 128;
+/// How many times as long either kind may make a text. NFKC can make it 11 times.
+constexpr Index kTextGrowth = 32;
+constexpr Index kAddedTokenBytes = 8'000'000;
+
+}  // namespace limits
+
+/// Throws the `InputError` "WHERE: SUBJECT exceeds the limit of LIMIT UNIT".
+[[noreturn]] void refuse_excess(const std::string& where, std::string_view subject, Index limit,
+                                std::string_view unit, std::string_view remedy);
+
+}  // namespace shardpress
