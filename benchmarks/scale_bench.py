@@ -1,4 +1,4 @@
-"""Measures mixtures of experts, memory limits and `plan`, on generated models and two cores."""
+"""Measures experts, memory limits, resuming and `plan`, on generated models and two cores."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from children import say
 from generator.tensors import GeneratorError
 from measure import BenchmarkError
 from options import CHECKOUT, names, numbers, whole_cores
-from scale import memory, planning, speed
+from scale import memory, planning, resuming, speed
 from scale.runner import Record, Runner
 
 PARTS: dict[str, Callable[[Runner, argparse.Namespace], Record]] = {
@@ -19,6 +19,7 @@ PARTS: dict[str, Callable[[Runner, argparse.Namespace], Record]] = {
     "ranks": lambda runner, _: speed.ranks(runner),
     "cap": lambda runner, _: memory.cap(runner),
     "level": lambda runner, _: memory.level(runner),
+    "resume": lambda runner, _: resuming.resume(runner),
     "plan": lambda runner, _: planning.plan(runner),
     "forecast": lambda runner, _: planning.forecast(runner),
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures mixtures of experts, memory limits and the forecasts of `plan`. --help lists the options.
+# Measures mixtures of experts, memory limits, resuming and `plan`. --help lists the options.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"

@@ -1,8 +1,11 @@
 """Writes one workload at a time, and runs the two programs on it."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
+import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +16,7 @@ import programs
 from children import output_of, say
 from generator.checkpoint import write_model
 from generator.tokens import write_token_ids
-from measure import BenchmarkError, measure
+from measure import BenchmarkError, high_water_marks, measure
 from scale.workloads import Workload
 
 Record = dict[str, Any]
@@ -87,10 +90,30 @@ class Runner:
             say(f"warning: other work took {measured.outside_load:.0%} of the cores meanwhile")
         return asdict(measured)
 
-    def compress(self, job: Job, wrapper: Sequence[str] = ()) -> Record:
+    def command(self, job: Job, wrapper: Sequence[str] = ()) -> list[str]:
         """Each rank is started through `wrapper`."""
-        command = programs.pinned_ranks(self.cores[: job.ranks * job.threads], job.ranks)
-        command += [*wrapper, str(self.program), "compress", *self.arguments(job)]
+        launcher = programs.pinned_ranks(self.cores[: job.ranks * job.threads], job.ranks)
+        return [*launcher, *wrapper, str(self.program), "compress", *self.arguments(job)]
+
+    def compress_until_killed(self, job: Job, seconds: float) -> None:
+        say(f"running {job.recipe}, to be killed after {seconds:.1f} s")
+        os.sync()
+        environment = programs.cpu_environment(job.threads)
+        with (
+            self.log.open("w") as log,
+            subprocess.Popen(
+                self.command(job), env=environment, stdout=log, stderr=log
+            ) as launcher,
+        ):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(seconds)
+            for rank in high_water_marks(launcher.pid).keys() - {launcher.pid}:
+                os.kill(rank, signal.SIGKILL)
+        if (self.output / "config.json").exists():
+            raise BenchmarkError("the job finished before it could be killed; run this again")
+
+    def compress(self, job: Job, wrapper: Sequence[str] = ()) -> Record:
+        command = self.command(job, wrapper)
         label = f"{job.recipe} on {self.workload.config['model_type']}, {job.ranks} x {job.threads}"
         record = self.timed(label, command, programs.cpu_environment(job.threads))
         report = json.loads((self.output / "shardpress" / "report.json").read_text())
@@ -98,6 +121,9 @@ class Runner:
         record |= {
             "reported_seconds": report["seconds"],
             "ranks": report["ranks"],
+            "snapshots": report["snapshots"],
+            "resumed": report["resumed"],
+            "checksums": (self.output / "shardpress" / "checksums.json").read_text(),
             "rank_memory_bytes": max(rank["peak_memory_bytes"] for rank in report["ranks"]),
             "experts": len(experts),
             "solved_experts": sum(expert["fallback"] is None for expert in experts),

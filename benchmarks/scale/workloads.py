@@ -37,6 +37,15 @@ WIDE = {
 }
 
 DENSE = Workload(SHAPES["tiny-llama"] | WIDE).changed(num_hidden_layers=4)
+# The blocks of SmolLM2-135M.
+DEEP = DENSE.changed(
+    num_hidden_layers=30,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    head_dim=64,
+)
 MIXTURE = Workload(SHAPES["tiny-qwen3_moe"] | WIDE).changed(
     num_hidden_layers=2, num_experts=64, moe_intermediate_size=512, num_experts_per_tok=8
 )
