@@ -14,7 +14,7 @@ const auto kAll = [](const std::string& /*tensor*/) { return true; };
 TEST(ReadLedger, KeepsEvenlySpacedReadsAsOneRun) {
   const std::array<std::byte, 8> bytes{};
   ReadLedger ledger;
-  for (const Index offset : {104, 4, 304, 204}) ledger.note("a", offset, bytes);
+  for (const Index offset : {204, 304, 4, 104}) ledger.note("a", offset, bytes);
   ledger.note("b", 0, bytes);
   const Reads reads = ledger.take([](const std::string& name) { return name == "a"; });
   ASSERT_EQ(reads.size(), 1U);

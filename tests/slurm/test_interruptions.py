@@ -17,10 +17,9 @@ def wait_for_progress(job, output, resumptions=0):
     job.wait_until(lambda: latest_block(output) >= start + 2)
 
 
-def first_blocks(log):
-    """The first block that each run of the job reported."""
-    runs = re.split(r"job \d+, run \d+, on ", log)[1:]
-    return [int(re.search(r"block (\d+)/", run)[1]) for run in runs]
+def files_found(log):
+    """How many finished files each resumed run found."""
+    return [int(count) for count in re.findall(r"resuming, with (\d+) of", log)]
 
 
 @LAUNCHERS
@@ -42,8 +41,8 @@ def test_a_job_survives_a_warning_preemption_and_a_lost_node(slurm, workload, la
     slurm.run("scontrol", "update", "nodename=n2", "state=resume")
 
     log = job.ends(restarts=3)
-    starts = first_blocks(log)
-    assert len(starts) == 4 and starts == sorted(set(starts)), log
+    found = files_found(log)
+    assert len(found) == 3 and found == sorted(set(found)), log
     assert (len(report_of(output)["ranks"]), report_of(output)["groups"]) == (4, 2)
     workload.assert_as_unbroken(output)
 
@@ -103,5 +102,5 @@ def test_slurm_warns_before_the_time_limit(slurm, workload, launcher):
     job.hold_until_warned()
 
     log = job.ends(restarts=1)
-    assert first_blocks(log)[1] > 1, log
+    assert files_found(log)[0] > 1, log
     workload.assert_as_unbroken(output)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <cstdio>
 #include <cstring>
 #include <set>
@@ -17,6 +18,7 @@ namespace {
 struct Member {
   ncclUniqueId id;
   int gpu;
+  std::array<char, 256> host{};
 };
 
 void wait_for_all_ranks(MPI_Request& request) {
@@ -49,16 +51,17 @@ ncclResult_t connect(ncclComm& comm, const ncclUniqueId& id) {
   // A message that is too long must be left for its signature to explain.
   MPI_Comm_set_errhandler(comm.ranks, MPI_ERRORS_RETURN);
 
-  const Member own{id, settings().gpus[comm.device]};
+  Member own{id, settings().gpus[comm.device]};
+  ::gethostname(own.host.data(), own.host.size() - 1);
   std::vector<Member> members(comm.size);
   MPI_Iallgather(&own, sizeof own, MPI_BYTE, members.data(), sizeof own, MPI_BYTE, comm.ranks,
                  &request);
   wait_for_all_ranks(request);
-  std::set<int> gpus;
+  std::set<std::pair<std::string, int>> gpus;
   for (const Member& member : members) {
     require(std::memcmp(member.id.internal, id.internal, sizeof id.internal) == 0,
             "NCCL would hang: the ranks gave ncclCommInitRank different ids");
-    gpus.insert(member.gpu);
+    gpus.emplace(member.host.data(), member.gpu);
   }
   if (gpus.size() == members.size()) return ncclSuccess;
   last_nccl_error = "Duplicate GPU detected : two ranks are on one CUDA device";
