@@ -28,6 +28,7 @@ class RecordLog {
   /// They are on disk when it returns.
   void append(const std::vector<std::string>& records);
   void close();
+  [[nodiscard]] Index size() const { return size_; }
 
  private:
   Path path_;

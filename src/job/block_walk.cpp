@@ -173,10 +173,11 @@ void BlockWalk::take_steps(const Method& method, const Tools& tools, RankWork& w
     if (&step == &steps.back()) break;
 
     const bool is_stopping = all_.max({stop_is_asked() ? 1 : 0}).front() != 0;
-    snapshots.offer(step.block + 1, is_stopping);
-    if (!is_stopping) continue;
-    tools.writer.finish();
-    all_.together(stop_now);
+    const bool saves = snapshots.is_due(step.block + 1, is_stopping);
+    // A snapshot replaces the last one, and is of use only once the blocks before it are committed.
+    if (saves || is_stopping) tools.writer.finish();
+    if (saves) snapshots.save(step.block + 1);
+    if (is_stopping) all_.together(stop_now);
   }
   work.snapshots = snapshots.count();
   work.journal_seconds = snapshots.seconds();

@@ -76,12 +76,12 @@ LayerOutcome layer_of(const Json& layer) {
 void add_start(const Json& start, History& history) {
   StartRecord record{count_of(start.at("version"))};
   if (record.version == kJournalVersion) {
-    record = {record.version, start.at("identity").dump(), start.at("stamp"), start.at("maker"),
-              start.at("overwrites")};
+    record = {record.version,    start.at("identity").dump(), start.at("stamp"),
+              start.at("maker"), start.at("overwrites"),      count_of(start.at("run"))};
   }
+  history.runs = record.run;
   history.start = std::move(record);
   history.has_failed = false;
-  ++history.runs;
 }
 
 void add_shard(const Json& shard, History& history) {
@@ -128,6 +128,11 @@ void add_reads(const Json& reads, History& history) {
   }
 }
 
+void add_lengths(const Json& lengths, History& history) {
+  for (const auto& file : lengths.items())
+    history.lengths.bytes[file.key()] = count_of(file.value());
+}
+
 void add_failure(const Json& /*failure*/, History& history) { history.has_failed = true; }
 void add_gap(const Json& /*gap*/, History& history) { history.has_gaps = true; }
 
@@ -138,7 +143,8 @@ std::string encode(const StartRecord& start) {
                              {"identity", Json::parse(start.identity)},
                              {"stamp", start.stamp},
                              {"maker", start.maker},
-                             {"overwrites", start.overwrites}});
+                             {"overwrites", start.overwrites},
+                             {"run", start.run}});
 }
 
 std::string encode(const ShardRecord& shard) {
@@ -172,6 +178,7 @@ std::string encode(const SnapshotRecord& snapshot) {
       {{"block", snapshot.block}, {"files", describe(snapshot.files)}, {"features", features}});
 }
 
+std::string encode(const LengthsRecord& lengths) { return record_of("lengths", lengths.bytes); }
 std::string encode(FailureRecord /*failure*/) { return record_of("failure", Json::object()); }
 std::string encode(GapRecord /*gap*/) { return record_of("gap", Json::object()); }
 
@@ -192,13 +199,14 @@ std::vector<std::string> encode(const Reads& reads) {
 }
 
 bool is_of_reads(std::string_view record) { return record.starts_with(R"({"reads":)"); }
+bool is_of_lengths(std::string_view record) { return record.starts_with(R"({"lengths":)"); }
 
 void History::add(std::string_view record) {
   using Adder = void (*)(const Json&, History&);
   static const std::map<std::string, Adder> kAdders{
       {"start", add_start}, {"shard", add_shard},       {"allocation", add_allocation},
       {"block", add_block}, {"snapshot", add_snapshot}, {"failure", add_failure},
-      {"gap", add_gap},     {"reads", add_reads}};
+      {"gap", add_gap},     {"reads", add_reads},       {"lengths", add_lengths}};
   try {
     const Json parsed = parse_json(record, "the journal", "");
     for (const auto& member : parsed.items()) kAdders.at(member.key())(member.value(), *this);

@@ -24,6 +24,8 @@ struct StartRecord {
   /// The program, processor and libraries.
   std::string maker;
   bool overwrites = false;
+  /// Counts from 1.
+  Index run = 0;
 };
 
 struct ShardRecord {
@@ -56,6 +58,11 @@ struct SnapshotRecord {
   std::map<std::string, Range> features;
 };
 
+/// How long the run's files of records were, by name. The records after it rest on those bytes.
+struct LengthsRecord {
+  std::map<std::string, Index> bytes;
+};
+
 /// The run has ended in an error.
 struct FailureRecord {};
 /// Stands for records that were damaged.
@@ -66,12 +73,14 @@ struct GapRecord {};
 [[nodiscard]] std::string encode(const AllocationRecord& allocation);
 [[nodiscard]] std::string encode(const BlockRecord& block);
 [[nodiscard]] std::string encode(const SnapshotRecord& snapshot);
+[[nodiscard]] std::string encode(const LengthsRecord& lengths);
 [[nodiscard]] std::string encode(FailureRecord failure);
 [[nodiscard]] std::string encode(GapRecord gap);
 [[nodiscard]] std::vector<std::string> encode(const Reads& reads);
 
 /// These records are many, and are needed only if the source's files have been touched.
 [[nodiscard]] bool is_of_reads(std::string_view record);
+[[nodiscard]] bool is_of_lengths(std::string_view record);
 
 struct History {
   /// The last run's.
@@ -81,6 +90,7 @@ struct History {
   std::map<Index, BlockRecord> blocks;
   std::optional<SnapshotRecord> snapshot;
   Reads reads;
+  LengthsRecord lengths;
   Index runs = 0;
   bool has_failed = false;
   bool has_gaps = false;
@@ -92,7 +102,7 @@ struct History {
     return start && start->version != kJournalVersion;
   }
   [[nodiscard]] bool has_work() const {
-    return is_of_later_release() || (start && (!shards.empty() || !blocks.empty() || allocation));
+    return is_of_later_release() || !shards.empty() || !blocks.empty() || allocation;
   }
 };
 

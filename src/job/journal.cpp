@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <charconv>
+#include <set>
 
 #include "checkpoint/side_files.h"
 #include "job/output_folder.h"
@@ -20,11 +21,21 @@ Index last_run(const Path& output) {
   return run;
 }
 
-// Ends with a gap if any is damaged.
+std::string log_name(Index run, Index rank) { return fmt::format("{:06}-{:06}.log", run, rank); }
+
+// Ends with a gap if any is damaged, or if a file is missing or shorter than it was.
 void for_each_record(const std::vector<Path>& files,
                      const std::function<void(std::string_view)>& visit) {
   Index damaged = 0;
-  for (const Path& file : files) damaged += read_records(file, visit);
+  History promised;
+  std::map<std::string, Index> sizes;
+  for (const Path& file : files) {
+    sizes[file.filename()] = InputFile(file).size();
+    damaged += read_records(file, [&](std::string_view record) {
+      is_of_lengths(record) ? promised.add(record) : visit(record);
+    });
+  }
+  for (const auto& [name, bytes] : promised.lengths.bytes) damaged += sizes[name] < bytes ? 1 : 0;
   if (damaged > 0) visit(encode(GapRecord{}));
 }
 
@@ -65,12 +76,8 @@ History read_history(const Cluster& cluster, const std::vector<Path>& files, Wit
 }
 
 Journal::Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces places,
-                 const StartRecord& start, History earlier)
-    : cluster_(cluster),
-      model_(model),
-      places_(std::move(places)),
-      start_(encode(start)),
-      earlier_(std::move(earlier)) {
+                 StartRecord start, History earlier)
+    : cluster_(cluster), model_(model), places_(std::move(places)), earlier_(std::move(earlier)) {
   const Path folder = journal_folder(places_.output);
   run_ = cluster
              .max({cluster.agreed([&] {
@@ -80,22 +87,26 @@ Journal::Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces
                return last_run(places_.output) + 1;
              })})
              .front();
-  cluster.together(
-      [&] { log_.emplace(folder / fmt::format("{:06}-{:06}.log", run_, cluster.rank())); });
-  append_once(start_);
+  start.run = run_;
+  start_ = encode(start);
+  cluster.together([&] {
+    log_.emplace(folder / log_name(run_, cluster.rank()));
+    // Twice, since all the work is of no use without it.
+    if (cluster.is_root()) append({start_, start_});
+  });
   model.checkpoint().note_reads_in(ledger_);
 }
 
-std::vector<std::string> Journal::take_reads(const std::string& name_in_block) {
-  const auto block_of = [&blocks = model_.inventory().blocks](const std::string& name) {
-    return std::ranges::find_if(blocks,
-                                [&](const std::string& each) { return name.starts_with(each); });
-  };
-  const auto own = block_of(name_in_block);
-  return encode(ledger_->take([&](const std::string& tensor) {
-    const auto block = block_of(tensor);
-    return block == own || block == model_.inventory().blocks.end();
-  }));
+std::string Journal::note_reads(const std::function<bool(const std::string&)>& is_wanted) {
+  const Index own = cluster_.agreed([&] {
+    append(encode(ledger_->take(is_wanted)));
+    const std::scoped_lock lock(mutex_);
+    return log_.value().size();
+  });
+  LengthsRecord lengths;
+  for (const Index bytes : cluster_.concatenate(std::vector{own}))
+    lengths.bytes.emplace(log_name(run_, std::ssize(lengths.bytes)), bytes);
+  return encode(lengths);
 }
 
 void Journal::append(const std::vector<std::string>& records) {
@@ -105,37 +116,51 @@ void Journal::append(const std::vector<std::string>& records) {
   seconds_ += watch.seconds();
 }
 
-void Journal::append_once(const std::string& record, const FileRecords& files) {
+void Journal::append_once(const std::vector<std::string>& records, const FileRecords& files) {
   cluster_.together([&] {
     if (!cluster_.is_root()) return;
     move_files(files, places_.desk, journal_folder(places_.output));
-    append({record});
+    append(records);
   });
 }
 
 void Journal::keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros) {
   move_file(places_.desk / shard.name, places_.shards / shard.name);
-  std::vector<std::string> records = take_reads(shard.tensors.front().name);
+  // Other tensors may have been read ahead, and can still be repaired.
+  std::set<std::string_view> sources;
+  for (const PlannedTensor& tensor : shard.tensors) {
+    sources.insert(tensor.whole);
+    if (const LogicalTensor* logical = model_.logical().find(tensor.whole))
+      sources.insert(logical->stored.begin(), logical->stored.end());
+  }
+  std::vector<std::string> records =
+      encode(ledger_->take([&](const std::string& name) { return sources.contains(name); }));
   records.push_back(encode(ShardRecord{shard.name, file, zeros}));
   append(records);
 }
 
 void Journal::note_all_reads() {
-  cluster_.together(
-      [&] { append(encode(ledger_->take([](const std::string&) { return true; }))); });
+  const std::string lengths = note_reads([](const std::string& /*tensor*/) { return true; });
+  cluster_.together([&] { append({lengths}); });
 }
 
 void Journal::add(const AllocationRecord& allocation) {
   note_all_reads();
-  append_once(encode(allocation));
+  append_once({encode(allocation)});
 }
 
 void Journal::add(const BlockSpec& spec, const BlockRecord& block) {
-  cluster_.together([&] { append(take_reads(spec.prefix)); });
-  append_once(cluster_.is_root() ? encode(block) : "", block.parts);
+  // Reads of other blocks are ahead of any finished work.
+  const std::string lengths = note_reads([&](const std::string& tensor) {
+    const auto holds = [&](const std::string& prefix) { return tensor.starts_with(prefix); };
+    return holds(spec.prefix) || std::ranges::none_of(model_.inventory().blocks, holds);
+  });
+  append_once({lengths, cluster_.is_root() ? encode(block) : ""}, block.parts);
 }
 
-void Journal::add(const SnapshotRecord& snapshot) { append_once(encode(snapshot), snapshot.files); }
+void Journal::add(const SnapshotRecord& snapshot) {
+  append_once({encode(snapshot)}, snapshot.files);
+}
 
 void Journal::finish() {
   cluster_.together([&] { log_.value().close(); });

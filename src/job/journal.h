@@ -32,8 +32,8 @@ struct JournalPlaces {
 class Journal {
  public:
   /// Collective. From now on, what is read of the model is noted.
-  Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces places,
-          const StartRecord& start, History earlier);
+  Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces places, StartRecord start,
+          History earlier);
 
   /// The work of earlier runs that has been checked, and can be used.
   [[nodiscard]] const History& earlier() const { return earlier_; }
@@ -61,12 +61,11 @@ class Journal {
   [[nodiscard]] double seconds() const;
 
  private:
-  /// Those of one block, and of what is in no block. Reads of other blocks may be ahead of any
-  /// finished work.
-  [[nodiscard]] std::vector<std::string> take_reads(const std::string& name_in_block);
+  /// Collective. Returns the record that tells a later run whether any of them has been lost.
+  [[nodiscard]] std::string note_reads(const std::function<bool(const std::string&)>& is_wanted);
   void append(const std::vector<std::string>& records);
-  /// Collective. Only rank 0's record counts.
-  void append_once(const std::string& record, const FileRecords& files = {});
+  /// Collective. Only rank 0's records count.
+  void append_once(const std::vector<std::string>& records, const FileRecords& files = {});
 
   const Cluster& cluster_;
   const StoredModel& model_;

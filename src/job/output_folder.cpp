@@ -42,12 +42,10 @@ std::vector<Path> entries_of(const Path& folder) {
 }
 
 bool holds_other_files(const Path& folder) {
-  return std::ranges::any_of(entries_of(folder), [&](const Path& entry) {
+  return std::ranges::any_of(entries_of(folder), [](const Path& entry) {
     const Path name = entry.filename();
-    if (name != kRunFolder) return name != "lost+found";
-    // People delete a lock that they take to be stale.
-    const Path log = OutputFolder::staged_record(folder, kLogName);
-    return !fs::exists(entry / kLockName) && !fs::exists(log) && !fs::is_empty(entry);
+    if (name == kRunFolder) return !fs::exists(entry / kLockName) && !fs::is_empty(entry);
+    return name != "lost+found";
   });
 }
 
@@ -86,11 +84,27 @@ int try_lock(const Descriptor& lock) {
   return ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
 }
 
+// 0, or the reason why the file system has no locks.
+int wait_for_lock(const Path& folder, const Descriptor& lock) {
+  const Stopwatch watch;
+  int refusal = try_lock(lock);
+  for (; refusal == EWOULDBLOCK; refusal = try_lock(lock)) {
+    if (watch.seconds() > kSecondsToWaitForLock) {
+      throw InputError(folder, "another job is writing here",
+                       "wait for it, or choose another output folder");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  return refusal;
+}
+
 void check_replaceable(const Path& folder, bool overwrite) {
   if (!fs::exists(folder)) return;
   if (!fs::is_directory(folder)) throw InputError(folder, "exists and is a file", kChooseAnother);
   if (!holds_other_files(folder)) return;
   if (!fs::exists(checksums_of(folder))) {
+    // A run of ours has begun here, and what has been added since, such as a log, may stay.
+    if (fs::exists(OutputFolder::staged_record(folder, kLogName))) return;
     throw InputError(folder,
                      "holds files that shardpress did not write, and --overwrite spares those",
                      "choose another output folder, or empty this one yourself");
@@ -176,6 +190,12 @@ Path OutputFolder::staged_record(const Path& folder, const std::string& name) {
   return staging(folder) / kRunFolder / name;
 }
 
+void OutputFolder::wait_until_free(const Path& folder) {
+  std::error_code ignored;
+  if (fs::exists(folder / kRunFolder / kLockName, ignored))
+    wait_for_lock(folder, open_lock(folder));
+}
+
 void OutputFolder::tidy(const Path& folder) {
   // With a job's file in it, it is the work of a job that will replace the output.
   if (!fs::exists(staging(folder)) || fs::exists(staged_record(folder, kJobName))) return;
@@ -203,15 +223,7 @@ OutputFolder::OutputFolder(Path folder, bool overwrite, const std::vector<std::s
 void OutputFolder::lock(Log& log) {
   lock_ = open_lock(folder_);
   if (lock_.get() < 0) throw unusable(folder_, describe_errno(errno));
-  const Stopwatch watch;
-  int refusal = try_lock(lock_);
-  for (; refusal == EWOULDBLOCK; refusal = try_lock(lock_)) {
-    if (watch.seconds() > kSecondsToWaitForLock) {
-      throw InputError(folder_, "another job is writing here",
-                       "wait for it, or choose another output folder");
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
+  const int refusal = wait_for_lock(folder_, lock_);
   if (refusal == 0) return;
   log.warn(fmt::format("{} cannot be locked ({}), so a second job on it would end this one",
                        folder_.string(), describe_errno(refusal)));

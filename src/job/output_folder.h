@@ -42,6 +42,9 @@ class OutputFolder {
   /// Where a run's own records go, inside the staging folder.
   [[nodiscard]] static Path staged_record(const Path& folder, const std::string& name);
 
+  /// Gives another job a moment to end. Throws `InputError` if it does not.
+  static void wait_until_free(const Path& folder);
+
   /// Removes what a run that was killed as it finished has left behind.
   static void tidy(const Path& folder);
 

@@ -157,14 +157,7 @@ std::string Resumption::what_is_damaged() const {
 
   files.clear();
   for (const auto& [name, record] : records) files.emplace_back(folder / name, record);
-  std::set<Path> damaged = find_damaged(crew_, files);
-  const Keeping& keeps = plan_.method.keeps;
-  for (const auto& [is_kept, name] :
-       {std::pair(keeps.masks, kMasksName), {keeps.statistics, kStatisticsName}}) {
-    const Path file = folder / kRunFolder / name;
-    if (is_kept && !root_finds(crew_.cluster, [&] { return fs::exists(file); }))
-      damaged.insert(file);
-  }
+  const std::set<Path> damaged = find_damaged(crew_, files);
   return damaged.empty() ? "" : "it has lost or changed " + names_of(damaged);
 }
 
@@ -182,7 +175,15 @@ bool Resumption::is_finished() const {
   if (why.empty()) why = what_is_damaged();
   cluster.together([&] {
     if (!why.empty() && !overwrite_) throw other_output(folder, why);
-    if (why.empty() && cluster.is_root()) OutputFolder::tidy(folder);
+    if (!why.empty() || !cluster.is_root()) return;
+    OutputFolder::tidy(folder);
+    const Keeping& keeps = plan_.method.keeps;
+    for (const auto& [is_kept, name] :
+         {std::pair(keeps.masks, kMasksName), {keeps.statistics, kStatisticsName}}) {
+      if (!is_kept || fs::exists(folder / kRunFolder / name)) continue;
+      crew_.log.warn(fmt::format("{} has been moved or deleted; to make it again, remove {}", name,
+                                 folder.string()));
+    }
   });
   return why.empty();
 }

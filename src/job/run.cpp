@@ -106,7 +106,9 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   const Job job = cluster.agreed([&] { return read_job(request); });
   const StoredModel model = cluster.agreed([&] { return open_source(job, log); });
   cluster.together([&] {
-    if (cluster.is_root()) check_output(job, model, options.overwrite);
+    if (!cluster.is_root()) return;
+    OutputFolder::wait_until_free(job.output);
+    check_output(job, model, options.overwrite);
   });
   Plan plan = cluster.agreed([&] { return make_plan(job, model, log); });
   check_same_inputs(cluster, model, plan.calibration_rows(),

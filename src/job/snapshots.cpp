@@ -41,11 +41,13 @@ void Snapshots::restore() {
   since_last_ = {};
 }
 
-void Snapshots::offer(Index next_block, bool is_stopping) {
-  if (streams_.empty() || next_block <= latest_block_) return;
-  const bool is_due = all_.is_root() && since_last_.seconds() > kWorkPerCost * cost_;
-  if (!is_stopping && all_.max({is_due ? 1 : 0}).front() == 0) return;
+bool Snapshots::is_due(Index next_block, bool is_stopping) const {
+  if (streams_.empty() || next_block <= latest_block_) return false;
+  const bool is_late = all_.is_root() && since_last_.seconds() > kWorkPerCost * cost_;
+  return is_stopping || all_.max({is_late ? 1 : 0}).front() != 0;
+}
 
+void Snapshots::save(Index next_block) {
   const Stopwatch watch;
   const std::string problem = take(next_block);
   seconds_ += watch.seconds();

@@ -17,8 +17,10 @@ class Snapshots {
 
   /// Collective. Fills the streams from the earlier runs' snapshot.
   void restore();
-  /// Collective. Takes one if enough work has been done since the last, or if the run is stopping.
-  void offer(Index next_block, bool is_stopping);
+  /// Whether enough work has been done since the last, or the run is about to stop.
+  [[nodiscard]] bool is_due(Index next_block, bool is_stopping) const;
+  /// A disk that cannot take it gives only a warning.
+  void save(Index next_block);
 
   [[nodiscard]] Index count() const { return count_; }
   [[nodiscard]] double seconds() const { return seconds_; }

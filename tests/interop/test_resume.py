@@ -10,7 +10,7 @@ import xxhash
 import judge
 from interruptions import STOPPED, Job, fault, journal_folder, records, staging
 from mixtures import DEEPSEEK, EVERY_REFINEMENT, GPTQ, MIXTRAL, write_released
-from program import assert_nothing_loadable, files_in, report_of, succeeded, the_error
+from program import assert_nothing_loadable, files_in, report_of, started, succeeded, the_error
 from tiny_models import (
     decoder_config,
     gpt2_config,
@@ -224,6 +224,38 @@ def test_a_damaged_journal_costs_only_time(job, gptq, damage):
     job.finish(gptq)
 
 
+def test_one_damaged_line_or_a_stray_file_costs_no_other_work(job, gptq):
+    job.kill_at_shard(5)
+    (path,) = journal_folder(job.output).glob("*.log")
+    path.write_text("Z" + path.read_text()[1:])
+    (job.output / "shardpress" / "lock").unlink()
+    stray = job.output / "slurm-1.out"
+    stray.write_text("Mine.")
+    assert "resuming, with 4 of" in succeeded(job.run()).stderr
+    assert stray.read_text() == "Mine."
+    stray.unlink()
+    job.finish(gptq)
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text(""), lambda path: path.unlink()])
+def test_a_lost_part_of_the_journal_hides_no_change_in_the_source(job, damage):
+    job.kill_at_shard(5, ranks=2)
+    damage(journal_folder(job.output) / "000001-000001.log")
+    change_weight(job.source, "model.layers.1.mlp.down_proj.weight", 0.75)
+    assert "too damaged to compare" in the_error(job.run())
+
+
+def test_a_snapshot_waits_for_the_blocks_before_it(job, gptq):
+    job.stop_after_blocks(1)
+    before = records(job.output, "snapshot")
+    # The signal comes with the second block's file, which is too large to be written.
+    command = ["prlimit", "--fsize=20000", *job.command()]
+    result = job.program.start(command, fault(job.build, "pwrite", "warn", "model-00003-"))
+    assert "model-00003-" in the_error(result, exit_code=1)
+    assert "could not save" not in result.stderr and records(job.output, "snapshot") == before
+    job.finish(gptq)
+
+
 def test_a_journal_of_a_later_release_is_left_alone(job, gptq):
     job.kill_at_shard(3)
     record = '{"start":{"version":2}}'
@@ -316,6 +348,33 @@ def test_a_bad_layer_is_logged_and_its_repair_keeps_the_blocks_before(job):
     change_weight(job.source, name, 0.5)
     job.finish(job.unbroken())
     assert report_of(job.output)["resumed"]["files"] == 4
+
+
+def test_a_repair_keeps_the_finished_files_of_its_own_block(program, build, job):
+    job = Job(program, build, job.source, {"quantize": {"scheme": "W8A8"}, "max_shard_size": "5KB"})
+    name = "model.layers.3.mlp.up_proj.weight"
+    change_weight(job.source, name, float("nan"))
+    assert name in the_error(job.run())
+    committed = len(records(job.output, "shard"))
+    change_weight(job.source, name, 0.5)
+    assert f"resuming, with {committed} of" in job.finish(job.unbroken()).stderr
+
+
+def test_a_job_that_waited_for_another_finds_the_work_done(job):
+    slowly = fault(job.build, "rename", "slow", "model-0000", count=4)
+    with started(job.command(), environment=slowly) as first:
+        while "fault in" not in first.stderr.readline():
+            assert first.poll() is None
+        assert "already finished" in succeeded(job.run()).stdout
+
+
+def test_kept_files_may_be_moved_from_a_finished_output(program, build, models):
+    job = Job(
+        program, build, models["llama"], {"prune": {"method": "magnitude"}, "keep": ["masks"]}
+    )
+    succeeded(job.run())
+    (job.output / "shardpress" / "masks.h5").unlink()
+    assert "masks.h5 has been moved" in succeeded(job.run()).stderr
 
 
 def test_after_an_error_a_changed_job_starts_again_and_says_why(job):
