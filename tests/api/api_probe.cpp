@@ -35,7 +35,8 @@ void run_jobs(const std::string& model, const std::string& folder) {
   shardpress::compress(options, half);
   if (omp_get_max_threads() != 7) throw std::logic_error("the job changed our threads");
   try {
-    shardpress::compress(options, half);
+    shardpress::compress({.model = model, .output = options.output, .job = "fp8", .device = "cpu"},
+                         half);
   } catch (const std::runtime_error& error) {
     std::cout << "caught " + std::string(error.what()) + "\n";
   }
