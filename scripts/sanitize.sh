@@ -11,5 +11,5 @@ compile unit_tests
 use_local_mpi
 
 say "Running the unit tests under AddressSanitizer and UBSan"
-export UBSAN_OPTIONS=print_stacktrace=1
+export UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS=suppressions=$checkout/tests/support/leaks.supp
 ctest --test-dir "$build" --output-on-failure --no-tests=error "$@"

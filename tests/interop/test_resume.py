@@ -350,9 +350,12 @@ def test_a_bad_layer_is_logged_and_its_repair_keeps_the_blocks_before(job):
     assert report_of(job.output)["resumed"]["files"] == 4
 
 
-def test_a_repair_keeps_the_finished_files_of_its_own_block(program, build, job):
-    job = Job(program, build, job.source, {"quantize": {"scheme": "W8A8"}, "max_shard_size": "5KB"})
-    name = "model.layers.3.mlp.up_proj.weight"
+def test_a_repair_keeps_the_finished_files_of_its_own_block(program, build, tmp_path):
+    # Large enough for each of the MLP's matrices to be a piece and a file of its own.
+    config = decoder_config(hidden_size=512, intermediate_size=2048)
+    source = write_model(tmp_path / "model", config, torch.bfloat16)
+    job = Job(program, build, source, {"quantize": {"scheme": "W8A8"}, "max_shard_size": "1500KB"})
+    name = "model.layers.1.mlp.up_proj.weight"
     change_weight(job.source, name, float("nan"))
     assert name in the_error(job.run())
     committed = len(records(job.output, "shard"))
