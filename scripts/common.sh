@@ -10,7 +10,7 @@ fetched_toolkit=$cache/cuda/toolkit
 build_packages=(
   g++ cmake ninja-build pkg-config ccache libopenmpi-dev openmpi-bin libdnnl-dev libfmt-dev
   libcli11-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev libgtest-dev
-  libgmock-dev libhdf5-dev
+  libgmock-dev libhdf5-dev libdeflate-dev
 )
 
 # The unit tests that can run on a GPU.
@@ -180,13 +180,16 @@ prepare_toolkit() {
   mv "$wheels/cu13" "$fetched_toolkit"
 }
 
+# prepare_overlay NAME: packages in a folder of the judge's environment, which take effect only there.
+prepare_overlay() {
+  is_current "$judge/$1" && return
+  rm -rf "${judge:?}/$1"
+  install_pins "$judge" "$judge/$1" --no-deps --target "$judge/$1"
+}
+
 # The Python programs that tests and benchmarks compare us with: about 6 GB, most of it PyTorch.
 prepare_judge() {
   prepare_venv "$judge"
-  local overlay
-  for overlay in "$judge"/{wanda,sparse,torchao}-peer; do
-    is_current "$overlay" && continue
-    rm -rf "$overlay"
-    install_pins "$judge" "$overlay" --no-deps --target "$overlay"
-  done
+  local peer
+  for peer in wanda sparse torchao; do prepare_overlay "$peer-peer"; done
 }

@@ -77,6 +77,7 @@ class OutputFile {
   explicit OutputFile(Path path);
 
   void append(std::span<const std::byte> bytes);
+  [[nodiscard]] Index size() const { return size_; }
   FileRecord commit();
 
  private:

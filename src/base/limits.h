@@ -22,6 +22,11 @@ constexpr Index kDimensions = 64;
 /// Of one tensor. The bytes of `kTensors` of them, in the widest type, still fit in an `Index`.
 constexpr Index kElements = 1'000'000'000'000;
 
+/// A tensor takes about 12 values and 35 instructions in a pickle, and a value 120 bytes of memory.
+constexpr Index kPickleValues = 2'000'000;
+constexpr Index kPickleSteps = 8'000'000;
+constexpr Index kPickleTextBytes = 50'000'000;
+
 constexpr Index kBlocks = 4096;
 constexpr Index kHeads = 65'536;
 constexpr Index kHeadSize = 4096;

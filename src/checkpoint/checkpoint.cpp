@@ -15,6 +15,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kCopyAgain = "copy or download the model again";
 constexpr const char* kMismatch = "use the config.json that belongs to these weights";
+constexpr const char* kTurned = ", transposed";
 
 thread_local Index thread_bytes = 0;
 
@@ -24,18 +25,16 @@ bool is_present(const Path& path) {
   return fs::exists(fs::symlink_status(path, error));
 }
 
-Path find_weights(const Path& folder) {
-  // In the order in which transformers looks.
-  for (const char* name : {kSingleFileName, kIndexName}) {
-    if (is_present(folder / name)) return folder / name;
-  }
-  if (is_present(folder / "pytorch_model.bin") ||
-      is_present(folder / "pytorch_model.bin.index.json")) {
-    throw InputError(folder, "holds PyTorch .bin weights, and only safetensors can be read",
-                     "load the model in transformers and call save_pretrained on it");
-  }
-  throw InputError(folder, fmt::format("has neither model.safetensors nor {}", kIndexName),
-                   "give the folder that holds the weights, or finish downloading them");
+SourceTensor as_source(const std::string& name, const LazyTensor& tensor) {
+  const auto read = [tensor](const Checkpoint& /*source*/, Range bytes) {
+    const Index bits = tensor.dtype.bits;
+    const Range elements{bytes.begin * 8 / bits, ceil_div(bytes.end * 8, bits)};
+    Bytes whole = tensor.read(elements);
+    if (std::ssize(whole) == bytes.size()) return whole;
+    const auto first = whole.begin() + (bytes.begin - elements.begin * bits / 8);
+    return Bytes(first, first + bytes.size());
+  };
+  return {{{name, tensor.dtype, tensor.shape}}, tensor.file, read, true};
 }
 
 // By its name alone, since in the Hugging Face cache every file is a link out of the folder.
@@ -64,11 +63,13 @@ std::vector<Path> files_named(const Fields& files_by_tensor,
   return {files.begin(), files.end()};
 }
 
-// A header, or what is wrong with its file.
-using HeaderOrError = std::variant<SafetensorsHeader, InputError>;
+// A header, the tensors of another kind of file, or what is wrong with the file.
+using HeaderOrError = std::variant<SafetensorsHeader, NamedTensors, InputError>;
 
 // All before any is parsed, so that too many tensors are refused at little cost.
-std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Path>& files) {
+std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Path>& files,
+                                        const std::shared_ptr<LastOpenFile>& open,
+                                        std::vector<std::string>& notes) {
   std::vector<HeaderOrError> headers;
   Index bytes = 0;
   Index tensors = 0;
@@ -77,10 +78,16 @@ std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Pa
       if (!is_present(file)) {
         throw InputError(file, "is missing", "copy or download the file again");
       }
-      SafetensorsHeader header{InputFile(file)};
-      bytes += header.bytes();
-      tensors += header.tensor_count();
-      headers.emplace_back(std::move(header));
+      const InputFile input(file);
+      if (std::optional<NamedTensors> foreign = read_foreign_file(input, open, notes)) {
+        tensors += std::ssize(*foreign);
+        headers.emplace_back(std::move(*foreign));
+      } else {
+        SafetensorsHeader header(input);
+        bytes += header.bytes();
+        tensors += header.tensor_count();
+        headers.emplace_back(std::move(header));
+      }
     } catch (const InputError& error) {
       headers.emplace_back(error);
     }
@@ -120,16 +127,35 @@ Checkpoint::Checkpoint(const ModelLocation& location, Config config)
   config_ = std::make_shared<const Json>(
       has_config_ ? read_json_object(folder_ / kConfigName, kCopyAgain, limits::kSettings)
                   : Json::object());
-  const Path weights = location.file ? *location.file : find_weights(folder_);
-  if (weights.extension() == ".json") {
-    add_indexed_files(weights);
+  const std::optional<Path> weights = location.file ? location.file : find_weights(folder_);
+  if (!weights) {
+    throw InputError(
+        folder_,
+        fmt::format("has neither model.safetensors nor {}, nor other weights by their usual names",
+                    kIndexName),
+        "give the folder or the file that holds the weights, or finish downloading them");
+  }
+  if (weights->extension() == ".json") {
+    add_indexed_files(*weights);
   } else {
-    add_files({weights});
+    add_files({*weights});
   }
 }
 
-Checkpoint Checkpoint::in_memory(const Json& config) {
+std::optional<Path> Checkpoint::find_weights(const Path& folder) {
+  // The first four in the order in which transformers looks.
+  for (const char* name :
+       {kSingleFileName, kIndexName, "pytorch_model.bin", "pytorch_model.bin.index.json",
+        "model_state.pdparams", "model_state.pdparams.index.json"}) {
+    if (is_present(folder / name)) return folder / name;
+  }
+  return std::nullopt;
+}
+
+Checkpoint Checkpoint::in_memory(const Json& config, Path folder, std::set<Path> files) {
   Checkpoint checkpoint;
+  checkpoint.folder_ = std::move(folder);
+  checkpoint.files_ = std::move(files);
   checkpoint.has_config_ = !config.is_null();
   checkpoint.config_ = std::make_shared<const Json>(config.is_null() ? Json::object() : config);
   return checkpoint;
@@ -141,14 +167,57 @@ Checkpoint Checkpoint::of_files(const std::vector<Path>& files) {
   return checkpoint;
 }
 
+void Checkpoint::insert(const SourceTensor& tensor) {
+  const auto [entry, added] = tensors_.try_emplace(tensor.name, tensor);
+  if (added) return;
+  const Path& other = entry->second.file;
+  if (other == tensor.file)
+    throw InputError(other, "holds tensor '" + tensor.name + "' twice", "keep only one of the two");
+  throw InputError(tensor.file,
+                   fmt::format("repeats tensor '{}' of {}", tensor.name, other.filename().string()),
+                   kCopyAgain);
+}
+
 void Checkpoint::add_derived(const TensorSpec& spec, const Path& file, Derivation derive) {
-  if (tensors_.try_emplace(spec.name, SourceTensor{{spec}, file, std::move(derive)}).second) return;
-  throw InputError(file, "holds tensor '" + spec.name + "' twice", "keep only one of the two");
+  insert({{spec}, file, std::move(derive)});
+}
+
+void Checkpoint::add_lazy(const std::string& name, const LazyTensor& tensor) {
+  transposes_ |= tensor.transposes;
+  insert(as_source(name, tensor));
+  if (tensor.turned) turned_.emplace(name + kTurned, as_source(name + kTurned, *tensor.turned));
+}
+
+void Checkpoint::add_shortcut(const std::string& name, LazyTensor& reader) const {
+  reader.transposes = transposes_;
+  const auto found = turned_.find(name + kTurned);
+  if (found == turned_.end()) return;
+  const SourceTensor& stored = found->second;
+  const LazyTensor turned(stored.dtype, stored.shape, stored.file, [this, &stored](Range range) {
+    return read(stored, range.scaled(stored.dtype.bits / 8));
+  });
+  reader.set_turned(stored.dtype == reader.dtype
+                        ? turned
+                        : cast(turned, float_type_of(reader.dtype).value(), name));
+}
+
+const SourceTensor* Checkpoint::find_read(const std::string& name) const {
+  for (const auto* tensors : {&tensors_, &turned_}) {
+    if (const auto found = tensors->find(name); found != tensors->end()) return &found->second;
+  }
+  return nullptr;
+}
+
+void Checkpoint::add_stored(const StoredTensor& tensor, const Path& file) {
+  insert({tensor, file});
 }
 
 void Checkpoint::add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset) {
-  add_derived(spec, whole.file, nullptr);
-  tensors_.at(spec.name).offset = whole.offset + offset;
+  if (!whole.derive) return add_stored({spec, whole.offset + offset}, whole.file);
+  const auto read = [derive = whole.derive, offset](const Checkpoint& source, Range bytes) {
+    return derive(source, bytes.shifted(offset));
+  };
+  insert({{spec}, whole.file, read, whole.is_opaque});
 }
 
 void Checkpoint::add_indexed_files(const Path& index) {
@@ -165,21 +234,20 @@ void Checkpoint::add_indexed_files(const Path& index) {
 }
 
 void Checkpoint::add_files(const std::vector<Path>& files) {
-  std::vector<HeaderOrError> headers = read_headers(folder_, files);
+  std::vector<HeaderOrError> headers = read_headers(folder_, files, reading_->file, notes_);
+  files_.insert(files.begin(), files.end());
   std::vector<std::string> errors;
   for (std::size_t i = 0; i < files.size(); ++i) {
     const Path& file = files[i];
     try {
       if (const auto* error = std::get_if<InputError>(&headers[i])) throw InputError(*error);
       // Its text goes as its tensors come.
-      const SafetensorsHeader header = std::get<SafetensorsHeader>(std::move(headers[i]));
-      for (const StoredTensor& tensor : header.parse()) {
-        const auto [entry, added] = tensors_.try_emplace(tensor.name, SourceTensor{tensor, file});
-        if (added) continue;
-        throw InputError(file,
-                         fmt::format("repeats tensor '{}' of {}", tensor.name,
-                                     entry->second.file.filename().string()),
-                         kCopyAgain);
+      const HeaderOrError header = std::move(headers[i]);
+      if (const auto* foreign = std::get_if<NamedTensors>(&header)) {
+        for (const auto& [name, tensor] : *foreign) add_lazy(name, tensor);
+      } else {
+        for (const StoredTensor& tensor : std::get<SafetensorsHeader>(header).parse())
+          add_stored(tensor, file);
       }
     } catch (const InputError& error) {
       if (files.size() == 1) throw;
@@ -218,22 +286,17 @@ void Checkpoint::expect(const std::string& name, const std::vector<Index>& shape
   }
 }
 
-std::shared_ptr<const InputFile> Checkpoint::open(const Path& file) const {
-  const std::scoped_lock lock(reading_->mutex);
-  std::shared_ptr<const InputFile>& last = reading_->file;
-  if (!last || last->path() != file) last = std::make_shared<const InputFile>(file);
-  return last;
-}
-
 Index Checkpoint::bytes_read_by_thread() { return thread_bytes; }
 
 Bytes Checkpoint::read(const SourceTensor& tensor, Range bytes) const {
-  if (tensor.derive) return tensor.derive(*this, bytes);
-  Bytes data(bytes.size());
-  if (!data.empty()) open(tensor.file)->read(tensor.offset + bytes.begin, data);
+  if (tensor.derive && !tensor.is_opaque) return tensor.derive(*this, bytes);
+  const Index before = thread_bytes;
+  Bytes data = tensor.derive ? tensor.derive(*this, bytes) : Bytes(bytes.size());
+  if (!tensor.derive && !data.empty())
+    reading_->file->open(tensor.file)->read(tensor.offset + bytes.begin, data);
   if (reading_->ledger && !data.empty()) reading_->ledger->note(tensor.name, bytes.begin, data);
   reading_->bytes += bytes.size();
-  thread_bytes += bytes.size();
+  thread_bytes = before + bytes.size();
   return data;
 }
 
@@ -260,7 +323,7 @@ std::vector<float> Checkpoint::read_floats(const SourceTensor& tensor, Range ele
 }
 
 void Checkpoint::prefetch(const SourceTensor& tensor, Range bytes) const {
-  if (!tensor.derive) open(tensor.file)->prefetch(bytes.shifted(tensor.offset));
+  if (!tensor.derive) reading_->file->open(tensor.file)->prefetch(bytes.shifted(tensor.offset));
 }
 
 }  // namespace shardpress

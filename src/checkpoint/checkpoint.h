@@ -4,11 +4,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/fields.h"
+#include "checkpoint/foreign_files.h"
 #include "checkpoint/locate.h"
 #include "checkpoint/read_ledger.h"
 #include "container/safetensors.h"
@@ -28,9 +29,11 @@ struct SourceTensor : StoredTensor {
   /// For a derived tensor, the file that errors name.
   Path file;
   Derivation derive;
+  /// Whether it is derived from something other than the checkpoint's own tensors.
+  bool is_opaque = false;
 };
 
-/// A Hugging Face folder: config.json, and named tensors over one or more safetensors files.
+/// A config.json, and named tensors over one or more files. See also `open_checkpoint`.
 /// Several threads may read at once.
 class Checkpoint {
  public:
@@ -39,18 +42,30 @@ class Checkpoint {
 
   /// Reads and checks every header. One `InputError` lists all the files that are bad.
   explicit Checkpoint(const ModelLocation& location, Config config = Config::kRequired);
-  /// One with no folder and no tensors yet. A null config is none.
-  [[nodiscard]] static Checkpoint in_memory(const Json& config);
+  /// One with no tensors yet. A null config is none.
+  [[nodiscard]] static Checkpoint in_memory(const Json& config, Path folder = {},
+                                            std::set<Path> files = {});
+  /// The file of weights, or their index, that a loader would take from a folder.
+  [[nodiscard]] static std::optional<Path> find_weights(const Path& folder);
   /// Just the tensors of these files.
   [[nodiscard]] static Checkpoint of_files(const std::vector<Path>& files);
 
   /// Lists one more tensor. Throws `InputError` if its name is taken.
   void add_derived(const TensorSpec& spec, const Path& file, Derivation derive);
 
+  void add_lazy(const std::string& name, const LazyTensor& tensor);
+  void add_stored(const StoredTensor& tensor, const Path& file);
   /// The same for bytes that `whole` holds from `offset` on.
   void add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
+  /// Those that its tensors come from.
+  [[nodiscard]] const std::set<Path>& files() const { return files_; }
+  /// Whether reading it keeps up to `kTransposingBytes`.
+  [[nodiscard]] bool transposes() const { return transposes_; }
+  /// What reading it leaves out or changes, for people.
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  void add_note(std::string note) { notes_.push_back(std::move(note)); }
   /// Whether it was given as a file, which the config beside it need not describe.
   [[nodiscard]] bool is_named_file() const { return is_named_file_; }
   [[nodiscard]] bool has_config() const { return has_config_; }
@@ -66,6 +81,11 @@ class Checkpoint {
   /// of the float types.
   void expect(const std::string& name, const std::vector<Index>& shape,
               std::optional<DType> dtype = std::nullopt) const;
+
+  /// Tells a reader of the named tensor whether it transposes, and how to read it untransposed.
+  void add_shortcut(const std::string& name, LazyTensor& reader) const;
+  /// The tensor that a name in the ledger of reads stands for; null if there is none.
+  [[nodiscard]] const SourceTensor* find_read(const std::string& name) const;
 
   /// A range of a tensor's bytes.
   [[nodiscard]] Bytes read(const SourceTensor& tensor, Range bytes) const;
@@ -86,9 +106,7 @@ class Checkpoint {
 
  private:
   struct Reading {
-    std::mutex mutex;
-    // Only one file stays open, because a checkpoint can have more than a process may open.
-    std::shared_ptr<const InputFile> file;
+    std::shared_ptr<LastOpenFile> file = std::make_shared<LastOpenFile>();
     std::atomic<Index> bytes = 0;
     std::shared_ptr<ReadLedger> ledger;
   };
@@ -96,13 +114,17 @@ class Checkpoint {
   Checkpoint() = default;
   void add_files(const std::vector<Path>& files);
   void add_indexed_files(const Path& index);
-  [[nodiscard]] std::shared_ptr<const InputFile> open(const Path& file) const;
+  void insert(const SourceTensor& tensor);
 
   Path folder_;
+  std::set<Path> files_;
+  bool transposes_ = false;
   bool is_named_file_ = false;
   bool has_config_ = false;
   std::shared_ptr<const Json> config_;
   std::map<std::string, SourceTensor> tensors_;
+  std::map<std::string, SourceTensor> turned_;
+  std::vector<std::string> notes_;
   std::unique_ptr<Reading> reading_ = std::make_unique<Reading>();
 };
 

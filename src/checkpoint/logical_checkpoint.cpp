@@ -7,6 +7,7 @@
 #include <set>
 
 #include "arch/tensor_names.h"
+#include "checkpoint/open_checkpoint.h"
 
 namespace shardpress {
 namespace {
@@ -84,7 +85,8 @@ std::vector<Range> pieces_of(const std::vector<Index>& shape) {
 }
 
 LogicalCheckpoint::LogicalCheckpoint(const std::string& model)
-    : LogicalCheckpoint(Checkpoint(locate_model(model), Checkpoint::Config::kOptionalForFile)) {}
+    : LogicalCheckpoint(
+          open_checkpoint(locate_model(model), Checkpoint::Config::kOptionalForFile)) {}
 
 LogicalCheckpoint::LogicalCheckpoint(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
   const std::optional<BitmaskFormat> sparse = read_config();

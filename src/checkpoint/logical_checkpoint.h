@@ -23,6 +23,9 @@ struct LogicalTensor : TensorSpec {
   enum class Form : std::uint8_t { kOnly, kFused, kUnfused } form = Form::kOnly;
 
   [[nodiscard]] Index elements() const;
+  [[nodiscard]] bool is_stored_as_is() const {
+    return !quantized && !masked && form == Form::kOnly;
+  }
   /// The name without ".weight".
   [[nodiscard]] std::string module() const;
   /// How it is stored, for people: "BF16", or the scheme and the sparse format.

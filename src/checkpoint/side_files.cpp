@@ -48,9 +48,7 @@ void carry(const Path& file, const std::string& name, SideFiles& files) {
 SideFiles walk(const Checkpoint& source) {
   const Path& folder = source.folder();
   std::set<Path> replaced{kConfigName, kIndexName};
-  for (const auto& [name, tensor] : source.tensors()) {
-    replaced.insert(tensor.file.lexically_proximate(folder));
-  }
+  for (const Path& file : source.files()) replaced.insert(file.lexically_proximate(folder));
   SideFiles files;
   for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
     const std::string name = entry->path().lexically_relative(folder);

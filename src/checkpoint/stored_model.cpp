@@ -1,11 +1,12 @@
 #include "checkpoint/stored_model.h"
 
 #include <atomic>
+#include "checkpoint/open_checkpoint.h"
 
 namespace shardpress {
 
 StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast)
-    : logical_(Checkpoint(locate_model(model))), cast_(cast) {
+    : logical_(open_checkpoint(locate_model(model))), cast_(cast) {
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
   const bool by_names = is_listed_by_names(config);

@@ -1,6 +1,6 @@
 shardpress_layer(cli
   SOURCES command.cpp compress.cpp convert.cpp diff.cpp eval.cpp inspect.cpp plan.cpp selftest.cpp
-          verify.cpp
+          strip.cpp verify.cpp
   USES selftest tools)
 
 add_executable(shardpress main.cpp arguments.cpp)

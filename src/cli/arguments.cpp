@@ -135,10 +135,14 @@ CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
 }
 
 CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
+  constexpr int kMostDevices = 4096;
   CLI::App* command =
-      app.add_subcommand("convert", "Decompress, cast, rename or reshard, or store as sparse");
+      app.add_subcommand("convert", "Decompress, cast, rename or reshard, or change the format");
   command->add_option("INPUT", request.input, "A dense or compressed checkpoint")->required();
-  command->add_option("OUTPUT", request.output, "The folder to write")->required();
+  command
+      ->add_option("OUTPUT", request.output,
+                   "The folder to write; for torch and mindspore, the file")
+      ->required();
   command->add_option("--to", request.format, "One of " + conversion_formats())
       ->type_name("FORMAT")
       ->required();
@@ -157,9 +161,40 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
           },
           "The most that a file of weights holds; by default 5GB")
       ->type_name("SIZE");
+  for (const auto& [key, help] : {std::pair("tp", "For trtllm, the tensor-parallel degree"),
+                                  {"pp", "For trtllm, the pipeline-parallel degree"}}) {
+    const auto set = [&, name = std::string(key)](int degree) {
+      request.options.push_back(name + "=" + std::to_string(degree));
+    };
+    command->add_option_function<int>(std::string("--") + key, set, help)
+        ->check(CLI::Range(1, kMostDevices));
+  }
+  command
+      ->add_option_function<std::vector<std::string>>(
+          "--option",
+          [&](const std::vector<std::string>& all) {
+            request.options.insert(request.options.end(), all.begin(), all.end());
+          },
+          "One of the format's options; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
   command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
   command->footer(
       "Example:\n  mpirun -n 4 shardpress convert out/llama-w4 out/llama-dense --to hf");
+  return command;
+}
+
+CLI::App* add_strip(CLI::App& app, StripRequest& request) {
+  CLI::App* command = app.add_subcommand(
+      "strip", "Empty the weights of a TensorRT-LLM checkpoint, as trtllm-prune does");
+  command->add_option("--checkpoint_dir", request.checkpoint, "The checkpoint")
+      ->type_name("DIR")
+      ->required();
+  command->add_option("--out_dir", request.output, "By default, the same name with .pruned")
+      ->type_name("DIR");
+  command->add_flag("--prune_all", request.everything, "Empty every tensor");
+  command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
+  command->footer("Example:\n  shardpress strip --checkpoint_dir out/llama-tp4");
   return command;
 }
 
@@ -221,15 +256,18 @@ Arguments parse_arguments(int count, const char* const* words) {
     add_timeout(*command, placement);
   }
   ConvertRequest convert;
+  StripRequest strip;
   InspectArguments inspect;
   VerifyArguments verify;
   DiffArguments diff;
   CLI::App* convert_command = add_convert(app, convert);
+  CLI::App* strip_command = add_strip(app, strip);
   CLI::App* inspect_command = add_inspect(app, inspect);
   CLI::App* verify_command = add_verify(app, verify);
   CLI::App* diff_command = add_diff(app, diff);
   Placement on_cpu{.device = "cpu"};
-  for (CLI::App* command : {convert_command, inspect_command, verify_command, diff_command}) {
+  for (CLI::App* command :
+       {convert_command, strip_command, inspect_command, verify_command, diff_command}) {
     add_threads(*command, on_cpu);
     add_timeout(*command, on_cpu);
   }
@@ -250,12 +288,14 @@ Arguments parse_arguments(int count, const char* const* words) {
   if (eval_command->parsed()) return {eval, placement};
   if (selftest_command->parsed()) return {selftest, placement};
   if (convert_command->parsed()) return {convert, on_cpu};
+  if (strip_command->parsed()) return {strip, on_cpu};
   if (inspect_command->parsed()) return {inspect, on_cpu};
   if (verify_command->parsed()) return {verify, on_cpu};
   if (diff_command->parsed()) return {diff, on_cpu};
-  throw InputError("the command line", "names no command",
-                   "use compress, plan, eval, convert, inspect, verify, diff or selftest; see "
-                   "`shardpress --help`");
+  throw InputError(
+      "the command line", "names no command",
+      "use compress, plan, eval, convert, strip, inspect, verify, diff or selftest; see "
+      "`shardpress --help`");
 }
 
 }  // namespace shardpress

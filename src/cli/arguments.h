@@ -10,6 +10,7 @@
 #include "cli/inspect.h"
 #include "cli/plan.h"
 #include "cli/selftest.h"
+#include "cli/strip.h"
 #include "cli/verify.h"
 
 namespace shardpress {
@@ -21,7 +22,7 @@ struct TextToShow {
 
 struct Arguments {
   std::variant<TextToShow, CompressArguments, PlanArguments, EvalArguments, SelftestArguments,
-               ConvertRequest, InspectArguments, VerifyArguments, DiffArguments>
+               ConvertRequest, StripRequest, InspectArguments, VerifyArguments, DiffArguments>
       command;
   Placement placement;
 };

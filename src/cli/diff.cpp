@@ -9,8 +9,8 @@
 namespace shardpress {
 
 void run(const DiffArguments& arguments, const Context& context) {
-  const LogicalCheckpoint a = open_on_all_ranks(context.worker.cluster, arguments.a);
-  const LogicalCheckpoint b = open_on_all_ranks(context.worker.cluster, arguments.b);
+  const LogicalCheckpoint a = open_on_all_ranks(context.crew(), arguments.a);
+  const LogicalCheckpoint b = open_on_all_ranks(context.crew(), arguments.b);
   const Comparison comparison = compare(context.crew(), a, b);
   std::string text;
   for (const auto& [tensor, how] : comparison.differences) {

@@ -132,7 +132,7 @@ std::string as_text(const Findings& findings) {
 
 void run(const InspectArguments& arguments, const Context& context) {
   const Cluster& cluster = context.worker.cluster;
-  const LogicalCheckpoint source = open_on_all_ranks(cluster, arguments.checkpoint);
+  const LogicalCheckpoint source = open_on_all_ranks(context.crew(), arguments.checkpoint);
   Findings findings;
   findings.degrees = cluster.agreed([&] { return serving_degrees(source); });
   const std::vector<Census> censuses = take_census(context.crew(), source);

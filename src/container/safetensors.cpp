@@ -124,9 +124,12 @@ std::vector<StoredTensor> SafetensorsHeader::parse() const {
   return tensors;
 }
 
-std::string make_safetensors_header(const std::vector<TensorSpec>& tensors) {
+std::string make_safetensors_header(const std::vector<TensorSpec>& tensors,
+                                    std::string_view framework) {
   // With thousands of tensors, a JSON tree would take longer to build than their data to write.
-  std::map<std::string_view, std::string> entries{{"__metadata__", R"({"format":"pt"})"}};
+  std::map<std::string_view, std::string> entries;
+  if (!framework.empty() || tensors.empty())
+    entries["__metadata__"] = fmt::format(R"({{"format":"{}"}})", framework);
   Index offset = 0;
   for (const TensorSpec& tensor : tensors) {
     entries[tensor.name] =

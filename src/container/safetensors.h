@@ -49,7 +49,9 @@ class SafetensorsHeader {
 }
 
 /// Everything that comes before the data, for tensors that will follow in this order.
-[[nodiscard]] std::string make_safetensors_header(const std::vector<TensorSpec>& tensors);
+/// Without a framework, it has no metadata.
+[[nodiscard]] std::string make_safetensors_header(const std::vector<TensorSpec>& tensors,
+                                                  std::string_view framework = "pt");
 
 /// The order that aligns every tensor to its element: wider types first, then by name.
 [[nodiscard]] bool is_stored_before(const TensorSpec& a, const TensorSpec& b);

@@ -113,7 +113,7 @@ Demand most_of_ranks(const Cluster& cluster, const Demand& own) {
 
 // Measured with Open MPI on shared memory, but for CUDA's libraries, which get an allowance.
 Index resting_bytes(const Processor& processor, const StoredModel& model, Index tokens) {
-  constexpr Index kProgram = 33 * kMegabyte;
+  constexpr Index kProgram = 36 * kMegabyte;
   constexpr Index kCuda = 1500 * kMegabyte;
   // As samples, and in batches.
   constexpr Index kPerToken = 16;

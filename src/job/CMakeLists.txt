@@ -14,7 +14,8 @@ configure_file(built_in.cpp.in built_in.cpp @ONLY)
 
 shardpress_layer(job
   SOURCES ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp arrangement.cpp block_encoder.cpp block_steps.cpp
-          block_walk.cpp calibration.cpp document.cpp expert_limits.cpp history.cpp identity.cpp
+          block_walk.cpp calibration.cpp document.cpp expert_limits.cpp foreign_output.cpp
+          format_options.cpp history.cpp identity.cpp
           job.cpp journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp
           output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp report.cpp resolve.cpp
           resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp unwalked_layers.cpp

@@ -11,7 +11,7 @@
 #include "job/output_folder.h"
 #include "job/resumption.h"
 #include "job/unwalked_layers.h"
-#include "stream/work.h"
+#include "stream/exported_files.h"
 
 namespace shardpress {
 namespace {
@@ -29,6 +29,15 @@ int groups_by_host(const std::vector<std::string>& hosts) {
     if (hosts.size() % nodes != 0 || hosts[rank] != hosts[rank / each * each]) return 1;
   }
   return std::gcd(static_cast<int>(nodes), kParts);
+}
+
+bool transposes(const StoredModel& model, const Plan& plan) {
+  const auto in_file = [](const ExportedFile& file) {
+    return std::ranges::any_of(file.tensors,
+                               [](const auto& each) { return each.second.transposes; });
+  };
+  return model.checkpoint().transposes() ||
+         (plan.exported && std::ranges::any_of(plan.exported->files, in_file));
 }
 
 bool is_same_disk(const Path& one, const Path& other) {
@@ -62,13 +71,16 @@ Allotment Needs::allot_to(const Ranks& ranks, int groups, const Budget& budget) 
       walk_ ? wanted_wave(walk_->model, ranks.size(), plan_.statistics ? 1 : budget.lanes)
             : WaveShape();
   Demand streaming;
-  if (streamed_)
+  if (streamed_ && !plan_.shards.empty())
     streaming = streaming_demand(plan_.as_streamed(model_, *streamed_, plan_.shards), processor,
                                  ranks.threads);
   if (job_.bitmask)
     streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
+  if (plan_.exported)
+    streaming.raise_to({.host = exporting_bytes(ranks.threads) + header_bytes(model_)});
   const Keeping& keeps = plan_.method.keeps;
   const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all)) +
+                        (transposes(model_, plan_) ? kTransposingBytes : 0) +
                         (keeps.masks || keeps.statistics || plan_.statistics ? kHdf5Bytes
                          : plan_.samples                                     ? kSnapshotBytes
                                                                              : 0);
@@ -102,9 +114,9 @@ Index Needs::disk_bytes() const {
   // Room for the run's records, and for each tensor's lines in them, a header and the index.
   constexpr Index kSlackBytes = Index{256} << 10;
   constexpr Index kSlackPerTensor = 1024;
-  // Masking keeps the unmasked files until it is done.
-  return plan_.tensor_bytes() * (job_.bitmask ? 2 : 1) + plan_.side_files.carried_bytes +
-         kSlackBytes + kept_bytes(model_, plan_.method) +
+  // A last pass keeps the shards that it reads until it is done.
+  return plan_.tensor_bytes() + (job_.bitmask || plan_.exported ? plan_.shard_bytes() : 0) +
+         plan_.side_files.carried_bytes + kSlackBytes + kept_bytes(model_, plan_.method) +
          kSlackPerTensor * std::ssize(model_.logical().tensors());
 }
 

@@ -49,35 +49,6 @@ Json read_document(const std::string& job) {
   return document;
 }
 
-void apply_setting(Json& document, const std::string& setting) {
-  const std::string where = "--set " + setting;
-  const auto equals = setting.find('=');
-  if (equals == std::string::npos) {
-    throw InputError(where, "has no value", "write KEY=VALUE, as in --set quantize.scheme=W8A8");
-  }
-  if (std::ranges::count(setting.substr(0, equals), '.') >= limits::kJsonDepth) {
-    refuse_excess("--set", "the key", limits::kJsonDepth, "levels of nesting", kSeeReference);
-  }
-  const std::string text = setting.substr(equals + 1);
-  const Json value = Json::accept(text) ? parse_json(text, where, kSeeReference) : Json(text);
-  Json changed = document;
-  Json* target = &changed;
-  bool adds_section = false;
-  for (std::size_t begin = 0; begin <= equals;) {
-    const std::size_t end = std::min(setting.find('.', begin), equals);
-    if (!target->is_object()) {
-      *target = Json::object();
-      adds_section = true;
-    }
-    target = &(*target)[setting.substr(begin, end - begin)];
-    begin = end + 1;
-  }
-  *target = value;
-  check_against_schema(changed, where);
-  // Even an empty section switches its stage on, so removing a key must not add one.
-  if (!value.is_null() || !adds_section) document = std::move(changed);
-}
-
 // What an override's section does not inherit, because its own keys contradict it.
 std::vector<const char*> displaced_keys(const Json& own, const Json& inherited) {
   if (own.contains("scheme") && own["scheme"] != inherited.value("scheme", Json("W4A16"))) {
@@ -107,9 +78,38 @@ void complete_overrides(Json& document) {
 
 }  // namespace
 
+void apply_setting(Json& document, const std::string& setting, const std::string& where) {
+  const auto equals = setting.find('=');
+  if (equals == std::string::npos) {
+    throw InputError(where, "has no value", "write KEY=VALUE, as in --set quantize.scheme=W8A8");
+  }
+  if (std::ranges::count(setting.substr(0, equals), '.') >= limits::kJsonDepth) {
+    refuse_excess("--set", "the key", limits::kJsonDepth, "levels of nesting", kSeeReference);
+  }
+  const std::string text = setting.substr(equals + 1);
+  const Json value = Json::accept(text) ? parse_json(text, where, kSeeReference) : Json(text);
+  Json changed = document;
+  Json* target = &changed;
+  bool adds_section = false;
+  for (std::size_t begin = 0; begin <= equals;) {
+    const std::size_t end = std::min(setting.find('.', begin), equals);
+    if (!target->is_object()) {
+      *target = Json::object();
+      adds_section = true;
+    }
+    target = &(*target)[setting.substr(begin, end - begin)];
+    begin = end + 1;
+  }
+  *target = value;
+  check_against_schema(changed, where);
+  // Even an empty section switches its stage on, so removing a key must not add one.
+  if (!value.is_null() || !adds_section) document = std::move(changed);
+}
+
 Json assemble_document(const JobRequest& request) {
   Json document = read_document(request.job);
-  for (const std::string& setting : request.settings) apply_setting(document, setting);
+  for (const std::string& setting : request.settings)
+    apply_setting(document, setting, "--set " + setting);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;

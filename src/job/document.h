@@ -9,4 +9,7 @@ namespace shardpress {
 /// Checked against the schema, and with its defaults. Throws `InputError`.
 [[nodiscard]] Json assemble_document(const JobRequest& request);
 
+/// Sets a dotted KEY=VALUE. Throws an `InputError` that names `where` unless the schema allows it.
+void apply_setting(Json& document, const std::string& setting, const std::string& where);
+
 }  // namespace shardpress

@@ -96,10 +96,8 @@ std::vector<std::string> differences(const std::string& identity, const std::str
 }
 
 std::string stamp_of(const Checkpoint& source) {
-  std::set<Path> files;
-  for (const auto& [name, tensor] : source.tensors()) files.insert(tensor.file);
   std::string text;
-  for (const Path& file : files) {
+  for (const Path& file : source.files()) {
     struct stat status{};
     ::stat(file.c_str(), &status);
     text += fmt::format("{} {} {}.{} {}.{}\n", status.st_ino, status.st_size, status.st_mtim.tv_sec,
@@ -115,9 +113,10 @@ std::vector<std::string> changed_tensors(const Crew& crew, const Checkpoint& sou
   std::vector<Index> sizes;
   for (const auto& [name, runs] : reads) {
     for (const ReadRun& run : std::set(runs.begin(), runs.end())) {
-      if (source.contains(name) && lies_within(run, source.tensor(name).bytes())) {
-        tasks.emplace_back(&source.tensor(name), run);
-        sizes.push_back(std::min(run.count, source.tensor(name).bytes() / run.bytes) * run.bytes);
+      const SourceTensor* tensor = source.find_read(name);
+      if (tensor != nullptr && lies_within(run, tensor->bytes())) {
+        tasks.emplace_back(tensor, run);
+        sizes.push_back(std::min(run.count, tensor->bytes() / run.bytes) * run.bytes);
       } else {
         changed.insert(name);
       }

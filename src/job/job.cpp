@@ -6,6 +6,7 @@
 #include "base/fields.h"
 #include "base/strings.h"
 #include "job/document.h"
+#include "job/format_options.h"
 #include "job/method_keys.h"
 
 namespace shardpress {
@@ -47,6 +48,18 @@ void check_calibration(const Fields& fields, const Job& job) {
   }
 }
 
+void read_layout(const Fields& fields, Job& job) {
+  const std::string format = fields.text("format");
+  if (format == "trtllm" || format == "paddle" || format == "pdparams") job.layout = format;
+  const Fields options = fields.object("format_options");
+  job.format_options = read_format_options(options, format);
+  if (job.format_options.is_mtp) job.include.emplace_back("re:.*mtp_block", job.name);
+  if (!options.has("tp")) job.format_options.tp = job.serve_tp;
+  if (job.serve_tp != 1 && job.serve_tp != job.format_options.tp)
+    throw options.error("tp", "contradicts 'serve_tp'", "remove one of the two");
+  job.serve_tp = job.format_options.tp;
+}
+
 void read_storage(const Fields& fields, Job& job) {
   if (fields.text("format") == "hf") job.format = Format::kDense;
   if (fields.text("format") == "compressed-tensors") job.format = Format::kCompressedTensors;
@@ -83,6 +96,7 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
   for (const std::string& entry : fields.texts("ignore")) job.ignore.emplace_back(entry, name);
   for (const std::string& entry : fields.texts("include")) job.include.emplace_back(entry, name);
   read_storage(fields, job);
+  read_layout(fields, job);
   check_calibration(fields, job);
   return job;
 }

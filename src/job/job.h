@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "checkpoint/bitmask.h"
+#include "checkpoint/exported.h"
 #include "checkpoint/module_pattern.h"
 #include "compress/method.h"
 
@@ -53,6 +54,9 @@ struct Job {
   Format format = Format::kAuto;
   /// Applied last, to what `format` gives.
   std::optional<BitmaskFormat> bitmask;
+  /// "trtllm", "paddle" or "pdparams"; else empty.
+  std::string layout;
+  FormatOptions format_options;
   std::optional<FloatType> dtype;
   Index max_shard_bytes = 0;
   Index serve_tp = 1;

@@ -125,7 +125,6 @@ void Journal::append_once(const std::vector<std::string>& records, const FileRec
 }
 
 void Journal::keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros) {
-  move_file(places_.desk / shard.name, places_.shards / shard.name);
   // Other tensors may have been read ahead, and can still be repaired.
   std::set<std::string_view> sources;
   for (const PlannedTensor& tensor : shard.tensors) {
@@ -133,9 +132,19 @@ void Journal::keep(const PlannedShard& shard, const FileRecord& file, const Zero
     if (const LogicalTensor* logical = model_.logical().find(tensor.whole))
       sources.insert(logical->stored.begin(), logical->stored.end());
   }
-  std::vector<std::string> records =
-      encode(ledger_->take([&](const std::string& name) { return sources.contains(name); }));
-  records.push_back(encode(ShardRecord{shard.name, file, zeros}));
+  keep_with({shard.name, file, zeros},
+            [&](const std::string& name) { return sources.contains(name); });
+}
+
+void Journal::keep_exported(const std::string& name, const FileRecord& file) {
+  keep_with({name, file}, [](const std::string& /*tensor*/) { return true; });
+}
+
+void Journal::keep_with(const ShardRecord& shard,
+                        const std::function<bool(const std::string&)>& is_source) {
+  move_file(places_.desk / shard.name, places_.shards / shard.name);
+  std::vector<std::string> records = encode(ledger_->take(is_source));
+  records.push_back(encode(shard));
   append(records);
 }
 

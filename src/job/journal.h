@@ -44,6 +44,9 @@ class Journal {
   /// Takes a committed shard from the desk. Any thread of any rank may call it.
   void keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros = {});
 
+  /// The same for a file that may rest on all that this rank has read so far.
+  void keep_exported(const std::string& name, const FileRecord& file);
+
   // These are collective.
   /// For a pass over the whole model, on which any later work may rest.
   void note_all_reads();
@@ -63,6 +66,8 @@ class Journal {
  private:
   /// Collective. Returns the record that tells a later run whether any of them has been lost.
   [[nodiscard]] std::string note_reads(const std::function<bool(const std::string&)>& is_wanted);
+  void keep_with(const ShardRecord& shard,
+                 const std::function<bool(const std::string&)>& is_source);
   void append(const std::vector<std::string>& records);
   /// Collective. Only rank 0's records count.
   void append_once(const std::vector<std::string>& records, const FileRecords& files = {});

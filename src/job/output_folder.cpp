@@ -235,7 +235,8 @@ void OutputFolder::undo_half_move() {
   // The new checksums move before the files that they list.
   if (!fs::exists(staged_record(folder_, kChecksumsName))) {
     for (const Path& file : old_files(folder_)) {
-      if (file.extension() == ".safetensors" && fs::exists(file))
+      if ((file.extension() == ".safetensors" || file.extension() == ".pdparams") &&
+          fs::exists(file))
         move_file(file, staged / file.filename());
     }
   }

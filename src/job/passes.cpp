@@ -1,5 +1,7 @@
 #include "job/passes.h"
 
+#include "stream/exported_files.h"
+
 namespace shardpress {
 
 void allocate_once(Journal& journal, Method& method, Log& log,
@@ -31,6 +33,15 @@ StreamedResult stream_missing(const Crew& crew, Backend& device, const StreamedJ
       outcome.zeros = earlier->second;
   }
   return result;
+}
+
+FileRecords export_missing(const Crew& crew, const Exported& exported, Journal& journal) {
+  std::vector<const ExportedFile*> missing;
+  for (const ExportedFile& file : exported.files) {
+    if (!journal.earlier().shards.contains(file.name)) missing.push_back(&file);
+  }
+  return write_exported_files(crew, missing, journal.places().desk,
+                              std::bind_front(&Journal::keep_exported, &journal));
 }
 
 }  // namespace shardpress

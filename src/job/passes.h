@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "checkpoint/exported.h"
 #include "job/journal.h"
 
 namespace shardpress {
@@ -15,5 +16,9 @@ void allocate_once(Journal& journal, Method& method, Log& log,
 /// Collective. The outcomes are of all the job's shards, and the files of this run's.
 [[nodiscard]] StreamedResult stream_missing(const Crew& crew, Backend& device,
                                             const StreamedJob& job, Journal& journal);
+
+/// Collective. Writes the files that no earlier run has finished, and returns this rank's records.
+[[nodiscard]] FileRecords export_missing(const Crew& crew, const Exported& exported,
+                                         Journal& journal);
 
 }  // namespace shardpress

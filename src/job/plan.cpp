@@ -3,13 +3,16 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "checkpoint/paddle.h"
 #include "forward/checks.h"
 #include "job/calibration.h"
 #include "job/expert_limits.h"
+#include "job/foreign_output.h"
 #include "job/output_tensors.h"
 #include "job/resolve.h"
 #include "job/sparse_output.h"
 #include "job/unwalked_layers.h"
+#include "stream/exported_files.h"
 
 namespace shardpress {
 namespace {
@@ -38,9 +41,28 @@ void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
   }
 }
 
+Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
+  refuse_w4a8_codes(model.checkpoint());
+  const Resolution resolution = resolve(job, model, log);
+  const Method& method = resolution.method;
+  if (method.walks_blocks()) check_walkable(job, model, method, log);
+  Plan plan{.method = method,
+            .format = resolution.format,
+            .side_files = find_side_files(model.checkpoint())};
+  PlannedTensors tensors = plan_tensors(model, plan);
+  check_experts(job, model, plan, log);
+  if (job.bitmask) check_maskable(job, model, plan, log);
+  plan.config = make_output_config(model.checkpoint().config_json(), model.cast(),
+                                   summarize_quantization(model, plan, tensors));
+  plan.shards =
+      plan_shards(split_by_block(std::move(tensors), model.inventory()), job.max_shard_bytes);
+  if (!job.layout.empty()) plan.exported = plan_last_pass(job, model, plan);
+  return plan;
+}
+
 }  // namespace
 
-Index Plan::tensor_bytes() const {
+Index Plan::shard_bytes() const {
   Index bytes = 0;
   for (const ShardGroup& group : shards) {
     for (const PlannedShard& shard : group) bytes += shard.tensor_bytes();
@@ -86,7 +108,12 @@ Index Plan::calibration_tokens() const {
 
 std::vector<std::string> Plan::file_names() const {
   std::vector<std::string> names = side_files.carried;
-  names.insert(names.end(), {kConfigName, kIndexName});
+  names.emplace_back(kConfigName);
+  if (exported) {
+    std::ranges::move(exported->file_names(), std::back_inserter(names));
+    return names;
+  }
+  names.emplace_back(kIndexName);
   for (const ShardGroup& group : shards) {
     for (const PlannedShard& shard : group) names.push_back(shard.name);
   }
@@ -103,21 +130,17 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   if (job.method.walks_blocks()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
-  const Resolution resolution = resolve(job, model, log);
-  const Method& method = resolution.method;
-  if (method.walks_blocks()) check_walkable(job, model, method, log);
-  Plan plan{.method = method,
-            .format = resolution.format,
-            .side_files = find_side_files(model.checkpoint())};
-  PlannedTensors tensors = plan_tensors(model, plan);
+  if (job.layout == "trtllm") check_trtllm_job(job, model);
+  Plan plan = is_direct(job) ? plan_direct_job(job, model, log) : plan_shards_of(job, model, log);
   log_what_is_carried(model, plan, log);
-  check_experts(job, model, plan, log);
-  if (job.bitmask) check_maskable(job, model, plan, log);
-  plan.config = make_output_config(model.checkpoint().config_json(), model.cast(),
-                                   summarize_quantization(model, plan, tensors));
-  plan.shards =
-      plan_shards(split_by_block(std::move(tensors), model.inventory()), job.max_shard_bytes);
+  if (plan.exported) {
+    plan.config = plan.exported->config;
+    std::erase_if(plan.side_files.carried,
+                  [&](const std::string& name) { return plan.exported->texts.contains(name); });
+    log_warnings(*plan.exported, log);
+  }
 
+  const Method& method = plan.method;
   plan.resolved_job = write_resolved_job(job, method, length);
   if (method.needs_calibration()) {
     plan_calibration(job, model, *length, plan, log);

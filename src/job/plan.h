@@ -28,6 +28,9 @@ struct Plan {
 
   /// First what lies outside the blocks, then each block.
   std::vector<ShardGroup> shards;
+  /// For another framework's format, the output. The shards, if any, are then only on the way to
+  /// it.
+  std::shared_ptr<const Exported> exported;
   SideFiles side_files;
   std::string config;
   std::string resolved_job;
@@ -40,7 +43,11 @@ struct Plan {
     return {model, applied, groups,
             [this](const std::string& module) { return layout_of(module); }};
   }
-  [[nodiscard]] Index tensor_bytes() const;
+  /// Of the shards, and of the output.
+  [[nodiscard]] Index shard_bytes() const;
+  [[nodiscard]] Index tensor_bytes() const {
+    return exported ? exported->tensor_bytes() : shard_bytes();
+  }
   /// Of a layer that the method changes.
   [[nodiscard]] Index stored_bytes(const StoredModel& model, const LinearSpec& linear) const;
   [[nodiscard]] std::span<const Sample> calibration_rows() const;

@@ -87,11 +87,15 @@ Json account_for_tensors(const StoredModel& model, const Plan& plan) {
     }
   }
   std::map<std::string, std::vector<std::string>> fates;
+  const std::vector<std::string> dropped =
+      plan.exported ? plan.exported->dropped : std::vector<std::string>();
   for (const auto& [name, tensor] : model.logical().tensors()) {
     if (tensor.form == LogicalTensor::Form::kUnfused) continue;
     const bool is_unfused = tensor.form == LogicalTensor::Form::kFused && !planned.contains(name);
+    const char* fate = is_unfused ? "unfused" : fate_of(tensor, planned[name]);
+    if (plan.shards.empty() && !tensor.scales_activations) fate = "converted";
     std::vector<std::string>& names =
-        fates[is_unfused ? "unfused" : fate_of(tensor, planned[name])];
+        fates[std::ranges::binary_search(dropped, name) ? "dropped" : fate];
     names.insert(names.end(), tensor.stored.begin(), tensor.stored.end());
   }
   return fates;
@@ -144,6 +148,7 @@ std::string make_report(Worker worker, const StoredModel& model, const Plan& pla
          {"mpi", Cluster::library()}}},
        {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
        {"architecture", model.inventory().family},
+       {"format", Json::parse(plan.resolved_job).at("format")},
        {"seconds", seconds},
        {"tile_rows", plan.method.walks_blocks()
                          ? Json(Sharding(worker, model.architecture()).grain().tile_rows)

@@ -139,7 +139,7 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
   }
   choose_group_size(job, targets, quantization, log);
   check_scale_search(job, quantization);
-  if (resolution.format == Format::kDense) return;
+  if (resolution.format == Format::kDense || !job.layout.empty()) return;
   check_loader_limits(job, targets, quantization.scheme, method.type, log);
   if (!quantization.negative_scales) return;
   object(job, "vLLM is reported to misread negative scales when VLLM_MARLIN_INPUT_DTYPE is int8",
@@ -171,6 +171,7 @@ StoredModel open_source(const Job& job, Log& log) {
                          each->scheme.name));
     model.cast_to(decoded);
   }
+  for (const std::string& note : model.checkpoint().notes()) log.warn(note);
   model.keep_weights_only();
   return model;
 }

@@ -237,7 +237,7 @@ History Resumption::take_over(std::optional<OutputFolder>& output, const Path& s
                     maker, start_.maker));
   }
   drop_damaged(history, shards);
-  Index planned = 0;
+  Index planned = plan_.exported ? std::ssize(plan_.exported->files) : 0;
   for (const ShardGroup& group : plan_.shards) planned += std::ssize(group);
   crew_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),
                              counted(planned, "file")));

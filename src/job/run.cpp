@@ -62,6 +62,7 @@ FileRecords begin_output(const Cluster& cluster, const Job& job, const StoredMod
 // Collective.
 RankWork stream_all(const Crew& crew, Backend& device, const StoredModel& model, Plan& plan,
                     Journal& journal) {
+  if (plan.shards.empty()) return {};
   allocate_once(journal, plan.method, crew.log,
                 [&] { allocate_sparsity(crew.cluster, model, {}, plan.method, crew.log); });
   StreamedResult result =
@@ -69,9 +70,10 @@ RankWork stream_all(const Crew& crew, Backend& device, const StoredModel& model,
   return {std::move(result.files), std::move(result.outcomes)};
 }
 
-// Collective. Returns the records of all shards, which are then in the staging folder.
+// Collective. Returns the records of all the output's weights, which are then in the staging
+// folder.
 FileRecords finish_shards(const Crew& crew, const Job& job, const StoredModel& model, Plan& plan,
-                          const Journal& journal, const RankWork& work) {
+                          Journal& journal, RankWork& work) {
   if (job.bitmask) {
     FileRecords shards = mask_output(crew, job, model, journal.places().desk, plan);
     crew.cluster.together([&] {
@@ -80,9 +82,18 @@ FileRecords finish_shards(const Crew& crew, const Job& job, const StoredModel& m
     });
     return shards;
   }
+  if (plan.exported) work.files = export_missing(crew, *plan.exported, journal);
   FileRecords shards = gather_records(crew.cluster, work.files);
   for (const auto& [name, shard] : journal.earlier().shards) shards.try_emplace(name, shard.file);
-  return shards;
+  if (!plan.exported) return shards;
+  FileRecords exported;
+  for (const ExportedFile& file : plan.exported->files) exported[file.name] = shards.at(file.name);
+  return exported;
+}
+
+std::map<std::string, std::string> texts_of(const Plan& plan) {
+  if (plan.exported) return plan.exported->texts;
+  return {{kIndexName, make_index(plan.shards)}};
 }
 
 void check_coverage(const Plan& plan, const FileRecords& files, const Path& folder) {
@@ -170,12 +181,13 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
         gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
     cluster.together([&] {
       if (!output) return;
-      check_coverage(plan, shards, staging);
+      if (!plan.exported) check_coverage(plan, shards, staging);
       write_file(
           OutputFolder::staged_record(job.output, "report.json"),
           make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()));
       files.merge(shards);
-      files[kIndexName] = write_file(staging / kIndexName, make_index(plan.shards));
+      for (const auto& [name, text] : texts_of(plan))
+        files[name] = write_file(staging / name, text);
       output->publish(files, plan.config);
     });
   } catch (const std::exception&) {

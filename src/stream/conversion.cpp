@@ -7,6 +7,7 @@
 
 #include "base/strings.h"
 #include "checkpoint/output_config.h"
+#include "checkpoint/paddle.h"
 #include "stream/masking.h"
 
 namespace shardpress {
@@ -15,8 +16,9 @@ namespace {
 constexpr const char* kQuantizationKey = "quantization_config";
 constexpr std::string_view kDense = "hf";
 constexpr std::string_view kCompressedTensors = "compressed-tensors";
-constexpr std::array<std::string_view, 4> kFormats{kDense, kCompressedTensors, "sparse-bitmask",
-                                                   "sparse-24-bitmask"};
+constexpr std::array<std::string_view, 9> kFormats{
+    kDense,     kCompressedTensors, "sparse-bitmask", "sparse-24-bitmask", "trtllm", "paddle",
+    "pdparams", "mindspore",        "torch"};
 constexpr const char* kDecompressFirst = "decompress it first, with --to hf";
 
 void check_request(const ConvertRequest& request, const LogicalCheckpoint& source) {
@@ -31,6 +33,7 @@ void check_request(const ConvertRequest& request, const LogicalCheckpoint& sourc
   if (source.tensors().empty()) {
     throw InputError(request.input, "holds no tensors", "copy or download the model again");
   }
+  refuse_w4a8_codes(source.checkpoint());
   if (request.format == kDense) return;
   if (source.quantization() == nullptr) {
     if (request.format != kCompressedTensors) return;
@@ -147,6 +150,11 @@ void add(const Converted& tensor, std::map<std::string, Converted>& tensors) {
 }  // namespace
 
 std::string conversion_formats() { return join({kFormats.begin(), kFormats.end()}, ", "); }
+
+bool is_foreign_format(const std::string& format) {
+  return std::ranges::count(kFormats, format) > 0 && format != kDense &&
+         format != kCompressedTensors && !bitmask_format_named(format);
+}
 
 void check_conversion_format(const std::string& format, const std::string& where) {
   if (std::ranges::count(kFormats, format) > 0) return;

@@ -20,12 +20,16 @@ struct ConvertRequest {
   std::vector<std::string> ignore;
   /// If given, it masks these and no others.
   std::optional<std::set<std::string>> modules;
+  /// Each is KEY=VALUE, of a job's `format_options`.
+  std::vector<std::string> options;
   Index max_shard_bytes = 5'000'000'000;
   bool overwrite = false;
 };
 
 /// The formats that can be written, as a list for people.
 [[nodiscard]] std::string conversion_formats();
+/// Whether it is one of those, and another framework's.
+[[nodiscard]] bool is_foreign_format(const std::string& format);
 /// Throws an `InputError` that names `where` and lists those, unless `format` is one.
 void check_conversion_format(const std::string& format, const std::string& where);
 

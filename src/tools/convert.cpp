@@ -5,35 +5,37 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "checkpoint/side_files.h"
-#include "job/built_in.h"
-#include "job/output_folder.h"
-#include "job/resumption.h"
+#include "checkpoint/paddle.h"
+#include "checkpoint/single_file.h"
+#include "checkpoint/trtllm.h"
+#include "job/format_options.h"
 #include "stream/converted_files.h"
+#include "stream/exported_files.h"
+#include "tools/publish.h"
 #include "tools/source.h"
 
 namespace shardpress {
 namespace {
 
-// Room for the run's records, and for each tensor's lines in a header and the index.
-constexpr Index kSlackBytes = Index{256} << 10;
-constexpr Index kSlackPerTensor = 512;
 // Stands for the folder of tensors in memory, since no output can overlap it.
 constexpr const char* kNowhere = "/dev/null";
+constexpr const char* kCopyAgain = "copy or download the model again";
 
 Json describe(const ConvertRequest& request) {
-  return {{"format", request.format},
-          {"dtype", request.dtype ? Json(*request.dtype) : Json()},
-          {"renames", request.renames},
-          {"ignore", request.ignore},
-          {"max_shard_size", request.max_shard_bytes}};
+  return {{"format", request.format},   {"dtype", request.dtype ? Json(*request.dtype) : Json()},
+          {"renames", request.renames}, {"ignore", request.ignore},
+          {"options", request.options}, {"max_shard_size", request.max_shard_bytes}};
 }
 
 // Its output would have the whole model's config, and a loader would invent the other weights.
 void refuse_one_shard(const ModelLocation& input) {
-  const Path index = input.folder / kIndexName;
-  if (!input.file || !std::filesystem::exists(index)) return;
-  const Json json = read_json_object(index, "copy or download the model again");
+  if (!input.file) return;
+  const Path index =
+      input.folder /
+      (input.file->extension() == ".bin" ? "pytorch_model.bin.index.json" : kIndexName);
+  if (!std::filesystem::exists(index)) return;
+  const Json json = parse_json(read_json_text(index, kCopyAgain), index, kCopyAgain);
+  if (!json.is_object()) return;  // FastDeploy's, beside a single file.
   const Fields places = Fields(json, index).object("weight_map");
   const std::vector<std::string> names = places.keys();
   const Index own = std::ranges::count_if(
@@ -58,85 +60,126 @@ void log_what_is_left(const Conversion& conversion, const SideFiles& side_files,
   }
 }
 
+bool is_single_file(const ConvertRequest& request) {
+  return request.format == "torch" || request.format == "mindspore";
+}
+
+// Returns the side files. A lone file has none, since its folder may hold anything.
+SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, Log& log) {
+  if (is_single_file(request)) {
+    if (request.format == "mindspore" && !request.output.ends_with(".ckpt"))
+      throw InputError(request.output, "does not end in .ckpt, which MindSpore insists on",
+                       "add that");
+    check_single_output(request.output, source, request.overwrite);
+    return {};
+  }
+  const Path& folder = source.folder();
+  OutputFolder::check(request.output,
+                      !source.has_config() ? Path(request.input)
+                      : folder.empty()     ? kNowhere
+                                           : folder,
+                      request.overwrite);
+  if (source.has_config()) return folder.empty() ? SideFiles() : find_side_files(source);
+  if (request.format != "hf")
+    throw InputError(request.input, "has no config.json beside it",
+                     "give the folder of a whole checkpoint");
+  log.warn(request.input +
+           " has no config.json beside it, so replace the output's empty one before you load it");
+  return {};
+}
+
+// The other frameworks' formats start from plain tensors. MindSpore's listings need those uncast,
+// and Paddle's routers stay so.
+ConvertRequest as_plain(ConvertRequest request) {
+  const bool casts_itself =
+      request.format == "mindspore" || request.format == "paddle" || request.format == "pdparams";
+  if (casts_itself && float_type_named(request.dtype.value_or(""))) request.dtype.reset();
+  if (is_foreign_format(request.format)) request.format = "hf";
+  return request;
+}
+
+Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
+                 const LogicalCheckpoint& source, const Conversion& plain) {
+  ModelTensors model{Json::parse(plain.config), source.checkpoint().folder()};
+  for (const auto& [name, tensor] : plain.tensors) {
+    const std::string& stored = tensor.logical->stored.front();
+    LazyTensor lazy(
+        tensor.dtype, tensor.shape, source.checkpoint().tensor(stored).file,
+        [&source, own = &tensor](Range elements) { return own->read(source, elements); });
+    if (tensor.logical->is_stored_as_is()) source.checkpoint().add_shortcut(stored, lazy);
+    model.add(name, lazy);
+  }
+  const std::string name = Path(request.output).filename();
+  const std::optional<FloatType> type = float_type_named(request.dtype.value_or(""));
+  if (request.format == "torch") return export_torch(model, name);
+  if (request.format == "mindspore") return export_mindspore(model, name, type, options);
+  if (request.format == "trtllm") {
+    const TrtQuantization quantization = quantization_to_reshard(model.folder);
+    return export_trtllm(std::move(model), options, quantization);
+  }
+  if (options.repack_w4a8)
+    throw InputError("--option repack_w4a8", "is for compress", "use the recipe paddle-w4a8");
+  return export_paddle(std::move(model),
+                       {options, type, request.format == "pdparams", request.max_shard_bytes});
+}
+
+void fill_with_shards(const Crew& crew, const LogicalCheckpoint& source,
+                      const Conversion& conversion, Index max_bytes, Publication& publication) {
+  const ShardGroup shards = plan_files(conversion, max_bytes);
+  for (const PlannedShard& shard : shards) {
+    publication.weight_files.push_back(shard.name);
+    publication.tensor_bytes += shard.tensor_bytes();
+  }
+  publication.tensors = std::ssize(conversion.tensors);
+  publication.write = [&, shards](const Path& folder) {
+    return write_shards(crew, source, conversion, shards, folder);
+  };
+  if (shards.size() > 1) publication.texts[kIndexName] = make_index({shards});
+  publication.config = conversion.config;
+}
+
 }  // namespace
 
 ConvertSummary convert(const Crew& crew, const ConvertRequest& request) {
   crew.cluster.together([&] { refuse_one_shard(locate_model(request.input)); });
-  return convert(crew, request, open_on_all_ranks(crew.cluster, request.input));
+  return convert(crew, request, open_on_all_ranks(crew, request.input));
 }
 
 ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
                        const LogicalCheckpoint& source) {
   const Cluster& cluster = crew.cluster;
-  const Path& from = source.checkpoint().folder();
   check_same_view(cluster, "the command line", pretty(describe(request)));
-  SideFiles side_files;
-  cluster.together([&] {
-    if (!cluster.is_root()) return;
-    if (!source.checkpoint().has_config()) {
-      throw InputError(request.input, "has no config.json beside it",
-                       "give the folder of a whole Hugging Face checkpoint");
-    }
-    OutputFolder::check(request.output, from.empty() ? kNowhere : from, request.overwrite);
-    if (!from.empty()) side_files = find_side_files(source.checkpoint());
+  Publication publication{request.output, request.overwrite, source.checkpoint().folder()};
+  const FormatOptions options = cluster.agreed([&] {
+    check_conversion_format(request.format, "--to");
+    if (cluster.is_root())
+      publication.side_files = check_output(request, source.checkpoint(), crew.log);
+    return parse_format_options(request.options, request.format);
   });
-  const Conversion conversion = plan_conversion(crew, request, source);
-  const ShardGroup shards = plan_files(conversion, request.max_shard_bytes);
-  log_what_is_left(conversion, side_files, crew.log);
+  const Conversion conversion = plan_conversion(crew, as_plain(request), source);
+  log_what_is_left(conversion, publication.side_files, crew.log);
+  Exported exported;
+  if (is_foreign_format(request.format)) {
+    exported = cluster.agreed([&] { return lay_out(request, options, source, conversion); });
+    log_warnings(exported, crew.log);
+    publication.fill_from(crew, exported);
+  } else {
+    fill_with_shards(crew, source, conversion, request.max_shard_bytes, publication);
+  }
 
-  ConvertSummary summary{source.stored_bytes(), 0, std::ssize(shards)};
-  std::vector<std::string> names = side_files.carried;
-  names.insert(names.end(), {kConfigName, kIndexName});
-  for (const PlannedShard& shard : shards) {
-    names.push_back(shard.name);
-    summary.output_bytes += shard.tensor_bytes();
-  }
-  const Path staging = OutputFolder::staging(request.output);
-  std::optional<OutputFolder> output;
-  FileRecords files;
-  cluster.together([&] {
-    if (!cluster.is_root()) return;
-    output.emplace(request.output, request.overwrite, names,
-                   summary.output_bytes + side_files.carried_bytes + kSlackBytes +
-                       kSlackPerTensor * std::ssize(conversion.tensors),
-                   crew.log);
-    check_work_may_go(request.output, request.overwrite, "this is a conversion");
-    output->clear();
-  });
-  try {
-    const Path desk = open_desk(cluster, request.output, output, crew.log);
+  if (is_single_file(request)) {
     cluster.together([&] {
-      for (const std::string& name : side_files.carried) {
-        files[name] = copy_side_file(from / name, staging / name);
-      }
+      if (cluster.is_root())
+        publish_file(exported, request.output, request.overwrite, crew.threads, crew.log);
     });
-    FileRecords written = write_shards(crew, source, conversion, shards, desk);
-    cluster.together([&] {
-      if (output) move_files(written, desk, staging);
-    });
-    files.merge(written);
-  } catch (const AgreedError&) {
-    if (output) output->discard();
-    throw;
-  }
-  cluster.together([&] {
-    if (!output) return;
+  } else {
     Json report = describe(request);
-    report.update(
-        {{"version", 1},
-         {"program", {{"version", program_version()}}},
-         {"source", from.empty() ? Json() : Json(std::filesystem::absolute(from).string())},
-         {"source_bytes", summary.source_bytes},
-         {"output_bytes", summary.output_bytes},
-         {"warnings", crew.log.warnings()},
-         {"dropped_tensors", conversion.dropped},
-         {"files_left_behind", side_files.left_behind}});
-    write_file(OutputFolder::staged_record(request.output, "report.json"), pretty(report));
-    if (shards.size() > 1)
-      files[kIndexName] = write_file(staging / kIndexName, make_index({shards}));
-    output->publish(files, conversion.config);
-  });
-  return summary;
+    report["source_bytes"] = source.stored_bytes();
+    report["dropped_tensors"] = conversion.dropped;
+    for (const std::string& name : exported.dropped) report["dropped_tensors"].push_back(name);
+    publish_folder(crew, publication, std::move(report));
+  }
+  return {source.stored_bytes(), publication.tensor_bytes, std::ssize(publication.weight_files)};
 }
 
 }  // namespace shardpress

@@ -342,6 +342,7 @@ Effort stream_effort(const StoredModel& model, const Plan& plan, const Setting& 
     if (format.spans_siblings()) weights += size;
   }
   Index files = 0;
+  if (plan.exported) files += std::ssize(plan.exported->files);
   for (const ShardGroup& group : plan.shards) files += std::ssize(group);
   const double share = real(ceil_div(files, setting.ranks)) / real(files);
   Effort effort;

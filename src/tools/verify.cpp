@@ -7,6 +7,7 @@
 #include "checkpoint/logical_checkpoint.h"
 #include "checkpoint/side_files.h"
 #include "job/output_folder.h"
+#include "stream/convert_request.h"
 #include "stream/work.h"
 
 namespace shardpress {
@@ -104,11 +105,14 @@ void check_architecture(const LogicalCheckpoint& model, const Architecture& arch
   }
 }
 
-bool was_renamed(const Path& folder) {
+Json report_of(const Path& folder) {
   const Path path = folder / kRunFolder / "report.json";
-  if (!fs::exists(path)) return false;
-  const Json report = read_json_object(path, kCopyAgain);
-  return Fields(report, path).has_content("renames");
+  return fs::exists(path) ? read_json_object(path, kCopyAgain) : Json::object();
+}
+
+bool was_renamed(const Path& folder) {
+  const Json report = report_of(folder);
+  return Fields(report, folder).has_content("renames");
 }
 
 void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
@@ -130,6 +134,12 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
 
 void check_contents(const Path& folder, Verdict& verdict) {
   try {
+    const Json report = report_of(folder);
+    if (is_foreign_format(Fields(report, folder).text("format", ""))) {
+      verdict.notes.emplace_back(
+          "only the checksums were checked, since the format is another framework's");
+      return;
+    }
     const LogicalCheckpoint model(folder);
     if (!fs::exists(folder / kSingleFileName)) check_index(model, verdict);
     check_config(model, verdict);

@@ -1,6 +1,7 @@
-// A model's folder, which is opened and decoded. Sections: config.json; the index, or "none"; and a
-// line "NAME TYPE EXTENT... [= INTEGER...]" for each tensor, whose data repeats the 64-bit
-// integers. With an index, the tensors are dealt in turn to the files "a" and "b".
+// A model's folder, which is opened and decoded. Sections: config.json; the index, "none" or
+// "ranks"; and a line "NAME TYPE EXTENT... [= INTEGER...]" for each tensor, whose data repeats the
+// 64-bit integers. With an index, the tensors are dealt in turn to the files "a" and "b". With
+// "ranks", two rank files each have all.
 
 #include <array>
 #include <sstream>
@@ -52,13 +53,17 @@ void add_tensor(const std::string& line, Shard& shard) {
 
 void put_model(std::string_view input) {
   const std::vector<std::string> sections = sections_of(input, 3);
-  const bool has_index = sections[1] != "none";
+  const bool has_index = sections[1] != "none" && sections[1] != "ranks";
   std::array<Shard, 2> shards;
   std::size_t turn = 0;
   for (const std::string& line : lines_of(sections[2])) {
     add_tensor(line, shards.at(has_index ? turn++ % 2 : 0));
   }
   put_file(kConfigName, sections[0]);
+  if (sections[1] == "ranks") {
+    shards[0].put("rank0.safetensors");
+    return shards[0].put("rank1.safetensors");
+  }
   shards[0].put(has_index ? "a" : kSingleFileName);
   if (!has_index) return;
   shards[1].put("b");

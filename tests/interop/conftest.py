@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("budgets", "chatglm", "judge", "program", "textbook")
+pytest.register_assert_rewrite("budgets", "chatglm", "formats", "judge", "program", "textbook")
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 

@@ -16,6 +16,7 @@ from program import (
 from tiny_models import read_json, write_json
 
 JOBS = Path(__file__).resolve().parents[2] / "jobs"
+FOREIGN = {path.stem for path in JOBS.glob("*.json") if path.stem.startswith(("trtllm", "paddle"))}
 W4A16 = {"scheme": "W4A16"}
 WANDA = {"method": "wanda"}
 
@@ -29,7 +30,13 @@ def schema():
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(path.stem for path in JOBS.glob("*.json") if "schema" not in path.stem)
+    "recipe",
+    # The other frameworks' recipes have tests of their own.
+    sorted(
+        {p.stem for p in JOBS.glob("*.json")}
+        - {p.stem for p in JOBS.glob("*.schema.json")}
+        - FOREIGN
+    ),
 )
 def test_recipes_and_their_resolved_jobs(program, schema, llama, calibration, tmp_path, recipe):
     schema.validate(read_json(JOBS / f"{recipe}.json"))

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -20,6 +21,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+PICKLE = "a.pdparams"
 JOB = "job.json"
 DATA = "data.jsonl"
 
@@ -104,6 +106,30 @@ def normalizers(count: int) -> Damage:
     )
 
 
+def foreign(name: str, content: Callable[[], bytes]) -> Damage:
+    def damage(folder: Path) -> None:
+        index(lambda: [name])(folder)
+        (folder / name).write_bytes(content())
+
+    return damage
+
+
+def zip_directory(entries: int, entry: bytes = b"") -> bytes:
+    start = b"PK\3\4" + entry * entries
+    end64 = b"PK\6\6" + bytes(28) + struct.pack("<3Q", entries, 0, 4)
+    return start + end64 + b"PK\6\7" + struct.pack("<IQI", 0, len(start), 1) + b"PK\5\6" + bytes(18)
+
+
+def mindspore_records(count: int, name_bytes: int) -> bytes:
+    tensor = b"\x12\x09\x12\x04Bool\x1a\x01\x01"
+    start = bytes([10, 2 + name_bytes + len(tensor), 10, name_bytes])
+    return b"".join(start + b"%0*d" % (name_bytes, i) + tensor for i in range(count))
+
+
+LONG_NAME = b"X\0\4\0\0" + b"a" * 1024
+LONG_ENTRY = b"PK\1\2" + bytes(28) + b"\xff\xff" + bytes(12 + 65535)
+
+
 def endless_hdf5(folder: Path) -> None:
     with h5py.File(folder / DATA, "w") as file:
         file.create_dataset("input_ids", (2**40, 2**20), "i4", chunks=(1, 1024))
@@ -140,6 +166,38 @@ CASES: dict[str, tuple[Damage, str, str]] = {
     "index tensors": (crowded_index, INDEX, "1000000 tensors"),
     "index files": (index(lambda: [str(i) for i in range(100_001)]), INDEX, "100000 files"),
     "index name": (index(lambda: ["a/" * 513]), INDEX, "1024 bytes"),
+    "pickle values": (foreign(PICKLE, lambda: b"N" * 9 * MILLION), PICKLE, "2000000 values"),
+    "pickle steps": (
+        foreign(PICKLE, lambda: b"Nq\0" + b"h\0" * 9 * MILLION),
+        PICKLE,
+        "8000000 instructions",
+    ),
+    "pickle names": (foreign(PICKLE, lambda: LONG_NAME * 50_000), PICKLE, "50000000 bytes"),
+    "zip entries": (
+        foreign("a.bin", lambda: zip_directory(MILLION + 1)),
+        "a.bin",
+        "1000000 entries",
+    ),
+    "zip directory": (
+        foreign("a.bin", lambda: zip_directory(1600, LONG_ENTRY)),
+        "a.bin",
+        "100000000 bytes",
+    ),
+    "MindSpore fields": (
+        foreign("a.ckpt", lambda: mindspore_records(1, 1) * 2 * MILLION),
+        "a.ckpt",
+        "8000000 fields",
+    ),
+    "MindSpore tensors": (
+        foreign("a.ckpt", lambda: mindspore_records(MILLION + 1, 7)),
+        "a.ckpt",
+        "1000000 tensors",
+    ),
+    "MindSpore names": (
+        foreign("a.ckpt", lambda: mindspore_records(500_001, 100)),
+        "a.ckpt",
+        "50000000 bytes",
+    ),
     "config bytes": (hole(CONFIG, 50 * MILLION + 1), CONFIG, "50000000 bytes"),
     "config nesting": (text(CONFIG, lambda: "[" * 49 * MILLION), CONFIG, "128 levels"),
     "config values": (text(CONFIG, lambda: zeros(24 * MILLION)), CONFIG, "1000000 values"),

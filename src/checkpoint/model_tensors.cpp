@@ -1,0 +1,78 @@
+#include "checkpoint/model_tensors.h"
+
+#include <fmt/core.h>
+
+#include "checkpoint/quantization_config.h"
+
+namespace shardpress {
+namespace {
+
+constexpr const char* kMismatch = "use the config.json that belongs to these weights";
+
+}  // namespace
+
+const LazyTensor& ModelTensors::at(const std::string& name, const std::vector<Index>& shape) const {
+  const auto found = tensors.find(name);
+  if (found == tensors.end())
+    throw InputError(folder, "has no tensor '" + name + "', which config.json calls for",
+                     kMismatch);
+  if (found->second.shape == shape) return found->second;
+  throw InputError(found->second.file,
+                   fmt::format("tensor '{}' has shape {}, but config.json calls for {}", name,
+                               format_shape(found->second.shape), format_shape(shape)),
+                   kMismatch);
+}
+
+Architecture ModelTensors::describe() const {
+  return describe_architecture(
+      fields(), {.contains = [&](const std::string& name) { return tensors.contains(name); },
+                 .count = std::ssize(tensors)});
+}
+
+void ModelTensors::add(const std::string& name, const LazyTensor& tensor) {
+  if (tensors.try_emplace(name, tensor).second) return;
+  throw InputError(tensor.file, "holds tensor '" + name + "' twice", "keep only one of the two");
+}
+
+void ModelTensors::unfuse_experts() {
+  for (const auto& [name, tensor] : std::exchange(tensors, {})) {
+    if (tensor.shape.size() == 3 && std::ssize(tensors) + tensor.rows() > limits::kTensors)
+      refuse_excess(tensor.file, "with its experts, the checkpoint", limits::kTensors, "tensors",
+                    kMismatch);
+    const std::vector<TensorView> views = unfuse(fields(), {name, tensor.shape});
+    if (views.empty()) add(name, tensor);
+    for (const TensorView& part : views) {
+      add(part.view.name, tensor.derived(tensor.dtype, part.view.shape,
+                                         [whole = tensor, offset = part.offset](Range range) {
+                                           return whole.read(range.shifted(offset));
+                                         }));
+    }
+  }
+}
+
+FloatType ModelTensors::type() const {
+  std::pair largest{Index{0}, FloatType::kBF16};
+  for (const auto& [name, tensor] : tensors) {
+    if (const auto own = float_type_of(tensor.dtype))
+      largest = std::max(largest, {tensor.bytes(), *own});
+  }
+  return declared_type(fields()).value_or(largest.second);
+}
+
+ModelTensors tensors_of(Checkpoint checkpoint) {
+  const auto source = std::make_shared<const Checkpoint>(std::move(checkpoint));
+  ModelTensors model{source->config_json(), source->folder()};
+  model.notes = source->notes();
+  for (const auto& [name, stored] : source->tensors()) {
+    LazyTensor tensor(stored.dtype, stored.shape, stored.file,
+                      [source, own = &stored](Range range) {
+                        const Range bits = range.scaled(own->dtype.bits);
+                        return source->read(*own, {bits.begin / 8, bits.end / 8});
+                      });
+    source->add_shortcut(name, tensor);
+    model.add(name, tensor);
+  }
+  return model;
+}
+
+}  // namespace shardpress

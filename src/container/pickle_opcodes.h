@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shardpress {
+
+/// The binary opcodes of Python's pickle, protocols 2 to 5.
+enum class Opcode : std::uint8_t {
+  kMark = '(',
+  kEmptyTuple = ')',
+  kStop = '.',
+  kPop = '0',
+  kPopMark = '1',
+  kBytes4 = 'B',
+  kBytes1 = 'C',
+  kFloat = 'G',
+  kInt4 = 'J',
+  kInt1 = 'K',
+  kInt2 = 'M',
+  kNone = 'N',
+  kPersistent = 'Q',
+  kReduce = 'R',
+  kString4 = 'T',
+  kString1 = 'U',
+  kText4 = 'X',
+  kEmptyList = ']',
+  kAppend = 'a',
+  kBuild = 'b',
+  kGlobal = 'c',
+  kAppends = 'e',
+  kGet1 = 'h',
+  kGet4 = 'j',
+  kPut1 = 'q',
+  kPut4 = 'r',
+  kSetItem = 's',
+  kTuple = 't',
+  kSetItems = 'u',
+  kEmptyDict = '}',
+  kProtocol = 0x80,
+  kNewObject = 0x81,
+  kTuple1 = 0x85,
+  kTuple2 = 0x86,
+  kTuple3 = 0x87,
+  kTrue = 0x88,
+  kFalse = 0x89,
+  kLong1 = 0x8A,
+  kLong4 = 0x8B,
+  kText1 = 0x8C,
+  kText8 = 0x8D,
+  kBytes8 = 0x8E,
+  kEmptySet = 0x8F,
+  kAddItems = 0x90,
+  kFrozenSet = 0x91,
+  kNewObjectWithKeywords = 0x92,
+  kStackGlobal = 0x93,
+  kMemoize = 0x94,
+  kFrame = 0x95,
+  kByteArray8 = 0x96,
+};
+
+}  // namespace shardpress

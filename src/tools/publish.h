@@ -1,0 +1,40 @@
+#pragma once
+
+// The outputs of `convert` and `strip`, which are whole or absent, and do not resume.
+
+#include "checkpoint/exported.h"
+#include "checkpoint/side_files.h"
+#include "job/output_folder.h"
+#include "stream/crew.h"
+
+namespace shardpress {
+
+struct Publication {
+  Path output;
+  bool overwrite = false;
+  /// Where the side files are. Only rank 0's list counts.
+  Path source;
+  SideFiles side_files;
+
+  std::vector<std::string> weight_files;
+  Index tensors = 0;
+  Index tensor_bytes = 0;
+  /// Collective. Commits those files in a folder, and gives rank 0 the records of all.
+  std::function<FileRecords(const Path&)> write;
+  std::map<std::string, std::string> texts;
+  std::string config;
+
+  /// Sets the six above. `exported` must outlive this.
+  void fill_from(const Crew& crew, const Exported& exported);
+};
+
+/// Collective. Adds what all reports have to `report`.
+void publish_folder(const Crew& crew, const Publication& publication, Json report);
+
+/// Throws `InputError` unless the file is ours to write. Changes nothing.
+void check_single_output(const Path& file, const Checkpoint& source, bool overwrite);
+/// Not collective. Writes the one file of `exported`, with its texts beside it.
+void publish_file(const Exported& exported, const Path& file, bool overwrite, int threads,
+                  Log& log);
+
+}  // namespace shardpress
