@@ -21,6 +21,7 @@ class Shape:
     mlp: int = 8192
     blocks: int = 16
     vocabulary: int = 128256
+    tied: bool = True
     experts: int = 0
     single: tuple[int, int] | None = None
     """A model of just one matrix."""
@@ -32,6 +33,7 @@ class Shape:
             "intermediate_size": self.mlp,
             "num_hidden_layers": self.blocks,
             "vocab_size": self.vocabulary,
+            "tie_word_embeddings": self.tied,
         }
 
     def tensors(self) -> list[Tensor]:

@@ -39,7 +39,7 @@ class Bench:
         runs = []
         for _ in range(repeats):
             shutil.rmtree(self.result, ignore_errors=True)
-            for file in self.model.iterdir():
+            for file in filter(Path.is_file, self.model.iterdir()):
                 with file.open("rb", buffering=0) as stream:
                     while stream.read(1 << 24):
                         pass
