@@ -28,6 +28,8 @@ foreach(layer base cluster scheme device arch container checkpoint text forward 
   add_subdirectory(src/${layer})
 endforeach()
 
+include(cmake/install.cmake)
+
 add_subdirectory(benchmarks)
 
 if(BUILD_TESTING)

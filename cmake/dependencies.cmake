@@ -12,11 +12,13 @@ find_package(CLI11 REQUIRED)
 
 find_package(PkgConfig REQUIRED)
 # 1.10.7 is the first that can turn file locking off.
-pkg_check_modules(HDF5 REQUIRED IMPORTED_TARGET hdf5>=1.10.7)
+pkg_search_module(HDF5 REQUIRED IMPORTED_TARGET hdf5>=1.10.7 hdf5-serial>=1.10.7)
 pkg_check_modules(DEFLATE REQUIRED IMPORTED_TARGET libdeflate)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(SENTENCEPIECE REQUIRED IMPORTED_TARGET sentencepiece)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(ZLIB REQUIRED IMPORTED_TARGET zlib)
 
 # oneDNN's own CMake package demands the OpenCL headers, which only its GPU engine needs.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)

@@ -7,11 +7,12 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardpress
 judge=$cache/judge
 fetched_toolkit=$cache/cuda/toolkit
 
-build_packages=(
-  g++ cmake ninja-build pkg-config ccache libopenmpi-dev openmpi-bin libdnnl-dev libfmt-dev
-  libcli11-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev libgtest-dev
-  libgmock-dev libhdf5-dev libdeflate-dev
+tool_packages=(g++ cmake ninja-build pkg-config ccache libopenmpi-dev openmpi-bin)
+library_packages=(
+  libdnnl-dev libfmt-dev libcli11-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev
+  libhdf5-dev libdeflate-dev libsentencepiece-dev zlib1g-dev
 )
+build_packages=("${tool_packages[@]}" "${library_packages[@]}" libgtest-dev libgmock-dev)
 
 # The unit tests that can run on a GPU.
 gpu_tests=(device_test forward_test compress_test)
@@ -53,18 +54,21 @@ update_package_lists() {
   package_lists_updated=yes
 }
 
+missing_packages() {
+  local package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) == installed* ]] || echo "$package"
+  done
+}
+
 # install_packages PACKAGE...: installs those that are missing, and needs root only then.
 install_packages() {
   if ! has_command dpkg-query; then
     say "This is not Debian or Ubuntu, so assuming that it has its equivalents of: $*"
     return
   fi
-  local package missing=()
-  for package in "$@"; do
-    if [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) != installed* ]]; then
-      missing+=("$package")
-    fi
-  done
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
   ((${#missing[@]} > 0)) || return 0
 
   local remedy="as root, run: apt-get update && apt-get install ${missing[*]}"

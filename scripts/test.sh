@@ -5,8 +5,10 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 configure -DBUILD_TESTING=ON -DSHARDPRESS_WERROR=ON
-# For the test that spans two network namespaces.
-install_packages iproute2
+# For the tests of two network namespaces and of the manual page.
+install_packages iproute2 groff-base
+# Ubuntu has Chromium only as a snap, so there the tests in a browser are skipped.
+if grep -qsx ID=debian /etc/os-release; then install_packages chromium; fi
 # The judge's downloads need little of the cores.
 prepare_judge &
 judge_install=$!

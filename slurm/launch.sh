@@ -4,6 +4,10 @@
 
 readonly stopped_by_warning=75
 program=${SHARDPRESS_BUILD:-$SHARDPRESS_CHECKOUT/build}/bin/shardpress
+# In an installation, these scripts are in share/shardpress.
+if [[ -z ${SHARDPRESS_BUILD:-} && ${SHARDPRESS_CHECKOUT%/} == */share/shardpress ]]; then
+  program=${SHARDPRESS_CHECKOUT%/share/shardpress*}/bin/shardpress
+fi
 restarts=${SLURM_RESTART_COUNT:-0}
 max_restarts=${SHARDPRESS_MAX_RESTARTS:-20}
 warnings=0 launcher_pid=

@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 [[nodiscard]] Json parse_json(std::string_view text, const std::string& where,
                               const std::string& remedy, limits::JsonSize most = limits::kJson);
 
-/// A file's text, unless it has more bytes than JSON may.
+/// A file's text as `DecodedFile` gives it, unless it has more bytes than JSON may.
 [[nodiscard]] std::string read_json_text(const Path& path, const std::string& remedy,
                                          limits::JsonSize most = limits::kJson);
 

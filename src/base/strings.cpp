@@ -59,6 +59,23 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](char each) {
+    return std::isalnum(static_cast<unsigned char>(each)) != 0 ||
+           std::string_view("-_./=:,").find(each) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  std::string word = "'";
+  for (const char each : text) word += each == '\'' ? R"('\'')" : std::string(1, each);
+  return word + "'";
+}
+
+std::string printable(std::string_view text) {
+  std::string shown(text);
+  std::ranges::replace_if(shown, [](unsigned char each) { return std::iscntrl(each) != 0; }, '?');
+  return shown;
+}
+
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
   // The work grows with the word, and one this long is near to none.
   constexpr std::size_t kCompared = 256;

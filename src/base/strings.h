@@ -12,6 +12,11 @@ namespace shardpress {
 [[nodiscard]] std::string join(const std::vector<std::string>& parts, std::string_view separator);
 [[nodiscard]] std::string lower_case(std::string_view text);
 
+/// Quoted if it must be, so that a shell takes it as one word, as it stands.
+[[nodiscard]] std::string shell_word(std::string_view text);
+/// With a question mark for each control character, which a terminal would obey.
+[[nodiscard]] std::string printable(std::string_view text);
+
 /// The candidate with the fewest edits from `word`. Requires at least one candidate.
 [[nodiscard]] std::string nearest(std::string_view word,
                                   const std::vector<std::string>& candidates);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <vector>
 
 #include "base/error.h"
 #include "base/regex.h"
@@ -30,22 +31,37 @@ bool looks_like_hub_name(const std::string& name) {
   return ascii && Regex(R"(^\w[\w.-]*(/\w[\w.-]*)?$)", name).find(name);
 }
 
-std::optional<Path> find_snapshot(std::string name) {
-  if (const auto slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
-  const Path repository = hub_cache() / ("models--" + name);
+// A download of another revision leaves no reference to main.
+std::optional<Path> find_snapshot(const Path& repository) {
   std::error_code error;
-  if (!fs::exists(repository / "refs/main", error)) return std::nullopt;
-  const std::string revision = read_file(repository / "refs/main");
-  const Path snapshot =
-      repository / "snapshots" / revision.substr(0, revision.find_first_of("\r\n"));
-  return fs::is_directory(snapshot, error) ? std::optional(snapshot) : std::nullopt;
+  if (fs::exists(repository / "refs/main", error)) {
+    const std::string revision = read_file(repository / "refs/main");
+    const Path snapshot =
+        repository / "snapshots" / revision.substr(0, revision.find_first_of("\r\n"));
+    return fs::is_directory(snapshot, error) ? std::optional(snapshot) : std::nullopt;
+  }
+  const std::vector<Path> snapshots(fs::directory_iterator(repository / "snapshots", error), {});
+  if (snapshots.size() > 1) {
+    throw InputError(repository, "holds several revisions, none of which is main",
+                     "give one of the folders in its snapshots/");
+  }
+  return snapshots.empty() ? std::nullopt : std::optional(snapshots.front());
+}
+
+Path repository_of(std::string name) {
+  if (const auto slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
+  return hub_cache() / ("models--" + name);
 }
 
 }  // namespace
 
 ModelLocation locate_model(const std::string& model) {
   std::error_code error;
-  if (fs::is_directory(model, error)) return {model, std::nullopt};
+  if (fs::is_directory(model, error)) {
+    const bool is_repository = fs::is_directory(Path(model) / "blobs", error) &&
+                               !fs::exists(Path(model) / "config.json", error);
+    return {is_repository ? find_snapshot(model).value_or(model) : Path(model), std::nullopt};
+  }
   if (fs::exists(model, error)) {
     const Path file(model);
     const Path folder = file.has_parent_path() ? file.parent_path() : ".";
@@ -55,7 +71,8 @@ ModelLocation locate_model(const std::string& model) {
     throw InputError(model, error ? error.message() : "no such folder or file",
                      "check the path, and that every node can read it");
   }
-  if (const std::optional<Path> snapshot = find_snapshot(model)) return {*snapshot, std::nullopt};
+  if (const std::optional<Path> snapshot = find_snapshot(repository_of(model)))
+    return {*snapshot, std::nullopt};
   throw InputError(
       model, "no such folder or file, nor a model of that name in " + hub_cache().string(),
       "check the path, or run `hf download " + model + "` on a machine with a network");

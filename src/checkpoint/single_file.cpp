@@ -121,16 +121,17 @@ NamedTensors with_later_names(const NamedTensors& tensors, const ModelTensors& m
 
 }  // namespace
 
-Exported export_torch(const ModelTensors& model, const std::string& name) {
-  Exported exported{.files = {{name, Container::kTorch, in_order(model)}}};
+Exported export_torch(const ModelTensors& model, const LayoutRequest& request) {
+  Exported exported{.files = {{request.name, Container::kTorch, in_order(model)}}};
   for (const auto& [own, tensor] : model.tensors) {
     if (!torch_type_name(tensor.dtype)) refuse(own, tensor, "PyTorch");
   }
   return exported;
 }
 
-Exported export_mindspore(const ModelTensors& model, const std::string& name,
-                          std::optional<FloatType> type, const FormatOptions& options) {
+Exported export_mindspore(const ModelTensors& model, const LayoutRequest& request) {
+  const FormatOptions& options = request.options;
+  std::optional<FloatType> type = request.cast;
   if (is_chatglm(model)) type = type.value_or(FloatType::kF16);
   if (options.later_names && model.fields().text("model_type", "") != "chatglm") {
     throw InputError(model.folder,
@@ -150,7 +151,7 @@ Exported export_mindspore(const ModelTensors& model, const std::string& name,
   for (const auto& [own, tensor] : tensors)
     exported.texts["check_pt_ckpt.txt"] += line_for(own, tensor);
   exported.files.push_back(
-      {name, options.crc ? Container::kMindSporeWithCrc : Container::kMindSpore, tensors});
+      {request.name, options.crc ? Container::kMindSporeWithCrc : Container::kMindSpore, tensors});
   return exported;
 }
 

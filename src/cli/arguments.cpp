@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "base/strings.h"
+#include "device/module.h"
 #include "job/built_in.h"
 
 namespace shardpress {
@@ -45,7 +46,7 @@ void add_timeout(CLI::App& command, Placement& placement) {
 
 void add_placement(CLI::App& command, Placement& placement) {
   command.add_option("--device", placement.device, "Where to compute")
-      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+      ->transform(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case));
   add_threads(command, placement);
   add_size(command, "--device-memory", placement.device_memory,
            "GPU memory per rank; by default, nine tenths of its share of what is free");
@@ -67,7 +68,8 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
   command.add_option("MODEL", request.model, "A folder, a file, or a hub name in the local cache");
   command.add_option("OUTPUT", request.output, "The folder to write");
   command.add_option("--job", request.job, "A job file, or a recipe: " + recipe_names());
-  command.add_option("--calibration", request.calibration, "Plain text, JSON Lines, or HDF5");
+  command.add_option("--calibration", request.calibration,
+                     "Text, JSON or HDF5; shardpress-ids converts others");
   command.add_option("--set", request.settings, "Set a dotted job key; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
@@ -81,9 +83,6 @@ CLI::App* add_compress(CLI::App& app, CompressArguments& arguments, Placement& p
   CLI::App* command = app.add_subcommand("compress", "Quantize or prune a checkpoint");
   add_job(*command, arguments, placement);
   add_budget(*command, placement, kShareOfMemory, "the output");
-  command->footer(
-      "Example:\n  mpirun -n 2 shardpress compress models/llama out/llama-w4 --job w4a16-gptq "
-      "--calibration text.txt");
   return command;
 }
 
@@ -107,15 +106,15 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
   CLI::Option* json = command->add_flag("--json", arguments.json, "Print the result as JSON");
   command->add_flag("--sbatch", arguments.sbatch, "Print a script to submit to Slurm")
       ->excludes(json);
-  command->footer(
-      "Example:\n  shardpress plan models/llama --job w4a16-gptq --device cuda --ranks 16");
   return command;
 }
 
 CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
   CLI::App* command = app.add_subcommand("eval", "Measure perplexity, and KL from a reference");
   command->add_option("MODEL", arguments.model, "A dense or compressed checkpoint")->required();
-  command->add_option("--data", arguments.data, "Plain text, JSON Lines, or HDF5")->required();
+  command
+      ->add_option("--data", arguments.data, "Text, JSON or HDF5; shardpress-ids converts others")
+      ->required();
   command->add_option("--reference", arguments.reference, "The model to compare with");
   command->add_option("--samples", arguments.samples, "Windows to score; by default, all")
       ->check(CLI::Range(1, kLargestCount));
@@ -128,9 +127,6 @@ CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
                    "Of products' operands; auto is bfloat16 on a GPU")
       ->check(CLI::IsMember({"auto", "float32"}));
   command->add_flag("--json", arguments.json, "Print the result as JSON");
-  command->footer(
-      "Example:\n  mpirun -n 2 shardpress eval out/llama-w4 --data test.txt --reference "
-      "models/llama");
   return command;
 }
 
@@ -143,7 +139,10 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
       ->add_option("OUTPUT", request.output,
                    "The folder to write; for torch and mindspore, the file")
       ->required();
-  command->add_option("--to", request.format, "One of " + conversion_formats())
+  command
+      ->add_option_function<std::string>(
+          "--to", [&](const std::string& name) { request.format = lower_case(name); },
+          "One of " + conversion_formats())
       ->type_name("FORMAT")
       ->required();
   command->add_option("--dtype", request.dtype, "Cast floats to float32, bfloat16 or float16");
@@ -179,8 +178,6 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
   command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
-  command->footer(
-      "Example:\n  mpirun -n 4 shardpress convert out/llama-w4 out/llama-dense --to hf");
   return command;
 }
 
@@ -194,7 +191,6 @@ CLI::App* add_strip(CLI::App& app, StripRequest& request) {
       ->type_name("DIR");
   command->add_flag("--prune_all", request.everything, "Empty every tensor");
   command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
-  command->footer("Example:\n  shardpress strip --checkpoint_dir out/llama-tp4");
   return command;
 }
 
@@ -230,72 +226,97 @@ CLI::App* add_selftest(CLI::App& app, SelftestArguments& arguments) {
                    "A folder that all ranks share; by default, the system's temporary folder")
       ->type_name("DIR");
   command->add_flag("--json", arguments.json, "Print the result as JSON");
-  command->footer("Example:\n  srun -N 2 --gpus-per-task=1 shardpress selftest --scratch $HOME");
   return command;
 }
 
-}  // namespace
+// The commands, and where their arguments go.
+struct CommandLine {
+  CommandLine() {
+    app.set_version_flag("--version", std::string(program_version()),
+                         "Print the versions of the program and of its MPI, BLAS, CUDA and NCCL");
+    app.require_subcommand(0, 1);
+    add_placed(add_compress(app, compress, placement), compress);
+    add(add_plan(app, plan), plan, on_cpu);
+    add_budget(*add_placed(add_eval(app, eval), eval), placement, kShareOfMemory,
+               "the system's temporary folder");
+    add_on_cpu(add_convert(app, convert), convert);
+    add_on_cpu(add_strip(app, strip), strip);
+    add_on_cpu(add_inspect(app, inspect), inspect);
+    add_on_cpu(add_verify(app, verify), verify);
+    add_on_cpu(add_diff(app, diff), diff);
+    add_placed(add_selftest(app, selftest), selftest);
+  }
 
-Arguments parse_arguments(int count, const char* const* words) {
-  CLI::App app("Quantizes and prunes language-model checkpoints, alone or under mpirun or srun.",
-               "shardpress");
-  app.set_version_flag("--version", "shardpress " + std::string(program_version()));
-  app.require_subcommand(0, 1);
-  Placement placement;
-  CompressArguments compress;
-  EvalArguments eval;
-  SelftestArguments selftest;
-  CLI::App* compress_command = add_compress(app, compress, placement);
-  PlanArguments plan;
-  CLI::App* plan_command = add_plan(app, plan);
-  CLI::App* eval_command = add_eval(app, eval);
-  add_budget(*eval_command, placement, kShareOfMemory, "the system's temporary folder");
-  CLI::App* selftest_command = add_selftest(app, selftest);
-  for (CLI::App* command : {compress_command, eval_command, selftest_command}) {
+  template <class Own>
+  void add(CLI::App* command, const Own& own, const Placement& where) {
+    command->footer("Examples:\n  " + join(examples_of(command->get_name()), "\n  "));
+    command->callback([this, &own, &where] { result = {own, where}; });
+  }
+  template <class Own>
+  CLI::App* add_placed(CLI::App* command, const Own& own) {
     add_placement(*command, placement);
     add_timeout(*command, placement);
+    add(command, own, placement);
+    return command;
   }
+  template <class Own>
+  void add_on_cpu(CLI::App* command, const Own& own) {
+    add_threads(*command, on_cpu);
+    add_timeout(*command, on_cpu);
+    add(command, own, on_cpu);
+  }
+
+  CLI::App app{
+      "Quantizes, prunes and converts language-model checkpoints, alone or under mpirun or srun.",
+      "shardpress"};
+  Placement placement;
+  Placement on_cpu{.device = "cpu"};
+  CompressArguments compress;
+  PlanArguments plan;
+  EvalArguments eval;
   ConvertRequest convert;
   StripRequest strip;
   InspectArguments inspect;
   VerifyArguments verify;
   DiffArguments diff;
-  CLI::App* convert_command = add_convert(app, convert);
-  CLI::App* strip_command = add_strip(app, strip);
-  CLI::App* inspect_command = add_inspect(app, inspect);
-  CLI::App* verify_command = add_verify(app, verify);
-  CLI::App* diff_command = add_diff(app, diff);
-  Placement on_cpu{.device = "cpu"};
-  for (CLI::App* command :
-       {convert_command, strip_command, inspect_command, verify_command, diff_command}) {
-    add_threads(*command, on_cpu);
-    add_timeout(*command, on_cpu);
-  }
+  SelftestArguments selftest;
+  std::optional<Arguments> result;
+};
 
-  try {
-    app.parse(count, words);
-  } catch (const CLI::CallForHelp&) {
-    return {TextToShow{app.help()}, {.device = "cpu"}};
-  } catch (const CLI::CallForVersion& version) {
-    return {TextToShow{version.what() + std::string("\n")}, {.device = "cpu"}};
-  } catch (const CLI::ParseError& error) {
-    const std::vector<CLI::App*> chosen = app.get_subcommands();
-    const std::string name = chosen.empty() ? "" : chosen.front()->get_name() + " ";
-    throw InputError("the command line", error.what(), "see `shardpress " + name + "--help`");
+CommandHelp describe(const CLI::App& command) {
+  CommandHelp help{command.get_name(), command.get_description()};
+  for (const CLI::Option* option : command.get_options()) {
+    help.options.push_back(
+        {option->get_name(),
+         option->get_type_size() == 0 || option->get_positional() ? "" : option->get_type_name(),
+         option->get_description()});
   }
-  if (compress_command->parsed()) return {compress, placement};
-  if (plan_command->parsed()) return {plan, on_cpu};
-  if (eval_command->parsed()) return {eval, placement};
-  if (selftest_command->parsed()) return {selftest, placement};
-  if (convert_command->parsed()) return {convert, on_cpu};
-  if (strip_command->parsed()) return {strip, on_cpu};
-  if (inspect_command->parsed()) return {inspect, on_cpu};
-  if (verify_command->parsed()) return {verify, on_cpu};
-  if (diff_command->parsed()) return {diff, on_cpu};
-  throw InputError(
-      "the command line", "names no command",
-      "use compress, plan, eval, convert, strip, inspect, verify, diff or selftest; see "
-      "`shardpress --help`");
+  for (const CLI::App* inner : command.get_subcommands({}))
+    help.commands.push_back(describe(*inner));
+  return help;
+}
+
+}  // namespace
+
+CommandHelp describe_commands() { return describe(CommandLine().app); }
+
+Arguments parse_arguments(int count, const char* const* words) {
+  CommandLine line;
+  try {
+    line.app.parse(count, words);
+  } catch (const CLI::CallForHelp&) {
+    return {TextToShow{line.app.help()}, line.on_cpu};
+  } catch (const CLI::CallForVersion&) {
+    return {TextToShow{"shardpress " + std::string(program_version()) +
+                       "\nMPI: " + Cluster::library() + "\n" + describe_device_libraries()},
+            line.on_cpu};
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> chosen = line.app.get_subcommands();
+    throw explain_usage(describe(line.app), chosen.empty() ? "" : chosen.front()->get_name(),
+                        line.app.remaining(true), error.what());
+  }
+  if (!line.result) throw explain_usage(describe(line.app), "", {}, "names no command");
+  return *line.result;
 }
 
 }  // namespace shardpress

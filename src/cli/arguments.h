@@ -7,6 +7,7 @@
 #include "cli/convert.h"
 #include "cli/diff.h"
 #include "cli/eval.h"
+#include "cli/help.h"
 #include "cli/inspect.h"
 #include "cli/plan.h"
 #include "cli/selftest.h"
@@ -26,6 +27,8 @@ struct Arguments {
       command;
   Placement placement;
 };
+
+[[nodiscard]] CommandHelp describe_commands();
 
 /// Throws `InputError`.
 [[nodiscard]] Arguments parse_arguments(int count, const char* const* words);

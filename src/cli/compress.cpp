@@ -4,6 +4,7 @@
 
 #include "base/strings.h"
 #include "cluster/launch.h"
+#include "job/output_folder.h"
 #include "job/run.h"
 
 namespace shardpress {
@@ -18,11 +19,18 @@ void run(const CompressArguments& arguments, const Context& context) {
                                      context.log);
   if (summary.was_finished)
     return context.print(summary.output.string() + " is already finished, so nothing was done\n");
-  context.print(fmt::format(
+  std::string text = fmt::format(
       "wrote {} in {}: {}, which is {:.0f}% of the source's {}\n", summary.output.string(),
       format_duration(summary.seconds), format_bytes(summary.output_bytes),
       100 * static_cast<double>(summary.output_bytes) / static_cast<double>(summary.source_bytes),
-      format_bytes(summary.source_bytes)));
+      format_bytes(summary.source_bytes));
+  if (summary.worst) {
+    text += fmt::format("largest error: {:.1f}%, in {}\n", 100 * summary.worst->error,
+                        printable(summary.worst->module));
+  }
+  context.print(text + fmt::format("{} and {}; see {}\n", counted(summary.fallbacks, "fallback"),
+                                   counted(std::ssize(context.log.warnings()), "warning"),
+                                   (summary.output / kRunFolder / kPageName).string()));
 }
 
 }  // namespace shardpress

@@ -59,7 +59,12 @@ Error current_error() {
     return RunError(error.path1(), error.code().message(),
                     "check the path and its permissions, then run the job again");
   } catch (const std::exception& error) {
-    return RunError("internal error", error.what(), "report this, with the command that was run");
+    // The JSON library puts a tag of its own first.
+    const std::string_view text = error.what();
+    return RunError("internal error",
+                    fmt::format("shardpress failed a check of its own ({})",
+                                text.substr(text.starts_with("[json.") ? text.find(' ') + 1 : 0)),
+                    "report this, with the command that was run");
   }
 }
 

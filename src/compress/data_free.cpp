@@ -1,11 +1,33 @@
 #include "compress/data_free.h"
 
+#include <cmath>
+
 #include "compress/outcome.h"
 #include "compress/pruning.h"
 #include "compress/rounding.h"
 #include "device/kernels/pruning.h"
 
 namespace shardpress {
+namespace {
+
+// Comparing them all would slow the job.
+constexpr std::size_t kComparedWeights = std::size_t{1} << 16;
+
+double relative_change(Backend& device, std::span<const float> before, const float* on_device) {
+  std::vector<float> after(before.size());
+  device.download(on_device, std::as_writable_bytes(std::span(after)));
+  double change = 0;
+  double whole = 0;
+#pragma omp simd reduction(+ : change, whole)
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    const double weight = before[i];
+    change += (after[i] - weight) * (after[i] - weight);
+    whole += weight * weight;
+  }
+  return whole > 0 ? std::sqrt(change / whole) : 0;
+}
+
+}  // namespace
 
 Index independent_rows(const Method& method, const LinearSpec& linear) {
   constexpr Index kWholeWords = 16;  // Of zero points, which are packed down the rows.
@@ -22,11 +44,14 @@ Index data_free_bytes(Index rows, Index columns) {
   return rows * (columns * kPerWeight + Selection::kBins * 4) + kSmallBuffers;
 }
 
-std::optional<Index> compress_rows(Backend& device, const Method& method, const DataFreeRows& rows,
+std::optional<Tally> compress_rows(Backend& device, const Method& method, const DataFreeRows& rows,
                                    std::span<float> weights, TensorPieces& parts) {
   const Cluster alone;
   const Worker worker{alone, device};
   const LinearSpec& linear = rows.linear;
+  const auto compared =
+      weights.first(rows.first == 0 ? std::min(weights.size(), kComparedWeights) : 0);
+  const std::vector<float> original(compared.begin(), compared.end());
   Buffer<float> uploaded;
   if (device.memory()) {
     uploaded = Buffer<float>(device, std::ssize(weights));
@@ -48,7 +73,9 @@ std::optional<Index> compress_rows(Backend& device, const Method& method, const 
   }
   if (!rows.layout) parts.emplace(linear.weight(), store_floats(device, weights, rows.dense_type));
   const WeightCounts counts = count_weights(worker, {matrix}).front();
-  return counts.non_finite == 0 ? std::optional(counts.zeros) : std::nullopt;
+  if (counts.non_finite > 0) return std::nullopt;
+  if (original.empty()) return Tally{counts.zeros};
+  return Tally{counts.zeros, relative_change(device, original, weights.data())};
 }
 
 }  // namespace shardpress

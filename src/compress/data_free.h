@@ -18,14 +18,26 @@ struct DataFreeRows {
   FloatType dense_type;
 };
 
+struct Tally {
+  Index zeros = 0;
+  /// The norm of the change in a layer's first weights, over their norm. Only its first rows have
+  /// it.
+  std::optional<double> weight_error;
+
+  void add(const Tally& other) {
+    zeros += other.zeros;
+    if (other.weight_error) weight_error = other.weight_error;
+  }
+};
+
 /// Runs of this many rows can be compressed and stored without the rest.
 [[nodiscard]] Index independent_rows(const Method& method, const LinearSpec& linear);
 /// The most that `compress_rows` takes of a GPU's memory.
 [[nodiscard]] Index data_free_bytes(Index rows, Index columns);
 
 /// Adds the rows' stored bytes to `parts`, and spoils `weights`, which are in host memory. Returns
-/// the number of zeros, or nothing if a result is not finite.
-[[nodiscard]] std::optional<Index> compress_rows(Backend& device, const Method& method,
+/// nothing if a result is not finite.
+[[nodiscard]] std::optional<Tally> compress_rows(Backend& device, const Method& method,
                                                  const DataFreeRows& rows, std::span<float> weights,
                                                  TensorPieces& parts);
 

@@ -46,6 +46,8 @@ struct LayerOutcome {
   Index zeros_at_risk = 0;
   /// Those of its expert, borrowed ones included.
   std::optional<Index> tokens;
+  /// See `Tally`.
+  std::optional<double> weight_error;
 };
 
 /// The tokens that an expert was calibrated on.

@@ -1,25 +1,36 @@
 #include "device/module.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <cstdlib>
 
+#include "device/cpu/operations.h"
 #include "device/interface_hash.h"
 
 namespace shardpress {
 namespace {
 
+// The program in bin/, or the library in lib/.
+Path own_file() {
+  Dl_info symbol{};
+  void* object = nullptr;
+  ::dladdr1(reinterpret_cast<void*>(&own_file), &symbol, &object, RTLD_DL_LINKMAP);
+  const std::string_view library = object == nullptr ? "" : static_cast<link_map*>(object)->l_name;
+  return library.empty() ? std::filesystem::read_symlink("/proc/self/exe")
+                         : std::filesystem::weakly_canonical(library);
+}
+
 Path module_path() {
   if (const char* named = std::getenv("SHARDPRESS_CUDA_MODULE")) {
     return std::filesystem::absolute(named);
   }
-  const Path prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
-  return prefix / "lib/shardpress/libshardpress_cuda.so";
+  return own_file().parent_path().parent_path() / "lib/shardpress/libshardpress_cuda.so";
 }
 
 }  // namespace
 
-OpenBackend* load_cuda_module() {
+const Module& load_cuda_module() {
   const Path path = module_path();
   if (!std::filesystem::exists(path)) {
     throw InputError(path, "is missing, so this build cannot use a GPU",
@@ -36,7 +47,18 @@ OpenBackend* load_cuda_module() {
     throw InputError(path, "does not belong to this build of shardpress",
                      "build or install the program and its CUDA module together");
   }
-  return module->open;
+  return *module;
+}
+
+std::string describe_device_libraries() {
+  const std::string blas = "BLAS: " + cpu::describe_blas() + "\n";
+  try {
+    return blas + load_cuda_module().describe_libraries();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    return blas + "CUDA: none, since " + message.substr(0, message.find(kRemedyLabel)) +
+           "\nNCCL: none\n";
+  }
 }
 
 }  // namespace shardpress

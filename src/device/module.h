@@ -15,9 +15,14 @@ struct Module {
   /// A hash of the headers that the program and the module share.
   const char* interface;
   OpenBackend* open;
+  /// A line for CUDA and one for NCCL. It needs no GPU.
+  std::string (*describe_libraries)();
 };
 
 /// Loads the module for good. Throws `InputError`.
-[[nodiscard]] OpenBackend* load_cuda_module();
+[[nodiscard]] const Module& load_cuda_module();
+
+/// The BLAS, CUDA and NCCL in use, a line for each, or why there is no CUDA.
+[[nodiscard]] std::string describe_device_libraries();
 
 }  // namespace shardpress

@@ -34,7 +34,7 @@ std::unique_ptr<Backend> select_backend(const DeviceRequest& request, const Clus
     throw InputError("--device", "differs between the ranks", "give every rank the same command");
   });
   if (request.choice == "cuda" || (request.choice == "auto" && agree_on_cuda(cluster, log))) {
-    OpenBackend* open = cluster.agreed(load_cuda_module);
+    OpenBackend* open = cluster.agreed([] { return load_cuda_module().open; });
     return std::unique_ptr<Backend>(open(cluster, request, log));
   }
   if (request.memory) log.info("--device-memory has no effect on the CPU");

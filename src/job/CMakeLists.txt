@@ -1,6 +1,7 @@
 # The recipes and the schema are compiled in, so that the program needs no files beside it.
 file(GLOB job_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/jobs/*.json)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${job_files})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${job_files} report.css)
+file(READ report.css STYLE)
 foreach(job_file ${job_files})
   get_filename_component(name ${job_file} NAME_WLE)
   file(READ ${job_file} text)
@@ -13,10 +14,11 @@ endforeach()
 configure_file(built_in.cpp.in built_in.cpp @ONLY)
 
 shardpress_layer(job
-  SOURCES ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp arrangement.cpp block_encoder.cpp block_steps.cpp
-          block_walk.cpp calibration.cpp document.cpp expert_limits.cpp foreign_output.cpp
-          format_options.cpp history.cpp identity.cpp
-          job.cpp journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp
-          output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp report.cpp resolve.cpp
-          resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp unwalked_layers.cpp
+  SOURCES ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp advice.cpp arrangement.cpp block_encoder.cpp
+          block_steps.cpp block_walk.cpp calibration.cpp document.cpp expert_limits.cpp
+          foreign_output.cpp format_options.cpp history.cpp html.cpp identity.cpp job.cpp job_text.cpp
+          journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp
+          output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp report.cpp report_charts.cpp
+          report_page.cpp resolve.cpp resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp
+          unwalked_layers.cpp
   USES stream)

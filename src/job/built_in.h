@@ -13,6 +13,9 @@ namespace shardpress {
 /// The text of jobs/job.schema.json.
 [[nodiscard]] std::string_view job_schema();
 
+/// The text of report.css.
+[[nodiscard]] std::string_view report_style();
+
 /// The other files of jobs/, by name.
 [[nodiscard]] std::map<std::string, std::string> recipes();
 

@@ -36,15 +36,16 @@ Json read_document(const std::string& job) {
   if (job.empty()) return Json::object();
   std::error_code error;
   const auto built_in = recipes();
-  if (built_in.contains(job) && !fs::is_regular_file(job, error)) {
-    return Json::parse(built_in.at(job));
+  if (built_in.contains(lower_case(job)) && !fs::is_regular_file(job, error)) {
+    return Json::parse(built_in.at(lower_case(job)));
   }
   if (!exists_quietly(job)) {
     throw InputError(job, "no such job file or recipe",
                      "give a file, or one of the recipes " + recipe_names());
   }
-  Json document = read_json_object(job, kSeeReference, limits::kSettings);
-  check_against_schema(document, job);
+  const JobText text(job, kSeeReference);
+  Json document = text.parse();
+  check_against_schema(document, job, &text);
   anchor_paths(document, Path(job).parent_path());
   return document;
 }

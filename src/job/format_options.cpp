@@ -1,27 +1,21 @@
 #include "job/format_options.h"
 
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
+#include "checkpoint/layouts.h"
 #include "job/document.h"
 
 namespace shardpress {
 
 FormatOptions read_format_options(const Fields& options, const std::string& format) {
-  const std::vector<std::string> paddle{"names", "use_ep", "draft_type", "interleaved_gate",
-                                        "repack_w4a8"};
-  std::map<std::string, std::vector<std::string>> keys{
-      {"trtllm", {"tp", "pp"}},
-      {"paddle", paddle},
-      {"pdparams", paddle},
-      {"mindspore", {"names", "qkv_concat", "mlp_concat", "use_rearrange_rope", "crc"}}};
+  const Layout* layout = find_layout(format);
+  const std::vector keys = layout != nullptr ? layout->options : std::vector<std::string>();
   const bool later_names = options.text("names", "early") == "later";
   for (const std::string& key : options.keys()) {
-    if (std::ranges::count(keys[format], key) == 0) {
-      throw options.error(
-          key, "is no option of the format " + format,
-          keys[format].empty() ? "leave it out" : "that takes " + join(keys[format], ", "));
+    if (std::ranges::count(keys, key) == 0) {
+      throw options.error(key, "is no option of the format " + format,
+                          keys.empty() ? "leave it out" : "that takes " + join(keys, ", "));
     }
     if (!later_names && (key.ends_with("_concat") || key == "use_rearrange_rope"))
       throw options.error(key, "applies to the later names only", "set the option names=later");

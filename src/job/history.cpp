@@ -86,9 +86,13 @@ void add_start(const Json& start, History& history) {
 
 void add_shard(const Json& shard, History& history) {
   const FileRecords files = files_of(shard.at("file"));
-  ZeroCounts zeros;
-  for (const auto& layer : shard.at("zeros").items()) zeros[layer.key()] = count_of(layer.value());
-  for (const auto& [name, file] : files) history.shards[name] = {name, file, zeros};
+  const Json errors = shard.value("weight_errors", Json::object());
+  Tallies tallies;
+  for (const auto& layer : shard.at("zeros").items()) {
+    tallies[layer.key()] = {count_of(layer.value()),
+                            optional_of<double>(errors.value(layer.key(), Json()))};
+  }
+  for (const auto& [name, file] : files) history.shards[name] = {name, file, tallies};
 }
 
 void add_allocation(const Json& allocation, History& history) {
@@ -148,8 +152,15 @@ std::string encode(const StartRecord& start) {
 }
 
 std::string encode(const ShardRecord& shard) {
-  return record_of(
-      "shard", {{"file", describe(FileRecords{{shard.name, shard.file}})}, {"zeros", shard.zeros}});
+  Json zeros = Json::object();
+  Json errors = Json::object();
+  for (const auto& [module, tally] : shard.tallies) {
+    zeros[module] = tally.zeros;
+    errors[module] = or_null(tally.weight_error);
+  }
+  return record_of("shard", {{"file", describe(FileRecords{{shard.name, shard.file}})},
+                             {"zeros", zeros},
+                             {"weight_errors", errors}});
 }
 
 std::string encode(const AllocationRecord& allocation) {

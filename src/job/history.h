@@ -32,7 +32,7 @@ struct ShardRecord {
   std::string name;
   FileRecord file;
   /// For a shard that was streamed.
-  ZeroCounts zeros;
+  Tallies tallies;
 };
 
 struct AllocationRecord {

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/fields.h"
 #include "base/strings.h"
+#include "checkpoint/layouts.h"
 #include "job/document.h"
 #include "job/format_options.h"
 #include "job/method_keys.h"
@@ -50,7 +51,7 @@ void check_calibration(const Fields& fields, const Job& job) {
 
 void read_layout(const Fields& fields, Job& job) {
   const std::string format = fields.text("format");
-  if (format == "trtllm" || format == "paddle" || format == "pdparams") job.layout = format;
+  if (find_layout(format) != nullptr) job.layout = format;
   const Fields options = fields.object("format_options");
   job.format_options = read_format_options(options, format);
   if (job.format_options.is_mtp) job.include.emplace_back("re:.*mtp_block", job.name);

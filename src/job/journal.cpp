@@ -124,7 +124,7 @@ void Journal::append_once(const std::vector<std::string>& records, const FileRec
   });
 }
 
-void Journal::keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros) {
+void Journal::keep(const PlannedShard& shard, const FileRecord& file, const Tallies& tallies) {
   // Other tensors may have been read ahead, and can still be repaired.
   std::set<std::string_view> sources;
   for (const PlannedTensor& tensor : shard.tensors) {
@@ -132,7 +132,7 @@ void Journal::keep(const PlannedShard& shard, const FileRecord& file, const Zero
     if (const LogicalTensor* logical = model_.logical().find(tensor.whole))
       sources.insert(logical->stored.begin(), logical->stored.end());
   }
-  keep_with({shard.name, file, zeros},
+  keep_with({shard.name, file, tallies},
             [&](const std::string& name) { return sources.contains(name); });
 }
 

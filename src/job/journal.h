@@ -42,7 +42,7 @@ class Journal {
   [[nodiscard]] Index run() const { return run_; }
 
   /// Takes a committed shard from the desk. Any thread of any rank may call it.
-  void keep(const PlannedShard& shard, const FileRecord& file, const ZeroCounts& zeros = {});
+  void keep(const PlannedShard& shard, const FileRecord& file, const Tallies& tallies = {});
 
   /// The same for a file that may rest on all that this rank has read so far.
   void keep_exported(const std::string& name, const FileRecord& file);

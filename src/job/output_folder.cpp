@@ -261,7 +261,7 @@ void OutputFolder::remove_old_output() {
   fs::remove(folder_ / kConfigName);
   sync_folder(folder_);
   for (const Path& file : files) fs::remove(file);
-  for (const char* name : {kStatisticsName, kMasksName, kJobName, kJournalName})
+  for (const char* name : {kStatisticsName, kMasksName, kJobName, kJournalName, kPageName})
     fs::remove(folder_ / kRunFolder / name);
 }
 

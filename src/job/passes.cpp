@@ -26,11 +26,13 @@ StreamedResult stream_missing(const Crew& crew, Backend& device, const StreamedJ
       {.is_done = [&](const PlannedShard& shard) { return done.contains(shard.name); },
        .measured = [&] { journal.note_all_reads(); },
        .committed = std::bind_front(&Journal::keep, &journal)});
-  ZeroCounts zeros;
-  for (const auto& [name, shard] : done) zeros.insert(shard.zeros.begin(), shard.zeros.end());
+  Tallies tallies;
+  for (const auto& [name, shard] : done) tallies.insert(shard.tallies.begin(), shard.tallies.end());
   for (LayerOutcome& outcome : result.outcomes) {
-    if (const auto earlier = zeros.find(outcome.spec->module); earlier != zeros.end())
-      outcome.zeros = earlier->second;
+    const auto earlier = tallies.find(outcome.spec->module);
+    if (earlier == tallies.end()) continue;
+    outcome.zeros = earlier->second.zeros;
+    outcome.weight_error = earlier->second.weight_error;
   }
   return result;
 }

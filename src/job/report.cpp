@@ -30,6 +30,7 @@ Json describe_layer(const LayerOutcome& layer, const Plan& plan, Index tokens) {
               static_cast<double>(layer.zeros) / static_cast<double>(spec.rows * spec.columns)},
              {"output_error", or_null(layer.output_error)},
              {"fallback", fallbacks.at(static_cast<std::size_t>(layer.fallback))}};
+  if (layer.weight_error) entry["weight_error"] = *layer.weight_error;
   if (layer.output_error) entry["output_error_from"] = layer.had_hessian ? "hessian" : "norms";
   if (method.solves(spec.module)) {
     entry["damping"] = or_null(layer.damping);
@@ -129,9 +130,9 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, Index memor
   return worker.cluster.gather_text(pretty(own));
 }
 
-std::string make_report(Worker worker, const StoredModel& model, const Plan& plan,
-                        const RankWork& work, const std::vector<std::string>& accounts,
-                        const std::vector<std::string>& warnings, double seconds) {
+Json make_report(Worker worker, const StoredModel& model, const Plan& plan, const RankWork& work,
+                 const std::vector<std::string>& accounts, const std::vector<std::string>& warnings,
+                 double seconds) {
   Json ranks = Json::array();
   for (const std::string& entry : accounts) ranks.push_back(Json::parse(entry));
   Json modules = Json::array();
@@ -140,35 +141,34 @@ std::string make_report(Worker worker, const StoredModel& model, const Plan& pla
     modules.push_back(describe_layer(layer, plan, tokens));
   Json experts = Json::array();
   for (const ExpertOutcome& expert : work.experts) experts.push_back(describe_expert(expert));
-  return pretty(
-      {{"version", kReportVersion},
-       {"program",
-        {{"version", program_version()},
-         {"device", ranks.front().at("device")},
-         {"mpi", Cluster::library()}}},
-       {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
-       {"architecture", model.inventory().family},
-       {"format", Json::parse(plan.resolved_job).at("format")},
-       {"seconds", seconds},
-       {"tile_rows", plan.method.walks_blocks()
-                         ? Json(Sharding(worker, model.architecture()).grain().tile_rows)
-                         : Json()},
-       {"precision", precision_name(worker.precision)},
-       {"source_bytes", model.logical().stored_bytes()},
-       {"output_bytes", plan.tensor_bytes()},
-       {"warnings", warnings},
-       {"calibration", describe_calibration(plan)},
-       {"modules", std::move(modules)},
-       {"experts", std::move(experts)},
-       {"groups", worker.groups()},
-       {"snapshots", work.snapshots},
-       {"resumed", work.earlier_runs == 0 ? Json()
-                                          : Json{{"earlier_runs", work.earlier_runs},
-                                                 {"files", work.earlier_files},
-                                                 {"replayed_blocks", work.replayed_blocks}}},
-       {"source_tensors", account_for_tensors(model, plan)},
-       {"files_left_behind", plan.side_files.left_behind},
-       {"ranks", ranks}});
+  return {{"version", kReportVersion},
+          {"program",
+           {{"version", program_version()},
+            {"device", ranks.front().at("device")},
+            {"mpi", Cluster::library()}}},
+          {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
+          {"architecture", model.inventory().family},
+          {"format", Json::parse(plan.resolved_job).at("format")},
+          {"seconds", seconds},
+          {"tile_rows", plan.method.walks_blocks()
+                            ? Json(Sharding(worker, model.architecture()).grain().tile_rows)
+                            : Json()},
+          {"precision", precision_name(worker.precision)},
+          {"source_bytes", model.logical().stored_bytes()},
+          {"output_bytes", plan.tensor_bytes()},
+          {"warnings", warnings},
+          {"calibration", describe_calibration(plan)},
+          {"modules", std::move(modules)},
+          {"experts", std::move(experts)},
+          {"groups", worker.groups()},
+          {"snapshots", work.snapshots},
+          {"resumed", work.earlier_runs == 0 ? Json()
+                                             : Json{{"earlier_runs", work.earlier_runs},
+                                                    {"files", work.earlier_files},
+                                                    {"replayed_blocks", work.replayed_blocks}}},
+          {"source_tensors", account_for_tensors(model, plan)},
+          {"files_left_behind", plan.side_files.left_behind},
+          {"ranks", ranks}};
 }
 
 }  // namespace shardpress

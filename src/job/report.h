@@ -35,10 +35,9 @@ struct RankWork {
                                                        const StoredModel& model,
                                                        const RankWork& work);
 
-/// The text of report.json.
-[[nodiscard]] std::string make_report(Worker worker, const StoredModel& model, const Plan& plan,
-                                      const RankWork& work,
-                                      const std::vector<std::string>& accounts,
-                                      const std::vector<std::string>& warnings, double seconds);
+/// What report.json holds.
+[[nodiscard]] Json make_report(Worker worker, const StoredModel& model, const Plan& plan,
+                               const RankWork& work, const std::vector<std::string>& accounts,
+                               const std::vector<std::string>& warnings, double seconds);
 
 }  // namespace shardpress

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <nlohmann/json.hpp>
+
 #include "base/strings.h"
 #include "cluster/stop.h"
 #include "compress/allocation.h"
@@ -11,6 +13,7 @@
 #include "job/block_walk.h"
 #include "job/output_folder.h"
 #include "job/passes.h"
+#include "job/report_page.h"
 #include "job/resolve.h"
 #include "job/resumption.h"
 #include "job/sparse_output.h"
@@ -108,6 +111,20 @@ void check_coverage(const Plan& plan, const FileRecords& files, const Path& fold
   }
 }
 
+void write_reports(const Job& job, const Plan& plan, const Json& report, const Advice& advice) {
+  write_file(OutputFolder::staged_record(job.output, "report.json"), pretty(report));
+  const Path folder = (std::filesystem::absolute(job.output) / "").lexically_normal().parent_path();
+  write_file(OutputFolder::staged_record(job.output, kPageName),
+             make_report_page(report, advice, folder.filename(), plan.method.describe()));
+}
+
+Index count_fallbacks(const RankWork& work) {
+  return std::ranges::count_if(
+             work.outcomes, [](const auto& layer) { return layer.fallback != Fallback::kNone; }) +
+         std::ranges::count_if(work.experts,
+                               [](const auto& expert) { return expert.borrowed > 0; });
+}
+
 }  // namespace
 
 RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& options, Log& log) {
@@ -163,6 +180,7 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   const Path folder = job.bitmask ? unmasked_folder(job.output) : staging;
   History earlier = resumption.take_over(output, folder);
   std::optional<Journal> journal;
+  RunSummary summary{job.output, model.logical().stored_bytes()};
   try {
     const Path desk = open_desk(cluster, job.output, output, log);
     FileRecords files = begin_output(cluster, job, model, plan);
@@ -182,9 +200,13 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
     cluster.together([&] {
       if (!output) return;
       if (!plan.exported) check_coverage(plan, shards, staging);
-      write_file(
-          OutputFolder::staged_record(job.output, "report.json"),
-          make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()));
+      const Advice advice = advise(job, model.inventory(), plan, work.outcomes, worker);
+      write_reports(
+          job, plan,
+          make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()),
+          advice);
+      if (!advice.worst.empty()) summary.worst = advice.worst.front();
+      summary.fallbacks = count_fallbacks(work);
       files.merge(shards);
       for (const auto& [name, text] : texts_of(plan))
         files[name] = write_file(staging / name, text);
@@ -195,7 +217,9 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
     if (output && journal && current_error().code() != ExitCode::kStopped) journal->note_failure();
     throw;
   }
-  return {job.output, model.logical().stored_bytes(), plan.tensor_bytes(), watch.seconds()};
+  summary.output_bytes = plan.tensor_bytes();
+  summary.seconds = watch.seconds();
+  return summary;
 }
 
 }  // namespace shardpress

@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "device/backend.h"
 #include "forward/budget.h"
-#include "job/job.h"
+#include "job/advice.h"
 
 namespace shardpress {
 
@@ -21,6 +21,9 @@ struct RunSummary {
   double seconds;
   /// An earlier run had done it all.
   bool was_finished = false;
+  /// Only rank 0 has these.
+  std::optional<Advice::Loss> worst;
+  Index fallbacks = 0;
 };
 
 /// Collective. Checks a job, does what earlier runs have left of it, and publishes its output.

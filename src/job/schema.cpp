@@ -53,9 +53,9 @@ std::string suggest_key(const std::string& prefix, const std::string& name) {
 
 class Checker {
  public:
-  explicit Checker(const std::string& where) : where_(where) {}
+  Checker(const std::string& where, const JobText* text) : where_(where), text_(text) {}
 
-  void check(Json& value, const Json& schema, const std::string& key) const {
+  void check(Json& value, const Json& schema, const std::string& key) {
     if (schema.contains("$ref")) {
       const Json::json_pointer pointer(schema.at("$ref").get<std::string>().substr(1));
       return check(value, root_schema().at(pointer), key);
@@ -71,18 +71,25 @@ class Checker {
     if (schema.contains("pattern") && !fits(plain(value), schema.at("pattern"))) {
       refuse(value, schema, key, "of another form");
     }
-    if (value.is_array()) {
-      for (Json& item : value) check(item, schema.at("items"), key);
+    for (std::size_t i = 0; value.is_array() && i < value.size(); ++i) {
+      path_.push_back(std::to_string(i));
+      check(value[i], schema.at("items"), key);
+      path_.pop_back();
     }
     if (value.is_object()) check_members(value, schema, key.empty() ? key : key + ".");
   }
 
  private:
+  [[nodiscard]] std::string line() const {
+    return text_ == nullptr ? "" : fmt::format("line {}: ", text_->line_of(path_));
+  }
+
   [[noreturn]] void refuse(const Json& value, const Json& schema, const std::string& key,
                            const std::string& expected) const {
     const std::string description = schema.value("description", "");
-    throw InputError(where_, fmt::format("'{}' is {}, but must be {}", key, brief(value), expected),
-                     description.empty() ? "correct the value" : "correct it. " + description);
+    throw InputError(
+        where_, fmt::format("{}'{}' is {}, but must be {}", line(), key, brief(value), expected),
+        description.empty() ? "correct the value" : "correct it. " + description);
   }
 
   // The patterns take ASCII alone, and a flag need not be the valid UTF-8 that matching requires.
@@ -111,11 +118,12 @@ class Checker {
     check_bound("exclusiveMaximum", "below ", std::less{});
   }
 
-  void check_members(Json& object, const Json& schema, const std::string& prefix) const {
+  void check_members(Json& object, const Json& schema, const std::string& prefix) {
     const Json& known = schema.at("properties");
     for (auto member = object.begin(); member != object.end();) {
+      path_.push_back(member.key());
       if (!known.contains(member.key())) {
-        throw InputError(where_, "unknown key '" + prefix + member.key() + "'",
+        throw InputError(where_, line() + "unknown key '" + prefix + member.key() + "'",
                          "did you mean '" + suggest_key(prefix, member.key()) + "'?");
       }
       if (member->is_null()) {
@@ -124,10 +132,13 @@ class Checker {
         check(*member, known.at(member.key()), prefix + member.key());
         ++member;
       }
+      path_.pop_back();
     }
   }
 
   const std::string& where_;
+  const JobText* text_;
+  JsonPath path_;
 };
 
 void fill_defaults(Json& object, const Json& schema) {
@@ -142,8 +153,8 @@ void fill_defaults(Json& object, const Json& schema) {
 
 }  // namespace
 
-void check_against_schema(Json& job, const std::string& where) {
-  Checker(where).check(job, root_schema(), "");
+void check_against_schema(Json& job, const std::string& where, const JobText* text) {
+  Checker(where, text).check(job, root_schema(), "");
 }
 
 void fill_defaults(Json& job) { fill_defaults(job, root_schema()); }

@@ -4,13 +4,13 @@
 
 #include <string>
 
-#include "base/json.h"
+#include "job/job_text.h"
 
 namespace shardpress {
 
 /// Checks a job, or part of one. Drops null members, and gives names the schema's letter case.
 /// Throws an `InputError` that names `where`.
-void check_against_schema(Json& job, const std::string& where);
+void check_against_schema(Json& job, const std::string& where, const JobText* text = nullptr);
 
 void fill_defaults(Json& job);
 

@@ -2,10 +2,10 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
+#include "checkpoint/layouts.h"
 #include "checkpoint/output_config.h"
 #include "checkpoint/paddle.h"
 #include "stream/masking.h"
@@ -16,10 +16,14 @@ namespace {
 constexpr const char* kQuantizationKey = "quantization_config";
 constexpr std::string_view kDense = "hf";
 constexpr std::string_view kCompressedTensors = "compressed-tensors";
-constexpr std::array<std::string_view, 9> kFormats{
-    kDense,     kCompressedTensors, "sparse-bitmask", "sparse-24-bitmask", "trtllm", "paddle",
-    "pdparams", "mindspore",        "torch"};
 constexpr const char* kDecompressFirst = "decompress it first, with --to hf";
+
+std::vector<std::string> format_names() {
+  std::vector<std::string> names{std::string(kDense), std::string(kCompressedTensors),
+                                 "sparse-bitmask", "sparse-24-bitmask"};
+  for (const Layout& layout : layouts()) names.emplace_back(layout.name);
+  return names;
+}
 
 void check_request(const ConvertRequest& request, const LogicalCheckpoint& source) {
   check_conversion_format(request.format, "--to");
@@ -149,15 +153,10 @@ void add(const Converted& tensor, std::map<std::string, Converted>& tensors) {
 
 }  // namespace
 
-std::string conversion_formats() { return join({kFormats.begin(), kFormats.end()}, ", "); }
-
-bool is_foreign_format(const std::string& format) {
-  return std::ranges::count(kFormats, format) > 0 && format != kDense &&
-         format != kCompressedTensors && !bitmask_format_named(format);
-}
+std::string conversion_formats() { return join(format_names(), ", "); }
 
 void check_conversion_format(const std::string& format, const std::string& where) {
-  if (std::ranges::count(kFormats, format) > 0) return;
+  if (std::ranges::count(format_names(), format) > 0) return;
   throw InputError(where, "'" + format + "' is not a format that can be written",
                    "use one of " + conversion_formats());
 }

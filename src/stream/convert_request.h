@@ -28,8 +28,6 @@ struct ConvertRequest {
 
 /// The formats that can be written, as a list for people.
 [[nodiscard]] std::string conversion_formats();
-/// Whether it is one of those, and another framework's.
-[[nodiscard]] bool is_foreign_format(const std::string& format);
 /// Throws an `InputError` that names `where` and lists those, unless `format` is one.
 void check_conversion_format(const std::string& format, const std::string& where);
 

@@ -1,9 +1,9 @@
 #include "stream/streamed_compression.h"
 
+#include <bit>
 #include <ranges>
 #include <set>
 
-#include "compress/data_free.h"
 #include "device/cpu/cpu_backend.h"
 #include "stream/shard_assembler.h"
 #include "stream/work.h"
@@ -36,7 +36,7 @@ struct Piece {
 struct Load {
   std::vector<float> weights;
   TensorPieces parts;
-  Index zeros = 0;
+  Tally tally;
 };
 
 std::vector<Layer> list_layers(const StreamedJob& job) {
@@ -103,7 +103,7 @@ class Streamer {
         shards_(shards_to_make(job, hooks)),
         gpu_(device.memory() ? &device : nullptr),
         layers_(list_layers(job)),
-        zeros_(layers_.size()) {}
+        tallies_(layers_.size()) {}
 
   StreamedResult run() {
     measure_sets();
@@ -126,15 +126,26 @@ class Streamer {
       }
       crew_.cluster.together([&] { work_through(turn, pace); });
     }
-    StreamedResult result{std::move(records_)};
-    const std::vector<Index> zeros = crew_.cluster.sum(zeros_);
-    for (std::size_t i = 0; i < layers_.size(); ++i) {
-      result.outcomes.push_back({layers_[i].spec, zeros[i]});
-    }
-    return result;
+    return {std::move(records_), gather_outcomes()};
   }
 
  private:
+  // One rank has made each layer, so its error's bits are added to zeros.
+  [[nodiscard]] std::vector<LayerOutcome> gather_outcomes() const {
+    std::vector<Index> own;
+    for (const Tally& tally : tallies_)
+      own.insert(own.end(), {tally.zeros, std::bit_cast<Index>(tally.weight_error.value_or(0))});
+    const std::vector<Index> all = crew_.cluster.sum(own);
+    std::vector<LayerOutcome> outcomes;
+    outcomes.reserve(layers_.size());
+    for (std::size_t i = 0; i < layers_.size(); ++i) {
+      outcomes.push_back({.spec = layers_[i].spec,
+                          .zeros = all[2 * i],
+                          .weight_error = std::bit_cast<double>(all[2 * i + 1])});
+    }
+    return outcomes;
+  }
+
   struct Largest {
     float magnitude = 0;
     void add(Largest other) { magnitude = std::max(magnitude, other.magnitude); }
@@ -263,11 +274,11 @@ class Streamer {
                             .largest_in_set = largest_[layer.set].magnitude,
                             .layout = job_.layout_of(linear.module),
                             .dense_type = job_.model.weight_type(linear)};
-    const std::optional<Index> zeros =
+    const std::optional<Tally> tally =
         compress_rows(device, job_.method, rows, load.weights, load.parts);
-    if (!zeros)
+    if (!tally)
       throw too_large_for_type(job_.model.checkpoint().folder(), linear.module, job_.method.type);
-    load.zeros = *zeros;
+    load.tally = *tally;
     load.weights = std::vector<float>();
   }
 
@@ -281,16 +292,16 @@ class Streamer {
       }
     }
     if (piece.layer >= 0) {
-      zeros_[piece.layer] += load.zeros;
-      zeros_in_file_[layers_[piece.layer].spec->module] += load.zeros;
+      tallies_[piece.layer].add(load.tally);
+      tallies_in_file_[layers_[piece.layer].spec->module].add(load.tally);
     }
     if (!ends_shard) return;
     finish_commit();
     committing_ =
         std::async(std::launch::async, [this, file = std::move(file_), shard = piece.shard,
-                                        zeros = std::exchange(zeros_in_file_, {})] {
+                                        tallies = std::exchange(tallies_in_file_, {})] {
           const FileRecord record = file->commit();
-          hooks_.committed(*shard, record, zeros);
+          hooks_.committed(*shard, record, tallies);
           return std::pair(shard->name, record);
         });
   }
@@ -310,14 +321,14 @@ class Streamer {
   int threads_ = 1;
 
   std::vector<Layer> layers_;
-  std::vector<Index> zeros_;
+  std::vector<Tally> tallies_;
   /// For each fused set.
   std::vector<Largest> largest_;
   /// This rank's, in the order of its files.
   std::vector<Piece> pieces_;
 
   std::unique_ptr<ShardAssembler> file_;
-  ZeroCounts zeros_in_file_;
+  Tallies tallies_in_file_;
   std::future<std::pair<std::string, FileRecord>> committing_;
   FileRecords records_;
 };

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "checkpoint/shard_writer.h"
+#include "compress/data_free.h"
 #include "compress/outcome.h"
 #include "forward/budget.h"
 #include "stream/crew.h"
@@ -20,7 +21,7 @@ struct StreamedJob {
 };
 
 /// By module.
-using ZeroCounts = std::map<std::string, Index>;
+using Tallies = std::map<std::string, Tally>;
 
 /// What ties a pass to a record of its progress.
 struct StreamHooks {
@@ -29,13 +30,13 @@ struct StreamHooks {
   /// Collective. Called if weights were read ahead of the writing, for scales that span files.
   std::function<void()> measured;
   /// Called by the thread that has committed a shard.
-  std::function<void(const PlannedShard&, const FileRecord&, const ZeroCounts&)> committed;
+  std::function<void(const PlannedShard&, const FileRecord&, const Tallies&)> committed;
 };
 
 struct StreamedResult {
   /// Those that this rank committed.
   FileRecords files;
-  /// They count no zeros of the shards that were done.
+  /// They lack the tallies of the shards that were done.
   std::vector<LayerOutcome> outcomes;
 };
 

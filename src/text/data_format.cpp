@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/decoded_file.h"
 #include "base/error.h"
 #include "base/regex.h"
 #include "base/strings.h"
@@ -19,14 +20,8 @@ constexpr Index kInspectedBytes = 65536;
 
 constexpr std::string_view kExport =
     R"(export it as JSON Lines, with one {"text": "..."} or {"input_ids": [...]} on each line)";
-constexpr std::string_view kExportTable =
-    "export its `text` or `input_ids` column as JSON Lines, for example with "
-    "datasets.Dataset.to_json";
+constexpr std::string_view kUseHelper;
 constexpr std::string_view kUnpack = "unpack it, and give the text or JSON Lines file inside";
-constexpr std::string_view kRecode =
-    "save it as UTF-8, for example with `iconv -f UTF-16 -t UTF-8`";
-constexpr std::string_view kRecodeWide =
-    "save it as UTF-8, for example with `iconv -f UTF-32 -t UTF-8`";
 
 struct ForeignFormat {
   std::string_view signature;
@@ -36,32 +31,30 @@ struct ForeignFormat {
 
 constexpr std::array kForeignFormats{
     ForeignFormat{"\x93NUMPY", "a NumPy array", kExport},
-    ForeignFormat{"PAR1\x15", "a Parquet file", kExportTable},
-    ForeignFormat{"ARROW1\0"sv, "an Arrow file", kExportTable},
-    ForeignFormat{"\xFF\xFF\xFF\xFF", "an Arrow stream", kExportTable},
-    ForeignFormat{"\x1F\x8B", "a gzip file", kUnpack},
+    ForeignFormat{"PAR1\x15", "a Parquet file", kUseHelper},
+    ForeignFormat{"ARROW1\0"sv, "an Arrow file", kUseHelper},
+    ForeignFormat{"\xFF\xFF\xFF\xFF", "an Arrow stream", kUseHelper},
+    ForeignFormat{"\x1F\x8B", "a gzip file within a gzip file", kUnpack},
+    ForeignFormat{"\x89HDF", "HDF5 within a gzip file", "unpack it"},
     ForeignFormat{"\x28\xB5\x2F\xFD", "a Zstandard file", kUnpack},
     ForeignFormat{"\xFD\x37zXZ", "an xz file", kUnpack},
     ForeignFormat{"BZh91AY&SY", "a bzip2 file", kUnpack},
     ForeignFormat{"PK\x03\x04", "a zip archive (or a PyTorch, NumPy or Office file)", kExport},
     ForeignFormat{"%PDF-", "a PDF document", "extract its text, for example with `pdftotext`"},
     ForeignFormat{"{\\rtf", "an RTF document", "save it as plain text in UTF-8"},
-    ForeignFormat{"\xFF\xFE\0\0"sv, "UTF-32 text", kRecodeWide},
-    ForeignFormat{"\0\0\xFE\xFF"sv, "UTF-32 text", kRecodeWide},
-    ForeignFormat{"\xFF\xFE", "UTF-16 text", kRecode},
-    ForeignFormat{"\xFE\xFF", "UTF-16 text", kRecode},
 };
 
-void refuse_foreign(const Path& path, std::string_view start, std::string_view extension) {
+void refuse_foreign(const SampleRequest& request, std::string_view start,
+                    std::string_view extension) {
+  const Path& path = request.data;
   const auto refuse = [&](std::string_view name, std::string_view remedy) {
-    throw InputError(path,
-                     fmt::format("is {}, but data must be UTF-8 text, JSON Lines or HDF5", name),
-                     std::string(remedy));
+    throw InputError(path, fmt::format("is {}, but data must be text, JSON or HDF5", name),
+                     remedy == kUseHelper ? suggest_helper(request) : std::string(remedy));
   };
   for (const ForeignFormat& format : kForeignFormats) {
     if (start.starts_with(format.signature)) refuse(format.name, format.remedy);
   }
-  if (extension == ".csv" || extension == ".tsv") refuse("a table", kExportTable);
+  if (extension == ".csv" || extension == ".tsv") refuse("a table", kUseHelper);
   refuse_placeholder(start, path);
   if (extension == ".h5" || extension == ".hdf5") {
     throw InputError(path, "is named as an HDF5 file, but is not one",
@@ -77,29 +70,33 @@ Index count_matches(const Regex& regex, std::string_view text) {
 
 }  // namespace
 
-DataFormat detect_format(const InputFile& file) {
+std::string suggest_helper(const SampleRequest& request) {
+  const std::string ids = shell_word(Path(request.data).replace_extension(".ids.jsonl").native());
+  return fmt::format(
+      "run `shardpress-ids {} {} {}`, which is beside this program, and use {} as the data",
+      shell_word(request.model.native()), shell_word(request.data.native()), ids, ids);
+}
+
+DataFormat detect_format(const InputFile& file, const SampleRequest& request) {
   if (is_hdf5(file)) return DataFormat::kHdf5;
-  std::string start(std::min(file.size(), kInspectedBytes), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
-  const std::string extension = lower_case(file.path().extension().string());
-  refuse_foreign(file.path(), start, extension);
+  std::string start = DecodedFile(file).next_block().substr(0, kInspectedBytes);
+  const Path name = lower_case(file.path().filename().string());
+  const std::string extension = (name.extension() == ".gz" ? name.stem() : name).extension();
+  refuse_foreign(request, start, extension);
 
   // The patterns need valid UTF-8 and look at ASCII only.
-  if (start.starts_with("\xEF\xBB\xBF")) start.erase(0, 3);
   std::ranges::replace_if(start, [](char byte) { return (byte & 0x80) != 0; }, '?');
   std::ranges::replace(start, '\r', '\n');
   const auto pattern = [&](const char* source) { return Regex(source, file.path()); };
 
-  if (pattern(R"(\A\s*\[[\s\[]*+(\{\s*"|"([^"\\\n]|\\.)*+"\s*[,\]]|\d+\s*,\s*\d+\s*,))")
-          .find(start)) {
-    throw InputError(
-        file.path(), "holds a JSON array, but JSON Lines has one object on each line",
-        fmt::format("for an array of objects, run `jq -c '.[]'` on it; otherwise {}", kExport));
-  }
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
-      pattern(R"(\A\s*\{\s*["'])").find(start)) {
-    return DataFormat::kJsonLines;
-  }
+  const bool is_named_json =
+      extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  if (pattern(is_named_json
+                  ? R"(\A[ \t\n]*\[)"
+                  : R"(\A[ \t\n]*\[[\s\[]*+(\{\s*"|"([^"\\\n]|\\.)*+"\s*[,\]]|\d+\s*,\s*\d+\s*,))")
+          .find(start))
+    return DataFormat::kJsonArray;
+  if (is_named_json || pattern(R"(\A\s*\{\s*["'])").find(start)) return DataFormat::kJsonLines;
   // A title or a damaged first line must not turn JSON Lines into prose.
   const Index objects = count_matches(pattern(R"((?m)^ *\{ *"[^"\n]*" *:)"), start);
   const Index lines = count_matches(pattern(R"((?m)^\h*\S)"), start);

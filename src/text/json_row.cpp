@@ -3,13 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_scan.h"
 #include "base/strings.h"
+#include "text/data_format.h"
 
 namespace shardpress {
 namespace {
@@ -19,16 +19,6 @@ constexpr const char* kRowForm =
 
 std::string describe(const Json& value) {
   return value.is_structured() ? fmt::format("an {}", value.type_name()) : brief(value);
-}
-
-std::string shell_word(const std::string& text) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '_' || c == '-';
-  };
-  if (std::ranges::all_of(text, is_plain)) return text;
-  std::string quoted = "'";
-  for (const char c : text) quoted += c == '\'' ? std::string(R"('\'')") : std::string(1, c);
-  return quoted + "'";
 }
 
 // Exported tables write null for the columns that a row lacks.
@@ -41,8 +31,11 @@ class RowParser {
  public:
   RowParser(Index number, const SampleRequest& request) : number_(number), request_(request) {}
 
-  [[nodiscard]] JsonRow parse(std::string_view line) const {
-    Json row = parse_object(line);
+  [[nodiscard]] JsonRow parse(std::string_view line, bool is_element) const {
+    Json row = parse_value(line);
+    if (is_element && row.is_string()) return std::move(row.get_ref<std::string&>());
+    if (is_element && row.is_array()) return token_ids(row, nullptr);
+    if (!row.is_object()) refuse("holds " + describe(row) + ", not an object");
     if (const Json* ids = field(row, "input_ids")) {
       return token_ids(*ids, field(row, "attention_mask"));
     }
@@ -50,20 +43,15 @@ class RowParser {
       if (!text->is_string()) refuse("has a `text` that is " + describe(*text) + ", not a string");
       return std::move(text->get_ref<std::string&>());
     }
-    if (field(row, "messages") != nullptr) refuse_chat();
+    if (field(row, "messages") != nullptr || field(row, "conversations") != nullptr)
+      refuse("holds chat `messages`, which need the model's chat template",
+             suggest_helper(request_));
     refuse_keys(row);
   }
 
  private:
   [[noreturn]] void refuse(const std::string& cause, const std::string& remedy = kRowForm) const {
     throw InputError(request_.data, fmt::format("line {} {}", number_, cause), remedy);
-  }
-
-  [[noreturn]] void refuse_chat() const {
-    const std::string ids = shell_word(Path(request_.data).replace_extension(".ids.jsonl"));
-    refuse("holds chat `messages`, which need the model's chat template",
-           fmt::format("run `python3 scripts/chat_to_ids.py {} {} {}` and use {} as the data",
-                       shell_word(request_.model), shell_word(request_.data), ids, ids));
   }
 
   [[noreturn]] void refuse_keys(const Json& row) const {
@@ -76,12 +64,14 @@ class RowParser {
            (keys.empty() ? "" : "; its keys are " + join(keys, ", ")));
   }
 
-  [[nodiscard]] Json parse_object(std::string_view line) const {
-    scan_json(line, limits::kJson,
-              {request_.data, fmt::format("line {}", number_), "split the row, or remove it"});
+  [[nodiscard]] Json parse_value(std::string_view line) const {
+    const JsonCounts counts =
+        scan_json(line, limits::kJson,
+                  {request_.data, fmt::format("line {}", number_), "split the row, or remove it"});
     try {
       Json row = Json::parse(line);
-      if (!row.is_object()) refuse("holds " + describe(row) + ", not an object");
+      if (row.is_object() && std::ssize(row) < counts.keys)
+        refuse("has a key twice, and either could be meant", "keep one of the two");
       return row;
     } catch (const Json::parse_error& error) {
       refuse(error.byte >= line.size()
@@ -133,7 +123,11 @@ class RowParser {
 }  // namespace
 
 JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request) {
-  return RowParser(number, request).parse(line);
+  return RowParser(number, request).parse(line, false);
+}
+
+JsonRow parse_element(std::string_view text, Index line, const SampleRequest& request) {
+  return RowParser(line, request).parse(text, true);
 }
 
 }  // namespace shardpress

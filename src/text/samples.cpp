@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "text/data_format.h"
 #include "text/hdf5_ids.h"
+#include "text/json_array.h"
 #include "text/json_row.h"
 #include "text/selection.h"
 #include "text/text_reader.h"
@@ -20,10 +21,8 @@ constexpr Index kPassageBytes = 16 << 20;
 
 // Several times what real text needs, so that a passage this long per token fills a window.
 constexpr Index kAmpleBytesPerToken = 16;
-// The memory that a byte takes on its way to token ids, and that one of a tokenizer's file takes.
+// The memory that a byte takes on its way to token ids.
 constexpr Index kBytesPerTextByte = 12;
-constexpr Index kBytesPerTokenizerByte = 7;
-constexpr const char* kTokenizerName = "tokenizer.json";
 
 /// Which ends of a document a text reaches.
 struct Ends {
@@ -32,14 +31,12 @@ struct Ends {
 };
 
 Tokenizer load_tokenizer(const SampleRequest& request) {
-  const Path file = request.model / kTokenizerName;
-  std::error_code ignored;
-  if (!std::filesystem::exists(file, ignored)) {
-    throw InputError(file, fmt::format("is missing, but {} holds text", request.data.string()),
-                     "add it, which transformers' AutoTokenizer.save_pretrained can do from other "
-                     R"(tokenizer files, or give JSON Lines of token ids: {"input_ids": [...]})");
-  }
-  return Tokenizer(file);
+  if (std::optional<Tokenizer> tokenizer = Tokenizer::of_model(request.model))
+    return std::move(*tokenizer);
+  throw InputError(request.model / "tokenizer.json",
+                   fmt::format("is missing, but {} holds text", request.data.string()),
+                   "add it, or tokenizer.model, or vocab.json and merges.txt; or give JSON Lines "
+                   R"(of token ids: {"input_ids": [...]})");
 }
 
 class SampleReader {
@@ -48,21 +45,21 @@ class SampleReader {
       : request_(request), file_(file), reader_(file), selection_(request) {}
 
   Samples read() && {
-    const DataFormat format = detect_format(file_);
+    const DataFormat format = detect_format(file_, request_);
     if (format == DataFormat::kHdf5) {
       read_hdf5();
     } else if (format == DataFormat::kJsonLines) {
       read_rows();
+    } else if (format == DataFormat::kJsonArray) {
+      read_array();
     } else if (is_far_more_than_needed()) {
       read_chosen_passages();
     } else {
       read_stream();
     }
     Samples samples = std::move(selection_).finish();
-    samples.reading_bytes =
-        kBytesPerTextByte * reader_.longest() +
-        (tokenizer_ ? kBytesPerTokenizerByte * InputFile(request_.model / kTokenizerName).size()
-                    : 0);
+    samples.reading_bytes = kBytesPerTextByte * std::max(reader_.longest(), longest_element_) +
+                            (tokenizer_ ? tokenizer_->memory_bytes() : 0);
     if (tokenizer_ && !tokenizer_->start_tokens().empty()) {
       samples.lack_start_token = std::ranges::none_of(samples.rows, [&](const Sample& row) {
         return row.front() == tokenizer_->start_tokens().front();
@@ -74,22 +71,40 @@ class SampleReader {
  private:
   [[nodiscard]] Index ample_bytes() const { return kAmpleBytesPerToken * request_.length; }
 
+  // By its text, so that the way it was saved does not change the samples.
   [[nodiscard]] bool is_far_more_than_needed() const {
-    // A passage can be twice as long as asked for, and CR LF halves in reading.
-    return request_.purpose == Purpose::kCalibration && request_.count &&
-           file_.size() > kPassageBytes && file_.size() / (4 * ample_bytes()) > *request_.count;
+    if (request_.purpose != Purpose::kCalibration || !request_.count) return false;
+    constexpr Index kStep = Index{64} << 10;
+    Index bytes = 0;
+    for (TextReader reader(file_); const auto passage = reader.next_passage(kStep);) {
+      bytes += std::ssize(*passage);
+      // A passage can be twice as long as asked for.
+      if (bytes > kPassageBytes && bytes / (4 * ample_bytes()) > *request_.count) return true;
+    }
+    return false;
   }
 
   void read_rows() {
     while (const auto line = reader_.next_line()) {
       if (line->find_first_not_of(" \t\n") == std::string_view::npos) continue;
-      JsonRow row = parse_row(*line, reader_.line(), request_);
-      if (selection_.is_complete()) continue;
-      if (const auto* text = std::get_if<std::string>(&row)) {
-        offer_text(*text);
-      } else {
-        offer_row(std::get<Sample>(std::move(row)));
-      }
+      offer(parse_row(*line, reader_.line(), request_));
+    }
+  }
+
+  void read_array() {
+    for (ArrayReader array(reader_); const auto element = array.next_element();) {
+      longest_element_ = std::max(longest_element_, std::ssize(*element));
+      element_line_ = array.line();
+      offer(parse_element(*element, array.line(), request_));
+    }
+  }
+
+  void offer(JsonRow row) {
+    if (selection_.is_complete()) return;
+    if (const auto* text = std::get_if<std::string>(&row)) {
+      offer_text(*text);
+    } else {
+      offer_row(std::get<Sample>(std::move(row)));
     }
   }
 
@@ -190,17 +205,19 @@ class SampleReader {
     const auto outside =
         std::ranges::find_if(ids, [&](TokenId id) { return id >= request_.vocabulary; });
     if (outside == ids.end()) return;
-    throw InputError(request_.data,
-                     fmt::format("the text that starts on line {} gives the token id {}, outside "
-                                 "the model's vocabulary (0 to {})",
-                                 reader_.line(), *outside, request_.vocabulary - 1),
-                     fmt::format("check that the tokenizer.json in {} is this model's own",
-                                 request_.model.string()));
+    throw InputError(
+        request_.data,
+        fmt::format("the text that starts on line {} gives the token id {}, outside "
+                    "the model's vocabulary (0 to {})",
+                    element_line_.value_or(reader_.line()), *outside, request_.vocabulary - 1),
+        fmt::format("check that the tokenizer in {} is this model's own", request_.model.string()));
   }
 
   const SampleRequest& request_;
   const InputFile& file_;
   TextReader reader_;
+  Index longest_element_ = 0;
+  std::optional<Index> element_line_;
   Selection selection_;
   std::optional<Tokenizer> tokenizer_;
 };
@@ -211,6 +228,10 @@ Samples read_samples(const SampleRequest& request) {
   if (request.length < 1 || request.count.value_or(1) < 1) {
     throw InputError(request.data, "cannot give fewer than 1 sample, or samples of no tokens",
                      "ask for a count and a length of at least 1");
+  }
+  if (std::error_code ignored; std::filesystem::is_directory(request.data, ignored)) {
+    throw InputError(request.data, "is a folder, not a file",
+                     "give a file; or, if it is a data set, " + suggest_helper(request));
   }
   const InputFile file(request.data);
   return SampleReader(request, file).read();

@@ -46,7 +46,7 @@ struct Samples {
   Index reading_bytes = 0;
 };
 
-/// Reads plain text, JSON Lines with `text` or `input_ids`, or token ids in HDF5. The result
+/// Reads plain text, JSON rows with `text` or `input_ids`, or token ids in HDF5. The result
 /// depends on the request alone. Throws `InputError`, also if no sample is usable.
 [[nodiscard]] Samples read_samples(const SampleRequest& request);
 

@@ -11,16 +11,16 @@
 namespace shardpress {
 namespace {
 
-constexpr Index kBlockBytes = 1 << 20;
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
 void check_text(std::string_view text, const Path& path, Index first_line) {
   const auto line_at = [&](std::size_t offset) {
     return first_line + std::ranges::count(text.substr(0, offset), '\n');
   };
   if (const std::size_t at = text.find('\0'); at != std::string_view::npos) {
     throw InputError(
-        path, fmt::format("line {} has a NUL byte, so this is binary data or UTF-16", line_at(at)),
+        path,
+        fmt::format(
+            "line {} has a NUL byte, so this is binary data, or UTF-16 without a byte-order mark",
+            line_at(at)),
         "give plain text or JSON Lines, saved as UTF-8");
   }
   if (const auto at = first_invalid_utf8(text)) {
@@ -62,12 +62,10 @@ std::optional<std::string_view> TextReader::next_passage(Index bytes) {
 }
 
 bool TextReader::read_more() {
-  if (offset_ == file_.size()) return false;
-  std::string block(std::min(kBlockBytes, file_.size() - offset_), '\0');
-  file_.read(offset_, std::as_writable_bytes(std::span(block)));
+  const std::string block = decoded_.next_block();
+  has_read_all_ = block.empty();
+  if (has_read_all_) return false;
   std::string_view rest = block;
-  if (offset_ == 0 && rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
-  offset_ += std::ssize(block);
 
   buffer_.erase(0, std::exchange(taken_, 0));
   while (!rest.empty()) {

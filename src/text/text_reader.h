@@ -4,17 +4,19 @@
 #include <string>
 #include <string_view>
 
-#include "base/file.h"
+#include "base/decoded_file.h"
 
 namespace shardpress {
 
-/// Reads a UTF-8 file of any size from start to end. As Python's text mode does, it turns CR LF and
-/// CR into LF. A byte-order mark is skipped. Invalid UTF-8 and NUL bytes throw an `InputError`.
+/// Reads a `DecodedFile` of any size from start to end. As Python's text mode does, it turns CR LF
+/// and CR into LF. Invalid UTF-8 and NUL bytes throw an `InputError`.
 ///
 /// A returned view lasts until the next call. None is returned at the end of the file.
 class TextReader {
  public:
-  explicit TextReader(const InputFile& file) : file_(file) {}
+  explicit TextReader(const InputFile& file) : file_(file), decoded_(file) {}
+
+  [[nodiscard]] const Path& path() const { return file_.path(); }
 
   /// The next line, with its line feed if it has one. Throws past `limits::kLineBytes`.
   [[nodiscard]] std::optional<std::string_view> next_line();
@@ -28,7 +30,7 @@ class TextReader {
   /// The size of the longest returned text.
   [[nodiscard]] Index longest() const { return longest_; }
   /// Whether the passage just returned was the last.
-  [[nodiscard]] bool is_at_end() const { return offset_ == file_.size() && unread().empty(); }
+  [[nodiscard]] bool is_at_end() const { return has_read_all_ && unread().empty(); }
 
  private:
   [[nodiscard]] std::string_view unread() const { return std::string_view(buffer_).substr(taken_); }
@@ -36,7 +38,8 @@ class TextReader {
   std::optional<std::string_view> take(std::size_t bytes);
 
   const InputFile& file_;
-  Index offset_ = 0;
+  DecodedFile decoded_;
+  bool has_read_all_ = false;
   std::string buffer_;
   std::size_t taken_ = 0;
   bool after_carriage_return_ = false;

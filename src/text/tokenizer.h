@@ -1,20 +1,29 @@
 #pragma once
 
 #include <string_view>
+#include <variant>
 
 #include "text/added_tokens.h"
 #include "text/bpe.h"
 #include "text/pipeline.h"
-#include "text/tokenizer_file.h"
+#include "text/sentence_piece.h"
+#include "text/tokenizer_config.h"
 
 namespace shardpress {
 
 /// Turns text into the ids that the `tokenizers` library gives for a BPE tokenizer.json.
 /// As in transformers, the file's `truncation` and `padding` are not applied.
+/// Without that file, it follows the SentencePiece library, or transformers.
 class Tokenizer {
  public:
   /// Throws an `InputError` if the file is damaged, or naming a part that is not supported.
   explicit Tokenizer(const Path& file) : Tokenizer(TokenizerFile(file)) {}
+
+  /// From whichever files a model's folder has; nothing if none. Throws likewise.
+  [[nodiscard]] static std::optional<Tokenizer> of_model(const Path& folder);
+
+  /// An estimate of what loading it took.
+  [[nodiscard]] Index memory_bytes() const { return memory_bytes_; }
 
   /// The ids of the text alone. Requires valid UTF-8.
   [[nodiscard]] Sample encode(std::string_view text) const;
@@ -25,12 +34,29 @@ class Tokenizer {
 
  private:
   explicit Tokenizer(TokenizerFile&& file);
+  Tokenizer(const Path& file, const TokenizerConfig& config);
+
+  [[nodiscard]] std::optional<TokenId> find(std::string_view token) const;
+  [[nodiscard]] TokenId model_size() const;
+
+  /// What a config leaves unsaid.
+  struct Defaults {
+    const char* start;
+    const char* end;
+    const char* unknown;
+    bool adds_start;
+  };
+  void apply(const TokenizerConfig& config, const Defaults& defaults);
 
   void read_added_tokens(const Setting& list);
   void read_post_processor(const std::optional<Setting>& setting);
   void read_template(const Setting& processor);
 
-  Bpe model_;
+  std::variant<Bpe, SentencePiece> model_;
+  Index memory_bytes_ = 0;
+  /// For SentencePiece: whether a text gets a space at its start, and after an added token.
+  bool spaces_start_ = true;
+  bool spaces_rest_ = false;
   Pipeline normalizers_;
   Pipeline pre_tokenizers_;
   AddedTokens verbatim_tokens_;

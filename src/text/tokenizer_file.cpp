@@ -12,7 +12,7 @@ namespace shardpress {
 namespace {
 
 constexpr const char* kRepair =
-    "copy or download the model's tokenizer.json again, or give the data as token ids";
+    "copy or download the model's tokenizer again, or give the data as token ids";
 constexpr Json::number_unsigned_t kLargestId = std::numeric_limits<TokenId>::max();
 
 /// Builds the JSON tree, but for the entries of `model.vocab` and `model.merges`.

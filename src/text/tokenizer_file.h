@@ -63,6 +63,7 @@ struct MergeRule {
 /// A parsed tokenizer.json. Its two large tables bypass the JSON tree, which would take several
 /// times their memory.
 struct TokenizerFile {
+  TokenizerFile() = default;
   explicit TokenizerFile(const Path& file);
 
   [[nodiscard]] Setting root() const { return {*tree, path, ""}; }

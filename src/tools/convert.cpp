@@ -5,9 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "checkpoint/paddle.h"
-#include "checkpoint/single_file.h"
-#include "checkpoint/trtllm.h"
+#include "checkpoint/layouts.h"
 #include "job/format_options.h"
 #include "stream/converted_files.h"
 #include "stream/exported_files.h"
@@ -61,15 +59,19 @@ void log_what_is_left(const Conversion& conversion, const SideFiles& side_files,
 }
 
 bool is_single_file(const ConvertRequest& request) {
-  return request.format == "torch" || request.format == "mindspore";
+  const Layout* layout = find_layout(request.format);
+  return layout != nullptr && layout->is_one_file;
 }
 
 // Returns the side files. A lone file has none, since its folder may hold anything.
 SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, Log& log) {
   if (is_single_file(request)) {
-    if (request.format == "mindspore" && !request.output.ends_with(".ckpt"))
-      throw InputError(request.output, "does not end in .ckpt, which MindSpore insists on",
+    const std::string_view suffix = find_layout(request.format)->suffix;
+    if (!request.output.ends_with(suffix)) {
+      throw InputError(request.output,
+                       fmt::format("does not end in {}, which its loader insists on", suffix),
                        "add that");
+    }
     check_single_output(request.output, source, request.overwrite);
     return {};
   }
@@ -88,13 +90,12 @@ SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, 
   return {};
 }
 
-// The other frameworks' formats start from plain tensors. MindSpore's listings need those uncast,
-// and Paddle's routers stay so.
+// The other frameworks' formats start from plain tensors.
 ConvertRequest as_plain(ConvertRequest request) {
-  const bool casts_itself =
-      request.format == "mindspore" || request.format == "paddle" || request.format == "pdparams";
-  if (casts_itself && float_type_named(request.dtype.value_or(""))) request.dtype.reset();
-  if (is_foreign_format(request.format)) request.format = "hf";
+  const Layout* layout = find_layout(request.format);
+  if (layout == nullptr) return request;
+  if (layout->casts && float_type_named(request.dtype.value_or(""))) request.dtype.reset();
+  request.format = "hf";
   return request;
 }
 
@@ -109,18 +110,9 @@ Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
     if (tensor.logical->is_stored_as_is()) source.checkpoint().add_shortcut(stored, lazy);
     model.add(name, lazy);
   }
-  const std::string name = Path(request.output).filename();
-  const std::optional<FloatType> type = float_type_named(request.dtype.value_or(""));
-  if (request.format == "torch") return export_torch(model, name);
-  if (request.format == "mindspore") return export_mindspore(model, name, type, options);
-  if (request.format == "trtllm") {
-    const TrtQuantization quantization = quantization_to_reshard(model.folder);
-    return export_trtllm(std::move(model), options, quantization);
-  }
-  if (options.repack_w4a8)
-    throw InputError("--option repack_w4a8", "is for compress", "use the recipe paddle-w4a8");
-  return export_paddle(std::move(model),
-                       {options, type, request.format == "pdparams", request.max_shard_bytes});
+  return find_layout(request.format)
+      ->write(model, {options, float_type_named(request.dtype.value_or("")),
+                      Path(request.output).filename(), request.max_shard_bytes});
 }
 
 void fill_with_shards(const Crew& crew, const LogicalCheckpoint& source,
@@ -159,7 +151,7 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
   const Conversion conversion = plan_conversion(crew, as_plain(request), source);
   log_what_is_left(conversion, publication.side_files, crew.log);
   Exported exported;
-  if (is_foreign_format(request.format)) {
+  if (find_layout(request.format) != nullptr) {
     exported = cluster.agreed([&] { return lay_out(request, options, source, conversion); });
     log_warnings(exported, crew.log);
     publication.fill_from(crew, exported);

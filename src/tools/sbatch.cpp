@@ -1,26 +1,13 @@
 #include "tools/sbatch.h"
 
 #include <fmt/format.h>
-#include <algorithm>
-#include <cctype>
+
 #include <cmath>
 #include <filesystem>
 
+#include "base/strings.h"
+
 namespace shardpress {
-namespace {
-
-std::string shell_word(const std::string& text) {
-  const auto is_plain = [](unsigned char each) {
-    return std::isalnum(each) != 0 ||
-           std::string_view("-_./=:,").find(static_cast<char>(each)) != std::string_view::npos;
-  };
-  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
-  std::string word = "'";
-  for (const char each : text) word += each == '\'' ? R"('\'')" : std::string(1, each);
-  return word + "'";
-}
-
-}  // namespace
 
 std::string write_sbatch(const Forecast& forecast, const std::vector<std::string>& arguments) {
   constexpr Index kMebibyte = Index{1} << 20;
@@ -46,8 +33,8 @@ std::string write_sbatch(const Forecast& forecast, const std::vector<std::string
   script += fmt::format(
       "set -euo pipefail\ncd {}\nstatus=0\n"
       "srun --mpi=pmix --kill-on-bad-exit=0 --wait=60 --cpus-per-task={} \\\n  {}",
-      shell_word(std::filesystem::current_path()), forecast.threads,
-      shell_word(std::filesystem::read_symlink("/proc/self/exe")));
+      shell_word(std::filesystem::current_path().native()), forecast.threads,
+      shell_word(std::filesystem::read_symlink("/proc/self/exe").native()));
   for (const std::string& word : arguments) script += " " + shell_word(word);
   return script +
          " || status=$?\n"

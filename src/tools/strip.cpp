@@ -65,7 +65,7 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Log& log
     log.warn("'" + config.text("architecture") +
              "' is not a familiar architecture; check that your TensorRT-LLM knows it");
   }
-  OrderedJson ordered = OrderedJson::parse(read_file(path), nullptr, true, true);
+  OrderedJson ordered = OrderedJson::parse(read_json_text(path, kRemedy), nullptr, true, true);
   ordered["is_pruned"] = true;
   Exported exported{.config = on_one_line(ordered)};
   for (const Path& rank : trtllm_rank_files(request.checkpoint, config)) {

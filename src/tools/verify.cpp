@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/layouts.h"
 #include "checkpoint/logical_checkpoint.h"
 #include "checkpoint/side_files.h"
 #include "job/output_folder.h"
@@ -135,7 +136,7 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
 void check_contents(const Path& folder, Verdict& verdict) {
   try {
     const Json report = report_of(folder);
-    if (is_foreign_format(Fields(report, folder).text("format", ""))) {
+    if (find_layout(Fields(report, folder).text("format", "")) != nullptr) {
       verdict.notes.emplace_back(
           "only the checksums were checked, since the format is another framework's");
       return;

@@ -29,7 +29,9 @@ endfunction()
 
 shardpress_fuzzer(safetensors container)
 shardpress_fuzzer(checkpoint checkpoint)
-shardpress_fuzzer(job job job/document.cpp job/format_options.cpp job/job.cpp job/method_keys.cpp job/schema.cpp compress/method.cpp)
+shardpress_fuzzer(job job job/document.cpp job/format_options.cpp job/job.cpp job/job_text.cpp
+  job/method_keys.cpp job/schema.cpp compress/method.cpp checkpoint/layouts.cpp
+  checkpoint/paddle_writer.cpp checkpoint/trtllm_writer.cpp checkpoint/shard_plan.cpp)
 shardpress_fuzzer(samples text)
 shardpress_fuzzer(tokenizer text)
 shardpress_fuzzer(journal job job/history.cpp)

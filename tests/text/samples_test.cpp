@@ -156,6 +156,12 @@ TEST_F(ReadSamples, ProseMayBeginWithABracket) {
   }
 }
 
+TEST_F(ReadSamples, AnArrayHoldsObjectsTextsOrListsOfIds) {
+  add_tokenizer();
+  EXPECT_EQ(read(R"([{"text": "c", "note": "],\""}, "c", [7, 8]])", "data.json").rows,
+            (Rows{{3}, {3}, {7, 8}}));
+}
+
 TEST_F(ReadSamples, NamesABadLineEvenIfItIsNotChosen) {
   request_.count = 1;
   const std::vector<std::pair<std::string, std::string>> cases{
@@ -191,12 +197,13 @@ TEST_F(ReadSamples, NeverMisreadsAnotherFormatAsText) {
       {"\x89HDF\r\n\x1A\n", "its HDF5 header is damaged"},
       {"PAR1\x15\x04", "a Parquet file"},
       {"\x1F\x8B\x08", "a gzip file"},
-      {"\xFF\xFE"s + "a\0"s, "UTF-16"},
+      {"\xFF\xFE"s + "a\0\n\0b"s, "line 2 is not valid UTF-16"},
       {"a\0b\0"s, "line 1 has a NUL byte"},
       {"a\nb\n\xED\xA0\x80", "line 3 is not valid UTF-8"},
-      {"[\n  {\n    \"text\": \"a\"\n  }\n]", "a JSON array"},
-      {R"(["a", "b"])", "a JSON array"},
-      {"[[1, 2, 3]]", "a JSON array"},
+      {"[{\"text\": \"a\"},\n{\"text\": 1}]", "line 2 has a `text` that is 1"},
+      {"[[1, 2, 3],\n[4]", "line 2 is the last, and the JSON array has not ended"},
+      {"[[1, 2, 3]]\n[[4]]", "line 2 goes on after the end"},
+      {R"({"text": "a", "text": "b"})", "line 1 has a key twice"},
       {"{\n  \"text\": \"a\"\n}", "line 1 is not valid JSON"},
       {"{'text': 'a'}", "line 1 is not valid JSON"},
       {"My data\n" + id_lines({{1}}), "line 1 is not valid JSON"},

@@ -1,4 +1,4 @@
-// text_probe encode TOKENIZER.json TEXTS
+// text_probe encode TOKENIZER.json|MODEL TEXTS
 //   Prints a line of ids, with the start and end tokens, for each text. In the file TEXTS, each is
 //   followed by the byte FF, which UTF-8 never has.
 // text_probe calibration|evaluation MODEL DATA COUNT LENGTH SEED VOCABULARY
@@ -18,8 +18,9 @@ namespace {
 
 void print_ids(const Sample& ids) { fmt::print("{}\n", fmt::join(ids, " ")); }
 
-void encode(const Path& tokenizer_file, const Path& texts_file) {
-  const Tokenizer tokenizer(tokenizer_file);
+void encode(const Path& source, const Path& texts_file) {
+  std::optional<Tokenizer> of_model = Tokenizer::of_model(source);
+  const Tokenizer tokenizer = of_model ? std::move(*of_model) : Tokenizer(source);
   const std::string texts = read_file(texts_file);
   for (std::size_t begin = 0, end = 0; (end = texts.find('\xFF', begin)) != std::string::npos;
        begin = end + 1) {

@@ -135,8 +135,13 @@ Backend* open(const Cluster& cluster, const DeviceRequest& request, Log& log) {
   return backend;
 }
 
+std::string describe_libraries() {
+  return fmt::format("CUDA: {}, {}, {}\nNCCL: {}\n", describe_runtime(), Blas::describe(),
+                     Cholesky::describe(), describe_nccl());
+}
+
 }  // namespace
 }  // namespace shardpress::cuda
 
 extern "C" [[gnu::visibility("default")]] const shardpress::Module shardpress_module{
-    shardpress::kInterfaceHash, shardpress::cuda::open};
+    shardpress::kInterfaceHash, shardpress::cuda::open, shardpress::cuda::describe_libraries};

@@ -97,6 +97,13 @@ Gpu take_gpu(int rank_on_node) {
           .uuid = std::string(properties.uuid.bytes, sizeof properties.uuid.bytes)};
 }
 
+std::string describe_runtime() {
+  // Without a driver, some runtimes do not say.
+  int version = 0;
+  if (cudaRuntimeGetVersion(&version) != cudaSuccess) version = CUDART_VERSION;
+  return "runtime " + format_version(version);
+}
+
 Index free_bytes() {
   std::size_t free = 0;
   std::size_t total = 0;

@@ -24,6 +24,9 @@ struct Gpu {
 /// one takes that. Throws `InputError` if there is none, or if it cannot run this build.
 [[nodiscard]] Gpu take_gpu(int rank_on_node);
 
+/// "runtime 13.0".
+[[nodiscard]] std::string describe_runtime();
+
 /// Of the current GPU.
 [[nodiscard]] Index free_bytes();
 

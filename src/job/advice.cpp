@@ -1,0 +1,118 @@
+#include "job/advice.h"
+
+#include <fmt/core.h>
+
+#include <cctype>
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "job/output_folder.h"
+
+namespace shardpress {
+namespace {
+
+constexpr std::size_t kMostNamed = 5;
+constexpr int kHigherBits = 8;
+constexpr const char* kHigherScheme = "W8A16";
+
+std::string escaped(std::string_view name) {
+  std::string expression;
+  for (const char each : name) {
+    if (std::ispunct(static_cast<unsigned char>(each)) != 0 && each != '_') expression += '\\';
+    expression += each;
+  }
+  return expression;
+}
+
+// For each module, an expression for it and the layers that engines fuse it with.
+std::map<std::string_view, std::string> fused_expressions(const Inventory& model) {
+  std::map<std::string_view, std::string> expressions;
+  for (const FusedSet& set : model.sets) {
+    const std::string experts = experts_of(set.layers.front().module);
+    std::vector<std::string> names;
+    for (const LinearSpec& layer : set.layers) names.push_back(escaped(layer.module));
+    for (const LinearSpec& layer : set.layers)
+      expressions[layer.module] = experts.empty() ? join(names, "|") : escaped(experts) + "\\..*";
+  }
+  return expressions;
+}
+
+// Returns the sets' expressions. It takes at most a quarter of them, to leave the job most.
+std::vector<std::string> find_worst(const Inventory& model,
+                                    const std::vector<LayerOutcome>& outcomes, Advice& advice) {
+  const bool saw_inputs = std::ranges::any_of(
+      outcomes, [](const LayerOutcome& layer) { return layer.output_error.has_value(); });
+  const std::map expressions = fused_expressions(model);
+  std::map<std::string, Advice::Loss> worst_of;
+  for (const LayerOutcome& layer : outcomes) {
+    const std::optional<double> error = saw_inputs ? layer.output_error : layer.weight_error;
+    if (!error) continue;
+    advice.error_key = saw_inputs ? "output_error" : "weight_error";
+    Advice::Loss& worst = worst_of[expressions.at(layer.spec->module)];
+    if (*error > worst.error) worst = {layer.spec->module, *error};
+  }
+  std::vector<std::pair<std::string, Advice::Loss>> sets(worst_of.begin(), worst_of.end());
+  std::ranges::stable_sort(sets, std::greater(), [](const auto& set) { return set.second.error; });
+  const std::size_t count = std::clamp<std::size_t>(sets.size() / 4, 1, kMostNamed);
+  std::vector<std::string> chosen;
+  for (const auto& [expression, loss] : sets) {
+    if (chosen.size() == count || loss.error == 0) break;
+    chosen.push_back(expression);
+    advice.worst.push_back(loss);
+  }
+  return sets.size() > 1 ? chosen : std::vector<std::string>();
+}
+
+// More bits do nothing for a layer that is pruned, or that has them already.
+bool gains_from_more_bits(const Method& method, const std::string& module) {
+  const Quantization* quantization = method.quantization_of(module);
+  return quantization != nullptr && quantization->scheme.weights.grid.bits < kHigherBits &&
+         method.pruning_of(module) == nullptr;
+}
+
+std::string serving_command(const Job& job, const std::string& output) {
+  if (job.layout == "trtllm") return "trtllm-build --checkpoint_dir " + output;
+  if (!job.layout.empty())
+    return "python -m fastdeploy.entrypoints.openai.api_server --model " + output;
+  if (job.bitmask) return "shardpress convert " + output + " " + output + "-dense --to hf";
+  return fmt::format("vllm serve {} --tensor-parallel-size {}", output, job.serve_tp);
+}
+
+}  // namespace
+
+Advice advise(const Job& job, const Inventory& model, const Plan& plan,
+              const std::vector<LayerOutcome>& outcomes, Worker worker) {
+  const Path absolute = std::filesystem::absolute(job.output).lexically_normal();
+  const Path folder = absolute.has_filename() ? absolute : absolute.parent_path();
+  const std::string output = shell_word(folder.native());
+  const auto rerun = [&](const char* suffix) {
+    return fmt::format("shardpress compress --job {} --set {} --device {}",
+                       shell_word((folder / kRunFolder / kJobName).native()),
+                       shell_word("output=" + folder.string() + suffix),
+                       worker.device.memory() ? "cuda" : "cpu");
+  };
+  Advice advice{.commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
+                              serving_command(job, output)},
+                             {"Check its files", "shardpress verify " + output},
+                             {"Make it again, on any number of ranks", rerun("-again")}}};
+
+  const std::vector<std::string> sets = find_worst(model, outcomes, advice);
+  // The other frameworks' formats take one scheme for all layers.
+  if (sets.empty() || !job.layout.empty()) return advice;
+  const bool overrides = std::ranges::all_of(advice.worst, [&](const Advice::Loss& loss) {
+    return gains_from_more_bits(plan.method, loss.module);
+  });
+  const Json match = "re:(" + join(sets, "|") + ")$";
+  const Json entry =
+      overrides ? Json{{"match", match}, {"quantize", {{"scheme", kHigherScheme}}}} : match;
+  advice.job_key = overrides ? "overrides" : "ignore";
+  advice.entry = entry.dump();
+  Json entries = Json::parse(plan.resolved_job).value(advice.job_key, Json::array());
+  entries.push_back(entry);
+  advice.commands.push_back(
+      {"Make it with the worst modules spared",
+       rerun("-spared") + " --set " + shell_word(advice.job_key + "=" + entries.dump())});
+  return advice;
+}
+
+}  // namespace shardpress
