@@ -66,7 +66,8 @@ cpp_folders=(include src tests benchmarks)
 failed=()
 check clang-format find "${cpp_folders[@]}" -regex '.*\.\(cpp\|h\|cu\|cuh\)' \
   -exec "$clang_format" --dry-run --Werror {} +
-check shellcheck shellcheck --external-sources scripts/*.sh benchmarks/*.sh slurm/* .ci/run
+check shellcheck shellcheck --external-sources scripts/*.sh benchmarks/*.sh slurm/* .ci/run tests/releases/*.sh
+check layers "$linters/bin/python" scripts/check_layers.py
 check "ruff check" "$linters/bin/ruff" check
 check "ruff format" "$linters/bin/ruff" format --diff
 check mypy "$linters/bin/mypy"
