@@ -74,7 +74,9 @@ def warm_page_cache(model: Path) -> None:
 
 def timed_run(task: Task, invocation: Invocation) -> Run:
     # Asking for the version also brings the program's libraries into the page cache.
-    version = output_of(invocation.version_command, invocation.environment).splitlines()[-1]
+    lines = output_of(invocation.version_command, invocation.environment).splitlines()
+    # Ours goes on to its libraries, and a peer may log before it.
+    version = lines[0] if lines[0].startswith("shardpress") else lines[-1]
     warm_page_cache(task.model)
     if invocation.output.exists():
         shutil.rmtree(invocation.output)

@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
 """Turn a data set into token ids that shardpress can calibrate or evaluate on.
 
-DATA is JSON Lines, a JSON array, CSV, Parquet or Arrow, a data set's folder, or its name on the
-Hugging Face hub. A row holds `input_ids`, chat `messages` or `conversations`, or `text`. Chats are
+DATA is JSON Lines, a JSON array, a .txt file, CSV, Parquet or Arrow, a data set's folder, or its
+name on the Hugging Face hub.
+A row holds `input_ids`, chat `messages` or `conversations`, or `text`. Chats are
 put in the model's own template. Each line of OUTPUT is {"input_ids": [...]}.
 
-Needs `pip install transformers jinja2 datasets`; PyTorch is not needed.
+Needs `pip install transformers jinja2 datasets sentencepiece protobuf`, but not PyTorch.
 """
+
+from __future__ import annotations
 
 import argparse
 import codecs
@@ -30,6 +33,8 @@ ROW_FORM = (
     'a row must hold "text": "...", "input_ids": [...] or "messages": [{"role": "user", '
     '"content": "..."}, ...]; --column names another key'
 )
+# About 2,000 tokens.
+PASSAGE_CHARACTERS = 8000
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt")
 
@@ -127,6 +132,22 @@ def table_rows(path: Path) -> Rows:
         yield f"line {table.line_num}", row
 
 
+def passage_rows(path: Path) -> Rows:
+    passage, first = "", 1
+    for number, line in enumerate(text_lines(path), start=1):
+        passage += line
+        if len(passage) >= PASSAGE_CHARACTERS:
+            yield f"line {first}", passage
+            passage, first = "", number + 1
+    yield f"line {first}", passage
+
+
+def is_plain_text(path: Path) -> bool:
+    if not path.name.lower().removesuffix(".gz").endswith(".txt"):
+        return False
+    return not next(filter(None, map(str.strip, text_lines(path))), "").startswith("{")
+
+
 def file_rows(path: Path) -> Rows:
     with path.open("rb") as file:
         start = file.read(6)
@@ -140,7 +161,7 @@ def file_rows(path: Path) -> Rows:
     elif path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
         return table_rows(path)
     else:
-        return json_rows(path)
+        return passage_rows(path) if is_plain_text(path) else json_rows(path)
     return numbered(row for batch in batches for row in batch.to_pylist())
 
 
@@ -183,24 +204,27 @@ def as_message(value: object, index: int) -> dict[str, Any]:
     message = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
     if "role" not in message and isinstance(speaker := message.get("from"), str):
         message = {"role": SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
-    has_content = isinstance(message.get("content"), str | list) or message.get("tool_calls")
+    has_content = isinstance(message.get("content"), (str, list)) or message.get("tool_calls")
     if not isinstance(message.get("role"), str) or not has_content:
         raise RowError(f"lacks `role` or `content` in messages[{index}]")
     return {"content": None} | message
 
 
 class Encoder:
-    def __init__(self, model: str, template: Path | None) -> None:
+    def __init__(self, model: str, template: Path | None, trusts_code: bool) -> None:
         self.model = model
+        load = need("transformers").AutoTokenizer.from_pretrained
         try:
-            self.tokenizer = need("transformers").AutoTokenizer.from_pretrained(model)
-        except (OSError, ValueError) as error:
+            self.tokenizer = load(model, trust_remote_code=trusts_code)
+        except Exception as error:  # Each tokenizer class has its own kinds.
+            if "trust_remote_code" in str(error):
+                remedy = "if you trust its authors, add --trust-remote-code"
+                raise InputError(model, "has a tokenizer with code of its own", remedy) from error
             kind = (
                 "has no usable tokenizer" if Path(model).is_dir() else "is no folder or hub model"
             )
-            raise InputError(
-                model, f"{kind}: {first_line(error)}", "give the model's folder or hub name"
-            ) from error
+            remedy = "give the model's folder or hub name, and install the packages in --help"
+            raise InputError(model, f"{kind}: {first_line(error)}", remedy) from error
         if template is not None:
             self.tokenizer.chat_template = "".join(text_lines(template))
         self.start = self.tokenizer.bos_token_id
@@ -226,8 +250,15 @@ class Encoder:
             raise RowError("has an `attention_mask` of another length than its ids")
         return list(itertools.compress(value, mask))
 
+    def ids_of(self, text: str, **options: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise RowError("has half of a surrogate pair in its text") from error
+        return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
+
     def encode_text(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer(text, verbose=False)["input_ids"] if text else []
+        ids = self.ids_of(text) if text else []
         return ids[1:] if self.adds_start and ids[1:2] == [self.start] else ids
 
     def encode_chat(self, messages: list[dict[str, Any]], tools: object) -> list[int]:
@@ -242,13 +273,13 @@ class Encoder:
             text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"is refused by the chat template: {error}") from error
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self.ids_of(text, add_special_tokens=False)
         # Some templates write the start token themselves, and others leave it to the tokenizer.
         return [self.start, *ids] if self.adds_start and ids[:1] != [self.start] else ids
 
 
 def encoded_rows(arguments: argparse.Namespace) -> Iterator[list[int]]:
-    encoder = Encoder(arguments.model, arguments.template)
+    encoder = Encoder(arguments.model, arguments.template, arguments.trust_remote_code)
     for place, row in read_rows(arguments.data, arguments.subset, arguments.split):
         try:
             ids = encoder.encode(row, arguments.column)
@@ -302,6 +333,9 @@ def main() -> int:
     parser.add_argument("--split", help="by default, train or the only one")
     parser.add_argument("--limit", type=count, help="stop after this many rows")
     parser.add_argument("--template", type=Path, help="a Jinja file in place of the model's own")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the tokenizer code in the model"
+    )
     try:
         print(convert(parser.parse_args()))
     except InputError as error:

@@ -1,6 +1,10 @@
 # Not a layer like the others: what links it sees include/ and MPI, and none of src/, its flags or
 # its libraries.
-add_library(shardpress_api SHARED job.cpp tensors.cpp)
+if(PROJECT_IS_TOP_LEVEL)
+  add_library(shardpress_api SHARED job.cpp tensors.cpp)
+else()
+  add_library(shardpress_api STATIC job.cpp tensors.cpp)
+endif()
 add_library(shardpress::shardpress ALIAS shardpress_api)
 target_include_directories(shardpress_api PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                                  $<INSTALL_INTERFACE:include>)

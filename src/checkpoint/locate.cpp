@@ -71,8 +71,13 @@ ModelLocation locate_model(const std::string& model) {
     throw InputError(model, error ? error.message() : "no such folder or file",
                      "check the path, and that every node can read it");
   }
-  if (const std::optional<Path> snapshot = find_snapshot(repository_of(model)))
-    return {*snapshot, std::nullopt};
+  const Path repository = repository_of(model);
+  if (const std::optional<Path> snapshot = find_snapshot(repository)) {
+    if (fs::exists(repository / "refs/main", error)) return {*snapshot, std::nullopt};
+    throw InputError(
+        model, "is cached only in a revision that may not be main",
+        "give its folder, " + snapshot->string() + ", or run `hf download " + model + "`");
+  }
   throw InputError(
       model, "no such folder or file, nor a model of that name in " + hub_cache().string(),
       "check the path, or run `hf download " + model + "` on a machine with a network");

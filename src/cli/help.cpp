@@ -14,6 +14,8 @@ constexpr const char* kWhere = "the command line";
 
 InputError explain_flag(const CommandHelp& program, const CommandHelp& command,
                         const std::string& flag, const std::string& see_help) {
+  if (std::ranges::count(command.flags(), flag) > 0)
+    return {kWhere, flag + " stands before the command", "put it after " + command.name};
   std::vector<std::string> takers;
   for (const CommandHelp& other : program.commands) {
     if (std::ranges::count(other.flags(), flag) > 0) takers.push_back(other.name);

@@ -28,11 +28,9 @@ std::string escaped(std::string_view name) {
 std::map<std::string_view, std::string> fused_expressions(const Inventory& model) {
   std::map<std::string_view, std::string> expressions;
   for (const FusedSet& set : model.sets) {
-    const std::string experts = experts_of(set.layers.front().module);
     std::vector<std::string> names;
     for (const LinearSpec& layer : set.layers) names.push_back(escaped(layer.module));
-    for (const LinearSpec& layer : set.layers)
-      expressions[layer.module] = experts.empty() ? join(names, "|") : escaped(experts) + "\\..*";
+    for (const LinearSpec& layer : set.layers) expressions[layer.module] = join(names, "|");
   }
   return expressions;
 }
@@ -48,8 +46,10 @@ std::vector<std::string> find_worst(const Inventory& model,
     const std::optional<double> error = saw_inputs ? layer.output_error : layer.weight_error;
     if (!error) continue;
     advice.error_key = saw_inputs ? "output_error" : "weight_error";
-    Advice::Loss& worst = worst_of[expressions.at(layer.spec->module)];
-    if (*error > worst.error) worst = {layer.spec->module, *error};
+    const std::string& module = layer.spec->module;
+    Advice::Loss& worst =
+        experts_of(module).empty() ? worst_of[expressions.at(module)] : advice.worst_expert;
+    if (*error > worst.error) worst = {module, *error};
   }
   std::vector<std::pair<std::string, Advice::Loss>> sets(worst_of.begin(), worst_of.end());
   std::ranges::stable_sort(sets, std::greater(), [](const auto& set) { return set.second.error; });
@@ -63,6 +63,40 @@ std::vector<std::string> find_worst(const Inventory& model,
   return sets.size() > 1 ? chosen : std::vector<std::string>();
 }
 
+// A job refuses an override's section that takes no layer.
+void drop_emptied(Json& overrides, const char* stage,
+                  const std::map<std::string, std::size_t>& taken, const ModulePattern& spared) {
+  std::set<std::size_t> used;
+  for (const auto& [module, index] : taken) {
+    if (!spared.matches(module)) used.insert(index);
+  }
+  Json kept = Json::array();
+  std::size_t index = 0;
+  for (Json& entry : overrides) {
+    if (entry.contains(stage) && !used.contains(index++)) entry.erase(stage);
+    if (entry.size() > 1) kept.push_back(entry);
+  }
+  overrides = kept;
+}
+
+// The flags that add the advice's entry to the job.
+std::string sparing_flags(const Plan& plan, const Advice& advice, const ModulePattern& spared) {
+  const Json job = Json::parse(plan.resolved_job);
+  const auto flag = [&](const char* key, const Json& value) {
+    return value == job.value(key, Json::array())
+               ? ""
+               : " --set " + shell_word(fmt::format("{}={}", key, value.dump()));
+  };
+  Json overrides = job.value("overrides", Json::array());
+  Json ignore = job.value("ignore", Json::array());
+  drop_emptied(overrides, "quantize", plan.method.overridden, spared);
+  if (advice.job_key == "ignore")
+    drop_emptied(overrides, "prune", plan.method.pruning_overridden, spared);
+  (advice.job_key == "ignore" ? ignore : overrides).push_back(Json::parse(advice.entry));
+  return flag("overrides", overrides.empty() && job.contains("overrides") ? Json() : overrides) +
+         flag("ignore", ignore);
+}
+
 // More bits do nothing for a layer that is pruned, or that has them already.
 bool gains_from_more_bits(const Method& method, const std::string& module) {
   const Quantization* quantization = method.quantization_of(module);
@@ -70,9 +104,13 @@ bool gains_from_more_bits(const Method& method, const std::string& module) {
          method.pruning_of(module) == nullptr;
 }
 
+bool is_for_fastdeploy(const Job& job) {
+  return job.layout == "paddle" || job.layout == "pdparams";
+}
+
 std::string serving_command(const Job& job, const std::string& output) {
   if (job.layout == "trtllm") return "trtllm-build --checkpoint_dir " + output;
-  if (!job.layout.empty())
+  if (is_for_fastdeploy(job))
     return "python -m fastdeploy.entrypoints.openai.api_server --model " + output;
   if (job.bitmask) return "shardpress convert " + output + " " + output + "-dense --to hf";
   return fmt::format("vllm serve {} --tensor-parallel-size {}", output, job.serve_tp);
@@ -82,8 +120,7 @@ std::string serving_command(const Job& job, const std::string& output) {
 
 Advice advise(const Job& job, const Inventory& model, const Plan& plan,
               const std::vector<LayerOutcome>& outcomes, Worker worker) {
-  const Path absolute = std::filesystem::absolute(job.output).lexically_normal();
-  const Path folder = absolute.has_filename() ? absolute : absolute.parent_path();
+  const Path folder = (std::filesystem::absolute(job.output) / "").lexically_normal().parent_path();
   const std::string output = shell_word(folder.native());
   const auto rerun = [&](const char* suffix) {
     return fmt::format("shardpress compress --job {} --set {} --device {}",
@@ -91,10 +128,16 @@ Advice advise(const Job& job, const Inventory& model, const Plan& plan,
                        shell_word("output=" + folder.string() + suffix),
                        worker.device.memory() ? "cuda" : "cpu");
   };
-  Advice advice{.commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
+  Advice advice{.name = folder.filename(),
+                .commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
                               serving_command(job, output)},
                              {"Check its files", "shardpress verify " + output},
                              {"Make it again, on any number of ranks", rerun("-again")}}};
+  if (is_for_fastdeploy(job) && !job.format_options.later_names) {
+    advice.commands.front() = {
+        "Make it for FastDeploy 2, which silently skips tensors of these names",
+        rerun("-later") + " --set format_options.names=later"};
+  }
 
   const std::vector<std::string> sets = find_worst(model, outcomes, advice);
   // The other frameworks' formats take one scheme for all layers.
@@ -107,11 +150,9 @@ Advice advise(const Job& job, const Inventory& model, const Plan& plan,
       overrides ? Json{{"match", match}, {"quantize", {{"scheme", kHigherScheme}}}} : match;
   advice.job_key = overrides ? "overrides" : "ignore";
   advice.entry = entry.dump();
-  Json entries = Json::parse(plan.resolved_job).value(advice.job_key, Json::array());
-  entries.push_back(entry);
   advice.commands.push_back(
       {"Make it with the worst modules spared",
-       rerun("-spared") + " --set " + shell_word(advice.job_key + "=" + entries.dump())});
+       rerun("-spared") + sparing_flags(plan, advice, ModulePattern(match, job.name))});
   return advice;
 }
 

@@ -17,10 +17,14 @@ struct Advice {
     double error = 0;
   };
 
+  /// The output folder's.
+  std::string name;
   /// The report's key for the error that the run measured; empty if it measured none.
   std::string error_key;
   /// The worst of each set of layers that must be treated alike, worst first.
   std::vector<Loss> worst;
+  /// Apart from those, since loaders read all experts in one way.
+  Loss worst_expert;
   /// "overrides" or "ignore", and the JSON of an entry for it that spares those sets. Both are
   /// empty if there is none.
   std::string job_key;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "job/optional_json.h"
 
 namespace shardpress {
 namespace {
@@ -10,11 +11,6 @@ namespace {
 // A record is an object with one member, whose name is its kind.
 std::string record_of(const char* kind, Json content) {
   return Json{{kind, std::move(content)}}.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
 }
 
 template <class T>

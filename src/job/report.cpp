@@ -5,16 +5,12 @@
 #include "cluster/host_memory.h"
 #include "forward/checks.h"
 #include "job/built_in.h"
+#include "job/optional_json.h"
 
 namespace shardpress {
 namespace {
 
 constexpr int kReportVersion = 1;
-
-template <class T>
-Json or_null(std::optional<T> value) {
-  return value ? Json(*value) : Json();
-}
 
 Json describe_layer(const LayerOutcome& layer, const Plan& plan, Index tokens) {
   const std::array<Json, 5> fallbacks{nullptr, "damping raised", "not corrected", "pruned by Wanda",

@@ -63,6 +63,11 @@ Html describe_worst(const Advice& advice) {
                   ", with the layers that engines fuse them with:") +
         element("pre", advice.entry, {{"id", "entry"}});
   }
+  if (const Advice::Loss& expert = advice.worst_expert; !expert.module.empty()) {
+    content += paragraph("Among the experts, the worst is " + element("code", expert.module) +
+                         ", at " + percent(expert.error) +
+                         ". Loaders read all experts in one way, so none can be spared alone.");
+  }
   return section("Worst modules", content);
 }
 
@@ -193,8 +198,8 @@ Html describe_run(const Json& report, const std::string& method) {
 
 }  // namespace
 
-std::string make_report_page(const Json& report, const Advice& advice, const std::string& title,
-                             const std::string& method) {
+std::string make_report_page(const Json& report, const Advice& advice, const std::string& method) {
+  const std::string& title = advice.name;
   const Html body = element("h1", title) + describe_run(report, method) + describe_size(report) +
                     describe_worst(advice) + describe_fallbacks(report) +
                     describe_error(report, advice) + describe_sparsity(report) +

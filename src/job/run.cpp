@@ -113,9 +113,8 @@ void check_coverage(const Plan& plan, const FileRecords& files, const Path& fold
 
 void write_reports(const Job& job, const Plan& plan, const Json& report, const Advice& advice) {
   write_file(OutputFolder::staged_record(job.output, "report.json"), pretty(report));
-  const Path folder = (std::filesystem::absolute(job.output) / "").lexically_normal().parent_path();
   write_file(OutputFolder::staged_record(job.output, kPageName),
-             make_report_page(report, advice, folder.filename(), plan.method.describe()));
+             make_report_page(report, advice, plan.method.describe()));
 }
 
 Index count_fallbacks(const RankWork& work) {

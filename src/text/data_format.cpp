@@ -71,7 +71,10 @@ Index count_matches(const Regex& regex, std::string_view text) {
 }  // namespace
 
 std::string suggest_helper(const SampleRequest& request) {
-  const std::string ids = shell_word(Path(request.data).replace_extension(".ids.jsonl").native());
+  std::error_code ignored;
+  Path beside =
+      std::filesystem::exists(request.data, ignored) ? request.data : request.data.filename();
+  const std::string ids = shell_word(beside.replace_extension(".ids.jsonl").native());
   return fmt::format(
       "run `shardpress-ids {} {} {}`, which is beside this program, and use {} as the data",
       shell_word(request.model.native()), shell_word(request.data.native()), ids, ids);

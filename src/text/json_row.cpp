@@ -29,7 +29,8 @@ Json* field(Json& object, const char* key) {
 
 class RowParser {
  public:
-  RowParser(Index number, const SampleRequest& request) : number_(number), request_(request) {}
+  RowParser(std::string place, const SampleRequest& request)
+      : place_(std::move(place)), request_(request) {}
 
   [[nodiscard]] JsonRow parse(std::string_view line, bool is_element) const {
     Json row = parse_value(line);
@@ -51,7 +52,7 @@ class RowParser {
 
  private:
   [[noreturn]] void refuse(const std::string& cause, const std::string& remedy = kRowForm) const {
-    throw InputError(request_.data, fmt::format("line {} {}", number_, cause), remedy);
+    throw InputError(request_.data, place_ + " " + cause, remedy);
   }
 
   [[noreturn]] void refuse_keys(const Json& row) const {
@@ -66,8 +67,7 @@ class RowParser {
 
   [[nodiscard]] Json parse_value(std::string_view line) const {
     const JsonCounts counts =
-        scan_json(line, limits::kJson,
-                  {request_.data, fmt::format("line {}", number_), "split the row, or remove it"});
+        scan_json(line, limits::kJson, {request_.data, place_, "split the row, or remove it"});
     try {
       Json row = Json::parse(line);
       if (row.is_object() && std::ssize(row) < counts.keys)
@@ -116,18 +116,19 @@ class RowParser {
     return id.get<TokenId>();
   }
 
-  Index number_;
+  std::string place_;
   const SampleRequest& request_;
 };
 
 }  // namespace
 
 JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request) {
-  return RowParser(number, request).parse(line, false);
+  return RowParser(fmt::format("line {}", number), request).parse(line, false);
 }
 
-JsonRow parse_element(std::string_view text, Index line, const SampleRequest& request) {
-  return RowParser(line, request).parse(text, true);
+JsonRow parse_element(std::string_view text, Index number, Index line,
+                      const SampleRequest& request) {
+  return RowParser(fmt::format("element {} on line {}", number, line), request).parse(text, true);
 }
 
 }  // namespace shardpress

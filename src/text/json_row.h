@@ -14,7 +14,7 @@ using JsonRow = std::variant<std::string, Sample>;
 /// Throws an `InputError` that names the line by its `number`.
 [[nodiscard]] JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request);
 /// The same for an element of an array, which may also be a bare text or a list of ids.
-[[nodiscard]] JsonRow parse_element(std::string_view text, Index line,
+[[nodiscard]] JsonRow parse_element(std::string_view text, Index number, Index line,
                                     const SampleRequest& request);
 
 }  // namespace shardpress

@@ -92,10 +92,11 @@ class SampleReader {
   }
 
   void read_array() {
+    Index number = 0;
     for (ArrayReader array(reader_); const auto element = array.next_element();) {
       longest_element_ = std::max(longest_element_, std::ssize(*element));
       element_line_ = array.line();
-      offer(parse_element(*element, array.line(), request_));
+      offer(parse_element(*element, ++number, array.line(), request_));
     }
   }
 
@@ -232,6 +233,12 @@ Samples read_samples(const SampleRequest& request) {
   if (std::error_code ignored; std::filesystem::is_directory(request.data, ignored)) {
     throw InputError(request.data, "is a folder, not a file",
                      "give a file; or, if it is a data set, " + suggest_helper(request));
+  }
+  if (std::error_code error; !std::filesystem::exists(request.data, error) && !error &&
+                             request.data.is_relative() && !request.data.has_extension()) {
+    throw InputError(
+        request.data, "no such file",
+        "check the path; or, if it is a data set on the hub, " + suggest_helper(request));
   }
   const InputFile file(request.data);
   return SampleReader(request, file).read();

@@ -15,12 +15,18 @@ constexpr const char* kLead = "\U0010FFFD";
 constexpr const char* kRemedy =
     "copy it again; if it is tiktoken's, use the model's tokenizer.json, or shardpress-ids";
 
-// The library takes about 200 bytes for a character, so long texts go in parts, cut before a word.
-std::size_t part_size(std::string_view text) {
-  constexpr std::size_t kLeast = 4096;
-  const auto is_visible = [](char byte) { return byte > ' ' && byte <= '~'; };
-  for (std::size_t at = text.find(' ', kLeast); at != text.npos; at = text.find(' ', at + 1)) {
-    if (is_visible(text[at - 1])) return at;
+// Whether the text ends in visible ASCII, an ideograph or its full stop, which no normalizer makes
+// into a space.
+bool ends_visibly(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[text.size() - 3]);
+  return (text.back() > ' ' && text.back() <= '~') || (lead >= 0xE4 && lead <= 0xE9) ||
+         text.ends_with("\u3002");
+}
+
+// The library takes about 200 bytes for a character, so long texts go in parts.
+std::size_t part_size(std::string_view text, std::string_view cut_before) {
+  for (std::size_t at = 4096; (at = text.find_first_of(cut_before, at)) != text.npos; ++at) {
+    if (ends_visibly(text.substr(0, at))) return at;
   }
   return text.size();
 }
@@ -36,10 +42,13 @@ SentencePiece::SentencePiece(const Path& file)
   if (!model_->LoadFromSerializedProto(bytes).ok())
     throw InputError(file, "is damaged, or is no SentencePiece model", kRemedy);
   lead_tokens_ = ids_of(kLead).size();
+  // Without pieces for bytes, a line break could join an unknown character.
+  cut_before_ = find("<0x0A>") ? " \n" : " ";
   for (int id = 0; id < size(); ++id) {
     std::string_view piece = model_->IdToPiece(id);
     while (piece.starts_with(kSpaceMark)) piece.remove_prefix(kSpaceMark.size());
-    has_token_across_words_ |= piece.find(kSpaceMark) != std::string_view::npos;
+    if (piece.find(kSpaceMark) != std::string_view::npos) cut_before_.clear();
+    if (piece.find('\n', 1) != std::string_view::npos) std::erase(cut_before_, '\n');
   }
 }
 
@@ -59,7 +68,7 @@ Sample SentencePiece::ids_of(const std::string& text) const {
 
 void SentencePiece::encode(std::string_view text, bool is_start, Sample& ids) const {
   for (; !text.empty(); is_start = false) {
-    const std::string part(text.substr(0, has_token_across_words_ ? text.size() : part_size(text)));
+    const std::string part(text.substr(0, part_size(text, cut_before_)));
     text.remove_prefix(part.size());
     const Sample own = ids_of(is_start ? part : kLead + part);
     const auto skipped = static_cast<Index>(is_start ? 0 : std::min(lead_tokens_, own.size()));

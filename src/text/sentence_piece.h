@@ -30,7 +30,8 @@ class SentencePiece {
   Path file_;
   std::shared_ptr<sentencepiece::SentencePieceProcessor> model_;
   std::size_t lead_tokens_ = 0;
-  bool has_token_across_words_ = false;
+  // The characters that no token joins to what is before them.
+  std::string cut_before_;
 };
 
 }  // namespace shardpress

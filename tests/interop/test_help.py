@@ -46,6 +46,7 @@ def test_every_command_has_an_example_that_works(program, tmp_path):
         ("eval a --dta b", "did you mean --data?"),
         ("strip --checkpoint-dir a", "did you mean --checkpoint_dir?"),
         ("verify a --job fp8", "it goes after compress, plan"),
+        ("--overwrite compress a b", "put it after compress"),
         ("--verison", "did you mean --version?"),
         ("", "use compress, plan"),
     ],

@@ -67,7 +67,7 @@ def train_pieces(folder, settings, **options):
 )
 def test_sentencepiece(encode, tmp_path, options):
     judge = train_pieces(tmp_path, {}, **options)
-    texts = [*PLAIN, LONG]
+    texts = [*PLAIN, LONG, "春眠不觉晓。\n处处闻啼鸟\n\n夜来 风雨声\u3000\n" * 999]
     assert encode(texts) == judge.encode(texts, add_bos=True)
 
 

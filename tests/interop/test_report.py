@@ -34,8 +34,8 @@ def test_names_stay_text_and_the_commands_work(program, tmp_path):
     source = write_checkpoint(tmp_path / "<b>it's", {"model_type": "house"}, tensors)
     output = tmp_path / "<i>out $(touch run) 'a'"
     result = succeeded(program.try_compress(source, output, {"quantize": {"scheme": "W4A16"}}))
-    assert "report.html" in result.stderr
-    assert worst in result.stderr
+    assert "report.html" in result.stdout
+    assert worst in result.stdout
 
     with page_of(output, tmp_path) as page:
         assert page.texts("h1") == [output.name]
@@ -72,12 +72,28 @@ def test_the_entry_spares_the_worst_and_what_is_fused_with_it(program, calibrati
     judge.assert_logits_match(program, spared, calibration)
 
 
+@pytest.mark.parametrize("section", [{"quantize": {"scheme": "W2A16"}}, {"prune": {}}], ids=str)
+def test_sparing_replaces_an_override(program, llama, calibration, tmp_path, section):
+    worst = "model.layers.0.mlp.down_proj"
+    job = {"quantize": {"scheme": "W4A16"}, "overrides": [{"match": worst} | section]}
+    output = program.compress(llama, job, calibration if "prune" in section else None)
+    with page_of(output, tmp_path) as page:
+        assert page.texts("td code")[0] == worst
+        run_in_shell(program, page.texts(".command")[-1], tmp_path)
+    spared = modules_of(output.with_name(f"{output.name}-spared")).get(worst, {})
+    assert spared.get("scheme") == (None if "prune" in section else "W8A16")
+
+
 def test_experts_and_their_fallbacks(program, tmp_path):
     source = mixtures.write_starved(tmp_path / "model")
     data = write_rows(tmp_path / "ids.jsonl", mixtures.starving_rows())
     output = program.compress(source, mixtures.GPTQ, data, ranks=2)
     with page_of(output, tmp_path) as page:
         sections = dict(zip(page.texts("h2"), page.texts("section"), strict=True))
+        run_in_shell(program, page.texts(".command")[-1], tmp_path)
+    spared = output.with_name(f"{output.name}-spared")
+    assert report_of(spared)["warnings"] == report_of(output)["warnings"]
+    assert "Among the experts, the worst is" in sections["Worst modules"]
     assert {"Size", "Error", "Sparsity", "Time", "Memory", "Commands"} <= sections.keys()
     counts = "".join(str(each["tokens"]) for each in report_of(output)["experts"][:5])
     assert counts in sections["Tokens per expert"]

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import tokenizers
 
-from program import assert_same_checkpoint, succeeded
-from tiny_models import decoder_config, read_json, write_json, write_model
+from program import assert_same_checkpoint, succeeded, the_error
+from tiny_models import decoder_config, write_json, write_model
 
 TEXTS = [f"Ranks agree on scale {n}. Voilà: 日本語 🙂" for n in range(6)]
 JOB = {"quantize": {"scheme": "W4A16", "method": "gptq"}, "max_shard_size": "5GB"}
@@ -83,8 +83,20 @@ def test_each_way_to_save_a_file(compress_with, clean, name, form):
 def test_each_way_to_spell_a_job(compress_with, clean, form):
     output = compress_with("job.json", JOB_SPELLINGS[form](CLEAN["job.json"]).encode())
     assert_same_checkpoint(output, clean["job.json"])
-    size = read_json(output / "shardpress" / "job.json")["max_shard_size"]
-    assert size == (5 * 2**30 if form == "5 GiB" else 5 * 10**9)
+
+
+@pytest.mark.parametrize(("size", "same"), [("20 KiB", 20480), ("20kb", 20000), ("0.02 MB", 20000)])
+def test_a_size_is_its_bytes(program, model, size, same):
+    spelt, plain = (
+        program.compress(model, "fp8", flags=["--set", f"max_shard_size={each}"])
+        for each in (size, same)
+    )
+    assert_same_checkpoint(spelt, plain)
+    assert len(list(spelt.iterdir())) > len(list(program.compress(model, "fp8").iterdir()))
+
+
+def test_a_data_sets_name_leads_to_the_helper(program, model):
+    assert " team/chats chats.ids.jsonl" in program.refusal(model, JOB, "team/chats")
 
 
 @pytest.mark.parametrize("name", ["data.json", "data.jsonl", "data.JSON.gz", "data"])
@@ -163,6 +175,8 @@ def test_a_folder_of_the_hubs_cache(program, model, tmp_path):
         (snapshot / file.name).symlink_to(f"../../blobs/{number}")
         file.rename(blobs / str(number))
     assert_same_checkpoint(program.compress(repository, "fp8"), program.compress(model, "fp8"))
+    cache = {"HF_HUB_CACHE": str(tmp_path)}
+    assert str(snapshot) in the_error(program.run("inspect", "team/model", environment=cache))
 
     (repository / "snapshots" / ("2" * 40)).mkdir()
     assert "several revisions" in program.refusal(repository, "fp8")

@@ -229,3 +229,25 @@ def test_a_data_set_on_a_hub(build, tmp_path):
             timeout=100,
         )
     assert rows_of(output) == [[1, *CHAT_IDS]] * 2
+
+
+def test_plain_text_is_cut_at_lines(convert, tmp_path):
+    model = make_model(tmp_path / "model", None)
+    status, errors = convert(model, "hi hello\n" * 900, name="text.txt")
+    assert status == 0, errors
+    # 889 lines of 9 characters are the first to reach 8000.
+    assert rows_of(tmp_path / "ids.jsonl") == [[1, *[5, 6] * 889], [1, *[5, 6] * 11]]
+
+
+def test_half_a_character_is_refused(convert, tmp_path):
+    status, errors = convert(make_model(tmp_path / "model", None), '{"text": "\\ud800"}')
+    assert (status, "line 1 has half of a surrogate pair" in errors) == (2, True)
+
+
+def test_a_models_own_code_runs_only_on_request(convert, tmp_path):
+    model = tmp_path / "model"
+    model.mkdir()
+    config = {"tokenizer_class": "House", "auto_map": {"AutoTokenizer": ["house.House", None]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    status, errors = convert(model, '{"text": "hi"}')
+    assert (status, "add --trust-remote-code" in errors) == (2, True)

@@ -200,7 +200,7 @@ TEST_F(ReadSamples, NeverMisreadsAnotherFormatAsText) {
       {"\xFF\xFE"s + "a\0\n\0b"s, "line 2 is not valid UTF-16"},
       {"a\0b\0"s, "line 1 has a NUL byte"},
       {"a\nb\n\xED\xA0\x80", "line 3 is not valid UTF-8"},
-      {"[{\"text\": \"a\"},\n{\"text\": 1}]", "line 2 has a `text` that is 1"},
+      {"[{\"text\": \"a\"},\n{\"text\": 1}]", "element 2 on line 2 has a `text` that is 1"},
       {"[[1, 2, 3],\n[4]", "line 2 is the last, and the JSON array has not ended"},
       {"[[1, 2, 3]]\n[[4]]", "line 2 goes on after the end"},
       {R"({"text": "a", "text": "b"})", "line 1 has a key twice"},
