@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardpress VERSION 0.1.0 LANGUAGES CXX)
+project(shardpress VERSION 0.2.0 LANGUAGES CXX)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -28,7 +28,9 @@ foreach(layer base cluster scheme device arch container checkpoint text forward 
   add_subdirectory(src/${layer})
 endforeach()
 
-include(cmake/install.cmake)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
 
 add_subdirectory(benchmarks)
 

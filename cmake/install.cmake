@@ -30,9 +30,6 @@ install(EXPORT shardpress NAMESPACE shardpress:: FILE shardpress-targets.cmake
 install(FILES cmake/shardpress-config.cmake ${PROJECT_BINARY_DIR}/shardpress-config-version.cmake
         DESTINATION lib/cmake/shardpress)
 
-if(NOT PROJECT_IS_TOP_LEVEL)
-  return()
-endif()
 set(CPACK_GENERATOR DEB TGZ)
 set(CPACK_PACKAGE_CONTACT "The shardpress project")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Quantizes, prunes and converts language-model checkpoints with MPI")

@@ -21,7 +21,8 @@ unpack_packages() {
   mkdir -p "$sysroot"/apt/{lists,archives}/partial
   private_apt update || say "Could not refresh every package list; going on with those at hand"
   private_apt install --yes --download-only --no-install-recommends "$@" ||
-    fail "apt-get could not fetch the missing libraries" "check the network, or have root install: $*"
+    fail "apt-get could not fetch the missing libraries" \
+      "check the network; or set SHARDPRESS_FETCH=OFF if modules provide them; or have root install: $*"
   local file target
   for file in "$sysroot"/apt/archives/*.deb; do dpkg-deb --extract "$file" "$sysroot"; done
   find "$sysroot/usr" -name '*.pc' -type f -exec sed -i -E "s#(=|-I|-L)/usr#\\1$sysroot/usr#g" {} +
@@ -59,7 +60,9 @@ for tool in "${CXX:-c++}" cmake pkg-config mpicxx; do
 done
 
 missing=()
-if has_command dpkg-query; then mapfile -t missing < <(missing_packages "${library_packages[@]}"); fi
+if [[ ${SHARDPRESS_FETCH:-} != OFF ]] && has_command dpkg-query; then
+  mapfile -t missing < <(missing_packages "${library_packages[@]}")
+fi
 if ((${#missing[@]} > 0)); then
   [[ $sysroot =~ ^[[:alnum:]/._+-]+$ ]] ||
     fail "pkg-config cannot use the path $sysroot" "set SHARDPRESS_BUILD to a folder with a plain name"

@@ -48,6 +48,7 @@ def test_it_finds_its_own_cuda_module(prefix):
 
 def test_the_slurm_scripts_find_the_program(prefix):
     environment = {"SHARDPRESS_CHECKOUT": str(prefix / "share/shardpress"), "PATH": os.defpath}
+    environment["SHARDPRESS_LAUNCHER"] = "mpirun"
     script = 'source "$SHARDPRESS_CHECKOUT/slurm/launch.sh" >/dev/null; echo "$program"'
     found = output_of("bash", "-c", script, env=environment | {"SLURM_JOB_ID": "1"})
     assert found.strip() == str(prefix / "bin/shardpress")
