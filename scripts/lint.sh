@@ -23,31 +23,6 @@ find_clang_tools() {
   clang_format=$cache/clang/bin/clang-format clang_tidy=$cache/clang/bin/clang-tidy
 }
 
-# Copies the host compiler's commands for our own sources into a folder, and lists those sources.
-# That covers CUDA files as the emulation compiles them, and leaves out what is not built here.
-keep_host_commands() {
-  mkdir -p "$1"
-  "$linters/bin/python" - "$build" "$1" <<'PYTHON'
-import json, pathlib, sys
-build, folder = map(pathlib.Path, sys.argv[1:])
-commands = json.loads((build / "compile_commands.json").read_text())
-kept = [c for c in commands if " -x cu " not in c["command"] and build not in pathlib.Path(c["file"]).parents]
-(folder / "compile_commands.json").write_text(json.dumps(kept))
-print(*{c["file"] for c in kept}, sep="\n")
-PYTHON
-}
-
-# Starts with the largest files, so that no core is left alone with one at the end.
-run_clang_tidy() {
-  # Clang's omp.h is in a package that conflicts with its other versions, so borrow GCC's, less the
-  # one attribute that Clang cannot read.
-  local openmp=("--extra-arg=-idirafter$(g++ -print-file-name=include)"
-    '--extra-arg=-D__malloc__(...)=__malloc__')
-  keep_host_commands "$build/tidy" | xargs -d '\n' ls -S |
-    xargs -d '\n' -n 1 -P "$(nproc)" "$clang_tidy" -p "$build/tidy" --quiet "${openmp[@]}" 2>&1 |
-    sed -E '/^[0-9]+ warnings? generated\.$/d'
-}
-
 # check NAME COMMAND...: goes on after a failure, so that one run shows all findings.
 check() {
   say "$1"
@@ -71,7 +46,7 @@ check layers "$linters/bin/python" scripts/check_layers.py
 check "ruff check" "$linters/bin/ruff" check
 check "ruff format" "$linters/bin/ruff" format --diff
 check mypy "$linters/bin/mypy"
-check clang-tidy run_clang_tidy
+check clang-tidy "$linters/bin/python" scripts/tidy.py "$clang_tidy" "$build" "$cache/tidy"
 
 ((${#failed[@]} == 0)) || fail "these checks failed: ${failed[*]}" "fix the findings above"
 say "All checks passed"
