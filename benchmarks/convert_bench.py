@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from large_model import Shape, write_model
-from measure import BenchmarkError, Measurement
+from measure import Measurement
 from options import CHECKOUT, positive
 from programs import HERE
 from scale.tables import print_table
@@ -96,17 +96,8 @@ def main() -> None:
     default = CHECKOUT / "out" / "bench-convert"
     parser.add_argument("--output", type=Path, default=default, help="needs 6 GB while it runs")
     bench = Conversions(parser.parse_args())
-    os.sched_setaffinity(0, bench.cores)
-    bench.folder.mkdir(parents=True, exist_ok=True)
-    if bench.model.exists() or bench.result.exists():
-        parser.error(f"--output: {bench.folder} already has a model or result; remove them")
-    try:
+    with bench.workspace(parser):
         bench.run_all()
-    except BenchmarkError as error:
-        sys.exit(f"{parser.prog}: error: {error}")
-    finally:
-        for folder in (bench.model, bench.result):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

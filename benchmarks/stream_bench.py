@@ -6,6 +6,8 @@ import os
 import shutil
 import statistics
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +35,21 @@ class Bench:
         self.model, self.result = self.folder / "model", self.folder / "result"
         build = Path(os.environ.get("SHARDPRESS_BUILD", CHECKOUT / "build"))
         self.program = build.resolve() / "bin" / "shardpress"
+
+    @contextmanager
+    def workspace(self, parser: argparse.ArgumentParser) -> Iterator[None]:
+        """Pins the cores, and removes the large files afterwards."""
+        os.sched_setaffinity(0, self.cores)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.model.exists() or self.result.exists():
+            parser.error(f"--output: {self.folder} already has a model or result; remove them")
+        try:
+            yield
+        except BenchmarkError as error:
+            sys.exit(f"{parser.prog}: error: {error}")
+        finally:
+            for folder in (self.model, self.result):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def run(self, command: list[str], repeats: int) -> Measurement:
         """Returns the run of median time. Each starts with the source cached and the disk idle."""
@@ -110,20 +127,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=default, help="needs 13 GB while it runs")
     options = parser.parse_args()
     bench = Bench(options)
-    os.sched_setaffinity(0, bench.cores)
-    bench.folder.mkdir(parents=True, exist_ok=True)
-    if bench.model.exists() or bench.result.exists():
-        parser.error(f"--output: {bench.folder} already has a model or result; remove them")
-    try:
+    with bench.workspace(parser):
         if options.only != "scale":
             bench.compare()
         if options.only != "compare":
             bench.scale()
-    except BenchmarkError as error:
-        sys.exit(f"{parser.prog}: error: {error}")
-    finally:
-        for folder in (bench.model, bench.result):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

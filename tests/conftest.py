@@ -10,5 +10,5 @@ import pytest
 def private_mpi_folder():
     """Open MPI removes its folder as a job ends, even if another job is just making it."""
     with tempfile.TemporaryDirectory(prefix="mpi-") as folder:
-        os.environ["OMPI_MCA_orte_tmpdir_base"] = folder
+        os.environ.update(OMPI_MCA_orte_tmpdir_base=folder)
         yield
