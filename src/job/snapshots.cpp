@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <cstdlib>
+#include <limits>
 #include "base/strings.h"
 
 namespace shardpress {
@@ -12,6 +14,18 @@ constexpr double kWorkPerCost = 50;
 constexpr double kGuessedBytesPerSecond = 300e6;
 constexpr double kGuessedLatency = 0.03;
 constexpr const char* kPrefix = "snapshot-";
+
+// How many times as long as a snapshot the work between two must take.
+double wanted_work_per_cost() {
+  constexpr const char* kVariable = "SHARDPRESS_SNAPSHOTS";
+  const char* given = std::getenv(kVariable);
+  const std::string_view choice = given != nullptr ? given : "";
+  if (choice.empty() || choice == "timed") return kWorkPerCost;
+  if (choice == "every-block") return 0;
+  if (choice == "on-stop") return std::numeric_limits<double>::infinity();
+  throw InputError(kVariable, fmt::format("'{}' is no choice", choice),
+                   "set it to timed, every-block or on-stop, or unset it");
+}
 
 }  // namespace
 
@@ -24,6 +38,7 @@ Snapshots::Snapshots(Worker worker, Journal& journal, NamedStreams streams, Rang
       features_(features),
       spare_bytes_(std::move(spare_bytes)),
       log_(log),
+      work_per_cost_(all_.agreed(wanted_work_per_cost)),
       latest_block_(journal.earlier().snapshot ? journal.earlier().snapshot->block : 0) {
   for (const auto& [name, stream] : streams_)
     bytes_ += count_tokens(stream->batches()) * features.size() * Index{sizeof(float)};
@@ -43,7 +58,7 @@ void Snapshots::restore() {
 
 bool Snapshots::is_due(Index next_block, bool is_stopping) const {
   if (streams_.empty() || next_block <= latest_block_) return false;
-  const bool is_late = all_.is_root() && since_last_.seconds() > kWorkPerCost * cost_;
+  const bool is_late = all_.is_root() && since_last_.seconds() > work_per_cost_ * cost_;
   return is_stopping || all_.max({is_late ? 1 : 0}).front() != 0;
 }
 

@@ -37,6 +37,7 @@ class Snapshots {
   Range features_;
   std::function<Index()> spare_bytes_;
   Log& log_;
+  double work_per_cost_;
   /// This rank's share of one.
   Index bytes_ = 0;
   /// The seconds that one takes: a guess, until one has been timed.

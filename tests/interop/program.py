@@ -116,7 +116,9 @@ class Program:
 
     def __init__(self, build, tmp_path_factory, device="cpu", environment=None):
         self.device = device
-        self.environment = {"SHARDPRESS_TEST_DEVICE": device} | (environment or {})
+        # Timed snapshots would make counts of transfers and of replayed blocks depend on the clock.
+        self.environment = {"SHARDPRESS_TEST_DEVICE": device, "SHARDPRESS_SNAPSHOTS": "on-stop"}
+        self.environment |= environment or {}
         self.executable = build / "bin" / "shardpress"
         self._probe = build / "test-bin" / "model_probe"
         self._tmp_path_factory = tmp_path_factory

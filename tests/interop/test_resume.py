@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 import judge
-from interruptions import STOPPED, Job, fault, journal_folder, records, staging
+from interruptions import STOPPED, Job, assert_same_output, fault, journal_folder, records, staging
 from mixtures import DEEPSEEK, EVERY_REFINEMENT, GPTQ, MIXTRAL, write_released
 from program import assert_nothing_loadable, files_in, report_of, started, succeeded, the_error
 from tiny_models import (
@@ -137,6 +137,15 @@ def test_a_snapshot_holds_the_hidden_states_of_each_sample(program, build, model
             states = model(torch.tensor([row]), output_hidden_states=True).hidden_states
         saved = torch.cat([torch.from_numpy(file[f"residual/{number}"][:]) for file in files])
         torch.testing.assert_close(saved.T, states[snapshot["block"]][0], atol=1e-4, rtol=1e-4)
+
+
+def test_the_environment_chooses_when_snapshots_are_taken(job, gptq):
+    message = the_error(job.run(environment={"SHARDPRESS_SNAPSHOTS": "often"}, ranks=2))
+    assert "SHARDPRESS_SNAPSHOTS: 'often'" in message
+    succeeded(job.run(environment={"SHARDPRESS_SNAPSHOTS": "every-block"}, ranks=2))
+    assert report_of(job.output)["snapshots"] == BLOCKS - 1
+    assert report_of(gptq)["snapshots"] == 0
+    assert_same_output(job.output, gptq)
 
 
 def test_finished_files_are_not_written_again(job, gptq):

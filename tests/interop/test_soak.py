@@ -47,9 +47,11 @@ def interrupt(job, chance, seconds, number, every_rank):
         old.unlink()
     command = ["sh", "-c", RECORD_PID, folder, *job.command("--threads", 1)]
     files = [folder / f"pid.{rank if ranks > 1 else ''}" for rank in range(ranks)]
+    # A run this short would take no timed snapshot.
+    snapshots = {"SHARDPRESS_SNAPSHOTS": chance.choice(["on-stop", "every-block"])}
     with (
         (folder / "log.txt").open("a") as log,
-        started(command, ranks, tidy_mpi(folder), stdout=log, stderr=log) as launcher,
+        started(command, ranks, tidy_mpi(folder) | snapshots, stdout=log, stderr=log) as launcher,
     ):
         while not all(file.exists() and file.read_text() for file in files):
             assert launcher.poll() is None or ranks == 1, (folder / "log.txt").read_text()
@@ -79,7 +81,6 @@ def test_kills_at_random_moments_end_in_the_bytes_of_an_unbroken_run(program, bu
                 )
             expected, seconds = unbroken[choice]
             while kills.total() < KILLS and not (job.output / "config.json").exists():
-                # A run this short takes snapshots only when it is warned, which is no kill.
                 number = chance.choice([signal.SIGKILL] * 3 + [signal.SIGTERM, signal.SIGUSR1])
                 victim = interrupt(job, chance, 0.7 * seconds, number, every_rank)
                 if victim and number != signal.SIGUSR1:
