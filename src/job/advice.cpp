@@ -29,6 +29,7 @@ std::map<std::string_view, std::string> fused_expressions(const Inventory& model
   std::map<std::string_view, std::string> expressions;
   for (const FusedSet& set : model.sets) {
     std::vector<std::string> names;
+    names.reserve(set.layers.size());
     for (const LinearSpec& layer : set.layers) names.push_back(escaped(layer.module));
     for (const LinearSpec& layer : set.layers) expressions[layer.module] = join(names, "|");
   }
@@ -60,7 +61,11 @@ std::vector<std::string> find_worst(const Inventory& model,
     chosen.push_back(expression);
     advice.worst.push_back(loss);
   }
-  return sets.size() > 1 ? chosen : std::vector<std::string>();
+  const bool leaves_work = std::ranges::any_of(outcomes, [&](const LayerOutcome& layer) {
+    const std::string& module = layer.spec->module;
+    return !experts_of(module).empty() || std::ranges::count(chosen, expressions.at(module)) == 0;
+  });
+  return leaves_work ? chosen : std::vector<std::string>();
 }
 
 // A job refuses an override's section that takes no layer.
