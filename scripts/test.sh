@@ -23,4 +23,4 @@ ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error
 
 say "Running the tests against transformers, tokenizers and llm-compressor"
 cd "$checkout"
-SHARDPRESS_BUILD=$build "$judge/bin/python" -m pytest "$@"
+SHARDPRESS_BUILD=$build "$judge/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"
