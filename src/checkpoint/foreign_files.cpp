@@ -80,7 +80,7 @@ void gather(const LazyTensor& storage, std::span<const Index> places, std::byte*
 LazyTensor view_of(const FoundTensor& found, const Path& path,
                    const std::shared_ptr<LastOpenFile>& files) {
   const Index width = found.dtype.bits / 8;
-  const LazyTensor storage(found.dtype, found.shape, path, [=, runs = found.runs](Range range) {
+  LazyTensor storage(found.dtype, found.shape, path, [=, runs = found.runs](Range range) {
     return read_runs(*files->open(path), runs, range.scaled(width));
   });
   if (found.strides.empty()) return storage;

@@ -84,7 +84,7 @@ class StateDict {
         others.push_back(brief(items[i]->text));
     }
     if (others.empty()) return;
-    notes.push_back(fmt::format("of {}, only '{}' is read, and not {}", file_.string(), key,
+    notes.push_back(fmt::format("of {}, only \"{}\" is read, and not {}", file_.string(), key,
                                 join(others, ", ")));
   }
 

@@ -109,7 +109,7 @@ def test_a_bad_job_is_refused(program, schema, llama, calibration, job, named):
 
 def test_a_job_that_is_not_json_is_reported_once(program, llama, tmp_path):
     job = tmp_path / "broken.json"
-    job.write_text('{"quantize": {"scheme": "W4A16",}}')
+    job.write_text('{"quantize": {"scheme": "W4A16"}')
     assert "broken.json" in program.refusal(llama, job, ranks=2)
 
 

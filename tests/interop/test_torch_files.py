@@ -132,7 +132,7 @@ def test_a_training_checkpoint_gives_its_model_and_runs_nothing(program, tmp_pat
     }
     output = convert(program, saved(tmp_path, content, "last.ckpt", **options), "hf")
     assert_same_tensors(read_tensors(output), model.state_dict())
-    assert any("and not others, optimizer" in each for each in report_of(output)["warnings"])
+    assert any('and not "others", "optimizer"' in each for each in report_of(output)["warnings"])
     assert not (tmp_path / "made").exists()
 
 

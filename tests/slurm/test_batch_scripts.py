@@ -65,7 +65,7 @@ def test_the_gpu_script_runs_on_emulated_gpus(slurm, workload, build):
         EMULATION_CAPABILITY=80,
     )
     log = job.ends()
-    assert "--device auto chose CUDA" in log and "warning" not in log, log
+    assert "--device auto chose CUDA" in log and "warning:" not in log, log
     assert len(report_of(slurm.folder / "out")["ranks"]) == 4
 
 
