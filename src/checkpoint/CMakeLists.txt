@@ -4,6 +4,7 @@ shardpress_layer(checkpoint
           output_config.cpp paddle_codes.cpp paddle_reader.cpp paddle_writer.cpp
           quantization_config.cpp quantized_layout.cpp quantized_reading.cpp read_ledger.cpp
           shard_plan.cpp shard_writer.cpp side_files.cpp single_file.cpp stored_model.cpp
-          trtllm_config.cpp trtllm_layout.cpp trtllm_reader.cpp trtllm_writer.cpp
+          transpose_bytes.cpp trtllm_config.cpp trtllm_layout.cpp trtllm_reader.cpp trtllm_writer.cpp
   USES arch container device)
-set_source_files_properties(paddle_codes.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(paddle_codes.cpp transpose_bytes.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

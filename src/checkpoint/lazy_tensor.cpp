@@ -3,11 +3,13 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <future>
 #include <mutex>
 
 #include "base/error.h"
+#include "checkpoint/transpose_bytes.h"
 
 namespace shardpress {
 namespace {
@@ -47,58 +49,75 @@ void read_columns(const LazyTensor& matrix, Range rows, Range columns, const Vis
       });
 }
 
-template <std::size_t kWidth>
-void turn(const std::byte* from, Index from_step, std::byte* to, Index to_step, Index rows,
-          Index columns) {
-  constexpr Index kTile = 32;
-  for_each_piece({0, rows}, kTile, [&](Range tile) {
-    for (Index column = 0; column < columns; ++column) {
-      for (Index row = tile.begin; row < tile.end; ++row)
-        std::memcpy(to + column * to_step + row * kWidth, from + row * from_step + column * kWidth,
-                    kWidth);
-    }
-  });
-}
+// Some columns of a matrix, as rows. All who wait for it help to make it.
+class Band {
+ public:
+  /// `room` is an earlier band's memory, since fresh pages cost as much as the work.
+  Band(const std::shared_ptr<const LazyTensor>& matrix, Range columns, Bytes room)
+      : matrix_(matrix), columns_(columns), bytes_(std::move(room)) {
+    const auto size = static_cast<std::size_t>(columns.size() * matrix->rows() * width_of(*matrix));
+    if (bytes_.size() < size) bytes_ = Bytes();
+    if (bytes_.empty()) bytes_.resize(size);
+    // Readers in several places of a matrix that itself transposes would push out its bands.
+    const Index rows = ceil_div(matrix->rows(), matrix->transposes ? 1 : kSlices);
+    for_each_piece({0, matrix->rows()}, round_up(rows, kTransposedTile), [&](Range slice) {
+      // Whoever waits for it keeps the matrix alive meanwhile.
+      slices_.emplace_back(std::async(
+          std::launch::deferred, [this, source = matrix.get(), slice] { make(*source, slice); }));
+    });
+  }
 
-// Some columns of a matrix, as rows.
-Bytes read_band(const LazyTensor& matrix, Range columns) {
-  const Index width = width_of(matrix);
-  const auto turn_block = width == 1   ? turn<1>
-                          : width == 2 ? turn<2>
-                          : width == 4 ? turn<4>
-                                       : turn<8>;
-  Bytes band(columns.size() * matrix.rows() * width);
-  read_columns(matrix, {0, matrix.rows()}, columns,
-               [&](Range rows, const std::byte* first, Index step) {
-                 turn_block(first, step, &band[rows.begin * width], matrix.rows() * width,
-                            rows.size(), columns.size());
-               });
-  return band;
-}
+  [[nodiscard]] bool is_orphan() const { return matrix_.expired(); }
+  [[nodiscard]] bool holds(const std::shared_ptr<const LazyTensor>& matrix, Range columns) const {
+    return matrix_.lock() == matrix && columns_ == columns;
+  }
+  [[nodiscard]] Bytes give_up_room() { return std::move(bytes_); }
+
+  [[nodiscard]] const std::byte* bytes() {
+    for (std::size_t i = next_slice_++; i < slices_.size(); i = next_slice_++) slices_[i].wait();
+    for (const std::shared_future<void>& slice : slices_) slice.get();
+    return bytes_.data();
+  }
+
+ private:
+  static constexpr Index kSlices = 8;
+
+  void make(const LazyTensor& matrix, Range slice) {
+    const Index width = width_of(matrix);
+    read_columns(matrix, slice, columns_, [&](Range rows, const std::byte* first, Index step) {
+      transpose_bytes(first, step, &bytes_[rows.begin * width], matrix.rows() * width, rows.size(),
+                      columns_.size(), width);
+    });
+  }
+
+  std::weak_ptr<const LazyTensor> matrix_;
+  Range columns_;
+  Bytes bytes_;
+  std::vector<std::shared_future<void>> slices_;
+  std::atomic<std::size_t> next_slice_ = 0;
+};
 
 // A band takes a pass over its whole matrix, and serves many reads.
-std::shared_future<Bytes> band_of(const std::shared_ptr<const LazyTensor>& matrix, Range columns) {
-  struct Band {
-    std::weak_ptr<const LazyTensor> matrix;
-    Index first;
-    std::shared_future<Bytes> bytes;
-  };
+std::shared_ptr<Band> band_of(const std::shared_ptr<const LazyTensor>& matrix, Range columns) {
   static std::mutex mutex;
   // Making a band of a matrix that itself transposes must not push that band out.
-  static std::array<std::deque<Band>, 2> levels;
-  std::deque<Band>& bands = levels.at(matrix->transposes ? 1 : 0);
+  static std::array<std::deque<std::shared_ptr<Band>>, 2> levels;
+  std::deque<std::shared_ptr<Band>>& bands = levels.at(matrix->transposes ? 1 : 0);
   const std::scoped_lock lock(mutex);
-  std::erase_if(bands, [](const Band& band) { return band.matrix.expired(); });
-  for (const Band& band : bands) {
-    if (band.matrix.lock() == matrix && band.first == columns.begin) return band.bytes;
+  std::erase_if(bands, std::mem_fn(&Band::is_orphan));
+  for (const std::shared_ptr<Band>& band : bands) {
+    if (band->holds(matrix, columns)) return band;
   }
-  if (bands.size() == kBandsKept) bands.pop_front();
-  // The first reader to wait for it makes it, and keeps the matrix alive meanwhile.
-  bands.push_back(
-      {matrix, columns.begin, std::async(std::launch::deferred, [source = matrix.get(), columns] {
-         return read_band(*source, columns);
-       })});
-  return bands.back().bytes;
+  Bytes room;
+  if (bands.size() == kBandsKept) {
+    if (bands.front().use_count() == 1) {
+      // Its last reader's reads come before our writes.
+      std::atomic_thread_fence(std::memory_order_acquire);
+      room = bands.front()->give_up_room();
+    }
+    bands.pop_front();
+  }
+  return bands.emplace_back(std::make_shared<Band>(matrix, columns, std::move(room)));
 }
 
 // Empty unless all have one.
@@ -273,10 +292,11 @@ LazyTensor transposed(const LazyTensor& matrix) {
         for (Index first = range.begin / height / per_band * per_band; first * height < range.end;
              first += per_band) {
           const Range held{first, std::min(first + per_band, columns)};
-          const std::shared_future<Bytes> band = band_of(source, held);
+          const std::shared_ptr<Band> band = band_of(source, held);
+          const std::byte* const made = band->bytes();
           const Range part =
               range.overlap(held.scaled(height)).shifted(-first * height).scaled(width);
-          bytes.insert(bytes.end(), band.get().begin() + part.begin, band.get().begin() + part.end);
+          bytes.insert(bytes.end(), made + part.begin, made + part.end);
         }
         return bytes;
       });

@@ -1,6 +1,8 @@
 #include "checkpoint/paddle_codes.h"
 
 #include <array>
+#include <bit>
+#include <cmath>
 
 #include "base/error.h"
 
@@ -10,6 +12,9 @@ namespace {
 constexpr Index kBlock = 128;
 constexpr float kFp8Largest = 448;
 constexpr float kLeastRange = 1e-4F;
+
+// Few at a time, so that their floats stay in the cache.
+Index rows_in_cache(Index columns) { return std::max<Index>((Index{1} << 16) / columns, 1); }
 
 using Codes = std::vector<std::uint8_t>;
 
@@ -73,6 +78,22 @@ class Interleave {
   std::array<Index, kRun> places_{};
 };
 
+// Of each column. It spares a weight that is stored transposed a second turning.
+std::vector<float> column_ranges(const LazyTensor& matrix) {
+  const Index columns = matrix.row_size();
+  std::vector<std::int32_t> largest(columns);
+  for_each_piece({0, matrix.rows()}, rows_in_cache(columns), [&](Range some) {
+    const std::vector<float> values = matrix.float_rows(some);
+    for (Index start = 0; start < std::ssize(values); start += columns) {
+      for (Index i = 0; i < columns; ++i)
+        largest[i] = std::max(largest[i], std::bit_cast<std::int32_t>(std::abs(values[start + i])));
+    }
+  });
+  std::vector<float> ranges(columns);
+  std::memcpy(ranges.data(), largest.data(), ranges.size() * sizeof(float));
+  return ranges;
+}
+
 float checked_range(std::span<const float> values, const LazyTensor& weight,
                     const std::string& name) {
   // By their bits, NaN and infinity are the largest magnitudes.
@@ -100,14 +121,15 @@ PaddleCodes quantize_rows(const LazyTensor& weight, const Interleave& order,
   const FloatType type = float_type_of(weight.dtype).value();
   const Index columns = weight.row_size();
   const int bound = (1 << (order.bits() - 1)) - 1;
-  // Few rows at a time, so that their floats stay in the cache.
+  const auto scale_of = [=](std::span<const float> row) {
+    return round_to(type, checked_range(row, weight, name) / static_cast<float>(bound));
+  };
   const auto for_each_row = [=](Range rows, const auto& visit) {
-    for_each_piece(rows, std::max<Index>((Index{1} << 16) / columns, 1), [&](Range some) {
+    for_each_piece(rows, rows_in_cache(columns), [&](Range some) {
       const std::vector<float> values = weight.float_rows(some);
       for (Index i = 0; i < some.size(); ++i) {
         const std::span row = std::span(values).subspan(i * columns, columns);
-        visit(some.begin + i - rows.begin, row,
-              round_to(type, checked_range(row, weight, name) / static_cast<float>(bound)));
+        visit(some.begin + i - rows.begin, row, scale_of(row));
       }
     });
   };
@@ -121,6 +143,11 @@ PaddleCodes quantize_rows(const LazyTensor& weight, const Interleave& order,
       });
   return {reshaped(codes, {weight.rows() * order.bits() / 8, columns}),
           weight.derived(weight.dtype, {weight.rows()}, [=](Range rows) {
+            if (weight.turned) {
+              std::vector<float> scales = column_ranges(columns_of(*weight.turned, rows));
+              for (float& each : scales) each = scale_of({&each, 1});
+              return narrow(scales, type);
+            }
             std::vector<float> scales(rows.size());
             for_each_row(rows, [&](Index i, std::span<const float> /*row*/, float scale) {
               scales[i] = scale;

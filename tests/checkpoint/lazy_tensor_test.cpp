@@ -4,6 +4,7 @@
 
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "base/error.h"
 
@@ -94,6 +95,48 @@ TEST(LazyTensor, AnyRangeOfAnyChainOfChangesHasItsValues) {
       expect_same(twins, some_of(twins.lazy.elements(), random));
     }
     expect_same(twins, {0, twins.lazy.elements()});
+  }
+}
+
+// Each byte is a hash of its place.
+LazyTensor hashed(DType dtype, Index height, Index width) {
+  return {dtype, {height, width}, {}, [size = dtype.bits / 8](Range range) {
+            Bytes bytes(range.size() * size);
+            for (Index i = 0; i < std::ssize(bytes); ++i)
+              bytes[i] = static_cast<std::byte>((range.begin * size + i) * 2654435761 >> 16);
+            return bytes;
+          }};
+}
+
+void expect_row_is_column(const LazyTensor& turned, const LazyTensor& matrix, Index column) {
+  Bytes expected;
+  for (Index row = 0; row < matrix.rows(); ++row) {
+    const Index place = row * matrix.row_size() + column;
+    std::ranges::copy(matrix.read({place, place + 1}), std::back_inserter(expected));
+  }
+  EXPECT_EQ(turned.read_rows({column, column + 1}), expected) << "column " << column;
+}
+
+TEST(LazyTensor, ElementsOfEverySizeAreTransposedInWholeTilesAndAtEdges) {
+  for (const char* name : {"U8", "U16", "U32", "U64"}) {
+    const LazyTensor matrix = hashed(dtype_named(name).value(), 301, 70);
+    const LazyTensor turned = transposed(matrix);
+    for (Index column = 0; column < 70; ++column) expect_row_is_column(turned, matrix, column);
+  }
+}
+
+TEST(LazyTensor, ThreadsShareMoreBandsThanAreKept) {
+  const std::array matrices{hashed(kF32, 300, 40), hashed(kF32, 70, 90), hashed(kF32, 500, 33)};
+  const std::array turned{transposed(matrices[0]), transposed(matrices[1]),
+                          transposed(matrices[2])};
+  std::array<std::jthread, 4> threads;
+  for (std::size_t thread = 0; thread < threads.size(); ++thread) {
+    threads[thread] = std::jthread([&, thread] {
+      for (std::size_t step = 0; step < 30; ++step) {
+        const std::size_t which = (step + thread / 2) % matrices.size();
+        expect_row_is_column(turned[which], matrices[which], static_cast<Index>(step));
+      }
+    });
   }
 }
 
