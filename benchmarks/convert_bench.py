@@ -1,9 +1,7 @@
 """Times conversions against a copy, and Paddle's quantization against Paddle's own operator."""
 
 import argparse
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -29,9 +27,11 @@ class Conversions(Bench):
         # Anew each time, since a disk's speed drifts.
         copy = self.copy()
         ours = self.shardpress(*arguments)
+        written = sum(file.stat().st_size for file in self.result.iterdir())
         self.rows.append(
             {
                 "Conversion": name,
+                "Output": f"{written / 1e9:.2f} GB",
                 "Time": f"{ours.seconds:.2f} s",
                 "Copy": f"{copy.seconds:.2f} s",
                 "In copies": f"{ours.seconds / copy.seconds:.2f}",
@@ -48,20 +48,19 @@ class Conversions(Bench):
 
     def against_paddle(self, bits: int) -> dict[str, str]:
         algorithm = f"weight_only_int{bits}"
-        peer = subprocess.run(
-            [sys.executable, HERE / "paddle_peer.py", self.model, algorithm],
-            env=os.environ | {"PYTHONPATH": str(Path(sys.prefix) / "frameworks")},
-            stdout=subprocess.PIPE,
-            check=True,
-        )
-        theirs = float(peer.stdout.split()[-1])
+        python = ["env", f"PYTHONPATH={Path(sys.prefix) / 'frameworks'}", sys.executable]
+        script = [str(word) for word in (HERE / "paddle_peer.py", self.model, self.result)]
+        loop = self.run([*python, *script, algorithm], 1)
+        operator = float((self.folder / "log.txt").read_text().split()[-1])
         flags = ["--job", f"paddle-int{bits}", "--device", "cpu"]
         ours = self.shardpress("compress", self.model, self.result, *flags)
         return {
             "Algorithm": algorithm,
-            "Paddle's operator": f"{theirs:.1f} s",
+            "Paddle's loop": f"{loop.seconds:.1f} s",
+            "Its operator alone": f"{operator:.1f} s",
+            "Its memory": f"{loop.peak_memory_bytes / 1e6:.0f} MB",
             "shardpress": f"{ours.seconds:.2f} s",
-            "Speed-up": f"{theirs / ours.seconds:.1f}",
+            "Speed-up": f"{loop.seconds / ours.seconds:.1f}",
             "Memory": f"{ours.peak_memory_bytes / 1e6:.0f} MB",
         }
 
