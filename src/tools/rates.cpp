@@ -32,7 +32,8 @@ constexpr std::array<RateKey, 12> kKeys{{
 double measure_flops() {
   constexpr Index kSize = 1024;
   constexpr Index kRows = 256;
-  constexpr double kSeconds = 0.15;
+  // A shared core can be a fifth slower for a few tenths of a second.
+  constexpr double kSeconds = 1;
   const Cluster lone;
   const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, 1);
   const PaddedMatrix weights(*cpu, kRows, kSize);
@@ -48,7 +49,7 @@ double measure_flops() {
     timings.push_back(one.seconds());
   }
   std::ranges::sort(timings);
-  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 4);
+  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 10);
 }
 
 }  // namespace
