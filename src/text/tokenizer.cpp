@@ -10,7 +10,7 @@ std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {
     std::error_code ignored;
     return std::filesystem::exists(folder / name, ignored);
   };
-  // The factors are measured, and the files' sizes stand in for their counts of tokens.
+  // The files' sizes stand in for their counts of tokens. The factors are measured, and rounded up.
   const auto size_of = [&](const char* name) { return InputFile(folder / name).size(); };
   std::optional<Tokenizer> tokenizer;
   if (has("tokenizer.json")) {
