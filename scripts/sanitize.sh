@@ -11,5 +11,6 @@ compile unit_tests
 use_local_mpi
 
 say "Running the unit tests under AddressSanitizer and UBSan"
-export UBSAN_OPTIONS=print_stacktrace=1 LSAN_OPTIONS=suppressions=$checkout/tests/support/leaks.supp
+export UBSAN_OPTIONS=print_stacktrace=1
+export LSAN_OPTIONS=print_suppressions=0:suppressions=$checkout/tests/support/leaks.supp
 ctest --test-dir "$build" --output-on-failure --no-tests=error "$@"
