@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -40,6 +41,17 @@ def signal_if_ours(pid, number, output):
             os.kill(pid, number)
 
 
+def exit_code(launcher, log, start):
+    """Open MPI 4.1's mpirun can lock up if a rank dies while connecting to it, in MPI_Init."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return launcher.wait(20)
+    lines = log.read_bytes()[start:].splitlines()
+    if lines and all(b"PMIX ERROR" in line for line in lines):
+        print(f"killed an mpirun that locked up: {lines[0].decode()}")
+        launcher.kill()
+    return launcher.wait(TIMEOUT_SECONDS)
+
+
 def interrupt(job, chance, seconds, number, every_rank):
     """Starts the job, and signals a rank or the launcher. Returns the victim, if it was in time."""
     folder, ranks = job.output.parent, chance.randint(1, 4)
@@ -49,12 +61,14 @@ def interrupt(job, chance, seconds, number, every_rank):
     files = [folder / f"pid.{rank if ranks > 1 else ''}" for rank in range(ranks)]
     # A run this short would take no timed snapshot.
     snapshots = {"SHARDPRESS_SNAPSHOTS": chance.choice(["on-stop", "every-block"])}
+    path = folder / "log.txt"
+    start = path.stat().st_size if path.exists() else 0
     with (
-        (folder / "log.txt").open("a") as log,
+        path.open("a") as log,
         started(command, ranks, tidy_mpi(folder) | snapshots, stdout=log, stderr=log) as launcher,
     ):
         while not all(file.exists() and file.read_text() for file in files):
-            assert launcher.poll() is None or ranks == 1, (folder / "log.txt").read_text()
+            assert launcher.poll() is None or ranks == 1, path.read_text()
             time.sleep(0.002)
         pids = [int(file.read_text()) for file in files]
         every_rank += [(pid, job.output) for pid in pids]
@@ -63,7 +77,7 @@ def interrupt(job, chance, seconds, number, every_rank):
         signal_if_ours(
             launcher.pid if victim == "launcher" else chance.choice(pids), number, job.output
         )
-        return victim if launcher.wait(TIMEOUT_SECONDS) != 0 else None
+        return victim if exit_code(launcher, path, start) != 0 else None
 
 
 def test_kills_at_random_moments_end_in_the_bytes_of_an_unbroken_run(program, build, tmp_path):
