@@ -6,6 +6,37 @@
 #include "base/limits.h"
 
 namespace shardpress {
+namespace {
+
+class Quotes {
+ public:
+  /// Takes the next byte, and says whether it is part of a string.
+  bool enclose(char byte) {
+    if (!is_open_) return is_open_ = byte == '"';
+    is_open_ = is_escaped_ || byte != '"';
+    is_escaped_ = !is_escaped_ && byte == '\\';
+    return true;
+  }
+
+ private:
+  bool is_open_ = false;
+  bool is_escaped_ = false;
+};
+
+bool is_among(char byte, std::string_view bytes) {
+  return bytes.find(byte) != std::string_view::npos;
+}
+
+bool is_blank_before(const std::string& element, char byte) {
+  return element.empty() && is_among(byte, " \t\n");
+}
+
+[[noreturn]] void refuse_long(const Path& file, Index line) {
+  refuse_excess(file, fmt::format("the element on line {}", line), limits::kLineBytes, "bytes",
+                "split or remove rows this long");
+}
+
+}  // namespace
 
 std::optional<char> ArrayReader::next_byte() {
   constexpr Index kPassageBytes = Index{64} << 10;
@@ -24,31 +55,22 @@ void ArrayReader::refuse(const std::string& cause) const {
 
 std::optional<std::string> ArrayReader::next_element() {
   std::string element;
-  bool in_string = false;
-  bool is_escaped = false;
+  Quotes quotes;
   while (const std::optional<char> byte = next_byte()) {
-    if (element.empty() && (byte == ' ' || byte == '\t' || byte == '\n')) continue;
+    if (is_blank_before(element, *byte)) continue;
     if (is_closed_) refuse("goes on after the end of the JSON array");
-    if (in_string) {
-      in_string = is_escaped || byte != '"';
-      is_escaped = !is_escaped && byte == '\\';
-    } else if (byte == '"') {
-      in_string = true;
-    } else if (byte == '[' || byte == '{') {
-      if (++depth_ == 1) continue;
-    } else if (depth_ == 1 && (byte == ',' || byte == ']')) {
+    const char mark = quotes.enclose(*byte) ? '"' : *byte;
+    if (is_among(mark, "[{") && ++depth_ == 1) continue;
+    if (depth_ == 1 && is_among(mark, ",]")) {
       is_closed_ = byte == ']';
       if (!element.empty()) return element;
-      if (!is_closed_) refuse("has a comma with no element before it");
-      continue;
-    } else if (depth_ > 1 && (byte == ']' || byte == '}')) {
-      --depth_;
+      if (is_closed_) continue;
+      refuse("has a comma with no element before it");
     }
+    if (depth_ > 1 && is_among(mark, "]}")) --depth_;
     if (element.empty()) element_line_ = line_;
     element += *byte;
-    if (std::ssize(element) <= limits::kLineBytes) continue;
-    refuse_excess(text_.path(), fmt::format("the element on line {}", element_line_),
-                  limits::kLineBytes, "bytes", "split or remove rows this long");
+    if (std::ssize(element) > limits::kLineBytes) refuse_long(text_.path(), element_line_);
   }
   if (!is_closed_) refuse("is the last, and the JSON array has not ended");
   return std::nullopt;
