@@ -9,6 +9,9 @@ if(TARGET shardpress_cuda)
 endif()
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set_property(TARGET shardpress shardpress_api APPEND PROPERTY INSTALL_RPATH $ORIGIN/../lib/shardpress)
+# A linker does not follow that path to what the fetched libraries need themselves.
+target_link_options(shardpress_api INTERFACE
+  $<INSTALL_INTERFACE:LINKER:-rpath-link=$<INSTALL_PREFIX>/lib/shardpress>)
 
 install(TARGETS shardpress DESTINATION bin)
 install(TARGETS shardpress_api EXPORT shardpress DESTINATION lib)
