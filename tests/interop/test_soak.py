@@ -99,6 +99,9 @@ def test_kills_at_random_moments_end_in_the_bytes_of_an_unbroken_run(program, bu
                 victim = interrupt(job, chance, 0.7 * seconds, number, every_rank)
                 if victim and number != signal.SIGUSR1:
                     kills[victim, number.name] += 1
+                if not victim:
+                    # The unbroken run may have been timed on a busier machine.
+                    unbroken[choice] = (expected, 0.9 * seconds)
                 try:
                     AutoConfig.from_pretrained(job.output, local_files_only=True)
                 except (OSError, ValueError):
