@@ -31,7 +31,8 @@ bool is_blank_before(const std::string& element, char byte) {
   return element.empty() && is_among(byte, " \t\n");
 }
 
-[[noreturn]] void refuse_long(const Path& file, Index line) {
+void check_length(const std::string& element, const Path& file, Index line) {
+  if (std::ssize(element) <= limits::kLineBytes) return;
   refuse_excess(file, fmt::format("the element on line {}", line), limits::kLineBytes, "bytes",
                 "split or remove rows this long");
 }
@@ -70,7 +71,7 @@ std::optional<std::string> ArrayReader::next_element() {
     if (depth_ > 1 && is_among(mark, "]}")) --depth_;
     if (element.empty()) element_line_ = line_;
     element += *byte;
-    if (std::ssize(element) > limits::kLineBytes) refuse_long(text_.path(), element_line_);
+    check_length(element, text_.path(), element_line_);
   }
   if (!is_closed_) refuse("is the last, and the JSON array has not ended");
   return std::nullopt;
