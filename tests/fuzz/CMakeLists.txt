@@ -32,7 +32,7 @@ shardpress_fuzzer(checkpoint checkpoint)
 shardpress_fuzzer(job job job/document.cpp job/format_options.cpp job/job.cpp job/job_text.cpp
   job/method_keys.cpp job/schema.cpp compress/method.cpp checkpoint/layouts.cpp
   checkpoint/paddle_writer.cpp checkpoint/trtllm_writer.cpp checkpoint/shard_plan.cpp
-  checkpoint/output_config.cpp)
+  checkpoint/output_config.cpp checkpoint/loader_names.cpp)
 shardpress_fuzzer(samples text)
 shardpress_fuzzer(tokenizer text)
 shardpress_fuzzer(journal job job/history.cpp)
