@@ -1,8 +1,6 @@
 #include "checkpoint/paddle_codes.h"
 
 #include <array>
-#include <bit>
-#include <cmath>
 
 #include "base/error.h"
 
@@ -86,11 +84,12 @@ std::vector<float> column_ranges(const LazyTensor& matrix) {
     const std::vector<float> values = matrix.float_rows(some);
     for (Index start = 0; start < std::ssize(values); start += columns) {
       for (Index i = 0; i < columns; ++i)
-        largest[i] = std::max(largest[i], std::bit_cast<std::int32_t>(std::abs(values[start + i])));
+        largest[i] =
+            std::max(largest[i], static_cast<std::int32_t>(bits_of(magnitude(values[start + i]))));
     }
   });
   std::vector<float> ranges(columns);
-  std::memcpy(ranges.data(), largest.data(), ranges.size() * sizeof(float));
+  std::ranges::transform(largest, ranges.begin(), float_from);
   return ranges;
 }
 
