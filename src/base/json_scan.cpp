@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/json_tokens.h"
+
 namespace shardpress {
 namespace {
 
@@ -17,14 +19,13 @@ class Scanner {
     check(std::ssize(text_), most_.bytes, "bytes");
     // The parser, too, takes a NUL for the end.
     text_ = text_.substr(0, text_.find('\0'));
-    while (at_ < text_.size()) {
-      const char byte = text_[at_++];
-      if (byte == '/') {
-        skip_comment();
-      } else if (is_control(byte)) {
-        add_line_breaks(1);
-      } else if (byte != ' ') {
-        count(byte);
+    while (!text_.empty()) {
+      const std::string_view token = first_json_token(text_);
+      text_.remove_prefix(token.size());
+      if (is_json_comment(token) || is_control(token.front())) {
+        add_line_breaks(std::ranges::count_if(token, is_control));
+      } else if (token != " ") {
+        count(token.front());
       }
     }
     counts_.keys = keys_[1];
@@ -54,44 +55,14 @@ class Scanner {
       depth_ = std::max<Index>(depth_ - 1, 0);
     } else if (byte == ':') {
       check(++keys_[depth_], limits::kJsonKeys, "tensors or other keys in one object");
-    } else if (byte == '"') {
-      skip_string();
-      line_breaks_ = 0;
-    } else if ('0' <= byte && byte <= '9') {
+    } else if (byte == '"' || ('0' <= byte && byte <= '9')) {
       line_breaks_ = 0;
     }
-  }
-
-  void skip_string() {
-    for (bool is_escaped = true; is_escaped;) {
-      const std::size_t quote = text_.find('"', at_);
-      if (quote == std::string_view::npos) {
-        at_ = text_.size();
-        return;
-      }
-      const std::size_t backslashes = quote - 1 - text_.find_last_not_of('\\', quote - 1);
-      is_escaped = backslashes % 2 == 1;
-      at_ = quote + 1;
-    }
-  }
-
-  void skip_comment() {
-    const std::string_view rest = text_.substr(at_);
-    std::size_t length = 0;
-    if (rest.starts_with('/')) {
-      const auto ends_line = [](char byte) { return byte == '\n' || byte == '\r'; };
-      length = std::ranges::find_if(rest, ends_line) - rest.begin();
-    } else if (rest.starts_with('*')) {
-      length = std::min(rest.find("*/", 1), rest.size()) + 2;
-    }
-    add_line_breaks(std::ranges::count_if(rest.substr(0, length), is_control));
-    at_ += length;
   }
 
   std::string_view text_;
   limits::JsonSize most_;
   const JsonOrigin& origin_;
-  std::size_t at_ = 0;
   JsonCounts counts_;
   Index depth_ = 0;
   /// Of the object that is open at each depth.

@@ -7,32 +7,19 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_tokens.h"
 
 namespace shardpress {
 namespace {
 
 bool is_space(char byte) { return byte == ' ' || byte == '\t' || byte == '\n' || byte == '\r'; }
 
-bool is_comment(std::string_view token) {
-  return token.starts_with('#') || token.starts_with("//") || token.starts_with("/*");
-}
-
-// A string, a comment, or else one byte.
-std::string_view first_token(std::string_view text) {
-  if (text.starts_with("/*")) return text.substr(0, std::min(text.find("*/", 2), text.size()) + 2);
-  if (is_comment(text)) return text.substr(0, text.find_first_of("\r\n"));
-  std::size_t size = 1;
-  while (text.starts_with('"') && size < text.size() && text[size] != '"')
-    size += text[size] == '\\' ? 2 : 1;
-  return text.substr(0, text.starts_with('"') ? size + 1 : 1);
-}
-
 void blank_out_extras(std::string& text) {
   char* last = nullptr;
   for (std::size_t at = 0; at < text.size();) {
-    const std::string_view token = first_token(std::string_view(text).substr(at));
+    const std::string_view token = first_json_token(std::string_view(text).substr(at));
     // One that never ends is left for the parser to refuse.
-    if (is_comment(token) && (!token.starts_with("/*") || token.ends_with("*/"))) {
+    if (is_json_comment(token) && (!token.starts_with("/*") || token.ends_with("*/"))) {
       std::ranges::replace_if(std::span(text).subspan(at, token.size()), std::not_fn(is_space),
                               ' ');
     } else if (!is_space(text[at])) {
@@ -60,7 +47,7 @@ void walk(std::string_view text, const Visitor& visit) {
   JsonPath path;
   bool starts_item = false;
   for (Index line = 1; !text.empty() && text.front() != '\0';) {
-    const std::string_view token = first_token(text);
+    const std::string_view token = first_json_token(text);
     text.remove_prefix(token.size());
     if (token == "\n") ++line;
     if (is_space(token.front())) continue;

@@ -3,25 +3,11 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
+#include "base/json_tokens.h"
 #include "base/limits.h"
 
 namespace shardpress {
 namespace {
-
-class Quotes {
- public:
-  /// Takes the next byte, and says whether it is part of a string.
-  bool enclose(char byte) {
-    if (!is_open_) return is_open_ = byte == '"';
-    is_open_ = is_escaped_ || byte != '"';
-    is_escaped_ = !is_escaped_ && byte == '\\';
-    return true;
-  }
-
- private:
-  bool is_open_ = false;
-  bool is_escaped_ = false;
-};
 
 bool is_among(char byte, std::string_view bytes) {
   return bytes.find(byte) != std::string_view::npos;
@@ -56,7 +42,7 @@ void ArrayReader::refuse(const std::string& cause) const {
 
 std::optional<std::string> ArrayReader::next_element() {
   std::string element;
-  Quotes quotes;
+  JsonQuotes quotes;
   while (const std::optional<char> byte = next_byte()) {
     if (is_blank_before(element, *byte)) continue;
     if (is_closed_) refuse("goes on after the end of the JSON array");
