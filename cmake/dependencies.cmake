@@ -1,11 +1,6 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
-if(SHARDPRESS_INSTRUMENT STREQUAL "FUZZERS")
-  # They build nothing that uses it, and Clang's is a package of its own.
-  add_library(OpenMP::OpenMP_CXX INTERFACE IMPORTED)
-else()
-  find_package(OpenMP REQUIRED COMPONENTS CXX)
-endif()
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 REQUIRED)

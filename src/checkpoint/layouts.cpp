@@ -26,8 +26,16 @@ std::span<const Layout> layouts() {
   static const std::vector<std::string> paddle{"names", "use_ep", "draft_type", "interleaved_gate",
                                                "repack_w4a8"};
   static const std::vector<Layout> all{
-      {.name = "trtllm", .write = write_trtllm, .options = {"tp", "pp"}},
-      {.name = "paddle", .write = write_paddle<false>, .options = paddle, .casts = true},
+      {.name = "trtllm",
+       .write = write_trtllm,
+       .folder = {is_trtllm, read_trtllm},
+       .options = {"tp", "pp"}},
+      {.name = "paddle",
+       .write = write_paddle<false>,
+       .tensors = {is_paddle_layout, read_paddle},
+       .folder = {has_paddle_ranks, read_paddle_ranks},
+       .options = paddle,
+       .casts = true},
       {.name = "pdparams", .write = write_paddle<true>, .options = paddle, .casts = true},
       {.name = "mindspore",
        .write = export_mindspore,

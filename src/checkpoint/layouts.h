@@ -2,6 +2,7 @@
 
 // The other frameworks' formats, as a table.
 
+#include <set>
 #include <span>
 
 #include "checkpoint/exported.h"
@@ -17,10 +18,26 @@ struct LayoutRequest {
   Index max_shard_bytes = 0;
 };
 
+/// For tensors in files that `Checkpoint` opens, under other names or in other shapes.
+struct TensorsReader {
+  bool (*recognizes)(const Checkpoint& stored) = nullptr;
+  ModelTensors (*read)(const ModelTensors& stored) = nullptr;
+};
+
+/// For a folder in which `Checkpoint` finds no weights.
+struct FolderReader {
+  bool (*recognizes)(const Path& folder) = nullptr;
+  /// Adds the files that the tensors come from.
+  ModelTensors (*read)(const Path& folder, std::set<Path>& files) = nullptr;
+};
+
 struct Layout {
   std::string_view name;
   /// From a dense model's tensors. Throws `InputError`.
   Exported (*write)(const ModelTensors& model, const LayoutRequest& request);
+  /// Both give Hugging Face's tensors, and throw `InputError`. Either may be left out.
+  TensorsReader tensors;
+  FolderReader folder;
   /// The keys of `format_options` that it takes.
   std::vector<std::string> options;
   /// Otherwise it is given tensors that are already cast.

@@ -1,7 +1,6 @@
 #include "checkpoint/open_checkpoint.h"
 
-#include "checkpoint/paddle.h"
-#include "checkpoint/trtllm.h"
+#include "checkpoint/layouts.h"
 
 namespace shardpress {
 namespace {
@@ -16,21 +15,23 @@ Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
 }  // namespace
 
 Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config config) {
-  std::set<Path> files;
   if (!location.file && !Checkpoint::find_weights(location.folder)) {
-    if (is_trtllm(location.folder)) {
-      const ModelTensors model = read_trtllm(location.folder, files);
-      return adopt(model, files);
-    }
-    if (has_paddle_ranks(location.folder)) {
-      const ModelTensors model = read_paddle_ranks(location.folder, files);
+    for (const Layout& layout : layouts()) {
+      const FolderReader& reader = layout.folder;
+      if (reader.recognizes == nullptr || !reader.recognizes(location.folder)) continue;
+      std::set<Path> files;
+      const ModelTensors model = reader.read(location.folder, files);
       return adopt(model, files);
     }
   }
   Checkpoint stored(location, config);
-  if (!is_paddle_layout(stored)) return stored;
-  files = stored.files();
-  return adopt(read_paddle(tensors_of(std::move(stored))), files);
+  for (const Layout& layout : layouts()) {
+    const TensorsReader& reader = layout.tensors;
+    if (reader.recognizes == nullptr || !reader.recognizes(stored)) continue;
+    const std::set<Path> files = stored.files();
+    return adopt(reader.read(tensors_of(std::move(stored))), files);
+  }
+  return stored;
 }
 
 }  // namespace shardpress
