@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(shardpress VERSION 0.2.0 LANGUAGES CXX)
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
@@ -14,7 +14,6 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Only the arithmetic gains from -O3; it asks for that itself.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-option(BUILD_TESTING "Build the tests" ON)
 option(SHARDPRESS_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/instrumentation.cmake)
@@ -28,12 +27,14 @@ foreach(layer base cluster scheme device arch container checkpoint text forward 
   add_subdirectory(src/${layer})
 endforeach()
 
-if(PROJECT_IS_TOP_LEVEL)
-  include(cmake/install.cmake)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()
 endif()
 
-add_subdirectory(benchmarks)
+include(cmake/install.cmake)
 
+option(BUILD_TESTING "Build the tests" ON)
+add_subdirectory(benchmarks)
 if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
