@@ -1,5 +1,7 @@
 #include "cli/arguments.h"
 
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
 
 #include "base/strings.h"
@@ -12,6 +14,27 @@ namespace {
 constexpr int kMostThreads = 1024;
 constexpr int kLargestCount = 100'000'000;
 constexpr const char* kShareOfMemory = "nine tenths of its share of the allocation";
+
+CLI::Validator whole_number(int least, int most) {
+  const auto check = [=](std::string& text) {
+    // CLI11 would read 010 as 8.
+    while (text.size() > 1 && text[0] == '0' && '0' <= text[1] && text[1] <= '9') text.erase(0, 1);
+    return CLI::Range(least, most)(text).empty()
+               ? ""
+               : fmt::format("'{}' is not a whole number from {} to {}", text, least, most);
+  };
+  return {check, ""};
+}
+
+CLI::Validator one_of(const std::vector<std::string>& names) {
+  const auto check = [=](std::string& text) {
+    text = lower_case(text);
+    return std::ranges::count(names, text) > 0
+               ? ""
+               : fmt::format("'{}' is none of {}", text, join(names, ", "));
+  };
+  return {check, "{" + join(names, ",") + "}"};
+}
 
 Index read_size(const std::string& flag, const std::string& text) {
   if (const std::optional<Index> size = parse_size(text)) return *size;
@@ -31,7 +54,7 @@ void add_threads(CLI::App& command, Placement& placement) {
   command
       .add_option("--threads", placement.threads,
                   "Threads per rank; by default, its share of the cores it may run on")
-      ->check(CLI::Range(1, kMostThreads));
+      ->transform(whole_number(1, kMostThreads));
 }
 
 void add_timeout(CLI::App& command, Placement& placement) {
@@ -41,12 +64,12 @@ void add_timeout(CLI::App& command, Placement& placement) {
                   "End the job if a rank is dead or stuck for this long; by default " +
                       std::to_string(kDefaultTimeout) + ", and 0 for never")
       ->type_name("SECONDS")
-      ->check(CLI::Range(0, kWeek));
+      ->transform(whole_number(0, kWeek));
 }
 
 void add_placement(CLI::App& command, Placement& placement) {
   command.add_option("--device", placement.device, "Where to compute")
-      ->transform(CLI::IsMember({"auto", "cpu", "cuda"}, CLI::ignore_case));
+      ->transform(one_of({"auto", "cpu", "cuda"}));
   add_threads(command, placement);
   add_size(command, "--device-memory", placement.device_memory,
            "GPU memory per rank; by default, nine tenths of its share of what is free");
@@ -74,9 +97,11 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
   command.add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
-  command.add_option(
-      "--groups", placement.groups,
-      "Groups of ranks that share out the samples: 1, 2, 4 or 8; by default, one to a node");
+  command
+      .add_option(
+          "--groups", placement.groups,
+          "Groups of ranks that share out the samples: 1, 2, 4 or 8; by default, one to a node")
+      ->transform(whole_number(1, kParts));
 }
 
 CLI::App* add_compress(CLI::App& app, CompressArguments& arguments, Placement& placement) {
@@ -94,11 +119,11 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
   add_budget(*command, arguments.placement, "as much as the job can use", "the output");
   add_placement(*command, arguments.placement);
   command->add_option("--ranks", arguments.ranks, "The ranks to plan for; by default 1")
-      ->check(CLI::Range(1, kMostRanks));
+      ->transform(whole_number(1, kMostRanks));
   command
       ->add_option("--ranks-per-node", arguments.ranks_per_node,
                    "By default all, or eight with GPUs")
-      ->check(CLI::Range(1, kMostRanks));
+      ->transform(whole_number(1, kMostRanks));
   command
       ->add_option("--rates", arguments.rates,
                    "JSON with a rank's speeds, as under 'rates' in --json")
@@ -117,15 +142,15 @@ CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
       ->required();
   command->add_option("--reference", arguments.reference, "The model to compare with");
   command->add_option("--samples", arguments.samples, "Windows to score; by default, all")
-      ->check(CLI::Range(1, kLargestCount));
+      ->transform(whole_number(1, kLargestCount));
   command
       ->add_option("--length", arguments.length,
                    "Tokens per window; by default 2048, or the context if shorter")
-      ->check(CLI::Range(2, kLargestCount));
+      ->transform(whole_number(2, kLargestCount));
   command
       ->add_option("--precision", arguments.precision,
                    "Of products' operands; auto is bfloat16 on a GPU")
-      ->check(CLI::IsMember({"auto", "float32"}));
+      ->transform(one_of({"auto", "float32"}));
   command->add_flag("--json", arguments.json, "Print the result as JSON");
   return command;
 }
@@ -166,7 +191,7 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
       request.options.push_back(name + "=" + std::to_string(degree));
     };
     command->add_option_function<int>(std::string("--") + key, set, help)
-        ->check(CLI::Range(1, kMostDevices));
+        ->transform(whole_number(1, kMostDevices));
   }
   command
       ->add_option_function<std::vector<std::string>>(
@@ -296,6 +321,19 @@ CommandHelp describe(const CLI::App& command) {
   return help;
 }
 
+// CLI11's own words are kept where they are plain.
+std::string describe_fault(const CLI::App& command, const CLI::ParseError& error) {
+  const std::string message = error.what();
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string name = option->get_name();
+    if (error.get_name() == "ArgumentMismatch" && message.starts_with(name + ":"))
+      return name + (option->count() > 1 ? " is given more than once" : " has no value after it");
+    if (error.get_name() == "ConversionError" && message.find(name + " = ") != std::string::npos)
+      return name + " takes no value";
+  }
+  return message;
+}
+
 }  // namespace
 
 CommandHelp describe_commands() { return describe(CommandLine().app); }
@@ -313,7 +351,8 @@ Arguments parse_arguments(int count, const char* const* words) {
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> chosen = line.app.get_subcommands();
     throw explain_usage(describe(line.app), chosen.empty() ? "" : chosen.front()->get_name(),
-                        line.app.remaining(true), error.what());
+                        line.app.remaining(true),
+                        describe_fault(chosen.empty() ? line.app : *chosen.front(), error));
   }
   if (!line.result) throw explain_usage(describe(line.app), "", {}, "names no command");
   return *line.result;

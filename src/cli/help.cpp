@@ -73,7 +73,11 @@ InputError explain_usage(const CommandHelp& program, const std::string& command,
       return explain_flag(program, command.empty() ? program : *chosen,
                           word.substr(0, word.find('=')), see_help);
     }
-    if (!command.empty()) continue;
+    if (word == "--") continue;
+    if (!command.empty()) {
+      return {kWhere, fmt::format("{} has no use for '{}'", command, word),
+              "put its flag before it, or quotes around a path with spaces; " + see_help};
+    }
     return {kWhere, fmt::format("'{}' is no command", word),
             fmt::format("did you mean {}? The commands are {}", nearest(word, names),
                         join(names, ", "))};

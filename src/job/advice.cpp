@@ -24,14 +24,25 @@ std::string escaped(std::string_view name) {
   return expression;
 }
 
+// The part of the names that all share, up to a dot, stands once.
+std::string expression_for(const FusedSet& set) {
+  std::string_view stem = set.layers.front().module;
+  if (set.layers.size() == 1) return escaped(stem);
+  for (const LinearSpec& layer : set.layers)
+    stem = {stem.begin(), std::ranges::mismatch(stem, layer.module).in1};
+  stem = stem.substr(0, stem.rfind('.') + 1);
+  std::vector<std::string> ends;
+  ends.reserve(set.layers.size());
+  for (const LinearSpec& layer : set.layers)
+    ends.push_back(escaped(layer.module.substr(stem.size())));
+  return escaped(stem) + "(" + join(ends, "|") + ")";
+}
+
 // For each module, an expression for it and the layers that engines fuse it with.
 std::map<std::string_view, std::string> fused_expressions(const Inventory& model) {
   std::map<std::string_view, std::string> expressions;
   for (const FusedSet& set : model.sets) {
-    std::vector<std::string> names;
-    names.reserve(set.layers.size());
-    for (const LinearSpec& layer : set.layers) names.push_back(escaped(layer.module));
-    for (const LinearSpec& layer : set.layers) expressions[layer.module] = join(names, "|");
+    for (const LinearSpec& layer : set.layers) expressions[layer.module] = expression_for(set);
   }
   return expressions;
 }

@@ -48,6 +48,14 @@ def test_every_command_has_an_example_that_works(program, tmp_path):
         ("verify a --job fp8", "it goes after compress, plan"),
         ("--overwrite compress a b", "put it after compress"),
         ("--verison", "did you mean --version?"),
+        ("compress my model out", "compress has no use for 'out'"),
+        ("compress a b --job", "--job has no value after it"),
+        ("compress a b --job c --job d", "--job is given more than once"),
+        ("compress a b --overwrite=please", "--overwrite takes no value"),
+        ("compress a b --groups two", "--groups: 'two' is not a whole number from 1 to 8"),
+        ("plan a --ranks 1.5", "--ranks: '1.5' is not a whole number from 1 to 4096"),
+        ("plan a --device gpu", "--device: 'gpu' is none of auto, cpu, cuda"),
+        ("plan a --ranks 05000", "'5000' is not"),  # In octal it would be 2560.
         ("", "use compress, plan"),
     ],
 )
