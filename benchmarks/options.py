@@ -7,6 +7,7 @@ from pathlib import Path
 from jobs import JOBS
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ.get("SHARDPRESS_BUILD", CHECKOUT / "build")).resolve()
 
 DESCRIPTION = """\
 Runs shardpress and llm-compressor on the same model, token ids, settings and cores, and prints
@@ -76,7 +77,7 @@ def parse_common(parser: argparse.ArgumentParser) -> argparse.Namespace:
     options = parser.parse_args()
     options.cores = options.cores or whole_cores()[:2]
     options.output = options.output.resolve()
-    options.build = Path(os.environ.get("SHARDPRESS_BUILD", CHECKOUT / "build")).resolve()
+    options.build = BUILD
 
     require_files(parser, options.calibration_text, options.test_text)
     if not set(options.cores) <= os.sched_getaffinity(0):

@@ -10,7 +10,7 @@ from pathlib import Path
 from children import say
 from generator.tensors import GeneratorError
 from measure import BenchmarkError
-from options import CHECKOUT, names, numbers, whole_cores
+from options import BUILD, CHECKOUT, names, numbers, whole_cores
 from scale import memory, planning, resuming, speed
 from scale.runner import Record, Runner
 
@@ -51,8 +51,7 @@ def main() -> None:
     options = parse_options()
     os.sched_setaffinity(0, options.cores)
     options.output.mkdir(parents=True, exist_ok=True)
-    build = Path(os.environ.get("SHARDPRESS_BUILD", CHECKOUT / "build")).resolve()
-    runner = Runner(build / "bin" / "shardpress", options.output, options.cores, options.quick)
+    runner = Runner(BUILD / "bin" / "shardpress", options.output, options.cores, options.quick)
     failed = []
     for part in options.parts:
         path = options.output / f"{part}{'-quick' if options.quick else ''}.json"

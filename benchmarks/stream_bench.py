@@ -13,7 +13,7 @@ from pathlib import Path
 
 from large_model import Shape, write_model
 from measure import BenchmarkError, Measurement, measure
-from options import CHECKOUT, positive, whole_cores
+from options import BUILD, CHECKOUT, positive, whole_cores
 from programs import HERE, cpu_environment
 
 SCHEMES = ("FP8_DYNAMIC", "W4A16")
@@ -33,8 +33,7 @@ class Bench:
         self.repeats: int = options.repeats
         self.cores = whole_cores()[:2]
         self.model, self.result = self.folder / "model", self.folder / "result"
-        build = Path(os.environ.get("SHARDPRESS_BUILD", CHECKOUT / "build"))
-        self.program = build.resolve() / "bin" / "shardpress"
+        self.program = BUILD / "bin" / "shardpress"
 
     @contextmanager
     def workspace(self, parser: argparse.ArgumentParser) -> Iterator[None]:

@@ -6,8 +6,4 @@ source "$(dirname "$0")/common.sh"
 
 prepare_judge
 prepare_overlay frameworks
-configure -DCMAKE_BUILD_TYPE=Release
-compile shardpress
-use_local_mpi
-export PYTHONPATH=$checkout/scripts
-exec "$judge/bin/python" "$checkout/benchmarks/convert_bench.py" "$@"
+run_benchmark convert_bench.py "$@"

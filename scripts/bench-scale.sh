@@ -5,8 +5,4 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 prepare_judge
-configure -DCMAKE_BUILD_TYPE=Release
-compile shardpress
-use_local_mpi
-export PYTHONPATH=$checkout/scripts
-exec "$judge/bin/python" "$checkout/benchmarks/scale_bench.py" "$@"
+run_benchmark scale_bench.py "$@"

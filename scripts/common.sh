@@ -114,6 +114,14 @@ use_local_mpi() {
   export OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_btl_tcp_if_include=lo
 }
 
+# run_benchmark FILE ARGUMENT...: builds the program, and becomes that file of benchmarks/.
+run_benchmark() {
+  configure -DCMAKE_BUILD_TYPE=Release
+  compile shardpress
+  use_local_mpi
+  PYTHONPATH=$checkout/scripts exec "$judge/bin/python" "$checkout/benchmarks/$1" "${@:2}"
+}
+
 # make_venv FOLDER: an empty environment with Python 3.11 or later, which the pins need.
 make_venv() {
   install_packages ca-certificates

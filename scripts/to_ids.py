@@ -5,8 +5,6 @@ DATA is JSON Lines, a JSON array, a .txt file, CSV, Parquet or Arrow, a data set
 name on the Hugging Face hub.
 A row holds `input_ids`, chat `messages` or `conversations`, or `text`. Chats are
 put in the model's own template. Each line of OUTPUT is {"input_ids": [...]}.
-
-Needs `pip install transformers jinja2 datasets sentencepiece protobuf`, but not PyTorch.
 """
 
 from __future__ import annotations
@@ -14,6 +12,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import csv
+import difflib
 import gzip
 import importlib
 import io
@@ -28,6 +27,8 @@ from typing import Any
 EXAMPLE = (
     "shardpress-ids MODEL HuggingFaceH4/ultrachat_200k ids.jsonl --split train_sft --limit 5000"
 )
+INSTALL = "pip install transformers jinja2 datasets sentencepiece protobuf"
+POSITIONALS = ("model", "data", "output")
 COLUMNS = ("input_ids", "messages", "conversations", "text")
 ROW_FORM = (
     'a row must hold "text": "...", "input_ids": [...] or "messages": [{"role": "user", '
@@ -36,6 +37,7 @@ ROW_FORM = (
 # About 2,000 tokens.
 PASSAGE_CHARACTERS = 8000
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "*.model", "*.tiktoken")
 FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt")
 
 # Each row comes with its place, such as "line 3".
@@ -55,14 +57,9 @@ def need(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.split(".")[0]
         raise InputError(
-            sys.executable, f"lacks {package}", f"run `pip install {package}`"
+            sys.executable, f"lacks {module.split('.')[0]}", f"run `{INSTALL}`"
         ) from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().split("\n")[0]
 
 
 def numbered(rows: Iterable[object]) -> Rows:
@@ -101,6 +98,9 @@ def parse_json(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text.rstrip(), object_pairs_hook=unique)
     except json.JSONDecodeError as error:
+        if text.count("\n") == 1 and text.rstrip().endswith(("{", "[")):
+            cause = f"line {line} starts an object that goes on over several lines"
+            raise InputError(path, cause, "put each row on one line, as `jq -c .` does") from error
         cause = f"line {line + error.lineno - 1} is not valid JSON at character {error.colno}"
         raise InputError(path, cause, ROW_FORM) from error
 
@@ -158,6 +158,8 @@ def file_rows(path: Path) -> Rows:
         batches = map(reader.get_batch, range(reader.num_record_batches))
     elif start.startswith(b"\xff\xff\xff\xff"):
         batches = need("pyarrow.ipc").open_stream(path)
+    elif path.suffix.lower() in (".parquet", ".arrow"):
+        raise InputError(path, f"is no {path.suffix[1:]} file", "copy or download it again")
     elif path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
         return table_rows(path)
     else:
@@ -210,6 +212,16 @@ def as_message(value: object, index: int) -> dict[str, Any]:
     return {"content": None} | message
 
 
+def explain_no_tokenizer(model: str) -> InputError:
+    if not Path(model).is_dir():
+        remedy = "check the name and the network; for a gated model, run `hf auth login`"
+        return InputError(model, "is no folder or hub model that can be reached", remedy)
+    if not any(any(Path(model).glob(files)) for files in TOKENIZER_FILES):
+        return InputError(model, "has no tokenizer files", "give the folder that has them")
+    remedy = f"download its files again, and run `{INSTALL}`"
+    return InputError(model, "has no usable tokenizer", remedy)
+
+
 class Encoder:
     def __init__(self, model: str, template: Path | None, trusts_code: bool) -> None:
         self.model = model
@@ -220,13 +232,10 @@ class Encoder:
             if "trust_remote_code" in str(error):
                 remedy = "if you trust its authors, add --trust-remote-code"
                 raise InputError(model, "has a tokenizer with code of its own", remedy) from error
-            kind = (
-                "has no usable tokenizer" if Path(model).is_dir() else "is no folder or hub model"
-            )
-            remedy = "give the model's folder or hub name, and install the packages in --help"
-            raise InputError(model, f"{kind}: {first_line(error)}", remedy) from error
+            raise explain_no_tokenizer(model) from error
         if template is not None:
             self.tokenizer.chat_template = "".join(text_lines(template))
+        self.template_source = template or model
         self.start = self.tokenizer.bos_token_id
         self.adds_start = self.tokenizer("a")["input_ids"][:1] == [self.start]
 
@@ -268,9 +277,14 @@ class Encoder:
                 "has no chat template",
                 'give one with --template, or use plain text or {"text": "..."} lines',
             )
-        need("jinja2")
+        jinja = need("jinja2")
         try:
             text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        except jinja.TemplateSyntaxError as error:
+            cause = f"the chat template is malformed on line {error.lineno}"
+            raise InputError(
+                self.template_source, cause, "correct it, or give another with --template"
+            ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"is refused by the chat template: {error}") from error
         ids = self.ids_of(text, add_special_tokens=False)
@@ -307,10 +321,11 @@ def convert(arguments: argparse.Namespace) -> str:
         partial.replace(output)
     except OSError as error:
         remedy = "check the path, its permissions and the free space"
-        raise InputError(error.filename or output, str(error.strerror), remedy) from error
+        failed = output if error.filename in (None, str(partial)) else error.filename
+        raise InputError(failed, str(error.strerror), remedy) from error
     finally:
         partial.unlink(missing_ok=True)
-    return f"{output}: {rows} rows, {tokens} tokens"
+    return f"{output}: {rows} row{'' if rows == 1 else 's'}, {tokens} tokens"
 
 
 def count(text: str) -> int:
@@ -319,10 +334,21 @@ def count(text: str) -> int:
     return int(text)
 
 
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    arguments, unknown = parser.parse_known_args()
+    if not unknown:
+        return arguments
+    flags = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in POSITIONALS]
+    near = "".join(
+        f"did you mean {flag}? Or " for flag in difflib.get_close_matches(unknown[0], flags, 1)
+    )
+    raise InputError("the command line", f"there is no use for {unknown[0]}", f"{near}see --help")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog=f"example:\n  {EXAMPLE}",
+        epilog=f"It needs `{INSTALL}`, but not PyTorch.\n\nexample:\n  {EXAMPLE}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("model", metavar="MODEL", help="the model's folder or hub name")
@@ -337,7 +363,7 @@ def main() -> int:
         "--trust-remote-code", action="store_true", help="run the tokenizer code in the model"
     )
     try:
-        print(convert(parser.parse_args()))
+        print(convert(parse(parser)))
     except InputError as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 2

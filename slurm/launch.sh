@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Sourced by the batch scripts in this folder. It defines `run_shardpress`, which starts the program
 # on the whole allocation, and requeues the job if a warning or pre-emption stops the program.
+# `shardpress plan --sbatch` copies it into its script, and sets `planned_program`.
 
 readonly stopped_by_warning=75
-program=${SHARDPRESS_BUILD:-$SHARDPRESS_CHECKOUT/build}/bin/shardpress
+program=${planned_program:-${SHARDPRESS_BUILD:-$SHARDPRESS_CHECKOUT/build}/bin/shardpress}
 # In an installation, these scripts are in share/shardpress.
-if [[ -z ${SHARDPRESS_BUILD:-} && ${SHARDPRESS_CHECKOUT%/} == */share/shardpress ]]; then
+if [[ -z ${planned_program:-}${SHARDPRESS_BUILD:-} && ${SHARDPRESS_CHECKOUT%/} == */share/shardpress ]]; then
   program=${SHARDPRESS_CHECKOUT%/share/shardpress*}/bin/shardpress
 fi
 restarts=${SLURM_RESTART_COUNT:-0}

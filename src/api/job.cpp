@@ -70,7 +70,7 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
   } catch (const std::exception&) {
     const Error error = current_error();
     log.record_last_words(std::string("error: ") + error.what());
-    if (cluster.size() == 1) throw;
+    if (cluster.size() == 1) throw Error(error);
     print_error(cluster.describe_rank() + ": " + error.what());
     cluster.abort(error.code());
   }

@@ -23,6 +23,9 @@ struct LinearSpec {
 
   [[nodiscard]] std::string weight() const { return module + ".weight"; }
   [[nodiscard]] std::string bias() const { return module + ".bias"; }
+  [[nodiscard]] std::vector<Index> stored_shape() const {
+    return transposed ? std::vector{columns, rows} : std::vector{rows, columns};
+  }
 };
 
 /// A place in a block where linear layers read their input, and so share their statistics. A block

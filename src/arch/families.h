@@ -3,6 +3,7 @@
 // The descriptions of the families, and what they have in common.
 
 #include "arch/architecture.h"
+#include "base/remedies.h"
 
 namespace shardpress {
 
@@ -20,8 +21,6 @@ namespace shardpress {
 [[nodiscard]] Architecture describe_glm(const Fields& config, const TensorNames& tensors);
 [[nodiscard]] Architecture describe_glm4(const Fields& config, const TensorNames& tensors);
 [[nodiscard]] Architecture describe_chatglm(const Fields& config, const TensorNames& tensors);
-
-constexpr const char* kWrongConfig = "use the config.json that belongs to these weights";
 
 struct RotaryStyle {
   /// What transformers assumes where the config is silent.

@@ -59,7 +59,7 @@ Inventory take_inventory(const Fields& config, const Architecture* architecture,
   Inventory inventory;
   if (architecture != nullptr) {
     inventory = described_by(*architecture);
-    if (inventory.sets.front().layers.front().transposed) matrices.clear();
+    if (inventory.has_conv1d()) matrices.clear();
   } else {
     inventory.heads = count_or(text_config(config), "num_attention_heads", 1);
     text_config(config).check_limit("num_attention_heads", inventory.heads, limits::kHeads,

@@ -30,6 +30,10 @@ struct Inventory {
   bool by_names = true;
 
   [[nodiscard]] std::vector<const LinearSpec*> linears() const;
+  /// Whether its layers are stored transposed, as GPT-2's are.
+  [[nodiscard]] bool has_conv1d() const {
+    return !sets.empty() && sets.front().layers.front().transposed;
+  }
 };
 
 /// The layers of `architecture`, which may be null, and those that the names of the model's

@@ -12,12 +12,13 @@ constexpr std::array kOtherWords{"emb", "norm", "router", "relative_attention_bi
 constexpr std::array<std::string_view, 4> kOtherParts{"gate", "shared_expert_gate", "head", "wg"};
 
 struct CustomaryLayer {
+  /// The last parts of a module's name.
   std::string_view name;
   Split split;
   /// The first of the layers that it is fused with.
   std::string_view fused_with;
 };
-constexpr std::array<CustomaryLayer, 26> kLayers{{
+constexpr std::array<CustomaryLayer, 31> kLayers{{
     {"q_proj", Split::kRows},
     {"k_proj", Split::kKeyValueHeads, "q_proj"},
     {"v_proj", Split::kKeyValueHeads, "q_proj"},
@@ -36,6 +37,11 @@ constexpr std::array<CustomaryLayer, 26> kLayers{{
     {"w1", Split::kRows},
     {"w3", Split::kRows, "w1"},
     {"fc1", Split::kRows},
+    {"gate_up_proj", Split::kRows},
+    {"dense_h_to_4h", Split::kRows},
+    {"attention.dense", Split::kColumns},
+    {"self_attention.dense", Split::kColumns},
+    {"self_attn.dense", Split::kColumns},
     {"o_proj", Split::kColumns},
     {"out_proj", Split::kColumns},
     {"c_proj", Split::kColumns},
@@ -45,6 +51,14 @@ constexpr std::array<CustomaryLayer, 26> kLayers{{
     {"fc2", Split::kColumns},
     {"dense_4h_to_h", Split::kColumns},
 }};
+
+const CustomaryLayer* find_layer(std::string_view module) {
+  const auto* found = std::ranges::find_if(kLayers, [&](const CustomaryLayer& layer) {
+    return module.ends_with(layer.name) &&
+           (module == layer.name || module[module.size() - layer.name.size() - 1] == '.');
+  });
+  return found == kLayers.end() ? nullptr : found;
+}
 
 template <class Words>
 bool has_word(std::string_view text, const Words& words) {
@@ -122,13 +136,13 @@ bool is_block_linear(std::string_view name) {
 }
 
 Split split_of(std::string_view module) {
-  const auto* layer = std::ranges::find(kLayers, last_part(module), &CustomaryLayer::name);
-  return layer == kLayers.end() ? Split::kNone : layer->split;
+  const CustomaryLayer* layer = find_layer(module);
+  return layer == nullptr ? Split::kNone : layer->split;
 }
 
 std::string fused_name(std::string_view module) {
-  const auto* layer = std::ranges::find(kLayers, last_part(module), &CustomaryLayer::name);
-  if (layer == kLayers.end() || layer->fused_with.empty()) return std::string(module);
+  const CustomaryLayer* layer = find_layer(module);
+  if (layer == nullptr || layer->fused_with.empty()) return std::string(module);
   return std::string(module.substr(0, module.size() - layer->name.size()))
       .append(layer->fused_with);
 }

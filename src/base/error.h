@@ -9,9 +9,6 @@ namespace shardpress {
 /// The program's exit codes. Scripts depend on the values.
 enum class ExitCode { kDone = 0, kFailed = 1, kBadInput = 2, kStopped = 75 };
 
-/// What stands between the cause and the remedy in a message.
-constexpr std::string_view kRemedyLabel = "\n  remedy: ";
-
 /// A failure that a user can act on. `main` prints it once and exits with its code.
 class Error : public std::runtime_error {
  public:
@@ -33,6 +30,18 @@ class RunError : public Error {
  public:
   RunError(const std::string& where, const std::string& cause, const std::string& remedy);
 };
+
+struct Complaint {
+  /// With the file that it concerns.
+  std::string cause;
+  std::string remedy;
+};
+
+/// Takes an error's message apart. The remedy is empty if it has none.
+[[nodiscard]] Complaint split_message(std::string_view message);
+
+/// The exception being handled, as one that can be shown.
+[[nodiscard]] Error current_error();
 
 /// Shows an error's message to the user.
 void print_error(const std::string& message);

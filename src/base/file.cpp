@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace shardpress {
 namespace {
@@ -78,7 +79,14 @@ InputFile::InputFile(Path path)
       descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status{};
   if (descriptor_.get() < 0 || ::fstat(descriptor_.get(), &status) != 0) {
-    throw InputError(path_, "cannot open: " + describe_errno(errno),
+    const int number = errno;
+    if (std::error_code error; number == ENOENT && std::filesystem::is_symlink(path_, error)) {
+      throw InputError(path_,
+                       "is a link to " + std::filesystem::read_symlink(path_, error).string() +
+                           ", which is missing",
+                       "copy its folder again with `cp -rL`, or download it again");
+    }
+    throw InputError(path_, "cannot open: " + describe_errno(number),
                      "check the path, and that every node can read it");
   }
   if (!S_ISREG(status.st_mode)) {
@@ -275,6 +283,16 @@ void refuse_placeholder(std::string_view start, const std::string& where) {
   if (!is_placeholder(start)) return;
   throw InputError(where, "is a large-file placeholder; its content was never downloaded",
                    "run `git lfs pull` in its folder, or download it again");
+}
+
+void check_free_space(const Path& folder, Index bytes, const std::string& what,
+                      const std::string& remedy) {
+  const std::optional<Index> available = free_space(nearest_existing(folder));
+  if (!available || *available >= bytes) return;
+  throw InputError(folder,
+                   fmt::format("{} {}, but only {} is free", what, format_bytes(bytes),
+                               format_bytes(*available)),
+                   remedy);
 }
 
 }  // namespace shardpress

@@ -159,4 +159,8 @@ void refuse_placeholder(std::string_view start, const std::string& where);
 /// Throws the `RunError` for an `errno` value; `action` follows "cannot".
 [[noreturn]] void fail_to_write(const Path& path, std::string_view action, int number = errno);
 
+/// Throws `InputError` unless the folder, or the one that it will be made in, has room.
+void check_free_space(const Path& folder, Index bytes, const std::string& what,
+                      const std::string& remedy);
+
 }  // namespace shardpress

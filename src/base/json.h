@@ -14,10 +14,14 @@ namespace shardpress {
 
 using Json = nlohmann::json;
 
-/// Parses JSON, with or without a byte-order mark or comments. Throws an `InputError` that names
-/// `where` and the position of the fault, or the limit that the text is past.
+/// Parses JSON, with or without a byte-order mark or comments. Python's NaN and Infinity become
+/// marked strings, which `pretty` turns back. Throws an `InputError` that names `where` and the
+/// position of the fault, or the limit that the text is past.
 [[nodiscard]] Json parse_json(std::string_view text, const std::string& where,
                               const std::string& remedy, limits::JsonSize most = limits::kJson);
+
+/// With null for each of Python's NaN and Infinity.
+[[nodiscard]] std::string with_non_finite_as_null(std::string_view text);
 
 /// A file's text as `DecodedFile` gives it, unless it has more bytes than JSON may.
 [[nodiscard]] std::string read_json_text(const Path& path, const std::string& remedy,

@@ -23,7 +23,7 @@ std::string stamped(const std::string& line) {
   localtime_r(&now, &local);
   std::array<char, 16> clock{};
   std::strftime(clock.data(), clock.size(), "%T", &local);
-  return fmt::format("[{}] {}\n", clock.data(), line);
+  return fmt::format("[{}] {}\n", clock.data(), printable(line));
 }
 
 }  // namespace

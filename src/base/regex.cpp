@@ -6,6 +6,8 @@
 
 #include <array>
 
+#include <cctype>
+
 #include "base/error.h"
 
 namespace shardpress {
@@ -51,6 +53,15 @@ std::optional<Range> Regex::find(std::string_view text, Index from) const {
   }
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
   return Range{static_cast<Index>(bounds[0]), static_cast<Index>(bounds[1])};
+}
+
+std::string escape_regex(std::string_view text) {
+  std::string expression;
+  for (const char each : text) {
+    if (each != '_' && std::ispunct(static_cast<unsigned char>(each)) != 0) expression += '\\';
+    expression += each;
+  }
+  return expression;
 }
 
 }  // namespace shardpress

@@ -25,4 +25,7 @@ class Regex {
   std::shared_ptr<pcre2_real_code_8> code_;
 };
 
+/// An expression that matches this text, here and in Python.
+[[nodiscard]] std::string escape_regex(std::string_view text);
+
 }  // namespace shardpress

@@ -29,7 +29,7 @@ struct Unit {
   std::string_view name;
   double bytes;
 };
-constexpr std::array<Unit, 10> kUnits{{{"", 1},
+constexpr std::array<Unit, 14> kUnits{{{"", 1},
                                        {"b", 1},
                                        {"kb", 1e3},
                                        {"mb", 1e6},
@@ -38,7 +38,12 @@ constexpr std::array<Unit, 10> kUnits{{{"", 1},
                                        {"kib", 0x1p10},
                                        {"mib", 0x1p20},
                                        {"gib", 0x1p30},
-                                       {"tib", 0x1p40}}};
+                                       {"tib", 0x1p40},
+                                       // As Slurm reads them.
+                                       {"k", 0x1p10},
+                                       {"m", 0x1p20},
+                                       {"g", 0x1p30},
+                                       {"t", 0x1p40}}};
 
 }  // namespace
 
@@ -72,7 +77,8 @@ std::string shell_word(std::string_view text) {
 
 std::string printable(std::string_view text) {
   std::string shown(text);
-  std::ranges::replace_if(shown, [](unsigned char each) { return std::iscntrl(each) != 0; }, '?');
+  std::ranges::replace_if(
+      shown, [](unsigned char each) { return each != '\n' && std::iscntrl(each) != 0; }, '?');
   return shown;
 }
 
@@ -80,9 +86,23 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
   // The work grows with the word, and one this long is near to none.
   constexpr std::size_t kCompared = 256;
   const std::string lower = lower_case(word.substr(0, kCompared));
-  return std::ranges::min(candidates, {}, [&](const std::string& candidate) {
-    return edit_distance(lower, lower_case(candidate));
-  });
+  constexpr std::size_t kShortestStem = 4;
+  std::string best;
+  std::size_t fewest = std::clamp<std::size_t>(lower.size() / 3, 1, 3) + 1;
+  for (const std::string& candidate : candidates) {
+    const std::string other = lower_case(candidate);
+    const bool is_stem = lower.size() >= kShortestStem && other.starts_with(lower);
+    const std::size_t edits = std::min(edit_distance(lower, other), is_stem ? 1 : fewest);
+    if (edits >= fewest) continue;
+    fewest = edits;
+    best = candidate;
+  }
+  return best;
+}
+
+std::string suggest(std::string_view word, const std::vector<std::string>& candidates) {
+  const std::string meant = nearest(word, candidates);
+  return meant.empty() ? "" : "did you mean " + meant + "? Or ";
 }
 
 std::string counted(Index count, std::string_view noun) {

@@ -14,11 +14,14 @@ namespace shardpress {
 
 /// Quoted if it must be, so that a shell takes it as one word, as it stands.
 [[nodiscard]] std::string shell_word(std::string_view text);
-/// With a question mark for each control character, which a terminal would obey.
+/// With a question mark for each control character but a line's end, since a terminal obeys them.
 [[nodiscard]] std::string printable(std::string_view text);
 
-/// The candidate with the fewest edits from `word`. Requires at least one candidate.
+/// The candidate that `word` is a slip or a short form of; empty if it is near to none.
 [[nodiscard]] std::string nearest(std::string_view word,
+                                  const std::vector<std::string>& candidates);
+/// "did you mean X? Or ", if there is such a candidate, to stand before another remedy.
+[[nodiscard]] std::string suggest(std::string_view word,
                                   const std::vector<std::string>& candidates);
 
 /// "1 rank", "2 ranks".

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include "base/remedies.h"
 
 namespace shardpress {
 namespace {
@@ -16,8 +17,7 @@ constexpr Index kKeptOfQuad = 2;
 constexpr std::array kBitsSet{0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
 
 InputError damaged(const SourceTensor& tensor, const std::string& problem) {
-  return {tensor.file, fmt::format("tensor '{}' {}", tensor.name, problem),
-          "the checkpoint is damaged; repair it, or get an intact copy"};
+  return {tensor.file, fmt::format("tensor '{}' {}", tensor.name, problem), kDamaged};
 }
 
 std::vector<Index> read_integers(const Checkpoint& source, const std::string& name, Range which) {

@@ -6,6 +6,7 @@
 #include <set>
 #include <variant>
 
+#include "base/remedies.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -13,8 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kCopyAgain = "copy or download the model again";
-constexpr const char* kMismatch = "use the config.json that belongs to these weights";
+// The first four in the order in which transformers looks.
+constexpr std::array kUsualWeights{kSingleFileName,        kIndexName,
+                                   "pytorch_model.bin",    "pytorch_model.bin.index.json",
+                                   "model_state.pdparams", "model_state.pdparams.index.json"};
 constexpr const char* kTurned = ", transposed";
 
 thread_local Index thread_bytes = 0;
@@ -53,10 +56,10 @@ std::vector<Path> files_named(const Fields& files_by_tensor,
     if (!is_new) continue;
     files_by_tensor.check_limit(tensor, std::ssize(*name), limits::kNameBytes, "bytes");
     if (!stays_inside(*name)) {
-      throw files_by_tensor.error(tensor, "points outside the model's folder", kCopyAgain);
+      throw files_by_tensor.error(tensor, "points outside the model's folder", kCopyModelAgain);
     }
     if (std::ssize(names) <= limits::kWeightFiles) continue;
-    refuse_excess(index, "'weight_map'", limits::kWeightFiles, "files", kCopyAgain);
+    refuse_excess(index, "'weight_map'", limits::kWeightFiles, "files", kCopyModelAgain);
   }
   std::set<Path> files;
   for (const std::string& name : names) files.insert(folder / Path(name).lexically_normal());
@@ -93,10 +96,10 @@ std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Pa
     }
     if (bytes > limits::kAllHeaderBytes) {
       refuse_excess(folder, "the size of its headers", limits::kAllHeaderBytes, "bytes",
-                    kCopyAgain);
+                    kCopyModelAgain);
     }
     if (tensors > limits::kTensors) {
-      refuse_excess(folder, "the checkpoint", limits::kTensors, "tensors", kCopyAgain);
+      refuse_excess(folder, "the checkpoint", limits::kTensors, "tensors", kCopyModelAgain);
     }
   }
   return headers;
@@ -107,9 +110,9 @@ InputError combine(const Path& folder, const std::vector<std::string>& errors, s
   std::string causes = fmt::format("{} of its {} files of weights are bad:", errors.size(), files);
   std::set<std::string> remedies;
   for (const std::string& error : errors) {
-    const auto split = error.rfind(kRemedyLabel);
-    causes += "\n    " + error.substr(0, split);
-    remedies.insert(error.substr(split + kRemedyLabel.size()));
+    const auto [cause, remedy] = split_message(error);
+    causes += "\n    " + cause;
+    remedies.insert(remedy);
   }
   return {folder, causes, join({remedies.begin(), remedies.end()}, "; ")};
 }
@@ -120,12 +123,16 @@ Checkpoint::Checkpoint(const ModelLocation& location, Config config)
     : folder_(location.folder),
       is_named_file_(location.file.has_value()),
       has_config_(is_present(folder_ / kConfigName)) {
+  if (!has_config_ && !location.file && is_present(folder_ / "adapter_config.json")) {
+    throw InputError(folder_, "holds an adapter, and no whole model",
+                     "merge it into its base model first, as PEFT's merge_and_unload does");
+  }
   if (!has_config_ && (config == Config::kRequired || !location.file)) {
     throw InputError(folder_, "has no config.json",
                      "give the folder of a whole Hugging Face checkpoint");
   }
   config_ = std::make_shared<const Json>(
-      has_config_ ? read_json_object(folder_ / kConfigName, kCopyAgain, limits::kSettings)
+      has_config_ ? read_json_object(folder_ / kConfigName, kCopyModelAgain, limits::kSettings)
                   : Json::object());
   const std::optional<Path> weights = location.file ? location.file : find_weights(folder_);
   if (!weights) {
@@ -143,10 +150,7 @@ Checkpoint::Checkpoint(const ModelLocation& location, Config config)
 }
 
 std::optional<Path> Checkpoint::find_weights(const Path& folder) {
-  // The first four in the order in which transformers looks.
-  for (const char* name :
-       {kSingleFileName, kIndexName, "pytorch_model.bin", "pytorch_model.bin.index.json",
-        "model_state.pdparams", "model_state.pdparams.index.json"}) {
+  for (const char* name : kUsualWeights) {
     if (is_present(folder / name)) return folder / name;
   }
   return std::nullopt;
@@ -175,7 +179,7 @@ void Checkpoint::insert(const SourceTensor& tensor) {
     throw InputError(other, "holds tensor '" + tensor.name + "' twice", "keep only one of the two");
   throw InputError(tensor.file,
                    fmt::format("repeats tensor '{}' of {}", tensor.name, other.filename().string()),
-                   kCopyAgain);
+                   kCopyModelAgain);
 }
 
 void Checkpoint::add_derived(const TensorSpec& spec, const Path& file, Derivation derive) {
@@ -221,15 +225,16 @@ void Checkpoint::add_view(const TensorSpec& spec, const SourceTensor& whole, Ind
 }
 
 void Checkpoint::add_indexed_files(const Path& index) {
-  const Json json = read_json_object(index, kCopyAgain);
+  const Json json = read_json_object(index, kCopyModelAgain);
   const Fields files_by_tensor = Fields(json, index).object("weight_map");
   const std::vector<std::string> names = files_by_tensor.keys();
-  if (names.empty()) throw InputError(index, "lists no tensors under 'weight_map'", kCopyAgain);
+  if (names.empty())
+    throw InputError(index, "lists no tensors under 'weight_map'", kCopyModelAgain);
   add_files(files_named(files_by_tensor, names, index, folder_));
   for (const std::string& name : names) {
     if (contains(name)) continue;
     throw InputError(folder_ / files_by_tensor.text(name),
-                     "lacks tensor '" + name + "', which the index places there", kCopyAgain);
+                     "lacks tensor '" + name + "', which the index places there", kCopyModelAgain);
   }
 }
 
@@ -266,7 +271,8 @@ Index Checkpoint::tensor_bytes() const {
 const SourceTensor& Checkpoint::tensor(const std::string& name) const {
   const auto found = tensors_.find(name);
   if (found != tensors_.end()) return found->second;
-  throw InputError(folder_, "has no tensor '" + name + "', which config.json calls for", kMismatch);
+  throw InputError(folder_, "has no tensor '" + name + "', which config.json calls for",
+                   kWrongConfig);
 }
 
 void Checkpoint::expect(const std::string& name, const std::vector<Index>& shape,
@@ -276,13 +282,13 @@ void Checkpoint::expect(const std::string& name, const std::vector<Index>& shape
     throw InputError(found.file,
                      fmt::format("tensor '{}' has shape {}, but config.json calls for {}", name,
                                  format_shape(found.shape), format_shape(shape)),
-                     kMismatch);
+                     kWrongConfig);
   }
   if (dtype ? found.dtype != *dtype : !float_type_of(found.dtype)) {
     throw InputError(found.file,
                      fmt::format("tensor '{}' has type {}, but config.json calls for {}", name,
                                  found.dtype.name, dtype ? dtype->name : "BF16, F16 or F32"),
-                     kMismatch);
+                     kWrongConfig);
   }
 }
 
@@ -309,7 +315,7 @@ std::vector<float> Checkpoint::read_floats(const SourceTensor& tensor, Range ele
         tensor.file,
         fmt::format("tensor '{}' holds {} at element {}", tensor.name,
                     std::isnan(values[*bad]) ? "NaN" : "infinity", elements.begin + *bad),
-        "the checkpoint is damaged; repair it, or get an intact copy");
+        kDamaged);
   }
   if (!cast || *cast == stored) return values;
   values = widen(narrow(values, *cast), *cast);
@@ -324,6 +330,24 @@ std::vector<float> Checkpoint::read_floats(const SourceTensor& tensor, Range ele
 
 void Checkpoint::prefetch(const SourceTensor& tensor, Range bytes) const {
   if (!tensor.derive) reading_->file->open(tensor.file)->prefetch(bytes.shifted(tensor.offset));
+}
+
+void refuse_one_shard(const ModelLocation& input) {
+  if (!input.file) return;
+  for (const char* name : kUsualWeights) {
+    const Path index = input.folder / name;
+    if (!index.native().ends_with(input.file->extension().native() + ".index.json") ||
+        !fs::exists(index))
+      continue;
+    const Json json = parse_json(read_json_text(index, kCopyModelAgain), index, kCopyModelAgain);
+    if (!json.is_object()) continue;  // FastDeploy's, beside a single file.
+    const Fields places = Fields(json, index).object("weight_map");
+    const std::vector<std::string> tensors = places.keys();
+    const Index own = std::ranges::count_if(
+        tensors, [&](const auto& tensor) { return places.text(tensor) == input.file->filename(); });
+    if (own == 0 || own == std::ssize(tensors)) continue;
+    throw InputError(*input.file, "is only one shard of a model", "give the model's folder");
+  }
 }
 
 }  // namespace shardpress

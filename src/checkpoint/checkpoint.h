@@ -128,4 +128,8 @@ class Checkpoint {
   std::unique_ptr<Reading> reading_ = std::make_unique<Reading>();
 };
 
+/// Throws `InputError` if the user named one file of several. An output of it would have the whole
+/// model's config, and a loader would invent the other weights.
+void refuse_one_shard(const ModelLocation& input);
+
 }  // namespace shardpress

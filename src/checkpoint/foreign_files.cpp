@@ -14,6 +14,10 @@ std::optional<std::vector<FoundTensor>> find_tensors(const InputFile& file,
   const Path extension = file.path().extension();
   const bool is_safetensors = start.size() > 8 && start[7] == '\0' && start[8] == '{';
   if (is_safetensors || is_placeholder(start)) return std::nullopt;
+  if (start.starts_with("GGUF")) {
+    throw InputError(file.path(), "is a GGUF file, which cannot be read",
+                     "give the model's original checkpoint");
+  }
   if (is_torch_file(start)) return read_torch_file(file, notes);
   if (extension == ".pdparams") return read_pdparams_file(file);
   if (extension == ".ckpt") return read_mindspore_file(file);

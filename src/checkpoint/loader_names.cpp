@@ -1,8 +1,7 @@
 #include "checkpoint/loader_names.h"
 
-#include <cctype>
-
 #include "arch/tensor_names.h"
+#include "base/regex.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -11,19 +10,10 @@ namespace {
 constexpr const char* kAnyParents = R"((.*\.)?)";
 constexpr const char* kOutsideBlocks = R"(re:(?!.*\.\d+\.))";
 
-std::string escaped(std::string_view text) {
-  std::string result;
-  for (const char each : text) {
-    if (each != '_' && std::ispunct(static_cast<unsigned char>(each)) != 0) result += '\\';
-    result += each;
-  }
-  return result;
-}
-
 }  // namespace
 
 LoaderNames::LoaderNames(const std::vector<std::string>& modules) : by_names_alone_(true) {
-  for (const std::string& module : modules) towers_.insert(escaped(tower_of(module)));
+  for (const std::string& module : modules) towers_.insert(escape_regex(tower_of(module)));
   towers_.erase("");
 }
 
@@ -34,16 +24,16 @@ std::string LoaderNames::entry_for(const std::string& module) const {
   const std::string& path = experts.empty() ? module : experts;
   const char* end = experts.empty() ? "$" : R"(\.)";
   const std::optional<NumberedBlock> block = block_of(path);
-  if (towers_.empty() || !block) return experts.empty() ? module : "re:" + escaped(path) + end;
+  if (towers_.empty() || !block) return experts.empty() ? module : "re:" + escape_regex(path) + end;
 
   // Both rearrange the parents of a multimodal model's blocks, but keep the towers' names.
   const std::string_view tower = tower_of(path);
   const std::string place = tower.empty()
                                 ? "(?!.*(" + join({towers_.begin(), towers_.end()}, "|") + "))"
-                                : "(?=.*" + escaped(tower) + ")";
+                                : "(?=.*" + escape_regex(tower) + ")";
   const std::vector<std::string_view> parents = parts_of(block->prefix);
   const std::string_view list = parents[parents.size() < 3 ? 0 : parents.size() - 3];
-  std::string tail = escaped(path.substr(list.data() - block->prefix.data()));
+  std::string tail = escape_regex(path.substr(list.data() - block->prefix.data()));
   // Or transformers would take the group of "shared_experts" for that of the mixture.
   constexpr std::string_view kWord = "experts";
   if (const std::size_t at = tail.find(kWord); experts.empty() && at != tail.npos) {

@@ -56,6 +56,8 @@ Path repository_of(std::string name) {
 }  // namespace
 
 ModelLocation locate_model(const std::string& model) {
+  if (model.empty())
+    throw InputError("a model's name", "is empty", "give a folder, a file or a hub name");
   std::error_code error;
   if (fs::is_directory(model, error)) {
     const bool is_repository = fs::is_directory(Path(model) / "blobs", error) &&

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "arch/tensor_names.h"
+#include "base/remedies.h"
 #include "checkpoint/open_checkpoint.h"
 
 namespace shardpress {
@@ -43,16 +44,14 @@ void check_unfused_count(const Checkpoint& source) {
     count += tensor.shape[0] * std::ssize(unfuse(source.config(), first));
     if (count <= limits::kTensors) continue;
     refuse_excess(tensor.file, "with the experts of '" + name + "', the checkpoint",
-                  limits::kTensors, "tensors", "copy or download the model again");
+                  limits::kTensors, "tensors", kCopyModelAgain);
   }
 }
 
 }  // namespace
 
 FloatType LogicalCheckpoint::model_type() const {
-  for (const Fields& config : {checkpoint_.config(), checkpoint_.config().object("text_config")}) {
-    if (const std::optional<FloatType> type = declared_type(config)) return *type;
-  }
+  if (const std::optional<FloatType> type = declared_type(checkpoint_.config())) return *type;
   std::pair largest{Index{0}, FloatType::kBF16};
   for (const auto& [name, tensor] : checkpoint_.tensors()) {
     if (const auto type = float_type_of(tensor.dtype)) {
@@ -74,8 +73,7 @@ std::string LogicalTensor::storage() const {
 }
 
 std::vector<Range> pieces_of(const std::vector<Index>& shape) {
-  Index elements = 1;
-  for (const Index extent : shape) elements *= extent;
+  const Index elements = elements_of(shape);
   if (elements == 0) return {};
   const bool by_rows = shape.size() == 2 && shape[1] <= kPieceElements;
   std::vector<Range> pieces;

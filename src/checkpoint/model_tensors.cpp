@@ -2,25 +2,22 @@
 
 #include <fmt/core.h>
 
+#include "base/remedies.h"
 #include "checkpoint/quantization_config.h"
 
 namespace shardpress {
-namespace {
-
-constexpr const char* kMismatch = "use the config.json that belongs to these weights";
-
-}  // namespace
+namespace {}  // namespace
 
 const LazyTensor& ModelTensors::at(const std::string& name, const std::vector<Index>& shape) const {
   const auto found = tensors.find(name);
   if (found == tensors.end())
     throw InputError(folder, "has no tensor '" + name + "', which config.json calls for",
-                     kMismatch);
+                     kWrongConfig);
   if (found->second.shape == shape) return found->second;
   throw InputError(found->second.file,
                    fmt::format("tensor '{}' has shape {}, but config.json calls for {}", name,
                                format_shape(found->second.shape), format_shape(shape)),
-                   kMismatch);
+                   kWrongConfig);
 }
 
 Architecture ModelTensors::describe() const {
@@ -38,7 +35,7 @@ void ModelTensors::unfuse_experts() {
   for (const auto& [name, tensor] : std::exchange(tensors, {})) {
     if (tensor.shape.size() == 3 && std::ssize(tensors) + tensor.rows() > limits::kTensors)
       refuse_excess(tensor.file, "with its experts, the checkpoint", limits::kTensors, "tensors",
-                    kMismatch);
+                    kWrongConfig);
     const std::vector<TensorView> views = unfuse(fields(), {name, tensor.shape});
     if (views.empty()) add(name, tensor);
     for (const TensorView& part : views) {

@@ -48,7 +48,8 @@ struct PaddleRequest {
   std::function<PaddleType(const std::string&)> type_of;
 };
 
-/// Throws `InputError`.
+/// These two throw `InputError`.
+void check_paddle_family(const Fields& config);
 [[nodiscard]] Exported export_paddle(ModelTensors model, const PaddleRequest& request);
 
 }  // namespace shardpress

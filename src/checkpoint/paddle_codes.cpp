@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/remedies.h"
 
 namespace shardpress {
 namespace {
@@ -98,8 +99,7 @@ float checked_range(std::span<const float> values, const LazyTensor& weight,
   // By their bits, NaN and infinity are the largest magnitudes.
   const float range = largest_magnitude(values);
   if (is_finite(range)) return range;
-  throw InputError(weight.file, "tensor '" + name + "' holds NaN or infinity",
-                   "the checkpoint is damaged; repair it, or get an intact copy");
+  throw InputError(weight.file, "tensor '" + name + "' holds NaN or infinity", kDamaged);
 }
 
 // Halves go away from zero. A row of zeros has the scale 0, and gets the code of 0.

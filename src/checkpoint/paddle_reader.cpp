@@ -3,6 +3,7 @@
 #include <array>
 
 #include "arch/tensor_names.h"
+#include "base/remedies.h"
 #include "checkpoint/paddle.h"
 
 namespace shardpress {
@@ -86,7 +87,7 @@ void add_unfused(const std::string& paddle_name, const LazyTensor& tensor, Index
         tensor.file,
         fmt::format("tensor '{}' cannot be cut into the layers that config.json calls for",
                     paddle_name),
-        "use the config.json that belongs to these weights");
+        kWrongConfig);
   }
   Index start = 0;
   for (const auto& [part, count] : parts) {

@@ -263,13 +263,17 @@ void check_regrouping(const Path& source, const PaddleRequest& request) {
 
 }  // namespace
 
-Exported export_paddle(ModelTensors model, const PaddleRequest& request) {
-  const std::string family = model.fields().text("model_type", "");
+void check_paddle_family(const Fields& config) {
+  const std::string family = config.text("model_type", "");
   if (family != "ernie4_5" && family != "ernie4_5_moe") {
-    throw model.fields().error(
-        "model_type", "is '" + family + "', and Paddle's layout is known for ERNIE 4.5 only",
-        "choose another format");
+    throw config.error("model_type",
+                       "is '" + family + "', and Paddle's layout is known for ERNIE 4.5 only",
+                       "choose another format");
   }
+}
+
+Exported export_paddle(ModelTensors model, const PaddleRequest& request) {
+  check_paddle_family(model.fields());
   if (request.options.interleaved_gate) check_regrouping(model.folder, request);
   model.unfuse_experts();
   return PaddleWriter(model, request).finish();

@@ -138,7 +138,11 @@ std::string scale_dtype_name(ScaleKind kind) {
 }
 
 std::optional<FloatType> declared_type(const Fields& model_config) {
-  return float_type_named(model_config.text("dtype", model_config.text("torch_dtype", "")));
+  for (const Fields& config : {model_config, model_config.object("text_config")}) {
+    const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+    if (const std::optional<FloatType> type = float_type_named(name)) return type;
+  }
+  return std::nullopt;
 }
 
 QuantizationConfig::QuantizationConfig(const Fields& config, const std::string& file,

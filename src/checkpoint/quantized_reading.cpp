@@ -2,13 +2,12 @@
 
 #include <fmt/core.h>
 
+#include "base/remedies.h"
 #include "checkpoint/quantized_layout.h"
 #include "scheme/packing.h"
 
 namespace shardpress {
 namespace {
-
-constexpr const char* kDamaged = "the checkpoint is damaged; repair it, or get an intact copy";
 
 template <class T>
 std::vector<T> read_values(const Checkpoint& source, const SourceTensor& tensor, Range range) {
@@ -113,7 +112,7 @@ void QuantizedLayout::check(const Checkpoint& source, const LinearSpec& linear) 
     throw InputError(source.folder() / kConfigName,
                      fmt::format("groups of {} do not divide the {} columns of '{}'",
                                  weights.group_size, linear.columns, linear.module),
-                     "use the config.json that belongs to these weights");
+                     kWrongConfig);
   }
   const Names name = names(linear.module);
   for (const TensorSpec& spec : tensors(linear, FloatType::kF32)) {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "base/strings.h"
 
 namespace shardpress {
 namespace {
@@ -80,6 +81,21 @@ SideFiles find_side_files(const Checkpoint& source) {
     throw InputError(source.folder(),
                      "cannot list it, or a folder inside it: " + error.code().message(),
                      "make it readable, or move that folder out of the model's");
+  }
+}
+
+void log_side_files(const SideFiles& files, Log& log) {
+  if (!files.carried.empty()) {
+    log.info("the output will also hold " + counted(std::ssize(files.carried), "other file") +
+             " (" + format_bytes(files.carried_bytes) + ")");
+  }
+  if (!files.left_behind.empty()) {
+    log.info("not copying other weights, or hidden and linked folders: " +
+             join(files.left_behind, ", "));
+  }
+  if (!files.placeholders.empty()) {
+    log.warn("these are large-file placeholders, and will be in the output too: " +
+             join(files.placeholders, ", "));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 
 namespace shardpress {
@@ -24,6 +25,8 @@ struct SideFiles {
 
 /// Throws `InputError` if a file to be carried cannot be read.
 [[nodiscard]] SideFiles find_side_files(const Checkpoint& source);
+
+void log_side_files(const SideFiles& files, Log& log);
 
 FileRecord copy_side_file(const Path& from, const Path& to);
 

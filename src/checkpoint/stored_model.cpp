@@ -1,12 +1,22 @@
 #include "checkpoint/stored_model.h"
 
 #include <atomic>
+#include "base/remedies.h"
 #include "checkpoint/open_checkpoint.h"
 
 namespace shardpress {
+namespace {
+
+Checkpoint open_whole(const std::string& model) {
+  const ModelLocation location = locate_model(model);
+  refuse_one_shard(location);
+  return open_checkpoint(location);
+}
+
+}  // namespace
 
 StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast)
-    : logical_(open_checkpoint(locate_model(model))), cast_(cast) {
+    : logical_(open_whole(model)), cast_(cast) {
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
   const bool by_names = is_listed_by_names(config);
@@ -55,9 +65,7 @@ void StoredModel::check_tensors(const Architecture& model) const {
     if (layout != nullptr && (!layout->native || layout_of(linear->module) != nullptr)) {
       layout->check(checkpoint(), *linear);
     } else {
-      checkpoint().expect(linear->weight(), linear->transposed
-                                                ? std::vector{linear->columns, linear->rows}
-                                                : std::vector{linear->rows, linear->columns});
+      checkpoint().expect(linear->weight(), linear->stored_shape());
     }
   }
   if (quantization == nullptr || !quantization->kv_cache()) return;
@@ -78,8 +86,7 @@ FloatType StoredModel::weight_type(const LinearSpec& linear) const {
 
 void StoredModel::refuse_non_finite(std::span<const float> decoded, const std::string& name) const {
   if (!first_non_finite(decoded)) return;
-  throw InputError(checkpoint().folder(), "'" + name + "' decodes to NaN or infinity",
-                   "the checkpoint is damaged; repair it, or get an intact copy");
+  throw InputError(checkpoint().folder(), "'" + name + "' decodes to NaN or infinity", kDamaged);
 }
 
 Bytes StoredModel::read_finite(const LogicalTensor& tensor, Range elements, FloatType type) const {

@@ -118,6 +118,7 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
   add_job(*command, arguments.job, arguments.placement);
   add_budget(*command, arguments.placement, "as much as the job can use", "the output");
   add_placement(*command, arguments.placement);
+  add_timeout(*command, arguments.placement);
   command->add_option("--ranks", arguments.ranks, "The ranks to plan for; by default 1")
       ->transform(whole_number(1, kMostRanks));
   command

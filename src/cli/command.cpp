@@ -23,6 +23,8 @@ void Context::print(const std::string& text) const {
   });
 }
 
+void Context::show(const std::string& text) const { print(printable(text)); }
+
 int run_command(const Cluster& cluster, const Placement& placement,
                 const std::function<void(const Context&)>& command) {
   // A limit on file size then fails the write, which names the file, instead of killing the rank.

@@ -36,8 +36,10 @@ struct Context {
   const Placement& placement;
 
   [[nodiscard]] Crew crew() const { return {worker.cluster, threads, log}; }
-  /// Writes a result to standard output, once.
+  /// Writes a result to standard output, once and as it is.
   void print(const std::string& text) const;
+  /// The same for text that is for people, and may hold a checkpoint's names.
+  void show(const std::string& text) const;
 };
 
 /// Runs a command on this rank, prints its error once for all ranks, and returns the exit code.

@@ -18,7 +18,7 @@ void run(const CompressArguments& arguments, const Context& context) {
                                       .groups = context.placement.groups},
                                      context.log);
   if (summary.was_finished)
-    return context.print(summary.output.string() + " is already finished, so nothing was done\n");
+    return context.show(summary.output.string() + " is already finished, so nothing was done\n");
   std::string text = fmt::format(
       "wrote {} in {}: {}, which is {:.0f}% of the source's {}\n", summary.output.string(),
       format_duration(summary.seconds), format_bytes(summary.output_bytes),
@@ -26,11 +26,11 @@ void run(const CompressArguments& arguments, const Context& context) {
       format_bytes(summary.source_bytes));
   if (summary.worst) {
     text += fmt::format("largest error: {:.1f}%, in {}\n", 100 * summary.worst->error,
-                        printable(summary.worst->module));
+                        summary.worst->module);
   }
-  context.print(text + fmt::format("{} and {}; see {}\n", counted(summary.fallbacks, "fallback"),
-                                   counted(std::ssize(context.log.warnings()), "warning"),
-                                   (summary.output / kRunFolder / kPageName).string()));
+  context.show(text + fmt::format("{} and {}; see {}\n", counted(summary.fallbacks, "fallback"),
+                                  counted(std::ssize(context.log.warnings()), "warning"),
+                                  (summary.output / kRunFolder / kPageName).string()));
 }
 
 }  // namespace shardpress

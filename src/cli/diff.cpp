@@ -26,7 +26,7 @@ void run(const DiffArguments& arguments, const Context& context) {
   if (comparison.stored_differently > 0) {
     text += fmt::format(" ({} of those stored in another way)", comparison.stored_differently);
   }
-  context.print(text + "\n");
+  context.show(text + "\n");
   if (!comparison.differences.empty()) throw FoundDifference();
 }
 

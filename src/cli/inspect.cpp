@@ -142,7 +142,7 @@ void run(const InspectArguments& arguments, const Context& context) {
     if (arguments.json) findings.tensors.push_back(describe(tensor, *census));
     findings.add(tensor, *census++);
   }
-  context.print(arguments.json ? as_json(findings) : as_text(findings));
+  context.print(arguments.json ? as_json(findings) : printable(as_text(findings)));
 }
 
 }  // namespace shardpress

@@ -20,7 +20,7 @@ std::string roff(std::string_view text) {
 std::string describe_options(const CommandHelp& command) {
   std::string text;
   for (const auto& [name, value, description] : command.options) {
-    // CLI11 follows a type with its range, or its choices.
+    // CLI11 follows a type with its choices.
     const std::string shown = value.substr(value.ends_with('}') ? value.find('{') : 0);
     text += fmt::format(".TP\n\\fB{}\\fR {}\n{}\n", roff(name),
                         roff(shown.substr(0, shown.find(':'))), roff(description));
@@ -31,8 +31,8 @@ std::string describe_options(const CommandHelp& command) {
 std::string manual_page(const CommandHelp& program) {
   std::string commands;
   for (const CommandHelp& command : program.commands) {
-    commands += fmt::format(".SS {}\n{}.\n{}.PP\n.EX\n", command.name, roff(command.description),
-                            describe_options(command));
+    commands += fmt::format(".SS {}\n{}.\n{}.PP\nFor example:\n.PP\n.EX\n", command.name,
+                            roff(command.description), describe_options(command));
     for (const std::string& example : examples_of(command.name)) commands += roff(example) + "\n";
     commands += ".EE\n";
   }
@@ -69,8 +69,9 @@ the recipes, the schema of jobs and the Slurm scripts.
 
 std::string choices_for(const CommandHelp::Option& option) {
   const std::size_t brace = option.value.find('{');
-  std::string list = option.name == "--job"  ? recipe_names()
-                     : option.name == "--to" ? conversion_formats()
+  std::string list = option.name == "--job"     ? recipe_names()
+                     : option.name == "--to"    ? conversion_formats()
+                     : option.name == "--dtype" ? "float32 bfloat16 float16"
                      : brace == std::string::npos
                          ? ""
                          : option.value.substr(brace + 1, option.value.find('}') - brace - 1);

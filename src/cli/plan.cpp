@@ -142,6 +142,7 @@ std::vector<std::string> compress_arguments(const PlanArguments& arguments,
   add("--memory", text_of(placement.budget.memory));
   add("--device-memory", text_of(placement.device_memory));
   add("--scratch", placement.budget.scratch);
+  if (placement.timeout != kDefaultTimeout) add("--timeout", std::to_string(placement.timeout));
   return words;
 }
 
@@ -159,7 +160,8 @@ std::string answer(const PlanArguments& arguments, Log& log) {
                     .device_memory = placement.device_memory,
                     .rates = arguments.rates},
                    log);
-  if (!arguments.sbatch) return arguments.json ? as_json(forecast) : as_text(forecast, arguments);
+  if (!arguments.sbatch)
+    return arguments.json ? as_json(forecast) : printable(as_text(forecast, arguments));
   if (!forecast.is_complete) {
     throw InputError("--sbatch",
                      "needs a job that can run, and this one lacks its output or its data",

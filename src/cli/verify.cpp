@@ -13,12 +13,12 @@ void run(const VerifyArguments& arguments, const Context& context) {
   for (const std::string& fault : verdict.faults) text += fault + "\n";
   for (const std::string& note : verdict.notes) text += "note: " + note + "\n";
   if (verdict.intact) {
-    context.print(fmt::format("{}{} is intact: {}, {}\n", text, arguments.output,
-                              counted(verdict.files, "file"), format_bytes(verdict.bytes)));
+    context.show(fmt::format("{}{} is intact: {}, {}\n", text, arguments.output,
+                             counted(verdict.files, "file"), format_bytes(verdict.bytes)));
     return;
   }
-  context.print(fmt::format("{}{} has {}; copy it again, or run its job again\n", text,
-                            arguments.output, counted(std::ssize(verdict.faults), "fault")));
+  context.show(fmt::format("{}{} has {}; copy it again, or run its job again\n", text,
+                           arguments.output, counted(std::ssize(verdict.faults), "fault")));
   throw FoundDifference();
 }
 

@@ -47,27 +47,6 @@ std::vector<Index> reduce(std::vector<Index> values, MPI_Op operation, MPI_Comm 
 
 }  // namespace
 
-Error current_error() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return RunError("memory", "an allocation failed",
-                    "give each rank more memory, use more ranks, or calibrate on fewer tokens");
-  } catch (const std::filesystem::filesystem_error& error) {
-    return RunError(error.path1(), error.code().message(),
-                    "check the path and its permissions, then run the job again");
-  } catch (const std::exception& error) {
-    // The JSON library puts a tag of its own first.
-    const std::string_view text = error.what();
-    return RunError("internal error",
-                    fmt::format("shardpress failed a check of its own ({})",
-                                text.substr(text.starts_with("[json.") ? text.find(' ') + 1 : 0)),
-                    "report this, with the command that was run");
-  }
-}
-
 struct Cluster::Session {
   Session() {
     int provided = 0;
@@ -192,6 +171,13 @@ std::string Cluster::from_root(std::string text) const {
   if (!is_root()) messages.receives.push_back({0, bytes});
   exchange(messages)();
   return text;
+}
+
+void Cluster::require_equal(const std::string& own, const InputError& error) const {
+  const bool alike = all_equal(own);
+  together([&] {
+    if (!alike) throw InputError(error);
+  });
 }
 
 bool Cluster::all_equal(const std::string& own) const {

@@ -26,9 +26,6 @@ class Fault : public RunError {
   using RunError::RunError;
 };
 
-/// The exception being handled, as an error that can be shown to a user.
-[[nodiscard]] Error current_error();
-
 /// Bytes to send to, or receive from, a rank.
 struct Message {
   int peer;
@@ -102,6 +99,8 @@ class Cluster {
   }
 
   [[nodiscard]] bool all_equal(const std::string& own) const;
+  /// Throws that error on all ranks unless they give the same text.
+  void require_equal(const std::string& own, const InputError& error) const;
   [[nodiscard]] std::vector<Index> max(const std::vector<Index>& own) const;
   [[nodiscard]] std::vector<Index> sum(const std::vector<Index>& own) const;
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include "arch/tensor_names.h"
 #include "base/json.h"
+#include "container/shape.h"
 
 namespace shardpress {
 
@@ -42,8 +43,7 @@ void JointFile::flush() {
     const auto write = [&]<class T>(std::vector<T> values) {
       Messages messages;
       if (cluster_.is_root() && dataset.owner != 0) {
-        values.resize(
-            std::reduce(dataset.shape.begin(), dataset.shape.end(), Index{1}, std::multiplies{}));
+        values.resize(elements_of(dataset.shape));
         messages.receives.push_back({dataset.owner, std::as_writable_bytes(std::span(values))});
       } else if (!cluster_.is_root() && dataset.owner == cluster_.rank()) {
         messages.sends.push_back({0, std::as_writable_bytes(std::span(values))});

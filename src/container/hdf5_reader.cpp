@@ -299,8 +299,7 @@ std::vector<T> Hdf5Reader::read(const std::string& name, const std::vector<Index
     attempt.refuse(fmt::format("does not hold {}-bit floating-point numbers", 8 * sizeof(T)),
                    kWrongFile);
   }
-  Index count = 1;
-  for (const Index size : shape) count *= size;
+  const Index count = elements_of(shape);
   std::vector<T> values(count);
   if (count > 0) {
     attempt.check(H5Dread(id, hdf5_type_of<T>(), H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "container/hdf5_library.h"
+#include "container/shape.h"
 
 namespace shardpress {
 namespace {
@@ -118,7 +119,7 @@ void Hdf5Writer::set_attribute(const std::string& name, Index value) {
 template <class T>
 void Hdf5Writer::write(const std::string& name, const std::vector<Index>& shape,
                        std::span<const T> values) {
-  if (std::reduce(shape.begin(), shape.end(), Index{1}, std::multiplies()) != std::ssize(values)) {
+  if (elements_of(shape) != std::ssize(values)) {
     throw std::invalid_argument(fmt::format("the values of `{}` do not fit its shape", name));
   }
   const Attempt attempt(path_, fmt::format("write `{}`", name));

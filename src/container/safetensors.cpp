@@ -61,8 +61,7 @@ StoredTensor read_entry(const Fields& header, const std::string& name, const std
   StoredTensor tensor{{name, *dtype, entry.sizes("shape")}};
   entry.check_limit("shape", std::ssize(tensor.shape), limits::kDimensions, "dimensions");
   entry.check_limit("shape", span_of(tensor.shape), limits::kElements, "elements");
-  Index bits = dtype->bits;
-  for (const Index extent : tensor.shape) bits *= extent;
+  const Index bits = dtype->bits * elements_of(tensor.shape);
   const std::vector<Index> offsets = entry.sizes("data_offsets");
   if (offsets.size() != 2 || bits % 8 != 0 || offsets[1] - offsets[0] != bits / 8) {
     throw entry.error("data_offsets", "does not match the type and shape", kRemedy);
@@ -72,19 +71,6 @@ StoredTensor read_entry(const Fields& header, const std::string& name, const std
 }
 
 }  // namespace
-
-Index TensorSpec::bytes() const {
-  Index bits = dtype.bits;
-  for (const Index extent : shape) bits *= extent;
-  return bits / 8;
-}
-
-std::string format_shape(const std::vector<Index>& shape) {
-  std::vector<std::string> extents;
-  extents.reserve(shape.size());
-  for (const Index extent : shape) extents.push_back(std::to_string(extent));
-  return "[" + join(extents, ", ") + "]";
-}
 
 SafetensorsHeader::SafetensorsHeader(const InputFile& file)
     : file_(file.path()),

@@ -5,19 +5,9 @@
 
 #include "base/dtype.h"
 #include "base/file.h"
+#include "container/shape.h"
 
 namespace shardpress {
-
-struct TensorSpec {
-  std::string name;
-  DType dtype;
-  std::vector<Index> shape;
-
-  [[nodiscard]] Index bytes() const;
-};
-
-/// "[576, 1536]".
-[[nodiscard]] std::string format_shape(const std::vector<Index>& shape);
 
 struct StoredTensor : TensorSpec {
   /// From the start of the file.
@@ -42,11 +32,6 @@ class SafetensorsHeader {
   std::string text_;
   Index tensor_count_;
 };
-
-/// Both steps at once.
-[[nodiscard]] inline std::vector<StoredTensor> read_safetensors_header(const InputFile& file) {
-  return SafetensorsHeader(file).parse();
-}
 
 /// Everything that comes before the data, for tensors that will follow in this order.
 /// Without a framework, it has no metadata.

@@ -1,8 +1,12 @@
 #pragma once
 
 #include <limits>
+#include <numeric>
 #include <span>
+#include <string>
+#include <vector>
 
+#include "base/dtype.h"
 #include "base/range.h"
 
 namespace shardpress {
@@ -18,5 +22,20 @@ namespace shardpress {
   }
   return product;
 }
+
+[[nodiscard]] inline Index elements_of(std::span<const Index> shape) {
+  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies());
+}
+
+/// "[576, 1536]".
+[[nodiscard]] std::string format_shape(const std::vector<Index>& shape);
+
+struct TensorSpec {
+  std::string name;
+  DType dtype;
+  std::vector<Index> shape;
+
+  [[nodiscard]] Index bytes() const { return dtype.bits * elements_of(shape) / 8; }
+};
 
 }  // namespace shardpress

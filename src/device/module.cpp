@@ -55,9 +55,7 @@ std::string describe_device_libraries() {
   try {
     return blas + load_cuda_module().describe_libraries();
   } catch (const Error& error) {
-    const std::string message = error.what();
-    return blas + "CUDA: none, since " + message.substr(0, message.find(kRemedyLabel)) +
-           "\nNCCL: none\n";
+    return blas + "CUDA: none, since " + split_message(error.what()).cause + "\nNCCL: none\n";
   }
 }
 

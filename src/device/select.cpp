@@ -28,11 +28,8 @@ bool agree_on_cuda(const Cluster& cluster, Log& log) {
 
 std::unique_ptr<Backend> select_backend(const DeviceRequest& request, const Cluster& cluster,
                                         Log& log) {
-  const bool alike = cluster.all_equal(request.choice);
-  cluster.together([&] {
-    if (alike) return;
-    throw InputError("--device", "differs between the ranks", "give every rank the same command");
-  });
+  cluster.require_equal(request.choice, {"--device", "differs between the ranks",
+                                         "give every rank the same command"});
   if (request.choice == "cuda" || (request.choice == "auto" && agree_on_cuda(cluster, log))) {
     OpenBackend* open = cluster.agreed([] { return load_cuda_module().open; });
     return std::unique_ptr<Backend>(open(cluster, request, log));

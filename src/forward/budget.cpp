@@ -213,16 +213,6 @@ Allotment allot(const Budget& budget, WaveShape wanted,
   return result;
 }
 
-void check_free_space(const Path& folder, Index bytes, const std::string& what,
-                      const std::string& remedy) {
-  const std::optional<Index> available = free_space(nearest_existing(folder));
-  if (!available || *available >= bytes) return;
-  throw InputError(folder,
-                   fmt::format("{} {}, but only {} is free", what, format_bytes(bytes),
-                               format_bytes(*available)),
-                   remedy);
-}
-
 void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes, Log& log) {
   if (allotment.most_scratch == 0) return;
   const Path& folder = allotment.rooms.samples.scratch;

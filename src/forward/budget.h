@@ -96,9 +96,6 @@ struct Allotment {
 /// Large enough that ranks and threads have even shares, and that the samples are not read often.
 [[nodiscard]] WaveShape wanted_wave(const Architecture& model, int ranks, int threads);
 
-/// Throws `InputError` unless the folder, or the one that it will be made in, has room.
-void check_free_space(const Path& folder, Index bytes, const std::string& what,
-                      const std::string& remedy);
 /// The same for the scratch files of `sharers` ranks, beside `other_bytes`. It only warns if just
 /// the worst router would need more.
 void check_scratch_space(const Allotment& allotment, Index sharers, Index other_bytes, Log& log);

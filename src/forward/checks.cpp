@@ -40,12 +40,9 @@ void check_same_inputs(const Cluster& cluster, const StoredModel& model,
   for (const auto& [name, tensor] : model.checkpoint().tensors()) {
     inputs += name + std::string(tensor.dtype.name) + format_shape(tensor.shape);
   }
-  const bool same = cluster.all_equal(inputs);
-  cluster.together([&] {
-    if (same) return;
-    throw InputError("the ranks", "have read different jobs, models or data",
-                     "give every rank the same command, and files that all nodes share");
-  });
+  cluster.require_equal(inputs,
+                        {"the ranks", "have read different jobs, models or data",
+                         "give every rank the same command, and files that all nodes share"});
 }
 
 }  // namespace shardpress

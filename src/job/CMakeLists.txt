@@ -1,6 +1,8 @@
-# The recipes and the schema are compiled in, so that the program needs no files beside it.
+# These files are compiled in, so that the program needs none beside it.
 file(GLOB job_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/jobs/*.json)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${job_files} report.css)
+set(launcher ${PROJECT_SOURCE_DIR}/slurm/launch.sh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${job_files} report.css ${launcher})
+file(READ ${launcher} LAUNCHER)
 file(READ report.css STYLE)
 foreach(job_file ${job_files})
   get_filename_component(name ${job_file} NAME_WLE)

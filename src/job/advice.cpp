@@ -2,10 +2,11 @@
 
 #include <fmt/core.h>
 
-#include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/regex.h"
 #include "base/strings.h"
+#include "job/foreign_output.h"
 #include "job/output_folder.h"
 
 namespace shardpress {
@@ -15,27 +16,18 @@ constexpr std::size_t kMostNamed = 5;
 constexpr int kHigherBits = 8;
 constexpr const char* kHigherScheme = "W8A16";
 
-std::string escaped(std::string_view name) {
-  std::string expression;
-  for (const char each : name) {
-    if (std::ispunct(static_cast<unsigned char>(each)) != 0 && each != '_') expression += '\\';
-    expression += each;
-  }
-  return expression;
-}
-
 // The part of the names that all share, up to a dot, stands once.
 std::string expression_for(const FusedSet& set) {
   std::string_view stem = set.layers.front().module;
-  if (set.layers.size() == 1) return escaped(stem);
+  if (set.layers.size() == 1) return escape_regex(stem);
   for (const LinearSpec& layer : set.layers)
     stem = {stem.begin(), std::ranges::mismatch(stem, layer.module).in1};
   stem = stem.substr(0, stem.rfind('.') + 1);
   std::vector<std::string> ends;
   ends.reserve(set.layers.size());
   for (const LinearSpec& layer : set.layers)
-    ends.push_back(escaped(layer.module.substr(stem.size())));
-  return escaped(stem) + "(" + join(ends, "|") + ")";
+    ends.push_back(escape_regex(layer.module.substr(stem.size())));
+  return escape_regex(stem) + "(" + join(ends, "|") + ")";
 }
 
 // For each module, an expression for it and the layers that engines fuse it with.
@@ -125,9 +117,7 @@ bool is_for_fastdeploy(const Job& job) {
 }
 
 std::string serving_command(const Job& job, const std::string& output) {
-  if (job.layout == "trtllm") return "trtllm-build --checkpoint_dir " + output;
-  if (is_for_fastdeploy(job))
-    return "python -m fastdeploy.entrypoints.openai.api_server --model " + output;
+  if (!job.layout.empty()) return fmt::format("{} {}", foreign_serving_command(job), output);
   if (job.bitmask) return "shardpress convert " + output + " " + output + "-dense --to hf";
   return fmt::format("vllm serve {} --tensor-parallel-size {}", output, job.serve_tp);
 }

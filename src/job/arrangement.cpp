@@ -146,7 +146,8 @@ void check_groups(std::optional<int> groups, int ranks) {
   throw InputError("--groups",
                    fmt::format("is {}, and must divide both the {} parts of the samples and the {}",
                                *groups, kParts, counted(ranks, "rank")),
-                   "leave it out, or choose one of " + join(choices, ", "));
+                   choices.size() == 1 ? "leave it out"
+                                       : "leave it out, or choose one of " + join(choices, ", "));
 }
 
 void check_output(const Job& job, const StoredModel& model, bool overwrite) {

@@ -16,6 +16,9 @@ namespace shardpress {
 /// The text of report.css.
 [[nodiscard]] std::string_view report_style();
 
+/// The text of slurm/launch.sh.
+[[nodiscard]] std::string_view slurm_launcher();
+
 /// The other files of jobs/, by name.
 [[nodiscard]] std::map<std::string, std::string> recipes();
 

@@ -25,6 +25,9 @@ void check_enough_tokens(const Job& job, const Plan& plan, const Architecture& m
              "; the solver will lean on its damping, and the report marks each such module");
     return;
   }
+  if (tokens >= model.hidden) return;
+  log.warn(fmt::format("norms and scales from only {} will not suit other text; calibrate on more",
+                       counted(tokens, "calibration token")));
 }
 
 Samples samples_for(const Job& job, const StoredModel& model, Index length) {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "job/built_in.h"
+#include "job/method_keys.h"
 #include "job/schema.h"
 
 namespace shardpress {
@@ -12,11 +13,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kSeeReference = "correct the job; docs/jobs.md describes its keys";
+constexpr const char* kSeeReference = "correct the job; the manual's jobs.md describes its keys";
 
 bool exists_quietly(const Path& path) {
   std::error_code error;
   return fs::exists(path, error);
+}
+
+std::vector<std::string> list_recipes() {
+  std::vector<std::string> names;
+  for (const auto& recipe : recipes()) names.push_back(recipe.first);
+  return names;
+}
+
+// No shell has seen a path in a job file, or in --set.
+void expand_homes(Json& job) {
+  const char* home = std::getenv("HOME");
+  for (const char* key : {"/model", "/output", "/calibration/data", "/calibration/statistics"}) {
+    const Json::json_pointer place(key);
+    if (home == nullptr || !job.contains(place)) continue;
+    const std::string path = job[place];
+    if (path.starts_with("~/")) job[place] = home + path.substr(1);
+  }
 }
 
 void anchor_paths(Json& job, const Path& folder) {
@@ -41,11 +59,13 @@ Json read_document(const std::string& job) {
   }
   if (!exists_quietly(job)) {
     throw InputError(job, "no such job file or recipe",
-                     "give a file, or one of the recipes " + recipe_names());
+                     suggest(Path(job).stem().native(), list_recipes()) +
+                         "give a file, or one of the recipes " + recipe_names());
   }
   const JobText text(job, kSeeReference);
   Json document = text.parse();
   check_against_schema(document, job, &text);
+  expand_homes(document);
   anchor_paths(document, Path(job).parent_path());
   return document;
 }
@@ -111,6 +131,7 @@ Json assemble_document(const JobRequest& request) {
   Json document = read_document(request.job);
   for (const std::string& setting : request.settings)
     apply_setting(document, setting, "--set " + setting);
+  expand_homes(document);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
@@ -139,8 +160,7 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   auto quantization = quantizations.begin();
   const auto write_sections = [&](Json& holder) {
     if (holder.contains("prune")) {
-      constexpr std::array kScopes{"row", "matrix", "model"};
-      holder["prune"]["scope"] = kScopes.at(static_cast<std::size_t>((*pruning)->scope));
+      holder["prune"]["scope"] = kScopeNames.at(static_cast<std::size_t>((*pruning)->scope));
       holder["prune"]["sparsity"] = (*pruning++)->sparsity;
     }
     if (!holder.contains("quantize")) return;
@@ -152,10 +172,6 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   return pretty(document);
 }
 
-std::string recipe_names() {
-  std::vector<std::string> names;
-  for (const auto& recipe : recipes()) names.push_back(recipe.first);
-  return join(names, ", ");
-}
+std::string recipe_names() { return join(list_recipes(), ", "); }
 
 }  // namespace shardpress

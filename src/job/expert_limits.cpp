@@ -31,11 +31,12 @@ void check_fused_experts(const Job& job, const StoredModel& model, const Plan& p
   // it.
   const bool misread =
       model.inventory().family.starts_with("llama4") && plan.format == Format::kCompressedTensors;
-  object(job,
-         fmt::format("{} of experts are fused in 3-D tensors, such as {}, and stay as they are{}",
-                     format_bytes(bytes), example,
-                     misread ? ", and transformers does not load them" : ""),
-         "save the model with a matrix for each expert and projection", log);
+  warn_or_refuse(
+      job,
+      fmt::format("{} of experts are fused in 3-D tensors, such as {}, and stay as they are{}",
+                  format_bytes(bytes), example,
+                  misread ? ", and transformers does not load them" : ""),
+      "save the model with a matrix for each expert and projection", log);
 }
 
 }  // namespace
@@ -50,10 +51,11 @@ void check_experts(const Job& job, const StoredModel& model, const Plan& plan, L
     if (set.on_request || experts_of(linear.module).empty()) continue;
     if (first_expert == nullptr) first_expert = &linear;
     if (plan.layout_of(linear.module) == plan.layout_of(first_expert->module)) continue;
-    object(job,
-           fmt::format("transformers decodes all experts in one way, and {} is stored unlike {}",
-                       linear.module, first_expert->module),
-           "treat the experts of all blocks alike", log);
+    warn_or_refuse(
+        job,
+        fmt::format("transformers decodes all experts in one way, and {} is stored unlike {}",
+                    linear.module, first_expert->module),
+        "treat the experts of all blocks alike", log);
     return;
   }
   if (first_expert == nullptr || !first_layout) return;
@@ -64,15 +66,16 @@ void check_experts(const Job& job, const StoredModel& model, const Plan& plan, L
                                  LogicalTensor::Form::kUnfused &&
                              !plan.method.changes(first_expert->module);
     if (stays_fused || first_layout->weights.grid == fp8_grid()) return;
-    object(job, "beside this scheme, transformers silently loads random weights for dense experts",
-           "quantize the experts too, or use FP8_DYNAMIC for the rest", log);
+    warn_or_refuse(
+        job, "beside this scheme, transformers silently loads random weights for dense experts",
+        "quantize the experts too, or use FP8_DYNAMIC for the rest", log);
   } else if (!transformers_decodes_experts(*layout)) {
-    object(job,
-           fmt::format("transformers {} experts stored as {}",
-                       layout->weights.spans_siblings() ? "silently misreads" : "cannot load",
-                       layout->describe()),
-           "it reads W4A16, W8A16, FP8_DYNAMIC, MXFP4A16, and FP8_BLOCK with --set format=fp8",
-           log);
+    warn_or_refuse(
+        job,
+        fmt::format("transformers {} experts stored as {}",
+                    layout->weights.spans_siblings() ? "silently misreads" : "cannot load",
+                    layout->describe()),
+        "it reads W4A16, W8A16, FP8_DYNAMIC, MXFP4A16, and FP8_BLOCK with --set format=fp8", log);
   }
 }
 

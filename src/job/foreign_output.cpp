@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "base/remedies.h"
 #include "checkpoint/output_config.h"
 #include "checkpoint/paddle.h"
 #include "checkpoint/trtllm.h"
@@ -39,8 +40,7 @@ LazyTensor refusing_non_finite(const LazyTensor& tensor, const std::string& name
     Bytes bytes = tensor.read(range);
     const std::optional<FloatType> type = float_type_of(tensor.dtype);
     if (!type || all_finite(bytes, *type)) return bytes;
-    throw InputError(tensor.file, "tensor '" + name + "' holds NaN or infinity",
-                     "the checkpoint is damaged; repair it, or get an intact copy");
+    throw InputError(tensor.file, "tensor '" + name + "' holds NaN or infinity", kDamaged);
   });
 }
 
@@ -48,7 +48,8 @@ LazyTensor refusing_non_finite(const LazyTensor& tensor, const std::string& name
 ModelTensors source_tensors(const StoredModel& model) {
   const Checkpoint& files = model.checkpoint();
   ModelTensors source{
-      Json::parse(make_output_config(files.config_json(), model.cast(), std::nullopt)),
+      parse_json(make_output_config(files.config_json(), model.cast(), std::nullopt),
+                 files.folder() / kConfigName, kCopyModelAgain),
       files.folder()};
   for (const auto& [name, tensor] : model.logical().tensors()) {
     if (tensor.scales_activations || tensor.form == LogicalTensor::Form::kFused) continue;
@@ -74,6 +75,21 @@ void check_every_layer(const Job& job, const StoredModel& model, const Method& m
             " unquantized, and TensorRT-LLM's format takes one algorithm for all layers",
         "remove 'ignore'");
   }
+}
+
+Plan plan_direct_job(const Job& job, const StoredModel& model, Format format, Log& log) {
+  Plan plan{
+      .method = job.method, .format = format, .side_files = find_side_files(model.checkpoint())};
+  Method& method = plan.method;
+  method.type = model.cast().value_or(model.logical().model_type());
+  choose_layers(job, model.inventory(), false, method, log);
+  const auto by_row = [](Quantization& each) {
+    if (each.scheme.weights.has_free_groups())
+      each.scheme.weights.granularity = Granularity::kChannel;
+  };
+  if (method.quantization) by_row(*method.quantization);
+  std::ranges::for_each(method.overrides, by_row);
+  return plan;
 }
 
 Exported plan_paddle(const Job& job, const StoredModel& model, const Method& method, Log& log) {
@@ -104,10 +120,15 @@ Exported plan_paddle(const Job& job, const StoredModel& model, const Method& met
   return export_paddle(source_tensors(model), request);
 }
 
-}  // namespace
+Plan plan_paddle_job(const Job& job, const StoredModel& model,
+                     const std::function<Plan()>& /*plan_shards*/, Log& log) {
+  check_paddle_family(model.checkpoint().config());
+  Plan plan = plan_direct_job(job, model, Format::kCompressedTensors, log);
+  plan.exported = std::make_shared<const Exported>(plan_paddle(job, model, plan.method, log));
+  return plan;
+}
 
-bool is_direct(const Job& job) {
-  if (job.layout != "trtllm") return !job.layout.empty();
+bool is_rounded_by_builder(const Job& job) {
   return (scheme_of(job) == "W8A16" || scheme_of(job) == "W4A16") && only_rounds_rows(job.method);
 }
 
@@ -115,7 +136,7 @@ void check_trtllm_job(const Job& job, const StoredModel& model) {
   check_trtllm_family(model.checkpoint().config());
   const std::string_view scheme = scheme_of(job);
   const bool has_groups = scheme == "W4A16" && job.method.quantization.value().group_size != -1;
-  const bool stores_codes = !is_direct(job) && !scheme.empty();
+  const bool stores_codes = !is_rounded_by_builder(job) && !scheme.empty();
   if (!job.method.overrides.empty() ||
       (stores_codes && scheme != "FP8" && scheme != "W8A8" && !has_groups)) {
     throw InputError(job.name, "makes weights that TensorRT-LLM's format has no portable place for",
@@ -132,31 +153,7 @@ void check_trtllm_job(const Job& job, const StoredModel& model) {
   }
 }
 
-Plan plan_direct_job(const Job& job, const StoredModel& model, Log& log) {
-  const bool is_paddle = job.layout != "trtllm";
-  Plan plan{.method = job.method,
-            .format = is_paddle ? Format::kCompressedTensors : Format::kDense,
-            .side_files = find_side_files(model.checkpoint())};
-  Method& method = plan.method;
-  method.type = model.cast().value_or(model.logical().model_type());
-  choose_layers(job, model.inventory(), false, method, log);
-  const auto by_row = [](Quantization& each) {
-    if (each.scheme.weights.has_free_groups())
-      each.scheme.weights.granularity = Granularity::kChannel;
-  };
-  if (method.quantization) by_row(*method.quantization);
-  std::ranges::for_each(method.overrides, by_row);
-  if (is_paddle) {
-    plan.exported = std::make_shared<const Exported>(plan_paddle(job, model, method, log));
-    return plan;
-  }
-  check_every_layer(job, model, method);
-  log.info("the weights stay floats, and trtllm-build quantizes them for its GPU");
-  plan.exported = std::make_shared<const Exported>(
-      export_trtllm(source_tensors(model), job.format_options, {std::string(scheme_of(job))}));
-  return plan;
-}
-
+// From the plan's shards, which will then exist.
 std::shared_ptr<const Exported> plan_last_pass(const Job& job, const StoredModel& model,
                                                const Plan& plan) {
   check_every_layer(job, model, plan.method);
@@ -186,5 +183,48 @@ std::shared_ptr<const Exported> plan_last_pass(const Job& job, const StoredModel
   return std::make_shared<const Exported>(
       export_trtllm(std::move(compressed), job.format_options, quantization));
 }
+
+Plan plan_trtllm_job(const Job& job, const StoredModel& model,
+                     const std::function<Plan()>& plan_shards, Log& log) {
+  check_trtllm_job(job, model);
+  if (!is_rounded_by_builder(job)) {
+    Plan plan = plan_shards();
+    plan.exported = plan_last_pass(job, model, plan);
+    return plan;
+  }
+  Plan plan = plan_direct_job(job, model, Format::kDense, log);
+  check_every_layer(job, model, plan.method);
+  log.info("the weights stay floats, and trtllm-build quantizes them for its GPU");
+  plan.exported = std::make_shared<const Exported>(
+      export_trtllm(source_tensors(model), job.format_options, {std::string(scheme_of(job))}));
+  return plan;
+}
+
+struct ForeignOutput {
+  std::string_view format;
+  decltype(&plan_foreign_job) plan;
+  std::string_view serving_command;
+};
+
+constexpr const char* kFastDeploy = "python -m fastdeploy.entrypoints.openai.api_server --model";
+constexpr std::array kOutputs{
+    ForeignOutput{"trtllm", plan_trtllm_job, "trtllm-build --checkpoint_dir"},
+    ForeignOutput{"paddle", plan_paddle_job, kFastDeploy},
+    ForeignOutput{"pdparams", plan_paddle_job, kFastDeploy}};
+
+const ForeignOutput& output_of(const Job& job) {
+  const auto* found = std::ranges::find(kOutputs, job.layout, &ForeignOutput::format);
+  if (found == kOutputs.end()) throw std::logic_error("no job can write " + job.layout);
+  return *found;
+}
+
+}  // namespace
+
+Plan plan_foreign_job(const Job& job, const StoredModel& model,
+                      const std::function<Plan()>& plan_shards, Log& log) {
+  return output_of(job).plan(job, model, plan_shards, log);
+}
+
+std::string_view foreign_serving_command(const Job& job) { return output_of(job).serving_command; }
 
 }  // namespace shardpress

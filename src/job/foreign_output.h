@@ -8,16 +8,12 @@
 
 namespace shardpress {
 
-[[nodiscard]] bool is_direct(const Job& job);
+/// Requires a job with a `layout`. `plan_shards` gives the plan of a job that is not direct. Throws
+/// `InputError` if the format cannot hold what the job makes.
+[[nodiscard]] Plan plan_foreign_job(const Job& job, const StoredModel& model,
+                                    const std::function<Plan()>& plan_shards, Log& log);
 
-/// These two throw `InputError` if the format cannot hold what the job makes.
-[[nodiscard]] Plan plan_direct_job(const Job& job, const StoredModel& model, Log& log);
-/// From the plan's shards, which will then exist.
-[[nodiscard]] std::shared_ptr<const Exported> plan_last_pass(const Job& job,
-                                                             const StoredModel& model,
-                                                             const Plan& plan);
-
-/// Throws `InputError` at a job that TensorRT-LLM has no algorithm for.
-void check_trtllm_job(const Job& job, const StoredModel& model);
+/// The start of the command that takes such an output, up to its folder.
+[[nodiscard]] std::string_view foreign_serving_command(const Job& job);
 
 }  // namespace shardpress

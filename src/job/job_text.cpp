@@ -77,6 +77,8 @@ JobText::JobText(Path file, std::string remedy)
     : file_(std::move(file)),
       remedy_(std::move(remedy)),
       text_(read_json_text(file_, remedy_, limits::kSettings)) {
+  // Lines are counted by their line feeds.
+  if (text_.find('\n') == std::string::npos) std::ranges::replace(text_, '\r', '\n');
   blank_out_extras(text_);
 }
 

@@ -5,6 +5,7 @@
 #include "cluster/stop.h"
 #include "forward/checks.h"
 #include "job/journal.h"
+#include "job/method_keys.h"
 #include "job/output_folder.h"
 
 namespace shardpress {
@@ -14,11 +15,10 @@ constexpr Index kMasksVersion = 1;
 
 Provenance provenance_of(Worker worker, const Plan& plan) {
   if (plan.statistics) return plan.statistics->provenance();
-  constexpr std::array kInputs{"compressed", "block", "dense"};
   return {.samples = std::ssize(plan.calibration_rows()),
           .tokens = plan.fitted_tokens(),
           .data_checksum = checksum_of(plan.calibration_rows()),
-          .inputs = kInputs.at(static_cast<std::size_t>(plan.method.inputs)),
+          .inputs = kInputsNames.at(static_cast<std::size_t>(plan.method.inputs)),
           .smoothed = plan.method.smoothing.has_value(),
           .held_out = plan.held_out,
           .precision = precision_name(worker.precision),

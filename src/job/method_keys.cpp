@@ -9,6 +9,12 @@
 namespace shardpress {
 namespace {
 
+// The schema has checked the name.
+template <class Enum>
+Enum named(const std::string& name, std::span<const char* const> names) {
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
+
 // Lets 0.667 stand for 1:3.
 constexpr double kSparsityTolerance = 0.005;
 constexpr const char* kRemoveOne = "remove one of the two";
@@ -57,8 +63,7 @@ Pruning read_pruning(const Fields& prune) {
   if (is_sparsegpt) pruning.rule = Pruning::Rule::kSparseGpt;
   if (prune.text("method") == "magnitude") pruning.rule = Pruning::Rule::kMagnitude;
   const std::string scope = prune.text("scope", is_sparsegpt ? "matrix" : "row");
-  if (scope == "matrix") pruning.scope = Pruning::Scope::kMatrix;
-  if (scope == "model") pruning.scope = Pruning::Scope::kModel;
+  pruning.scope = named<Pruning::Scope>(scope, kScopeNames);
   if (prune.has("owl")) {
     if (scope == "model") {
       throw prune.error("owl", "and the scope 'model' would both set each layer's sparsity",
@@ -159,9 +164,7 @@ void check_stages(const Fields& fields, const Job& job) {
 void read_method(const Json& document, Job& job) {
   const Fields fields(document, job.name);
   Method& method = job.method;
-  const std::string inputs = fields.object("calibration").text("inputs");
-  if (inputs == "block") method.inputs = Inputs::kBlock;
-  if (inputs == "dense") method.inputs = Inputs::kDense;
+  method.inputs = named<Inputs>(fields.object("calibration").text("inputs"), kInputsNames);
   if (fields.has("smooth")) method.smoothing = read_smoothing(fields.object("smooth"));
   if (fields.has("correct")) method.correction = fields.object("correct").number("strength");
   if (fields.has("prune")) method.pruning = read_pruning(fields.object("prune"));

@@ -105,9 +105,9 @@ void check_replaceable(const Path& folder, bool overwrite) {
   if (!fs::exists(checksums_of(folder))) {
     // A run of ours has begun here, and what has been added since, such as a log, may stay.
     if (fs::exists(OutputFolder::staged_record(folder, kLogName))) return;
-    throw InputError(folder,
-                     "holds files that shardpress did not write, and --overwrite spares those",
-                     "choose another output folder, or empty this one yourself");
+    throw InputError(
+        folder, "holds files that shardpress did not write, which even --overwrite will not remove",
+        "choose another output folder, or empty this one yourself");
   }
   if (!overwrite && !is_half_moved(folder) && !old_files(folder).empty()) {
     throw InputError(folder, "already holds an output",

@@ -12,6 +12,7 @@ namespace shardpress {
 constexpr const char* kStatisticsName = "statistics.h5";
 constexpr const char* kMasksName = "masks.h5";
 constexpr const char* kJobName = "job.json";
+constexpr const char* kReportName = "report.json";
 constexpr const char* kPageName = "report.html";
 constexpr const char* kLogName = "log.txt";
 /// What a finished output keeps of its journal.

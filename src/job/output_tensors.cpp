@@ -87,10 +87,8 @@ PlannedTensors plan_carried(const StoredModel& model, const Method& method) {
 
 PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& linear) {
   const DType dtype = dtype_of(model.weight_type(linear));
-  if (linear.transposed) {
-    return {{linear.weight(), dtype, {linear.columns, linear.rows}}, Origin::kRanksTransposed};
-  }
-  return {{linear.weight(), dtype, {linear.rows, linear.columns}}, Origin::kRanks};
+  return {{linear.weight(), dtype, linear.stored_shape()},
+          linear.transposed ? Origin::kRanksTransposed : Origin::kRanks};
 }
 
 PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {

@@ -18,19 +18,7 @@ namespace shardpress {
 namespace {
 
 void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
-  const SideFiles& files = plan.side_files;
-  if (!files.carried.empty()) {
-    log.info(fmt::format("copying {} ({})", counted(std::ssize(files.carried), "other file"),
-                         format_bytes(files.carried_bytes)));
-  }
-  if (!files.left_behind.empty()) {
-    log.info("not copying other weights, or hidden and linked folders: " +
-             join(files.left_behind, ", "));
-  }
-  if (!files.placeholders.empty()) {
-    log.warn("these are large-file placeholders, and will be in the output too: " +
-             join(files.placeholders, ", "));
-  }
+  log_side_files(plan.side_files, log);
   const std::vector<FusedSet>& sets = model.inventory().sets;
   const auto is_left = [&](const FusedSet& set) {
     return set.on_request && !plan.method.changes(set.layers.front().module);
@@ -56,7 +44,6 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
                                    summarize_quantization(model, plan, tensors));
   plan.shards =
       plan_shards(split_by_block(std::move(tensors), model.inventory()), job.max_shard_bytes);
-  if (!job.layout.empty()) plan.exported = plan_last_pass(job, model, plan);
   return plan;
 }
 
@@ -130,8 +117,8 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   if (job.method.walks_blocks()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
-  if (job.layout == "trtllm") check_trtllm_job(job, model);
-  Plan plan = is_direct(job) ? plan_direct_job(job, model, log) : plan_shards_of(job, model, log);
+  const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
+  Plan plan = job.layout.empty() ? plan_shards() : plan_foreign_job(job, model, plan_shards, log);
   log_what_is_carried(model, plan, log);
   if (plan.exported) {
     plan.config = plan.exported->config;

@@ -39,15 +39,16 @@ void check_blocks(const Job& job, const std::vector<Target>& targets, const Weig
   }
   if (partial == targets.end()) return;
   const LinearSpec& linear = *partial->linear;
-  object(job,
-         fmt::format("{} is {}x{}, which leaves partial blocks{}", linear.module, linear.rows,
-                     linear.columns, trouble),
-         "FP8_DYNAMIC in compressed-tensors suits any shape", log);
+  warn_or_refuse(job,
+                 fmt::format("{} is {}x{}, which leaves partial blocks{}", linear.module,
+                             linear.rows, linear.columns, trouble),
+                 "FP8_DYNAMIC in compressed-tensors suits any shape", log);
 }
 
 }  // namespace
 
-void object(const Job& job, const std::string& problem, const std::string& remedy, Log& log) {
+void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
+                    Log& log) {
   if (job.method.strict) throw InputError(job.name, problem + ", and the job is strict", remedy);
   log.warn(problem + "; " + remedy);
 }
@@ -89,21 +90,22 @@ void check_loader_limits(const Job& job, const std::vector<Target>& targets, con
   constexpr std::array<Index, 3> kMarlinGroups{32, 64, 128};
   const WeightFormat& format = scheme.weights;
   if (scheme.name == "W4AFP8" && format != scheme_named("W4AFP8").weights) {
-    object(job, "transformers loads W4AFP8 with any groups, but vLLM only with groups of 128",
-           "use those, or W4A16", log);
+    warn_or_refuse(job,
+                   "transformers loads W4AFP8 with any groups, but vLLM only with groups of 128",
+                   "use those, or W4A16", log);
   } else if (format.has_free_groups() &&
              std::ranges::count(kMarlinGroups, format.group_size) == 0) {
-    object(job,
-           fmt::format("transformers loads groups of {}, but vLLM's Marlin kernel does not",
-                       format.group_size),
-           "it takes 32, 64, 128 or whole rows", log);
+    warn_or_refuse(job,
+                   fmt::format("transformers loads groups of {}, but vLLM's Marlin kernel does not",
+                               format.group_size),
+                   "it takes 32, 64, 128 or whole rows", log);
   }
   if (format.granularity == Granularity::kBlock) check_blocks(job, targets, format, log);
   if (format.decoded_type(type) != type) {
-    object(job,
-           fmt::format("transformers decodes {} to bfloat16, and fails in a {} model",
-                       format.describe(), torch_name(type)),
-           "remove 'dtype', or load the model as bfloat16", log);
+    warn_or_refuse(job,
+                   fmt::format("transformers decodes {} to bfloat16, and fails in a {} model",
+                               format.describe(), torch_name(type)),
+                   "remove 'dtype', or load the model as bfloat16", log);
   }
 }
 

@@ -23,7 +23,8 @@ void choose_group_size(const Job& job, const std::vector<Target>& targets,
                        Quantization& quantization, Log& log);
 
 /// Warns, or throws `InputError` if the job is strict.
-void object(const Job& job, const std::string& problem, const std::string& remedy, Log& log);
+void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
+                    Log& log);
 
 /// Warns of what a loader is known to refuse or misread. A strict job throws `InputError` instead.
 void check_loader_limits(const Job& job, const std::vector<Target>& targets, const Scheme& scheme,

@@ -13,10 +13,6 @@
 namespace shardpress {
 namespace {
 
-bool has_conv1d(const Inventory& model) {
-  return !model.sets.empty() && model.sets.front().layers.front().transposed;
-}
-
 void check_native_fp8(const Job& job) {
   const Method& method = job.method;
   const auto has_blocks = [](const Quantization* each) { return each->scheme.name == "FP8_BLOCK"; };
@@ -37,7 +33,7 @@ Format choose_format(const Job& job, const Inventory& model, Log& log) {
     }
     return Format::kDense;
   }
-  const bool conv1d = has_conv1d(model);
+  const bool conv1d = model.has_conv1d();
   if (!conv1d && job.format != Format::kDense) {
     return job.format == Format::kAuto ? Format::kCompressedTensors : job.format;
   }
@@ -142,8 +138,9 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
   if (resolution.format == Format::kDense || !job.layout.empty()) return;
   check_loader_limits(job, targets, quantization.scheme, method.type, log);
   if (!quantization.negative_scales) return;
-  object(job, "vLLM is reported to misread negative scales when VLLM_MARLIN_INPUT_DTYPE is int8",
-         "serve with 16-bit activations, or set 'negative_scales' to false", log);
+  warn_or_refuse(job,
+                 "vLLM is reported to misread negative scales when VLLM_MARLIN_INPUT_DTYPE is int8",
+                 "serve with 16-bit activations, or set 'negative_scales' to false", log);
 }
 
 // transformers initializes these families through each layer's `weight`, even as it loads them.
@@ -154,8 +151,8 @@ void check_packing_loads(const Job& job, const Inventory& model, const Method& m
   };
   if (std::ranges::count(kFamilies, model.family) == 0) return;
   if (std::ranges::none_of(method.quantizations(), packs)) return;
-  object(job, "transformers cannot load packed weights into a '" + model.family + "' model",
-         "it reads FP8_DYNAMIC", log);
+  warn_or_refuse(job, "transformers cannot load packed weights into a '" + model.family + "' model",
+                 "it reads FP8_DYNAMIC", log);
 }
 
 }  // namespace
@@ -163,7 +160,7 @@ void check_packing_loads(const Job& job, const Inventory& model, const Method& m
 StoredModel open_source(const Job& job, Log& log) {
   StoredModel model(job.model, job.dtype);
   const FloatType type = choose_type(model, true);
-  const bool stores_codes = job.format != Format::kDense && !has_conv1d(model.inventory());
+  const bool stores_codes = job.format != Format::kDense && !model.inventory().has_conv1d();
   for (const Quantization* each : job.method.quantizations()) {
     const FloatType decoded = each->scheme.weights.decoded_type(type);
     if (model.cast() || !stores_codes || decoded == type) continue;

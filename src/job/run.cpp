@@ -112,7 +112,7 @@ void check_coverage(const Plan& plan, const FileRecords& files, const Path& fold
 }
 
 void write_reports(const Job& job, const Plan& plan, const Json& report, const Advice& advice) {
-  write_file(OutputFolder::staged_record(job.output, "report.json"), pretty(report));
+  write_file(OutputFolder::staged_record(job.output, kReportName), pretty(report));
   write_file(OutputFolder::staged_record(job.output, kPageName),
              make_report_page(report, advice, plan.method.describe()));
 }

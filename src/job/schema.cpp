@@ -43,12 +43,26 @@ void collect_keys(const Json& schema, const std::string& prefix, std::vector<std
 }
 
 // Also looks in other sections, for a key that is spelt right and put in the wrong place.
-std::string suggest_key(const std::string& prefix, const std::string& name) {
+std::string advise_on_key(const std::string& prefix, const std::string& name, const Json& known) {
   std::vector<std::string> keys;
   collect_keys(root_schema(), "", keys);
-  const auto misplaced = std::ranges::find_if(
-      keys, [&](const std::string& key) { return key == name || key.ends_with("." + name); });
-  return misplaced != keys.end() ? *misplaced : nearest(prefix + name, keys);
+  std::vector<std::string> meant;
+  for (const std::string& key : keys) {
+    if (key == name || key.ends_with("." + name)) meant.push_back(key);
+  }
+  if (!meant.empty()) return "did you mean '" + join(meant, "' or '") + "'?";
+  std::vector<std::string> own;
+  for (const auto& member : known.items()) own.push_back(member.key());
+  const std::string near = nearest(name, own);
+  return near.empty() ? "the keys there are " + join(own, ", ")
+                      : "did you mean '" + prefix + near + "'?";
+}
+
+// JSON for a list or a section, as it might have been meant.
+std::string example_of(const Json& value, const Json& schema) {
+  if (schema.at("type") == "array" && schema.at("items").value("type", "") == "string")
+    return brief(Json::array({value.is_string() ? value : Json("...")}));
+  return schema.at("type") == "object" ? R"({"KEY": VALUE})" : "";
 }
 
 class Checker {
@@ -61,7 +75,10 @@ class Checker {
       return check(value, root_schema().at(pointer), key);
     }
     if (!has_type(value, schema.at("type"))) {
-      refuse(value, schema, key, "of type " + list_of(schema.at("type"), " or "));
+      const std::string example = example_of(value, schema);
+      refuse(value, schema, key,
+             "of type " + list_of(schema.at("type"), " or ") +
+                 (example.empty() ? "" : ", as in " + example));
     }
     if (schema.contains("enum")) check_choice(value, schema, key);
     if (value.is_number()) check_bounds(value, schema, key);
@@ -124,7 +141,7 @@ class Checker {
       path_.push_back(member.key());
       if (!known.contains(member.key())) {
         throw InputError(where_, line() + "unknown key '" + prefix + member.key() + "'",
-                         "did you mean '" + suggest_key(prefix, member.key()) + "'?");
+                         advise_on_key(prefix, member.key(), known));
       }
       if (member->is_null()) {
         member = object.erase(member);

@@ -99,8 +99,7 @@ std::string Snapshots::take(Index next_block) {
     try {
       own[name_of(all_.rank())] = write_snapshot(worker_.device, streams_, {path, features_});
     } catch (const UnwrittenSnapshot& error) {
-      problem = error.what();
-      problem.resize(problem.rfind(kRemedyLabel));
+      problem = split_message(error.what()).cause;
     }
   });
   worker_.device.shed_idle_memory();

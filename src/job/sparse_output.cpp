@@ -35,13 +35,13 @@ void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, 
       throw InputError(job.name, format + " holds 2:4 weights only",
                        "use --set prune.pattern=2:4, or the format sparse-bitmask");
     }
-    if (model.inventory().sets.front().layers.front().transposed) {
+    if (model.inventory().has_conv1d()) {
       throw InputError(job.name,
                        format + " masks along stored rows, and Conv1D layers are transposed",
                        "use the format sparse-bitmask");
     }
   }
-  object(job, unread_by_loaders(*job.bitmask), "remove 'format' to store the zeros", log);
+  warn_or_refuse(job, unread_by_loaders(*job.bitmask), "remove 'format' to store the zeros", log);
 }
 
 Path unmasked_folder(const Path& output) {

@@ -31,16 +31,15 @@ Checks list_checks(bool quick) {
 }
 
 // An error's cause, and its remedy unless that is to run this very test.
-std::pair<std::string, std::string> split(const Error& error) {
-  const std::string message = error.what();
-  const std::size_t label = message.find(kRemedyLabel);
-  if (label == std::string::npos ||
-      message.find("shardpress selftest", label) != std::string::npos) {
-    return {message.substr(0, label),
-            "try another node, to tell a bad card or link from a fault in shardpress; for details "
-            "run with --quick under compute-sanitizer, or with NCCL_DEBUG=WARN"};
+Complaint split(const Error& error) {
+  Complaint complaint = split_message(error.what());
+  if (complaint.remedy.empty() ||
+      complaint.remedy.find("shardpress selftest") != std::string::npos) {
+    complaint.remedy =
+        "try another node, to tell a bad card or link from a fault in shardpress; for details "
+        "run with --quick under compute-sanitizer, or with NCCL_DEBUG=WARN";
   }
-  return {message.substr(0, label), message.substr(label + kRemedyLabel.size())};
+  return complaint;
 }
 
 std::string in_one_line(const Error& error) {
@@ -146,12 +145,9 @@ std::vector<std::string> Results::failures() const {
 
 Results run(Worker worker, const Options& options, Log& log) {
   const Cluster& cluster = worker.cluster;
-  const bool alike = cluster.all_equal((options.quick ? "quick " : "full ") + options.only);
-  cluster.together([&] {
-    if (alike) return;
-    throw InputError("the command line", "differs between the ranks",
-                     "give every rank the same command");
-  });
+  cluster.require_equal(
+      (options.quick ? "quick " : "full ") + options.only,
+      {"the command line", "differs between the ranks", "give every rank the same command"});
   if (!cluster.all_equal(worker.device.describe())) {
     log.warn("the ranks differ in processor or BLAS, so the bytes may depend on the rank count");
   }

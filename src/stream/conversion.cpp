@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/remedies.h"
 #include "base/strings.h"
 #include "checkpoint/layouts.h"
 #include "checkpoint/output_config.h"
@@ -35,7 +36,7 @@ void check_request(const ConvertRequest& request, const LogicalCheckpoint& sourc
     throw InputError("--ignore", "applies to the sparse formats only", "leave it out");
   }
   if (source.tensors().empty()) {
-    throw InputError(request.input, "holds no tensors", "copy or download the model again");
+    throw InputError(request.input, "holds no tensors", kCopyModelAgain);
   }
   refuse_w4a8_codes(source.checkpoint());
   if (request.format == kDense) return;
@@ -158,7 +159,7 @@ std::string conversion_formats() { return join(format_names(), ", "); }
 void check_conversion_format(const std::string& format, const std::string& where) {
   if (std::ranges::count(format_names(), format) > 0) return;
   throw InputError(where, "'" + format + "' is not a format that can be written",
-                   "use one of " + conversion_formats());
+                   suggest(format, format_names()) + "use one of " + conversion_formats());
 }
 
 Conversion plan_conversion(const Crew& crew, const ConvertRequest& request,

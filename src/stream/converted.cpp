@@ -1,4 +1,5 @@
 #include "stream/converted.h"
+#include "base/remedies.h"
 
 namespace shardpress {
 
@@ -12,8 +13,7 @@ Bytes Converted::read(const LogicalCheckpoint& source, Range elements) const {
   const std::vector<float> values = source.read_floats(*logical, elements);
   const Path& file = source.checkpoint().tensor(logical->stored.front()).file;
   if (logical->quantized && first_non_finite(values)) {
-    throw InputError(file, "'" + logical->name + "' decodes to NaN or infinity",
-                     "the checkpoint is damaged; repair it, or get an intact copy");
+    throw InputError(file, "'" + logical->name + "' decodes to NaN or infinity", kDamaged);
   }
   return narrow_checked(values, float_type_of(wanted).value(), file, logical->name);
 }

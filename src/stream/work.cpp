@@ -35,12 +35,8 @@ void Pace::advance(Index amount) {
 }
 
 void check_same_view(const Cluster& cluster, const std::string& where, const std::string& view) {
-  const bool alike = cluster.all_equal(view);
-  cluster.together([&] {
-    if (alike) return;
-    throw InputError(where, "is not the same on all ranks",
-                     "give every rank the same command, and files that all nodes share");
-  });
+  cluster.require_equal(view, {where, "is not the same on all ranks",
+                               "give every rank the same command, and files that all nodes share"});
 }
 
 }  // namespace shardpress

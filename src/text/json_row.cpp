@@ -27,6 +27,11 @@ Json* field(Json& object, const char* key) {
   return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
+bool opens_more_lines(std::string_view line) {
+  const std::string_view content = line.substr(0, line.find_last_not_of(" \t\n") + 1);
+  return line.ends_with('\n') && (content.ends_with('{') || content.ends_with('['));
+}
+
 class RowParser {
  public:
   RowParser(std::string place, const SampleRequest& request)
@@ -62,7 +67,8 @@ class RowParser {
       keys.push_back(brief(item.key()) + (item->is_null() ? " (null)" : ""));
     }
     refuse("has neither `text` nor `input_ids`" +
-           (keys.empty() ? "" : "; its keys are " + join(keys, ", ")));
+               (keys.empty() ? "" : "; its keys are " + join(keys, ", ")),
+           std::string(kRowForm) + "; shardpress-ids --column reads another key");
   }
 
   [[nodiscard]] Json parse_value(std::string_view line) const {
@@ -74,6 +80,14 @@ class RowParser {
         refuse("has a key twice, and either could be meant", "keep one of the two");
       return row;
     } catch (const Json::parse_error& error) {
+      // pandas and Python write NaN for what a row lacks.
+      if (const std::string plain = with_non_finite_as_null(line); plain != line)
+        return parse_value(plain);
+      if (opens_more_lines(line)) {
+        refuse("starts an object that goes on over several lines",
+               "put each row on one line, as `jq -c .` does, or `jq -c '.data[]'` for rows under a "
+               "key");
+      }
       refuse(error.byte >= line.size()
                  ? "is not valid JSON: it ends too early"
                  : fmt::format("is not valid JSON: the fault is at or before byte {}", error.byte));

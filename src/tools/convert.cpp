@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/remedies.h"
 #include "base/strings.h"
 #include "checkpoint/layouts.h"
 #include "job/format_options.h"
@@ -17,29 +18,11 @@ namespace {
 
 // Stands for the folder of tensors in memory, since no output can overlap it.
 constexpr const char* kNowhere = "/dev/null";
-constexpr const char* kCopyAgain = "copy or download the model again";
 
 Json describe(const ConvertRequest& request) {
   return {{"format", request.format},   {"dtype", request.dtype ? Json(*request.dtype) : Json()},
           {"renames", request.renames}, {"ignore", request.ignore},
           {"options", request.options}, {"max_shard_size", request.max_shard_bytes}};
-}
-
-// Its output would have the whole model's config, and a loader would invent the other weights.
-void refuse_one_shard(const ModelLocation& input) {
-  if (!input.file) return;
-  const Path index =
-      input.folder /
-      (input.file->extension() == ".bin" ? "pytorch_model.bin.index.json" : kIndexName);
-  if (!std::filesystem::exists(index)) return;
-  const Json json = parse_json(read_json_text(index, kCopyAgain), index, kCopyAgain);
-  if (!json.is_object()) return;  // FastDeploy's, beside a single file.
-  const Fields places = Fields(json, index).object("weight_map");
-  const std::vector<std::string> names = places.keys();
-  const Index own = std::ranges::count_if(
-      names, [&](const auto& name) { return places.text(name) == input.file->filename(); });
-  if (own == 0 || own == std::ssize(names)) return;
-  throw InputError(*input.file, "is only one shard of a model", "give the model's folder");
 }
 
 void log_what_is_left(const Conversion& conversion, const SideFiles& side_files, Log& log) {
@@ -48,14 +31,7 @@ void log_what_is_left(const Conversion& conversion, const SideFiles& side_files,
                          counted(std::ssize(conversion.dropped), "scale"),
                          conversion.dropped.front()));
   }
-  if (!side_files.left_behind.empty()) {
-    log.info("not copying other weights, or hidden and linked folders: " +
-             join(side_files.left_behind, ", "));
-  }
-  if (!side_files.placeholders.empty()) {
-    log.warn("these are large-file placeholders, and will be in the output too: " +
-             join(side_files.placeholders, ", "));
-  }
+  log_side_files(side_files, log);
 }
 
 bool is_single_file(const ConvertRequest& request) {
@@ -101,7 +77,8 @@ ConvertRequest as_plain(ConvertRequest request) {
 
 Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
                  const LogicalCheckpoint& source, const Conversion& plain) {
-  ModelTensors model{Json::parse(plain.config), source.checkpoint().folder()};
+  ModelTensors model{parse_json(plain.config, request.input, kCopyModelAgain),
+                     source.checkpoint().folder()};
   for (const auto& [name, tensor] : plain.tensors) {
     const std::string& stored = tensor.logical->stored.front();
     LazyTensor lazy(

@@ -18,6 +18,7 @@ namespace shardpress {
 namespace {
 
 constexpr int kGpusPerNode = 8;
+constexpr int kThreadsPerGpu = 8;
 constexpr int kMostRanksTried = 256;
 // Nine tenths of what an idle card of 80 GB has free.
 constexpr Index kH100Budget = 75'000'000'000;
@@ -86,7 +87,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
       allocation.ranks,
       allocation.ranks_per_node.value_or(allocation.has_gpus ? kGpusPerNode : allocation.ranks));
   const int threads = allocation.threads.value_or(
-      allocation.has_gpus ? kGpusPerNode : std::max(1, share_of_cores(lone) / per_node));
+      allocation.has_gpus ? kThreadsPerGpu : std::max(1, share_of_cores(lone) / per_node));
   const std::unique_ptr<Processor> processor =
       allocation.has_gpus ? imagine_gpu(allocation.device_memory.value_or(kH100Budget))
                           : make_cpu_backend(lone, threads);

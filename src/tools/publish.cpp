@@ -8,6 +8,7 @@
 #include "checkpoint/single_file.h"
 #include "forward/budget.h"
 #include "job/built_in.h"
+#include "job/output_folder.h"
 #include "job/resumption.h"
 #include "stream/exported_files.h"
 
@@ -113,7 +114,7 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
          {"output_bytes", publication.tensor_bytes},
          {"warnings", crew.log.warnings()},
          {"files_left_behind", side_files.left_behind}});
-    write_file(OutputFolder::staged_record(folder, "report.json"), pretty(report));
+    write_file(OutputFolder::staged_record(folder, kReportName), pretty(report));
     for (const auto& [name, text] : publication.texts)
       files[name] = write_file(staging / name, text);
     output->publish(files, publication.config);

@@ -103,7 +103,8 @@ void read_rates(const Path& file, Rates& rates) {
   }
   for (const std::string& key : fields.keys()) {
     if (std::ranges::count(names, key) == 0)
-      throw fields.error(key, "is no rate", "did you mean '" + nearest(key, names) + "'?");
+      throw fields.error(key, "is no rate",
+                         suggest(key, names) + "use one of " + join(names, ", "));
   }
 }
 

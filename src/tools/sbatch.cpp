@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "base/strings.h"
+#include "job/built_in.h"
 
 namespace shardpress {
 
@@ -25,26 +26,17 @@ std::string write_sbatch(const Forecast& forecast, const std::vector<std::string
       "#SBATCH --nodes={}\n#SBATCH --ntasks={}\n#SBATCH --ntasks-per-node={}\n#SBATCH "
       "--cpus-per-task={}\n"
       "#SBATCH --mem={}M\n#SBATCH --time={}-{:02}:{:02}:00\n"
-      "#SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=USR1@120\n",
+      "#SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH --signal=B:USR1@120\n",
       ceil_div(forecast.ranks, forecast.ranks_per_node), forecast.ranks, forecast.ranks_per_node,
       forecast.threads, mebibytes, minutes / 60 / 24, minutes / 60 % 24, minutes % 60);
   if (allotment.peak_device_memory > 0)
     script += fmt::format("#SBATCH --gpus-per-node={}\n", forecast.ranks_per_node);
-  script += fmt::format(
-      "set -euo pipefail\ncd {}\nstatus=0\n"
-      "srun --mpi=pmix --kill-on-bad-exit=0 --wait=60 --cpus-per-task={} \\\n  {}",
-      shell_word(std::filesystem::current_path().native()), forecast.threads,
-      shell_word(std::filesystem::read_symlink("/proc/self/exe").native()));
+  script += fmt::format("set -euo pipefail\ncd {}\nplanned_program={}\n\n{}\nrun_shardpress",
+                        shell_word(std::filesystem::current_path().native()),
+                        shell_word(std::filesystem::read_symlink("/proc/self/exe").native()),
+                        slurm_launcher());
   for (const std::string& word : arguments) script += " " + shell_word(word);
-  return script +
-         " || status=$?\n"
-         "# After the warning of the time limit, or pre-emption, the next run goes on from there.\n"
-         "((status != 0)) || exit 0\n"
-         "record=$(scontrol show job \"$SLURM_JOB_ID\") || true\n"
-         "if [[ $status == 75 || $record == *PreemptTime=[0-9]* ]]; then\n"
-         "  scontrol requeue \"$SLURM_JOB_ID\"\n"
-         "fi\n"
-         "exit \"$status\"\n";
+  return script + "\n";
 }
 
 }  // namespace shardpress

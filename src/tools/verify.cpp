@@ -96,8 +96,7 @@ void check_architecture(const LogicalCheckpoint& model, const Architecture& arch
   };
   for (const TensorShape& tensor : architecture.other_tensors()) expect(tensor.name, tensor.shape);
   for (const LinearSpec* linear : architecture.linears()) {
-    expect(linear->weight(), linear->transposed ? std::vector{linear->columns, linear->rows}
-                                                : std::vector{linear->rows, linear->columns});
+    expect(linear->weight(), linear->stored_shape());
     const LogicalTensor* found = model.find(linear->weight());
     if (found == nullptr || found->quantized || model.quantization() == nullptr) continue;
     if (model.quantization()->layout_of(linear->module) == nullptr) continue;
@@ -107,7 +106,7 @@ void check_architecture(const LogicalCheckpoint& model, const Architecture& arch
 }
 
 Json report_of(const Path& folder) {
-  const Path path = folder / kRunFolder / "report.json";
+  const Path path = folder / kRunFolder / kReportName;
   return fs::exists(path) ? read_json_object(path, kCopyAgain) : Json::object();
 }
 
@@ -145,8 +144,7 @@ void check_contents(const Path& folder, Verdict& verdict) {
     if (!fs::exists(folder / kSingleFileName)) check_index(model, verdict);
     check_config(model, verdict);
   } catch (const InputError& error) {
-    const std::string_view message = error.what();
-    verdict.faults.emplace_back(message.substr(0, message.rfind(kRemedyLabel)));
+    verdict.faults.push_back(split_message(error.what()).cause);
   }
 }
 

@@ -8,6 +8,7 @@ namespace {
 TEST(Strings, SizesComeInDecimalAndBinaryUnits) {
   EXPECT_EQ(parse_size("5GB"), 5'000'000'000);
   EXPECT_EQ(parse_size("1.5 gib"), 1'610'612'736);
+  EXPECT_EQ(parse_size("16G"), 17'179'869'184);
   EXPECT_EQ(parse_size("1000"), 1000);
   for (const char* bad : {"", "GB", "-1MB", "0", "5 parsecs", "nan", "1e30"}) {
     EXPECT_EQ(parse_size(bad), std::nullopt) << bad;
@@ -23,6 +24,8 @@ TEST(Strings, QuantitiesReadNaturally) {
 
 TEST(Strings, NearestCountsEdits) {
   EXPECT_EQ(nearest("Sparsty", {"scope", "sparsity", "score"}), "sparsity");
+  EXPECT_EQ(nearest("calib", {"help", "calibration"}), "calibration");
+  EXPECT_EQ(nearest("architectures", {"correct", "prune"}), "");
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ std::string file_of(const std::string& header, std::size_t data_bytes) {
 
 std::vector<StoredTensor> read(const std::string& content) {
   const TemporaryFolder folder;
-  return read_safetensors_header(InputFile(folder.add("model.safetensors", content)));
+  return SafetensorsHeader(InputFile(folder.add("model.safetensors", content))).parse();
 }
 
 std::string entry(const std::string& shape, const std::string& offsets,

@@ -171,6 +171,8 @@ def test_a_checkpoint_that_stays_quantized_is_only_resharded(program, llama_bf16
 def test_one_shard_is_not_taken_for_the_model(program, odd_model):
     shard = odd_model / "model-00002-of-00002.safetensors"
     assert "is only one shard" in convert_refusal(program, shard, "hf")
+    compressed = program.try_compress(shard, program.fresh_path("output"), "fp8")
+    assert "is only one shard" in the_error(compressed)
 
 
 def test_narrowing_what_a_model_keeps_wide_is_a_warning(program, tmp_path):

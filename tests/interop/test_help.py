@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import tokenizers
+import torch
+from safetensors.torch import save_file
 
 from program import succeeded, the_error
 from tiny_models import decoder_config, write_model
@@ -56,6 +58,15 @@ def test_every_command_has_an_example_that_works(program, tmp_path):
         ("plan a --ranks 1.5", "--ranks: '1.5' is not a whole number from 1 to 4096"),
         ("plan a --device gpu", "--device: 'gpu' is none of auto, cpu, cuda"),
         ("plan a --ranks 05000", "'5000' is not"),  # In octal it would be 2560.
+        ("quantize a b", "did you mean compress?"),
+        ("help compress", "did you mean --help?"),
+        ("plan a --recipe fp8", "did you mean --job?"),
+        ("compress a b --calib c", "did you mean --calibration?"),
+        ("compress a b --job w4a16_gptq", "did you mean w4a16-gptq?"),
+        ("compress a b --set scheme=FP8", "'quantize.scheme'"),
+        ("compress a b --set ignore=lm_head", 'as in ["lm_head"]'),
+        ("compress a b --set quantize.bits=4", "remedy: the keys there are"),
+        ("compress a b --xylophone", "remedy: see `shardpress compress --help`"),
         ("", "use compress, plan"),
     ],
 )
@@ -83,3 +94,24 @@ def test_no_library_speaks_in_an_error(program, llama_bf16, tmp_path, name, cont
     message = program.refusal(source, "fp8")
     assert name in message
     assert not re.search(r"exception|std::|filesystem error|parse_error", message)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("adapter_config.json", lambda file: file.write_text("{}"), "holds an adapter"),
+        ("config.json", lambda file: file.symlink_to("../blobs/1"), "is a link to ../blobs/1"),
+        ("a.gguf", lambda file: file.write_bytes(b"GGUF\3" + bytes(30)), "is a GGUF file"),
+    ],
+)
+def test_what_is_no_checkpoint_is_named(program, tmp_path, name, make, cause):
+    make(tmp_path / name)
+    source = tmp_path / name if name.endswith(".gguf") else tmp_path
+    assert cause in the_error(program.run("inspect", source))
+
+
+def test_a_terminal_gets_no_control_characters(program, tmp_path):
+    for name, value in (("a", 1.0), ("b", 2.0)):
+        save_file({"\x1b[2Jweight": torch.full((2, 2), value)}, tmp_path / name)
+    for words in (["inspect", tmp_path / "a"], ["diff", tmp_path / "a", tmp_path / "b"]):
+        assert "?[2Jweight" in program.run(*words).stdout

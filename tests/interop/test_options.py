@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import judge
+from chatglm import write_chatglm
 from program import report_of
 from textbook import minmax_grid
 from tiny_models import (
@@ -197,3 +198,15 @@ def test_the_report_gives_sizes_and_version(program, llama_bf16):
         assert data <= report[key] <= sum(f.stat().st_size for f in folder.iterdir() if f.is_file())
     shapes = {name: list(weight.shape) for name, weight in judge.weights_of(llama_bf16).items()}
     assert {m["name"]: [m["rows"], m["columns"]] for m in report["modules"]} == shapes
+
+
+def test_serving_splits_chatglms_attention_output(program, tmp_path):
+    # Halves of the attention's 128 features hold groups of 64, though the MLP's would hold 128.
+    source = write_chatglm(
+        tmp_path / "model",
+        hidden_size=128,
+        num_attention_heads=4,
+        kv_channels=32,
+        ffn_hidden_size=256,
+    )
+    assert group_size_of(program.compress(source, W4A16 | {"serve_tp": 2})) == 64

@@ -182,7 +182,7 @@ def test_the_script_runs_the_job(program, calibration, stated, tmp_path):
     source = mixtures.write_released(odd / "the source", decoder_config())
     data, output = shutil.copy(calibration, odd / "the ids.jsonl"), odd / "the output"
     flags = ["--set", 'ignore=["re:.*(o|down)_proj$"]']
-    layout = ["--ranks", 6, "--ranks-per-node", 2, "--sbatch"]
+    layout = ["--ranks", 6, "--ranks-per-node", 2, "--timeout", 77, "--sbatch"]
     command = plan_command(program, source, GPTQ, data, flags + stated + layout, output)
     script = tmp_path / "job.sh"
 
@@ -192,6 +192,7 @@ def test_the_script_runs_the_job(program, calibration, stated, tmp_path):
     assert re.match(r"#!.*bash\n", text)
     for option in (r"ntasks[= ]6$", r"nodes[= ]3$", r"mem[= ]\d+[KMGT]?$", r"time[= ][\d:-]+$"):
         assert re.search(rf"^#SBATCH --{option}", text, re.MULTILINE), text
+    assert text.endswith(" --timeout 77\n")
     succeeded(run(["bash", "-n", script]))
     assert not output.exists()
     # One rank gives the bytes of six, and that srun was called shows in the mark.
@@ -202,7 +203,8 @@ def test_the_script_runs_the_job(program, calibration, stated, tmp_path):
     )
     srun.chmod(0o755)
     path = f"{srun.parent}:{program.executable.parent}:{os.environ['PATH']}"
-    succeeded(program.start(["bash", script], {"PATH": path}, cwd=tmp_path))
+    in_slurm = {"PATH": path, "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "here"}
+    succeeded(program.start(["bash", script], in_slurm, cwd=tmp_path))
     assert srun.with_suffix(".called").exists()
     assert_same_checkpoint(output, program.compress(source, GPTQ, data, flags))
 

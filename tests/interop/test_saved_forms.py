@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import math
 import shutil
 
 import pytest
 import tokenizers
 
 from program import assert_same_checkpoint, succeeded, the_error
-from tiny_models import decoder_config, write_json, write_model
+from tiny_models import decoder_config, read_json, write_json, write_model
 
 TEXTS = [f"Ranks agree on scale {n}. Voilà: 日本語 🙂" for n in range(6)]
 JOB = {"quantize": {"scheme": "W4A16", "method": "gptq"}, "max_shard_size": "5GB"}
@@ -139,6 +140,14 @@ def test_a_recipe_in_capitals(program, model):
         ('{"overrides": [{"match": "a"},\n{"match": "a",\n"match": "b"}]}', "line 3: the key"),
         ('/* a\nb */ {"quantize": {"schema": "FP8"}}', "line 2: unknown key 'quantize.schema'"),
         ('{"quantize": {},\n"max_shard_size": "5,5 GB"}', "line 2: 'max_shard_size'"),
+        ('{\r"prune": {\r"sparsity": 50}}', "line 3: 'prune.sparsity'"),
+        ('{"prune": {"sparsity": NaN}}', "'prune.sparsity' is NaN"),
+        (r'{"ignore": ["re:a\.b"]}', "a backslash in a string must be doubled"),
+        ('{"prune": {}\n"strict": true}', "a comma seems to be missing"),
+        ('{"strict": True}', "true, false and null small letters"),
+        ("quantize:\n  scheme: FP8\n", "keys and words need double quotes"),
+        ('{"prune": {"sparsity": .5}}', "a digit before its point"),
+        ('{"prune":\u00a0{}}', "non-breaking space"),
         ("{\n“quantize”: {}}", "line 2"),
         ('{"quantize": {}}\n{"prune": {}}', "line 2"),
     ],
@@ -157,8 +166,10 @@ def test_an_ambiguous_job_is_refused_by_line(program, model, tmp_path, text, cau
         (gzip.compress(CLEAN["data.jsonl"].encode())[:-9], "is a gzip file that is cut short"),
         (CLEAN["data.jsonl"].encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2 is not valid UTF-8"),
+        (b'{\n  "text": "a"\n}\n', "line 1 starts an object that goes on over several lines"),
+        (b'{"text": NaN}', 'its keys are "text" (null)'),
     ],
-    ids=["key", "gzip", "no mark", "cp1252"],
+    ids=["key", "gzip", "no mark", "cp1252", "indented", "no text"],
 )
 def test_ambiguous_data_is_refused(program, model, tmp_path, content, cause):
     (tmp_path / "data.jsonl").write_bytes(content)
@@ -180,3 +191,37 @@ def test_a_folder_of_the_hubs_cache(program, model, tmp_path):
 
     (repository / "snapshots" / ("2" * 40)).mkdir()
     assert "several revisions" in program.refusal(repository, "fp8")
+
+
+def test_pythons_nan_beside_a_text(compress_with, clean):
+    rows = "".join(json.dumps({"text": text, "score": math.nan}) + "\n" for text in TEXTS)
+    assert_same_checkpoint(compress_with("data.jsonl", rows.encode()), clean["data.jsonl"])
+
+
+def test_pythons_infinity_stays_in_a_config(program, model, tmp_path):
+    source = shutil.copytree(model, tmp_path / "model")
+    added = {"time_step_limit": [-math.inf, math.inf], "motto": "to Infinity"}
+    write_json(source / "config.json", read_json(model / "config.json") | added)
+
+    output = program.compress(source, "fp8")
+
+    succeeded(program.run("verify", output))
+    succeeded(program.run("convert", output, tmp_path / "dense", "--to", "hf"))
+    succeeded(program.run("convert", source, tmp_path / "trt", "--to", "trtllm"))
+    succeeded(program.run("convert", tmp_path / "trt", tmp_path / "back", "--to", "hf"))
+    for folder in (output, tmp_path / "dense", tmp_path / "back"):
+        assert read_json(folder / "config.json").items() >= added.items()
+
+
+def test_a_path_from_home(program, model, tmp_path):
+    write_json(tmp_path / "job.json", {"quantize": {"scheme": "FP8_DYNAMIC"}, "output": "~/out"})
+    (home := tmp_path / "home").mkdir()
+    arguments = ["compress", model, "--job", tmp_path / "job.json"]
+    succeeded(program.run(*arguments, environment={"HOME": str(home)}))
+    assert_same_checkpoint(home / "out", program.compress(model, "fp8"))
+
+
+def test_next_to_no_text_is_warned_of(program, model, tmp_path):
+    (tmp_path / "blank.txt").write_text("\n\n \n")
+    output = program.compress(model, "wanda", tmp_path / "blank.txt")
+    assert "warning: norms and scales from only" in (output / "shardpress" / "log.txt").read_text()

@@ -251,3 +251,17 @@ def test_a_models_own_code_runs_only_on_request(convert, tmp_path):
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     status, errors = convert(model, '{"text": "hi"}')
     assert (status, "add --trust-remote-code" in errors) == (2, True)
+
+
+def test_the_fault_is_laid_where_it_is(convert, tmp_path):
+    model = make_model(tmp_path / "model", TURNS)
+    (template := tmp_path / "own.jinja").write_text("{% for m in messages %}")
+    (tmp_path / "bare").mkdir()
+    assert (
+        "own.jinja: the chat template is malformed"
+        in convert(model, CHAT, "--template", template)[1]
+    )
+    assert "has no tokenizer files" in convert(tmp_path / "bare", CHAT)[1]
+    assert "did you mean --limit?" in convert(model, CHAT, "--limt", 5)[1]
+    assert "is no parquet file" in convert(model, "junk", name="data.parquet")[1]
+    assert "over several lines" in convert(model, '{\n"text": "hi"\n}\n')[1]

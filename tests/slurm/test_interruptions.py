@@ -77,7 +77,7 @@ def test_a_planned_script_requeues_on_a_warning(slurm, workload):
     job = slurm.submit(script)
     wait_for_progress(job, output)
 
-    job.warn(*["--batch"] * ("--signal=B:" in script.read_text()))
+    job.warn("--batch")
 
     assert "resuming" in job.ends(restarts=1)
     assert len(report_of(output)["ranks"]) == 2

@@ -204,7 +204,7 @@ TEST_F(ReadSamples, NeverMisreadsAnotherFormatAsText) {
       {"[[1, 2, 3],\n[4]", "line 2 is the last, and the JSON array has not ended"},
       {"[[1, 2, 3]]\n[[4]]", "line 2 goes on after the end"},
       {R"({"text": "a", "text": "b"})", "line 1 has a key twice"},
-      {"{\n  \"text\": \"a\"\n}", "line 1 is not valid JSON"},
+      {"{\n  \"text\": \"a\"\n}", "line 1 starts an object that goes on over several lines"},
       {"{'text': 'a'}", "line 1 is not valid JSON"},
       {"My data\n" + id_lines({{1}}), "line 1 is not valid JSON"},
       {"version https://git-lfs.github.com/spec/v1\n", "placeholder"},
