@@ -324,7 +324,7 @@ CommandHelp describe(const CLI::App& command) {
 
 // CLI11's own words are kept where they are plain.
 std::string describe_fault(const CLI::App& command, const CLI::ParseError& error) {
-  const std::string message = error.what();
+  std::string message = error.what();
   for (const CLI::Option* option : command.get_options()) {
     const std::string name = option->get_name();
     if (error.get_name() == "ArgumentMismatch" && message.starts_with(name + ":"))

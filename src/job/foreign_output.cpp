@@ -194,7 +194,9 @@ Plan plan_trtllm_job(const Job& job, const StoredModel& model,
   }
   Plan plan = plan_direct_job(job, model, Format::kDense, log);
   check_every_layer(job, model, plan.method);
-  log.info("the weights stay floats, and trtllm-build quantizes them for its GPU");
+  log.warn(
+      "the weights stay floats, so the output is no smaller; trtllm-build quantizes them for its "
+      "GPU");
   plan.exported = std::make_shared<const Exported>(
       export_trtllm(source_tensors(model), job.format_options, {std::string(scheme_of(job))}));
   return plan;

@@ -1,5 +1,6 @@
 #include "stream/converted_files.h"
 
+#include "stream/deal_files.h"
 #include "stream/masking.h"
 
 namespace shardpress {
@@ -75,20 +76,12 @@ FileRecord write_shard(const LogicalCheckpoint& source, const Conversion& conver
 FileRecords write_shards(const Crew& crew, const LogicalCheckpoint& source,
                          const Conversion& conversion, const ShardGroup& shards,
                          const Path& folder) {
-  std::vector<const PlannedShard*> own;
-  Index bytes = 0;
-  for (Index i = crew.cluster.rank(); i < std::ssize(shards); i += crew.cluster.size()) {
-    own.push_back(&shards[i]);
-    bytes += shards[i].tensor_bytes();
-  }
-  Pace pace(crew.log, "writing", bytes);
-  FileRecords records;
-  crew.cluster.together([&] {
-    for (const PlannedShard* shard : own) {
-      records[shard->name] = write_shard(source, conversion, *shard, folder, crew.threads, pace);
-    }
-  });
-  return gather_records(crew.cluster, records);
+  std::vector<const PlannedShard*> files;
+  for (const PlannedShard& shard : shards) files.push_back(&shard);
+  const auto write = [&](const PlannedShard& shard, Pace& pace) {
+    return write_shard(source, conversion, shard, folder, crew.threads, pace);
+  };
+  return gather_records(crew.cluster, deal_files(crew, files, write));
 }
 
 }  // namespace shardpress

@@ -6,6 +6,7 @@
 #include "container/mindspore_file.h"
 #include "container/pdparams_file.h"
 #include "container/torch_file.h"
+#include "stream/deal_files.h"
 
 namespace shardpress {
 namespace {
@@ -63,21 +64,11 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
 
 FileRecords write_exported_files(const Crew& crew, const std::vector<const ExportedFile*>& files,
                                  const Path& folder, const FileCommitted& committed) {
-  std::vector<const ExportedFile*> own;
-  Index bytes = 0;
-  for (Index i = crew.cluster.rank(); i < std::ssize(files); i += crew.cluster.size()) {
-    own.push_back(files[i]);
-    bytes += files[i]->tensor_bytes();
-  }
-  Pace pace(crew.log, "writing", bytes);
-  FileRecords records;
-  crew.cluster.together([&] {
-    for (const ExportedFile* file : own) {
-      records[file->name] = write_exported_file(*file, folder / file->name, crew.threads, pace);
-      if (committed) committed(file->name, records[file->name]);
-    }
+  return deal_files(crew, files, [&](const ExportedFile& file, Pace& pace) {
+    FileRecord record = write_exported_file(file, folder / file.name, crew.threads, pace);
+    if (committed) committed(file.name, record);
+    return record;
   });
-  return records;
 }
 
 void log_warnings(const Exported& exported, Log& log) {

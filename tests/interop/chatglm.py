@@ -59,6 +59,10 @@ def write_chatglm(folder, **settings):
 def _glm_config(config):
     return GLM | {
         "rope_theta": 10000.0 * config.get("rope_ratio", 1),
+        "hidden_size": config["hidden_size"],
+        "intermediate_size": config["ffn_hidden_size"],
+        "num_attention_heads": config["num_attention_heads"],
+        "head_dim": config["kv_channels"],
         "num_key_value_heads": config["multi_query_group_num"],
     }
 
