@@ -131,7 +131,7 @@ Backend* open(const Cluster& cluster, const DeviceRequest& request, Log& log) {
   log.info(fmt::format("rank 0 takes GPU {} of the {} that it sees, and up to {} of its memory{}{}",
                        gpu.index, gpu.visible, format_bytes(budget),
                        budget < request.memory ? ", since no more is free" : "",
-                       by_nccl ? "; messages go by " + describe_nccl() : ""));
+                       by_nccl ? "; messages go by NCCL " + describe_nccl() : ""));
   return backend;
 }
 

@@ -131,7 +131,7 @@ std::unique_ptr<Links> link_by_nccl(const Cluster& cluster, const Queue& main) {
 std::string describe_nccl() {
   int version = 0;
   check_nccl(ncclGetVersion(&version), "asking for the version");
-  return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 }  // namespace shardpress::cuda
