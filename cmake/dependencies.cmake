@@ -1,6 +1,17 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+if(SHARDPRESS_INSTRUMENT STREQUAL "FUZZERS")
+  # They link nothing that uses OpenMP. Clang's package of it conflicts with its other versions, so
+  # borrow GCC's header, less an attribute that Clang cannot parse.
+  execute_process(COMMAND gcc -print-file-name=include/omp.h OUTPUT_VARIABLE omp_header
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(CONFIGURE OUTPUT openmp/omp.h
+       CONTENT "#define __malloc__(...)\n#include \"${omp_header}\"\n#undef __malloc__\n")
+  add_library(OpenMP::OpenMP_CXX INTERFACE IMPORTED)
+  target_include_directories(OpenMP::OpenMP_CXX INTERFACE ${PROJECT_BINARY_DIR}/openmp)
+else()
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+endif()
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 REQUIRED)

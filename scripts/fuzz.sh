@@ -20,7 +20,7 @@ install_clang() {
     version=$(newest_clang)
   fi
   ((${version:-0} >= 16)) || fail "apt has no Clang of version 16 or later" "use a newer release of the system"
-  install_packages "clang-$version" "libclang-rt-$version-dev" "libomp-$version-dev"
+  install_packages "clang-$version" "libclang-rt-$version-dev"
   clang=clang++-$version
 }
 
