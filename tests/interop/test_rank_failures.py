@@ -122,7 +122,8 @@ def test_ranks_that_read_different_data_are_refused(program, llama, tmp_path, co
 def test_a_hessian_too_large_for_memory_gives_one_message(program, calibration, tmp_path):
     source = write_model(tmp_path / "model", decoder_config(intermediate_size=32768))
     command = program.compress_command(source, tmp_path / "output", "w4a16-gptq", calibration)
-    limited = ["prlimit", f"--as={2 * 10**9}", *command, "--threads", "1"]
+    # The default budget would refuse the job on a host with little memory free.
+    limited = ["prlimit", f"--as={2 * 10**9}", *command, "--threads", "1", "--memory", "9GB"]
     assert "4.3 GB" in the_error(run(limited, ranks=2), exit_code=1)
     assert_nothing_loadable(tmp_path / "output")
 
