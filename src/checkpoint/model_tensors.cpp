@@ -6,7 +6,6 @@
 #include "checkpoint/quantization_config.h"
 
 namespace shardpress {
-namespace {}  // namespace
 
 const LazyTensor& ModelTensors::at(const std::string& name, const std::vector<Index>& shape) const {
   const auto found = tensors.find(name);

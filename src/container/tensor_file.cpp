@@ -6,9 +6,14 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/unicode.h"
 #include "container/shape.h"
 
 namespace shardpress {
+
+bool can_name_tensor(std::string_view name) {
+  return name != "__metadata__" && !first_invalid_utf8(name);
+}
 
 void check_spec(const TensorSpec& tensor, const Path& file) {
   const auto check = [&](Index found, Index limit, const char* unit) {
@@ -18,8 +23,7 @@ void check_spec(const TensorSpec& tensor, const Path& file) {
   check(std::ssize(tensor.name), limits::kNameBytes, "bytes in a name");
   check(std::ssize(tensor.shape), limits::kDimensions, "dimensions");
   check(span_of(tensor.shape), limits::kElements, "elements");
-  if (tensor.name != "__metadata__" && Json::parse(pretty(tensor.name)) == Json(tensor.name))
-    return;
+  if (can_name_tensor(tensor.name)) return;
   throw InputError(file, "has a tensor named " + brief(tensor.name) + ", which no tensor may be",
                    kGetFileAgain);
 }

@@ -26,7 +26,10 @@ struct FoundTensor : TensorSpec {
   std::vector<Index> strides;
 };
 
-/// Throws `InputError` if its name or shape is past a limit, or the name is not UTF-8.
+/// Whether a safetensors header can hold it: it is UTF-8, and not the format's own key.
+[[nodiscard]] bool can_name_tensor(std::string_view name);
+
+/// Throws `InputError` if its name or shape is past a limit, or no tensor can have the name.
 void check_spec(const TensorSpec& tensor, const Path& file);
 
 using ByteSink = std::function<void(std::span<const std::byte>)>;

@@ -34,7 +34,8 @@ std::string expression_for(const FusedSet& set) {
 std::map<std::string_view, std::string> fused_expressions(const Inventory& model) {
   std::map<std::string_view, std::string> expressions;
   for (const FusedSet& set : model.sets) {
-    for (const LinearSpec& layer : set.layers) expressions[layer.module] = expression_for(set);
+    const std::string expression = expression_for(set);
+    for (const LinearSpec& layer : set.layers) expressions[layer.module] = expression;
   }
   return expressions;
 }

@@ -9,6 +9,7 @@
 #include "checkpoint/layouts.h"
 #include "checkpoint/output_config.h"
 #include "checkpoint/paddle.h"
+#include "container/tensor_file.h"
 #include "stream/masking.h"
 
 namespace shardpress {
@@ -140,7 +141,7 @@ void declare_masks(const Masking& masking, BitmaskFormat format, Json& config) {
 void add(const Converted& tensor, std::map<std::string, Converted>& tensors) {
   const std::string& name = tensor.name;
   const std::string& origin = tensor.logical->name;
-  if (name.empty() || name == "__metadata__" || Json::parse(pretty(name)) != Json(name)) {
+  if (name.empty() || !can_name_tensor(name)) {
     throw InputError("--rename", fmt::format("gives '{}' a name that no tensor may have", origin),
                      "choose another");
   }

@@ -1,6 +1,6 @@
 #include "text/added_tokens.h"
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace shardpress {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "base/unicode.h"
 #include "text/merge_table.h"
 #include "text/tokenizer_file.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 

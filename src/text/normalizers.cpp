@@ -1,9 +1,9 @@
 #include <array>
 
+#include "base/unicode.h"
 #include "text/pattern.h"
 #include "text/pipeline.h"
 #include "text/stages.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 namespace {

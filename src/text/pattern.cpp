@@ -1,7 +1,7 @@
 #include "text/pattern.h"
 
+#include "base/unicode.h"
 #include "text/oniguruma.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 

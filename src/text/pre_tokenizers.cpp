@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/unicode.h"
 #include "text/oniguruma.h"
 #include "text/pattern.h"
 #include "text/stages.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 namespace {

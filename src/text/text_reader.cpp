@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace shardpress {
 namespace {

@@ -2,11 +2,11 @@
 
 #include "text/samples.h"
 
+#include "base/unicode.h"
 #include "container/hdf5.h"
 #include "fuzz/fuzz.h"
 #include "text/text_reader.h"
 #include "text/tokenizer_fixture.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 namespace {

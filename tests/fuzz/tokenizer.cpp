@@ -3,8 +3,8 @@
 
 #include "text/tokenizer.h"
 
+#include "base/unicode.h"
 #include "fuzz/fuzz.h"
-#include "text/unicode.h"
 
 namespace shardpress {
 

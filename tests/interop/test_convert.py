@@ -123,6 +123,7 @@ def test_resharding_gives_the_same_bytes_on_any_ranks(program, llama_bf16):
         (["hf", "--rename", "c.=d."], "no tensor's name contains 'c.'"),
         (["hf", "--rename", "mask=flags"], "would both be named 'b.flags'"),
         (["hf", "--rename", "b.mask=__metadata__"], "a name that no tensor may have"),
+        (["hf", "--rename", "b.mask=caf\udce9"], "a name that no tensor may have"),
         (["hf", "--ignore", "a"], "sparse formats only"),
         (["hf", "--max-shard-size", "big"], "is not a size"),
     ],

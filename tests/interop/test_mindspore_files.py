@@ -174,6 +174,8 @@ DAMAGED = {
     "is encrypted": bytes(range(200, 100, -1)),
     "hash-table": field(10, field(10, b"w") + field(26, b"")),
     "Int4": record(b"w", b"", b"Int4", b"a"),
+    "which no tensor may be": record("café".encode("latin-1"), b"", b"Bool", b"\1"),
+    'named "__metadata__"': record(b"__metadata__", b"", b"Bool", b"\1"),
     "twice": VECTOR + record(b"v", b"", b"Bool", b"\1") + VECTOR,
 }
 
