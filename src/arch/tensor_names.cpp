@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <tuple>
 
 namespace shardpress {
 namespace {
@@ -73,6 +74,7 @@ std::string up_to(std::string_view name, std::string_view part) {
 
 std::vector<std::string_view> parts_of(std::string_view name) {
   std::vector<std::string_view> parts;
+  parts.reserve(std::ranges::count(name, '.') + 1);
   for (std::size_t begin = 0; begin <= name.size(); begin += parts.back().size() + 1) {
     parts.push_back(name.substr(begin, name.find('.', begin) - begin));
   }
@@ -82,7 +84,8 @@ std::vector<std::string_view> parts_of(std::string_view name) {
 std::string_view last_part(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
 bool is_number(std::string_view part) {
-  return !part.empty() && part.find_first_not_of("0123456789") == part.npos;
+  return !part.empty() &&
+         std::ranges::all_of(part, [](char each) { return '0' <= each && each <= '9'; });
 }
 
 std::string without_numbers(std::string_view name) {
@@ -95,10 +98,13 @@ std::string without_numbers(std::string_view name) {
 }
 
 bool comes_before(std::string_view left, std::string_view right) {
-  const auto key = [](std::string_view part) {
-    return std::pair(is_number(part) ? part.size() : part.npos, part);
+  // Only the first part that differs counts, and sorting many names cannot afford to split each.
+  const std::string_view shared(left.begin(), std::ranges::mismatch(left, right).in1);
+  const auto key = [begin = shared.rfind('.') + 1](std::string_view name) {
+    const std::string_view part = name.substr(begin, name.find('.', begin) - begin);
+    return std::tuple(is_number(part) ? part.size() : part.npos, part, name.size());
   };
-  return std::ranges::lexicographical_compare(parts_of(left), parts_of(right), {}, key, key);
+  return key(left) < key(right);
 }
 
 std::optional<NumberedBlock> block_of(std::string_view name) {

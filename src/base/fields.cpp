@@ -17,7 +17,10 @@ bool is_index(const Json& value) {
 Fields::Fields(const Json& object, std::string file, std::string prefix)
     : object_(&object), file_(std::move(file)), prefix_(std::move(prefix)) {}
 
-bool Fields::has(const std::string& key) const { return object_->contains(key) && !is_null(key); }
+bool Fields::has(const std::string& key) const {
+  const auto found = object_->find(key);
+  return found != object_->end() && !found->is_null();
+}
 
 bool Fields::is_null(const std::string& key) const {
   return object_->contains(key) && object_->at(key).is_null();
