@@ -71,6 +71,13 @@ std::optional<FloatType> float_type_of(DType dtype) {
 
 std::string_view torch_name(FloatType type) { return names_of(type).torch; }
 
+std::vector<std::string> float_type_names() {
+  std::vector<std::string> names;
+  names.reserve(kFloatTypes.size());
+  for (const FloatTypeNames& each : kFloatTypes) names.emplace_back(each.torch);
+  return names;
+}
+
 std::optional<FloatType> float_type_named(std::string_view name) {
   const auto* found = std::ranges::find(kFloatTypes, name, &FloatTypeNames::torch);
   return found == kFloatTypes.end() ? std::nullopt : std::optional(found->type);

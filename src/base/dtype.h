@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -38,6 +39,7 @@ constexpr DType kI64{"I64", 64};
 /// The spelling of config.json and job files: "float32", "bfloat16" or "float16".
 [[nodiscard]] std::string_view torch_name(FloatType type);
 [[nodiscard]] std::optional<FloatType> float_type_named(std::string_view name);
+[[nodiscard]] std::vector<std::string> float_type_names();
 
 /// Decodes little-endian values, which need not be aligned.
 [[nodiscard]] std::vector<float> widen(std::span<const std::byte> bytes, FloatType type);

@@ -3,9 +3,11 @@
 
 #include <fmt/core.h>
 
+#include "base/dtype.h"
 #include "base/strings.h"
 #include "cli/arguments.h"
 #include "job/built_in.h"
+#include "job/schema.h"
 
 namespace shardpress {
 namespace {
@@ -68,10 +70,11 @@ the recipes, the schema of jobs and the Slurm scripts.
 }
 
 std::string choices_for(const CommandHelp::Option& option) {
+  if (option.name == "--set") return join(job_keys(), "= ") + "=";
+  if (option.name == "--dtype") return join(float_type_names(), " ");
   const std::size_t brace = option.value.find('{');
-  std::string list = option.name == "--job"     ? recipe_names()
-                     : option.name == "--to"    ? conversion_formats()
-                     : option.name == "--dtype" ? "float32 bfloat16 float16"
+  std::string list = option.name == "--job"  ? recipe_names()
+                     : option.name == "--to" ? conversion_formats()
                      : brace == std::string::npos
                          ? ""
                          : option.value.substr(brace + 1, option.value.find('}') - brace - 1);
@@ -95,6 +98,7 @@ _shardpress() {{
 {}  esac
   ((COMP_CWORD > 1)) || words='{} {}'
   mapfile -t COMPREPLY < <(compgen -W "$words" -- "$2")
+  [[ ${{COMPREPLY[0]-}} != *= ]] || compopt -o nospace 2>/dev/null
 }}
 complete -o default -F _shardpress shardpress
 )",

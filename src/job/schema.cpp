@@ -44,10 +44,8 @@ void collect_keys(const Json& schema, const std::string& prefix, std::vector<std
 
 // Also looks in other sections, for a key that is spelt right and put in the wrong place.
 std::string advise_on_key(const std::string& prefix, const std::string& name, const Json& known) {
-  std::vector<std::string> keys;
-  collect_keys(root_schema(), "", keys);
   std::vector<std::string> meant;
-  for (const std::string& key : keys) {
+  for (const std::string& key : job_keys()) {
     if (key == name || key.ends_with("." + name)) meant.push_back(key);
   }
   if (!meant.empty()) return "did you mean '" + join(meant, "' or '") + "'?";
@@ -175,5 +173,11 @@ void check_against_schema(Json& job, const std::string& where, const JobText* te
 }
 
 void fill_defaults(Json& job) { fill_defaults(job, root_schema()); }
+
+std::vector<std::string> job_keys() {
+  std::vector<std::string> keys;
+  collect_keys(root_schema(), "", keys);
+  return keys;
+}
 
 }  // namespace shardpress

@@ -3,6 +3,7 @@
 // Applies jobs/job.schema.json, the one place that lists the keys, their values and their defaults.
 
 #include <string>
+#include <vector>
 
 #include "job/job_text.h"
 
@@ -13,5 +14,8 @@ namespace shardpress {
 void check_against_schema(Json& job, const std::string& where, const JobText* text = nullptr);
 
 void fill_defaults(Json& job);
+
+/// Dotted, as `--set` takes them.
+[[nodiscard]] std::vector<std::string> job_keys();
 
 }  // namespace shardpress

@@ -78,6 +78,8 @@ def test_the_manual_page(prefix):
         ("compress --job w4a16", "w4a16-best w4a16-gptq"),
         ("eval --device c", "cpu cuda"),
         ("convert --to tr", "trtllm"),
+        ("convert --dtype b", "bfloat16"),
+        ("plan --set quantize.gr", "quantize.group_size="),
     ],
 )
 def test_completion(prefix, typed, offered):
