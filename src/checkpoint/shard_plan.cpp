@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "base/strings.h"
 
 namespace shardpress {
 namespace {
@@ -57,6 +58,15 @@ std::vector<ShardGroup> plan_shards(std::vector<std::vector<PlannedTensor>> sets
     }
   }
   return groups;
+}
+
+void warn_of_tiny_shards(Index max_bytes, Log& log) {
+  constexpr Index kKilobyte = 1000;
+  if (max_bytes >= kKilobyte) return;
+  log.warn(
+      fmt::format("a shard may hold only {}, so each layer gets a file of its own; if more "
+                  "was meant, give the size a unit, such as 5GB",
+                  counted(max_bytes, "byte")));
 }
 
 std::string make_index(const std::vector<ShardGroup>& groups) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/log.h"
 #include "container/safetensors.h"
 
 namespace shardpress {
@@ -49,6 +50,9 @@ using ShardGroup = std::vector<PlannedShard>;
 /// is computed. Only tensors whose size would misalign the next are held back to its end.
 [[nodiscard]] std::vector<ShardGroup> plan_shards(std::vector<std::vector<PlannedTensor>> sets,
                                                   Index max_bytes);
+
+/// Warns of a limit so small that its unit must have been forgotten.
+void warn_of_tiny_shards(Index max_bytes, Log& log);
 
 /// The text of model.safetensors.index.json.
 [[nodiscard]] std::string make_index(const std::vector<ShardGroup>& groups);

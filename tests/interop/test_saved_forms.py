@@ -86,6 +86,16 @@ def test_each_way_to_spell_a_job(compress_with, clean, form):
     assert_same_checkpoint(output, clean["job.json"])
 
 
+@pytest.mark.parametrize(("size", "warns"), [("5", True), ("5GB", False)])
+def test_a_size_that_has_lost_its_unit_is_pointed_out(program, model, size, warns):
+    for command, *flags in (
+        ["compress", "--job", "fp8", "--set", f"max_shard_size={size}"],
+        ["convert", "--to", "hf", "--max-shard-size", size],
+    ):
+        result = succeeded(program.run(command, model, program.fresh_path("output"), *flags))
+        assert ("a shard may hold only 5 bytes" in result.stderr) == warns
+
+
 @pytest.mark.parametrize(("size", "same"), [("20 KiB", 20480), ("20kb", 20000), ("0.02 MB", 20000)])
 def test_a_size_is_its_bytes(program, model, size, same):
     spelt, plain = (
