@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 from argparse import Namespace
 
 from accuracy.entries import ENTRIES
@@ -10,7 +9,7 @@ from accuracy.options import parse_options
 from accuracy.report import markdown
 from accuracy.runner import Runner
 from accuracy.texts import prepare_texts
-from children import find_model, say
+from children import find_model, reporting_errors, say
 from measure import BenchmarkError
 
 
@@ -50,12 +49,6 @@ def benchmark(options: Namespace) -> None:
         raise BenchmarkError(f"these entries failed: {', '.join(failed)}")
 
 
-def main() -> None:
-    try:
-        benchmark(parse_options())
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"bench: error: {error}")
-
-
 if __name__ == "__main__":
-    main()
+    with reporting_errors():
+        benchmark(parse_options())

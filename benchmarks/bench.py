@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import programs
-from children import find_model, last_json, output_of, say, score, write_token_ids
+from children import find_model, last_json, output_of, reporting_errors, say, score, write_token_ids
 from jobs import JOBS, MODEL_TYPES, needed_operations
 from measure import BenchmarkError, measure
 from options import parse_options
@@ -169,12 +169,6 @@ def benchmark(options: Namespace) -> None:
     say(f"the figures are in {folder / 'results.json'}")
 
 
-def main() -> None:
-    try:
-        benchmark(parse_options())
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"bench: error: {error}")
-
-
 if __name__ == "__main__":
-    main()
+    with reporting_errors():
+        benchmark(parse_options())

@@ -3,7 +3,8 @@
 import json
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,14 @@ from programs import HERE, cpu_environment
 
 def say(message: str) -> None:
     print(f"bench: {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (BenchmarkError, OSError) as error:
+        sys.exit(f"bench: error: {error}")
 
 
 def output_of(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> str:

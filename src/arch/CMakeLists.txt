@@ -1,4 +1,4 @@
 shardpress_layer(arch
   SOURCES architecture.cpp deepseek.cpp ernie.cpp glm.cpp gpt2.cpp inventory.cpp llama.cpp
-          mixture.cpp rotary.cpp tensor_names.cpp
+          mixture.cpp rotary.cpp tensor_names.cpp tensor_parallel.cpp
   USES device)

@@ -1,7 +1,8 @@
 #include "checkpoint/trtllm_layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include "arch/tensor_parallel.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -92,22 +93,19 @@ void TrtMapping::check(const Architecture& model, const std::string& where) cons
   const Index experts = std::ssize(block.experts());
   const Index width =
       (experts > 0 ? block.experts().front() : block).linears[kMlpOutput].front().columns;
-  const auto fits = [&](Index degree) {
-    return model.heads % degree == 0 && degree % moe_ep == 0 && experts % moe_ep == 0 &&
-           width % (experts > 0 ? degree / moe_ep : degree) == 0 &&
-           (model.kv_heads % degree == 0 || degree % model.kv_heads == 0);
-  };
-  if (fits(tp)) return;
-  std::vector<std::string> degrees;
-  for (Index degree = 1; degree <= model.heads; ++degree) {
-    if (fits(degree)) degrees.push_back(std::to_string(degree));
-  }
+  std::vector<Index> degrees = ParallelDegrees(model.heads, model.kv_heads).all();
+  std::erase_if(degrees, [&](Index degree) {
+    return degree % moe_ep != 0 || experts % moe_ep != 0 ||
+           width % (experts > 0 ? degree / moe_ep : degree) != 0;
+  });
+  if (std::ranges::count(degrees, tp) > 0) return;
   throw InputError(
       where,
       fmt::format("tp is {}, which does not divide the model's {} heads, {} key-value heads and "
                   "MLP width of {} evenly",
                   tp, model.heads, model.kv_heads, width),
-      degrees.empty() ? "correct 'moe_ep_size'" : "choose one of " + join(degrees, ", "));
+      degrees.empty() ? "correct 'moe_ep_size'"
+                      : fmt::format("choose one of {}", fmt::join(degrees, ", ")));
 }
 
 Index TrtLinear::rows() const {

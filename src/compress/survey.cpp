@@ -3,8 +3,7 @@
 #include <fmt/core.h>
 
 #include "cluster/stop.h"
-#include "forward/block_reader.h"
-#include "forward/embedding.h"
+#include "forward/dense_pass.h"
 #include "forward/mixture.h"
 
 namespace shardpress {
@@ -57,13 +56,7 @@ void survey_sites(Worker worker, const StoredModel& model, Sweeper& sweeper, con
 Survey survey_model(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
                     Rooms& rooms, Log& log) {
   const Architecture& architecture = model.architecture();
-  Stream residual = embed(worker, model, batches.all, rooms.samples);
-  Sweeper sweeper = worker.cluster.agreed([&] {
-    return Sweeper(worker, architecture, architecture.blocks, batches.all, rooms.samples);
-  });
-  Stream mixed = worker.cluster.agreed(
-      [&] { return make_mixture_inputs(worker, architecture, batches.all, rooms.samples); });
-  BlockReader reader(worker, model);
+  auto [residual, sweeper, mixed, reader] = DensePass(worker, model, batches, rooms);
   Progress progress(log, std::ssize(architecture.blocks));
   Survey survey;
   for (const BlockSpec& spec : architecture.blocks) {

@@ -6,6 +6,7 @@
 
 #include "cluster/stop.h"
 #include "device/kernels/kernel.h"
+#include "forward/dense_pass.h"
 #include "forward/footprint.h"
 #include "forward/head.h"
 

@@ -1,34 +1,9 @@
 #include "forward/head.h"
 
 #include "device/kernels/kernel.h"
-#include "forward/block_reader.h"
-#include "forward/embedding.h"
-#include "forward/mixture.h"
 #include "forward/sweeper.h"
 
 namespace shardpress {
-
-Stream run_model(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
-                 Rooms& rooms, const std::function<void(Index block)>& block_done) {
-  const Architecture& architecture = model.architecture();
-  Stream residual = embed(worker, model, batches.all, rooms.samples);
-  Sweeper sweeper = worker.cluster.agreed([&] {
-    return Sweeper(worker, architecture, architecture.blocks, batches.all, rooms.samples);
-  });
-  Stream mixed = worker.cluster.agreed(
-      [&] { return make_mixture_inputs(worker, architecture, batches.all, rooms.samples); });
-  BlockReader reader(worker, model);
-  for (Index index = 0; index < std::ssize(architecture.blocks); ++index) {
-    const Block block = reader.next();
-    sweeper.advance(block, kAttentionSites, residual);
-    const Routing routing = route(worker, sweeper, block, batches, residual, mixed);
-    sweeper.advance(block, kMlpSites, residual);
-    run_mixture(worker, model, *block.spec, routing, {{&routing, &mixed, &residual}}, rooms,
-                {[&](const ExpertJob& job) { job.run(architecture, 0); }});
-    block_done(index);
-  }
-  return residual;
-}
 
 Head::Head(Worker worker, const StoredModel& model, Stream input)
     : worker_(worker),

@@ -1,19 +1,11 @@
 #pragma once
 
-#include <functional>
-
 #include "checkpoint/stored_model.h"
 #include "cluster/partition.h"
 #include "forward/block.h"
 #include "forward/stream.h"
 
 namespace shardpress {
-
-/// Collective. Takes batches through a model's blocks, one after the other, and returns the
-/// residual stream.
-[[nodiscard]] Stream run_model(Worker worker, const StoredModel& model,
-                               const CalibrationBatches& batches, Rooms& rooms,
-                               const std::function<void(Index block)>& block_done);
 
 /// The final norm and a rank's rows of the output head, over the result of `run_model`.
 class Head {

@@ -1,10 +1,10 @@
 #include "job/resolve.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
-#include <numeric>
 
+#include "arch/tensor_parallel.h"
 #include "base/strings.h"
 #include "device/kernels/scale_search.h"
 #include "job/layer_choice.h"
@@ -64,26 +64,18 @@ FloatType choose_type(const StoredModel& model, bool stores_scales) {
 
 // Serving splits attention by head and the MLP by width.
 void check_serving_degree(const Job& job, const Inventory& model) {
-  Index splittable = model.heads;
+  ParallelDegrees degrees(model.heads, model.kv_heads);
   for (const FusedSet& set : model.sets) {
     const LinearSpec& linear = set.layers.front();
-    if (set.on_request || split_of(linear.module) != Split::kColumns) continue;
-    splittable = std::gcd(splittable, linear.columns);
+    if (!set.on_request && split_of(linear.module) == Split::kColumns)
+      degrees.split(linear.columns);
   }
-  const auto fits = [&](Index degree) {
-    return splittable % degree == 0 &&
-           (model.kv_heads % degree == 0 || degree % model.kv_heads == 0);
-  };
-  if (fits(job.serve_tp)) return;
-  std::vector<std::string> degrees;
-  for (Index degree = 1; degree <= splittable; ++degree) {
-    if (fits(degree)) degrees.push_back(std::to_string(degree));
-  }
+  if (degrees.allow(job.serve_tp)) return;
   throw InputError(job.name,
                    fmt::format("'serve_tp' is {}, which does not split the model's {} heads, {} "
                                "key-value heads and MLP width evenly",
                                job.serve_tp, model.heads, model.kv_heads),
-                   "choose one of " + join(degrees, ", "));
+                   fmt::format("choose one of {}", fmt::join(degrees.all(), ", ")));
 }
 
 void check_pattern(const Job& job, const Inventory& model, const Method& method) {

@@ -10,6 +10,7 @@
 
 #include "cli/command.h"
 #include "forward/checks.h"
+#include "forward/dense_pass.h"
 #include "forward/head.h"
 
 namespace shardpress {
