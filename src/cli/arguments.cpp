@@ -96,6 +96,8 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
   command.add_option("--set", request.settings, "Set a dotted job key; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
+  command.add_option("--engine", request.engine, "What will load the output; by default auto")
+      ->transform(one_of({"auto", "transformers", "vllm", "sglang", "trtllm", "any"}));
   command.add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
   command
       .add_option(

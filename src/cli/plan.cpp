@@ -134,6 +134,7 @@ std::vector<std::string> compress_arguments(const PlanArguments& arguments,
   }
   add("--job", request.job);
   add("--calibration", request.calibration);
+  add("--engine", request.engine);
   for (const std::string& setting : request.settings) add("--set", setting);
   if (arguments.job.overwrite) words.emplace_back("--overwrite");
   add("--device", forecast.arrangement.allotment.peak_device_memory > 0 ? "cuda" : "cpu");

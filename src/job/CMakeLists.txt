@@ -17,10 +17,13 @@ configure_file(built_in.cpp.in built_in.cpp @ONLY)
 
 shardpress_layer(job
   SOURCES ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp advice.cpp arrangement.cpp block_encoder.cpp
-          block_steps.cpp block_walk.cpp calibration.cpp document.cpp expert_limits.cpp
+          block_steps.cpp block_walk.cpp calibration.cpp carried_files.cpp document.cpp
+          expert_limits.cpp
           foreign_output.cpp format_options.cpp history.cpp html.cpp identity.cpp job.cpp job_text.cpp
           journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp
-          output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp report.cpp report_charts.cpp
+          output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp
+          quantization_summary.cpp
+          report.cpp report_charts.cpp
           report_page.cpp resolve.cpp resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp
           unwalked_layers.cpp
   USES stream)

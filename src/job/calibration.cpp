@@ -100,4 +100,11 @@ void plan_calibration(const Job& job, const StoredModel& model, Index length, Pl
   check_enough_tokens(job, plan, model.architecture(), log);
 }
 
+void check_unread_data(const Job& job, Plan& plan, Log& log) {
+  const std::optional<Path>& unread = job.data ? job.data : job.statistics;
+  if (!unread) return;
+  plan.notes.push_back("this job needs no calibration, so " + unread->string() + " is not read");
+  log.info(plan.notes.back());
+}
+
 }  // namespace shardpress

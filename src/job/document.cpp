@@ -52,11 +52,7 @@ void anchor_paths(Json& job, const Path& folder) {
 
 Json read_document(const std::string& job) {
   if (job.empty()) return Json::object();
-  std::error_code error;
-  const auto built_in = recipes();
-  if (built_in.contains(lower_case(job)) && !fs::is_regular_file(job, error)) {
-    return Json::parse(built_in.at(lower_case(job)));
-  }
+  if (names_recipe(job)) return Json::parse(recipes().at(lower_case(job)));
   if (!exists_quietly(job)) {
     throw InputError(job, "no such job file or recipe",
                      suggest(Path(job).stem().native(), list_recipes()) +
@@ -99,6 +95,11 @@ void complete_overrides(Json& document) {
 
 }  // namespace
 
+bool names_recipe(const std::string& job) {
+  std::error_code error;
+  return recipes().contains(lower_case(job)) && !fs::is_regular_file(job, error);
+}
+
 void apply_setting(Json& document, const std::string& setting, const std::string& where) {
   const auto equals = setting.find('=');
   if (equals == std::string::npos) {
@@ -133,6 +134,7 @@ Json assemble_document(const JobRequest& request) {
     apply_setting(document, setting, "--set " + setting);
   expand_homes(document);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
+  if (!request.engine.empty()) document["engine"] = request.engine;
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   complete_overrides(document);

@@ -9,6 +9,9 @@ namespace shardpress {
 /// Checked against the schema, and with its defaults. Throws `InputError`.
 [[nodiscard]] Json assemble_document(const JobRequest& request);
 
+/// Whether `--job` means a built-in recipe, and not a file.
+[[nodiscard]] bool names_recipe(const std::string& job);
+
 /// Sets a dotted KEY=VALUE. Throws an `InputError` that names `where` unless the schema allows it.
 void apply_setting(Json& document, const std::string& setting, const std::string& where);
 

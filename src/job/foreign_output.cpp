@@ -1,3 +1,4 @@
+#include "job/carried_files.h"
 #include "job/foreign_output.h"
 
 #include <fmt/core.h>
@@ -79,7 +80,7 @@ void check_every_layer(const Job& job, const StoredModel& model, const Method& m
 
 Plan plan_direct_job(const Job& job, const StoredModel& model, Format format, Log& log) {
   Plan plan{
-      .method = job.method, .format = format, .side_files = find_side_files(model.checkpoint())};
+      .method = job.method, .format = format, .side_files = side_files_of(job, model.checkpoint())};
   Method& method = plan.method;
   method.type = model.cast().value_or(model.logical().model_type());
   choose_layers(job, model.inventory(), false, method, log);

@@ -68,6 +68,8 @@ void read_storage(const Fields& fields, Job& job) {
   job.bitmask = bitmask_format_named(fields.text("format"));
   job.dtype = float_type_named(fields.text("dtype"));
   job.serve_tp = fields.count("serve_tp");
+  job.engine = fields.text("engine");
+  job.copy = fields.texts("copy");
   const std::string size = fields.is_text("max_shard_size")
                                ? fields.text("max_shard_size")
                                : std::to_string(fields.integer("max_shard_size"));
@@ -105,8 +107,10 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
 }  // namespace
 
 Job read_job(const JobRequest& request) {
-  return interpret(request.job.empty() ? "the job" : request.job,
-                   std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
+  Job job = interpret(request.job.empty() ? "the job" : request.job,
+                      std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
+  job.is_recipe = names_recipe(request.job);
+  return job;
 }
 
 }  // namespace shardpress

@@ -20,6 +20,7 @@ struct JobRequest {
   /// KEY=VALUE
   std::vector<std::string> settings;
   std::string calibration;
+  std::string engine;
   std::string model;
   std::string output;
   /// It is only planned, so it may lack an output and data.
@@ -60,6 +61,12 @@ struct Job {
   std::optional<FloatType> dtype;
   Index max_shard_bytes = 0;
   Index serve_tp = 1;
+  /// "auto", "any", or the name of an engine.
+  std::string engine;
+  /// Shell patterns of further side files.
+  std::vector<std::string> copy;
+  /// Whether `name` is that of a built-in recipe.
+  bool is_recipe = false;
 
   std::shared_ptr<const Json> document;
 };

@@ -1,11 +1,9 @@
 #pragma once
 
-// Which tensors an output has, and what its config must say of them. These read only a plan's
-// method and format.
+// Which tensors an output has. These read only a plan's method and format.
 
 #include <map>
 
-#include "checkpoint/output_config.h"
 #include "job/plan.h"
 
 namespace shardpress {
@@ -19,9 +17,5 @@ using PlannedTensors = std::map<std::string, PlannedTensor>;
 /// First what lies outside the blocks, then each block.
 [[nodiscard]] std::vector<std::vector<PlannedTensor>> split_by_block(PlannedTensors tensors,
                                                                      const Inventory& model);
-
-/// Nothing for a dense output.
-[[nodiscard]] std::optional<QuantizationSummary> summarize_quantization(
-    const StoredModel& model, const Plan& plan, const PlannedTensors& tensors);
 
 }  // namespace shardpress

@@ -6,9 +6,11 @@
 #include "checkpoint/paddle.h"
 #include "forward/checks.h"
 #include "job/calibration.h"
+#include "job/carried_files.h"
 #include "job/expert_limits.h"
 #include "job/foreign_output.h"
 #include "job/output_tensors.h"
+#include "job/quantization_summary.h"
 #include "job/resolve.h"
 #include "job/sparse_output.h"
 #include "job/unwalked_layers.h"
@@ -36,7 +38,7 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   if (method.walks_blocks()) check_walkable(job, model, method, log);
   Plan plan{.method = method,
             .format = resolution.format,
-            .side_files = find_side_files(model.checkpoint())};
+            .side_files = side_files_of(job, model.checkpoint())};
   PlannedTensors tensors = plan_tensors(model, plan);
   check_experts(job, model, plan, log);
   if (job.bitmask) check_maskable(job, model, plan, log);
@@ -132,8 +134,8 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   plan.resolved_job = write_resolved_job(job, method, length);
   if (method.needs_calibration()) {
     plan_calibration(job, model, *length, plan, log);
-  } else if (const std::optional<Path>& unread = job.data ? job.data : job.statistics) {
-    log.info("this job needs no calibration, so " + unread->string() + " is not read");
+  } else {
+    check_unread_data(job, plan, log);
   }
   return plan;
 }

@@ -34,6 +34,8 @@ struct Plan {
   SideFiles side_files;
   std::string config;
   std::string resolved_job;
+  /// What the summary must tell the user, a sentence each.
+  std::vector<std::string> notes;
 
   /// How a module is stored; as a plain weight if absent.
   [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;

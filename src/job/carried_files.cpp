@@ -1,0 +1,9 @@
+#include "job/carried_files.h"
+
+namespace shardpress {
+
+SideFiles side_files_of(const Job& /*job*/, const Checkpoint& source) {
+  return find_side_files(source);
+}
+
+}  // namespace shardpress
