@@ -1,0 +1,1 @@
+"""Measures what the loaders of checkpoints do with our outputs."""
