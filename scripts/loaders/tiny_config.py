@@ -113,14 +113,14 @@ def shrink(
         small["num_key_value_heads"] = small["num_attention_heads"]
         small.pop("head_dim", None)
     if "num_experts_per_tok" in values and "moe_intermediate_size" not in values:
-        small |= {key: rules["moe_intermediate_size"] for key in small.keys() & MLP_KEYS.split()}
+        small |= dict.fromkeys(small.keys() & MLP_KEYS.split(), rules["moe_intermediate_size"])
 
     for key in default.sub_configs:
         part, wanted = getattr(default, key, None), given.get(key, {})
-        if wanted is None or (part is None and "model_type" not in wanted):
-            continue
         if "model_type" in wanted:
             part = transformers.AutoConfig.for_model(wanted["model_type"])
+        if part is None:
+            continue
         part_rules = DECODER if key in DECODER_CONFIGS else TOWER
         given[key] = own_settings(part) | shrink(part, part_rules, shared, wanted, markers)
     return small | given

@@ -8,19 +8,15 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES,
-)
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_TEXT_TYPES,
-)
+from transformers.models.auto import modeling_auto
 
 from loaders.tiny_config import FIRST_MARKER, Settings, tiny_config
-from loaders.tiny_layouts import add_prediction_layer
+from loaders.tiny_layouts import NOISE, lay_out_as_released
 from loaders.tiny_settings import AUTO_CLASSES, NEED_MORE_THAN_TEXT, SETTINGS, VARIANTS
 
+CAUSAL_TYPES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+IMAGE_TEXT_TYPES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 MAX_PARAMETERS = 16_000_000
-NOISE = 0.04
 
 
 class CannotBuildError(Exception):
@@ -55,8 +51,7 @@ def build(name: str, folder: Path) -> None:
         raise CannotBuildError(f"{name}: {type(error).__name__}: {error}") from error
     variants = name.split("+")[1:]
     model.save_pretrained(folder, save_original_format="fused" not in variants)
-    if "mtp" in variants:
-        add_prediction_layer(Path(folder) / "model.safetensors", model.config.get_text_config())
+    lay_out_as_released(Path(folder), model.config, variants)
 
 
 def inputs(name: str, config: Any) -> dict[str, torch.Tensor]:
@@ -80,6 +75,7 @@ def merged(base: Settings, more: Settings) -> Settings:
 
 
 def random_model(name: str) -> Any:
+    """Counts the parameters first, since a size that no rule knows could fill the memory."""
     model_type = name.partition("+")[0]
     settings = merged(SETTINGS.get(model_type, {}), VARIANTS.get(name, {}))
     with torch.device("meta"):

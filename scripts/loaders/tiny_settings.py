@@ -47,9 +47,11 @@ GEMMA4_MOE = GEMMA4_EXPERTS | {
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 2,
 }
+UNIFIED_TOWER = {"mm_embed_dim": 128, "output_proj_dims": 128, "mm_posemb_size": 16}
 GEMMA4_DRAFT: Settings = {"backbone_hidden_size": 256, "num_centroids": 32}
 GEMMA4_DRAFT_TEXT = GEMMA4 | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 SHARED_KV = layers(*2 * ["sliding_attention", "full_attention"]) | {"num_kv_shared_layers": 2}
+GEMMA3N = SHARED_KV | {"intermediate_size": 256, "activation_sparsity_pattern": None}
 COMPASS: Settings = {"rope_parameters": {"full_attention": QWEN3_VL["rope_parameters"]}}
 MINIMAX_M3 = layers("full_attention", "minimax_m3_sparse") | FIRST_DENSE
 LLAMA4_ADAPTER = ["vision_output_dim", "projector_input_dim", "projector_output_dim"]
@@ -59,9 +61,8 @@ SETTINGS: dict[str, Settings] = {
     "aria": text({"intermediate_size": 256}),
     "aria_text": {"intermediate_size": 256},
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 64}
-    | {part: {"hidden_size_global": 128} for part in ("encoder_config", "decoder_config")}
-    | {"decoder_config": {"hidden_size": 128, "hidden_size_global": 128}},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False}
+    | {part: NARROW | {"hidden_size_global": 128} for part in ("encoder_config", "decoder_config")},
     "chameleon": {"vocabulary_map": {"<image>": FIRST_MARKER}},
     "cohere2_vision": {"alignment_intermediate_size": 256},
     "cohere_compass": text(COMPASS) | DEEPSTACK,
@@ -69,7 +70,7 @@ SETTINGS: dict[str, Settings] = {
     "cosmos3_edge": text(QWEN3_VL),
     "cosmos3_omni": text(QWEN3_VL) | DEEPSTACK,
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
-    "deepseek_ocr2": text(FIRST_DENSE),
+    "deepseek_ocr2": text(FIRST_DENSE) | tower(sam_config=SAM | {"downsample_channels": [64, 128]}),
     "deepseek_v2": {"first_k_dense_replace": 1},
     "deepseek_v4": {"o_groups": 2, "partial_rotary_factor": 0.5},
     "deepseek_vl_hybrid": {"high_res_vision_config": SAM},
@@ -79,15 +80,16 @@ SETTINGS: dict[str, Settings] = {
     "ernie4_5_vl_moe": text(mrope(11, 11, 10) | {"moe_intermediate_size": [256, 128]}),
     "exaone4_5": WINDOWED,
     "falcon_h1": {"mamba_d_ssm": 512},
+    "flint": {"mlp_only_layers": [0]},
     "florence2": tower(
         depths=[1, 1, 1, 1], embed_dim=[32, 32, 64, 128], num_heads=[2] * 4, num_groups=[2] * 4
     ),
-    "gemma3n": text(SHARED_KV | {"intermediate_size": 256}),
-    "gemma3n_text": SHARED_KV | {"intermediate_size": 256, "activation_sparsity_pattern": None},
+    "gemma3n": text(GEMMA3N),
+    "gemma3n_text": GEMMA3N,
     "gemma4": text(GEMMA4) | tower(model_type="gemma4_vision"),
     "gemma4_assistant": GEMMA4_DRAFT | text(GEMMA4_DRAFT_TEXT | {"model_type": "gemma4_text"}),
     "gemma4_text": GEMMA4,
-    "gemma4_unified": text(GEMMA4),
+    "gemma4_unified": text(GEMMA4) | tower(model_type="gemma4_unified_vision", **UNIFIED_TOWER),
     "gemma4_unified_assistant": GEMMA4_DRAFT | text(GEMMA4 | {"num_kv_shared_layers": 2}),
     "gemma4_unified_text": GEMMA4,
     "glm4v_moe": text(mrope(4, 6, 6, partial_rotary_factor=0.5)),
@@ -105,7 +107,7 @@ SETTINGS: dict[str, Settings] = {
     | {"audio_config": {"n_mel_bins": 4}},
     "inkling_text": FIRST_DENSE,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "intermediate_size": 256},
-    "kimi_k25": {"projection_hidden_size": 128},
+    "kimi_k25": {"projection_hidden_size": 128, "tie_word_embeddings": False},
     "laguna": SLIDING | {"num_attention_heads_per_layer": [4, 4]},
     "lfm2": layers("conv", "full_attention") | {"block_auto_adjust_ff_dim": False},
     "lfm2_moe": layers("conv", "full_attention"),
@@ -134,6 +136,7 @@ SETTINGS: dict[str, Settings] = {
         )
     },
     "pp_chart2table": tower(**SAM),
+    "pp_formulanet": tower(**SAM, post_conv_mid_channels=32, post_conv_out_channels=128),
     "qwen2_5_omni_thinker": text(MROPE) | WINDOWED,
     "qwen2_5_vl": text(MROPE) | WINDOWED,
     "qwen2_vl": text(MROPE) | tower(hidden_size=256),
@@ -151,13 +154,16 @@ SETTINGS: dict[str, Settings] = {
     "recurrent_gemma": {"lru_width": 256, "block_types": ["recurrent", "attention"]},
     "reformer": {"is_decoder": True, "attn_layers": ["local", "lsh"]},
     "roc_bert": {"pronunciation_vocab_size": VOCABULARY, "shape_vocab_size": VOCABULARY},
-    "step3p7": text(SLIDING | FIRST_DENSE | NARROW),
+    "shieldgemma2": {"yes_token_index": 3, "no_token_index": 4},
+    "step3p7": text(SLIDING | FIRST_DENSE | NARROW) | tower(mlp_ratio=2.0, image_size=56),
+    "unlimited_ocr": tower(sam_config=SAM | {"downsample_channels": [64, 128]}),
+    "xlstm": {"ffn_proj_factor": 2.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 4, "layers_block_type": 2 * ["linear_attention", "hybrid"]},
 }
 
-# Each adds to the settings of its type. Two labels also change the files: `fused` keeps a block's
-# experts in 3-D tensors, and `mtp` adds a multi-token prediction layer.
+# Each adds to the settings of its type. Two labels also change the files: `fused` stores experts as
+# transformers holds them, and `mtp` adds a multi-token prediction layer.
 VARIANTS: dict[str, Settings] = {
     "deepseek_v3+mtp": {"num_nextn_predict_layers": 1},
     "doge+moe": {"is_moe": True, "num_experts": 16},
@@ -175,6 +181,7 @@ VARIANTS: dict[str, Settings] = {
     "qwen3_5_moe+fused+mtp": {},
     "qwen3_5_moe+mtp": {},
     "qwen3_next+mtp": {},
+    "qwen3_vl_moe+fused": {},
     "qwen4_exp+fused": {},
 }
 
@@ -183,6 +190,7 @@ AUTO_CLASSES = {
     "bert": "AutoModelForMaskedLM",
     "modernbert": "AutoModelForMaskedLM",
     "mt5": "AutoModelForSeq2SeqLM",
+    "shieldgemma2": "AutoModelForImageClassification",
     "t5": "AutoModelForSeq2SeqLM",
     "whisper": "AutoModelForSpeechSeq2Seq",
 }
