@@ -205,3 +205,9 @@ prepare_judge() {
   local peer
   for peer in wanda sparse torchao; do prepare_overlay "$peer-peer"; done
 }
+
+# The engines whose loaders judge our outputs on a CPU. Both use the judge's PyTorch.
+prepare_vllm() {
+  prepare_venv "$judge"
+  prepare_overlay vllm
+}
