@@ -17,7 +17,8 @@ configure_file(built_in.cpp.in built_in.cpp @ONLY)
 
 shardpress_layer(job
   SOURCES ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp advice.cpp arrangement.cpp block_encoder.cpp
-          block_steps.cpp block_walk.cpp calibration.cpp carried_files.cpp document.cpp
+          block_steps.cpp block_walk.cpp calibration.cpp carried_files.cpp continued_job.cpp
+          document.cpp
           expert_limits.cpp
           foreign_output.cpp format_options.cpp history.cpp html.cpp identity.cpp job.cpp job_text.cpp
           journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp

@@ -50,6 +50,16 @@ void anchor_paths(Json& job, const Path& folder) {
   if (exists_quietly(folder / model) || exists_quietly(model)) anchor(job["model"]);
 }
 
+// For the keys that are new since release 0.2.0, and whose default is not what that release did.
+void keep_earlier_behaviour(Json& document) { document.emplace("engine", "any"); }
+
+// Undoes the changes to a recipe since release 0.2.0.
+void revert_recipe(const std::string& name, Json& recipe) {
+  if (!name.starts_with("paddle-") || !recipe.contains("format_options")) return;
+  recipe["format_options"].erase("names");
+  if (recipe["format_options"].empty()) recipe.erase("format_options");
+}
+
 Json read_document(const std::string& job) {
   if (job.empty()) return Json::object();
   if (names_recipe(job)) return Json::parse(recipes().at(lower_case(job)));
@@ -95,6 +105,20 @@ void complete_overrides(Json& document) {
 
 }  // namespace
 
+void complete_stored_job(Json& stored) {
+  keep_earlier_behaviour(stored);
+  fill_defaults(stored);
+  if (!stored.contains("overrides")) return;
+  for (Json& entry : stored["overrides"]) {
+    for (const char* stage : {"prune", "quantize"}) {
+      if (!entry.contains(stage)) continue;
+      Json filled = {{stage, entry[stage]}};
+      fill_defaults(filled);
+      entry[stage] = filled[stage];
+    }
+  }
+}
+
 bool names_recipe(const std::string& job) {
   std::error_code error;
   return recipes().contains(lower_case(job)) && !fs::is_regular_file(job, error);
@@ -130,6 +154,8 @@ void apply_setting(Json& document, const std::string& setting, const std::string
 
 Json assemble_document(const JobRequest& request) {
   Json document = read_document(request.job);
+  if (request.is_continued && names_recipe(request.job))
+    revert_recipe(lower_case(request.job), document);
   for (const std::string& setting : request.settings)
     apply_setting(document, setting, "--set " + setting);
   expand_homes(document);
@@ -137,6 +163,7 @@ Json assemble_document(const JobRequest& request) {
   if (!request.engine.empty()) document["engine"] = request.engine;
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
+  if (request.is_continued) keep_earlier_behaviour(document);
   complete_overrides(document);
   fill_defaults(document);
   return document;

@@ -9,6 +9,9 @@ namespace shardpress {
 /// Checked against the schema, and with its defaults. Throws `InputError`.
 [[nodiscard]] Json assemble_document(const JobRequest& request);
 
+/// Gives the keys that a job of an earlier release lacks the values that keep its behaviour.
+void complete_stored_job(Json& stored);
+
 /// Whether `--job` means a built-in recipe, and not a file.
 [[nodiscard]] bool names_recipe(const std::string& job);
 

@@ -71,13 +71,12 @@ LayerOutcome layer_of(const Json& layer) {
 
 void add_start(const Json& start, History& history) {
   StartRecord record{count_of(start.at("version"))};
-  if (record.version == kJournalVersion) {
+  if (record.version <= kJournalVersion) {
     record = {record.version,    start.at("identity").dump(), start.at("stamp"),
               start.at("maker"), start.at("overwrites"),      count_of(start.at("run"))};
   }
   history.runs = record.run;
   history.start = std::move(record);
-  history.has_failed = false;
 }
 
 void add_shard(const Json& shard, History& history) {
@@ -133,7 +132,8 @@ void add_lengths(const Json& lengths, History& history) {
     history.lengths.bytes[file.key()] = count_of(file.value());
 }
 
-void add_failure(const Json& /*failure*/, History& history) { history.has_failed = true; }
+// Release 0.2.0 noted that a run had ended in an error. Its work counts as that of any other run.
+void add_failure(const Json& /*failure*/, History& /*history*/) {}
 void add_gap(const Json& /*gap*/, History& history) { history.has_gaps = true; }
 
 }  // namespace
@@ -186,7 +186,6 @@ std::string encode(const SnapshotRecord& snapshot) {
 }
 
 std::string encode(const LengthsRecord& lengths) { return record_of("lengths", lengths.bytes); }
-std::string encode(FailureRecord /*failure*/) { return record_of("failure", Json::object()); }
 std::string encode(GapRecord /*gap*/) { return record_of("gap", Json::object()); }
 
 std::vector<std::string> encode(const Reads& reads) {

@@ -63,8 +63,6 @@ struct LengthsRecord {
   std::map<std::string, Index> bytes;
 };
 
-/// The run has ended in an error.
-struct FailureRecord {};
 /// Stands for records that were damaged.
 struct GapRecord {};
 
@@ -74,7 +72,6 @@ struct GapRecord {};
 [[nodiscard]] std::string encode(const BlockRecord& block);
 [[nodiscard]] std::string encode(const SnapshotRecord& snapshot);
 [[nodiscard]] std::string encode(const LengthsRecord& lengths);
-[[nodiscard]] std::string encode(FailureRecord failure);
 [[nodiscard]] std::string encode(GapRecord gap);
 [[nodiscard]] std::vector<std::string> encode(const Reads& reads);
 
@@ -92,14 +89,13 @@ struct History {
   Reads reads;
   LengthsRecord lengths;
   Index runs = 0;
-  bool has_failed = false;
   bool has_gaps = false;
 
   /// A later record replaces an earlier one of the same thing. One that makes no sense is a gap.
   void add(std::string_view record);
 
   [[nodiscard]] bool is_of_later_release() const {
-    return start && start->version != kJournalVersion;
+    return start && start->version > kJournalVersion;
   }
   [[nodiscard]] bool has_work() const {
     return is_of_later_release() || !shards.empty() || !blocks.empty() || allocation;

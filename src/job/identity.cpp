@@ -6,8 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/private_names.h"
 #include "base/strings.h"
 #include "forward/checks.h"
+#include "job/document.h"
 #include "stream/work.h"
 
 namespace shardpress {
@@ -62,6 +64,23 @@ void compare(const std::string& owner, const std::string& key, const Json& now, 
   }
 }
 
+// A finished output keeps the identity, and a source may move.
+void shorten_paths(Json& config) {
+  if (config.is_structured()) {
+    for (Json& inner : config) shorten_paths(inner);
+  }
+  if (!config.is_string()) return;
+  const std::string text = config;
+  if (text.size() > 1 && text.starts_with('/')) config = base_name(text);
+}
+
+Json comparable(const std::string& identity) {
+  Json parsed = Json::parse(without_origin_paths(identity));
+  if (member(parsed, "config").is_object()) shorten_paths(parsed["config"]);
+  if (member(parsed, "job").is_object()) complete_stored_job(parsed["job"]);
+  return parsed;
+}
+
 bool lies_within(const ReadRun& run, Index bytes) {
   if (run.bytes < 1 || run.bytes > bytes || run.begin > bytes - run.bytes) return false;
   return run.count == 1 ||
@@ -70,20 +89,29 @@ bool lies_within(const ReadRun& run, Index bytes) {
 
 }  // namespace
 
-std::string identity_of(const StoredModel& model, const Plan& plan) {
-  Json job = Json::parse(plan.resolved_job);
-  for (const char* key : {"model", "output"}) job.erase(key);
-  for (const char* key : {"data", "statistics"}) job["calibration"].erase(key);
-  return Json{{"job", std::move(job)},
+std::string identity_of(const Job& job, const StoredModel& model, const Plan& plan) {
+  Json keys = Json::parse(plan.resolved_job);
+  // Every run copies the side files anew.
+  for (const char* key : {"model", "output", "copy"}) keys.erase(key);
+  for (const char* key : {"data", "statistics"}) keys["calibration"].erase(key);
+  // So the next run, too, takes it for a job of the earlier release.
+  if (job.is_continued && job.engine == "any") keys.erase("engine");
+  Json config = model.checkpoint().config_json();
+  shorten_paths(config);
+  const Json identity{{"job", std::move(keys)},
               {"data", describe_data(plan)},
-              {"config", model.checkpoint().config_json()},
-              {"tensors", checksum_of_headers(model.checkpoint())}}
-      .dump();
+              {"config", std::move(config)},
+              {"tensors", checksum_of_headers(model.checkpoint())}};
+  return without_origin_paths(identity.dump());
+}
+
+bool predates_engines(const std::string& identity) {
+  return !member(Json::parse(identity), "job").contains("engine");
 }
 
 std::vector<std::string> differences(const std::string& identity, const std::string& earlier) {
-  const Json now = Json::parse(identity);
-  const Json then = Json::parse(earlier);
+  const Json now = comparable(identity);
+  const Json then = comparable(earlier);
   std::vector<std::string> found;
   for (const auto& [key, owner] : {std::pair("job", "the job's "),
                                    {"data", "the calibration data"},

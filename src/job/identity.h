@@ -13,9 +13,13 @@ namespace shardpress {
 
 /// As JSON, all that decides the output besides the source's weights and the processor. It has no
 /// paths, since files may move between runs.
-[[nodiscard]] std::string identity_of(const StoredModel& model, const Plan& plan);
+[[nodiscard]] std::string identity_of(const Job& job, const StoredModel& model, const Plan& plan);
 
-/// Such as "quantize.damping is 0.1, and was 0.01". Empty if nothing differs.
+/// Whether release 0.2.0, which had no key `engine`, began the job with this identity.
+[[nodiscard]] bool predates_engines(const std::string& identity);
+
+/// Such as "quantize.damping is 0.1, and was 0.01". Empty if nothing differs. A key that one of
+/// the two lacks counts as set to the behaviour from before it existed.
 [[nodiscard]] std::vector<std::string> differences(const std::string& identity,
                                                    const std::string& earlier);
 

@@ -110,6 +110,7 @@ Job read_job(const JobRequest& request) {
   Job job = interpret(request.job.empty() ? "the job" : request.job,
                       std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
   job.is_recipe = names_recipe(request.job);
+  job.is_continued = request.is_continued;
   return job;
 }
 

@@ -25,6 +25,8 @@ struct JobRequest {
   std::string output;
   /// It is only planned, so it may lack an output and data.
   bool is_dry_run = false;
+  /// See `Job::is_continued`.
+  bool is_continued = false;
 };
 
 enum class Format { kAuto, kCompressedTensors, kNativeFp8, kDense };
@@ -67,6 +69,8 @@ struct Job {
   std::vector<std::string> copy;
   /// Whether `name` is that of a built-in recipe.
   bool is_recipe = false;
+  /// Release 0.2.0 began or finished this job, so keys and recipes mean what they meant then.
+  bool is_continued = false;
 
   std::shared_ptr<const Json> document;
 };
@@ -75,6 +79,7 @@ struct Job {
 [[nodiscard]] Job read_job(const JobRequest& request);
 
 /// The job as a file, with defaults and the choices that depended on the model written out.
+/// Of its paths it has only the base names.
 [[nodiscard]] std::string write_resolved_job(const Job& job, const Method& method,
                                              std::optional<Index> length);
 

@@ -45,6 +45,8 @@ Path journal_folder(const Path& output) {
   return OutputFolder::staging(output) / "shardpress-journal";
 }
 
+Path kept_journal(const Path& output) { return output / kRunFolder / kJournalName; }
+
 std::vector<Path> journal_files(const Path& output) {
   std::vector<Path> files;
   if (!fs::is_directory(journal_folder(output))) return files;
@@ -188,14 +190,6 @@ void Journal::finish() {
     });
     static_cast<void>(kept.commit());
   });
-}
-
-void Journal::note_failure() noexcept {
-  try {
-    if (log_) append({encode(FailureRecord{})});
-  } catch (const std::exception&) {
-    return;  // The run then counts as interrupted, which loses nothing.
-  }
 }
 
 double Journal::seconds() const {

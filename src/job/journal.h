@@ -13,7 +13,9 @@ namespace shardpress {
 
 /// Where an unfinished output has its journal, snapshots and parts of kept files.
 [[nodiscard]] Path journal_folder(const Path& output);
-/// The files of records there, in the order in which they count.
+/// What a finished output keeps of its journal.
+[[nodiscard]] Path kept_journal(const Path& output);
+/// The files of records in `journal_folder`, in the order in which they count.
 [[nodiscard]] std::vector<Path> journal_files(const Path& output);
 
 enum class WithReads : bool { kNo, kYes };
@@ -56,9 +58,6 @@ class Journal {
   void add(const SnapshotRecord& snapshot);
   /// Leaves in the staged output what a later run needs to recognize it.
   void finish();
-
-  /// Not collective.
-  void note_failure() noexcept;
 
   /// This rank's time on the journal, on all its threads.
   [[nodiscard]] double seconds() const;

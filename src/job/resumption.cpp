@@ -17,8 +17,6 @@ namespace fs = std::filesystem;
 
 using ExpectedFiles = std::vector<std::pair<Path, FileRecord>>;
 
-Path kept_journal(const Path& folder) { return folder / kRunFolder / kJournalName; }
-
 std::string first_few(std::vector<std::string> items, std::string_view separator) {
   constexpr std::size_t kShown = 3;
   if (const std::size_t count = items.size(); count > kShown) {
@@ -42,10 +40,9 @@ InputError other_output(const Path& folder, const std::string& why) {
           "add --overwrite to replace it, or choose another output folder"};
 }
 
-// After an error, changing the job or its files is the usual remedy.
 void check_may_go(const Path& folder, const History& history, bool overwrite,
                   const std::string& why) {
-  if (overwrite || history.has_failed || !history.has_work()) return;
+  if (overwrite || !history.has_work()) return;
   throw InputError(folder, "holds the work of an interrupted job, and " + why,
                    "run that job as it was, add --overwrite to start again, or choose another "
                    "output folder");
@@ -79,6 +76,30 @@ std::string names_of(const std::set<Path>& files) {
   return first_few(names, ", ");
 }
 
+// By name, what each file of weights begins with; nothing if it is not safetensors.
+std::map<std::string, std::function<std::string()>> planned_headers(const Plan& plan) {
+  std::map<std::string, std::function<std::string()>> headers;
+  for (const ShardGroup& group : plan.shards) {
+    for (const PlannedShard& shard : group) headers[shard.name] = [&] { return shard.header(); };
+  }
+  if (!plan.exported) return headers;
+  for (const ExportedFile& file : plan.exported->files) {
+    headers[file.name] = [&] {
+      return file.container == Container::kSafetensors
+                 ? make_safetensors_header(file.specs(), file.framework)
+                 : std::string();
+    };
+  }
+  return headers;
+}
+
+bool begins_with(const Path& path, const std::string& header) {
+  const InputFile file(path);
+  std::string start(std::min(file.size(), std::ssize(header)), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  return start == header;
+}
+
 // Collective. Other nodes may have an older view of the folder.
 bool root_finds(const Cluster& cluster, const std::function<bool()>& look) {
   return cluster.max({cluster.agreed([&] { return cluster.is_root() && look() ? 1 : 0; })})
@@ -100,7 +121,7 @@ void check_work_may_go(const Path& folder, bool overwrite, const std::string& wh
 
 void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
                         Log& log) {
-  const std::string identity = identity_of(model, plan);
+  const std::string identity = identity_of(job, model, plan);
   if (!overwrite && holds_known_output(job.output)) {
     const std::string why = how_jobs_differ(
         read_history(Cluster(), {kept_journal(job.output)}, WithReads::kNo), identity);
@@ -121,7 +142,7 @@ Resumption::Resumption(const Crew& crew, const Job& job, const StoredModel& mode
       model_(model),
       plan_(plan),
       overwrite_(overwrite),
-      start_{.identity = identity_of(model, plan),
+      start_{.identity = identity_of(job, model, plan),
              .stamp =
                  crew.cluster.from_root(crew.cluster.is_root() ? stamp_of(model.checkpoint()) : ""),
              .maker = crew.cluster.from_root(
@@ -144,9 +165,10 @@ std::string Resumption::what_is_damaged() const {
   const FileRecords records = crew_.cluster.agreed(
       [&] { return read_checksums(folder, "remove the output, or choose another output folder"); });
   const std::vector<std::string> planned = plan_.file_names();
-  if (records.size() != planned.size() ||
-      !std::ranges::all_of(planned,
-                           [&](const std::string& name) { return records.contains(name); }))
+  // The earlier release copied more, and may have cut the weights into other files.
+  const std::vector<std::string>& needed = job_.is_continued ? plan_.side_files.carried : planned;
+  if ((!job_.is_continued && records.size() != planned.size()) ||
+      !std::ranges::all_of(needed, [&](const std::string& name) { return records.contains(name); }))
     return "the source has other files beside its weights";
 
   ExpectedFiles files;
@@ -214,6 +236,38 @@ void Resumption::drop_damaged(History& history, const Path& shards) const {
   if (history.snapshot && has_damage(history.snapshot->files)) history.snapshot.reset();
 }
 
+void Resumption::drop_unplanned(History& history, const Path& shards) const {
+  const auto headers = planned_headers(plan_);
+  std::vector<std::string> names;
+  for (const auto& [name, shard] : history.shards) names.push_back(name);
+  const std::vector<int> is_planned =
+      share_out(crew_, "checking headers", std::vector<Index>(names.size(), 1), [&](Index i) {
+        const auto header = headers.find(names[i]);
+        return header != headers.end() && begins_with(shards / names[i], header->second()) ? 1 : 0;
+      });
+  if (std::ranges::count(is_planned, 0) == 0) return;
+
+  const Index before = std::ssize(history.shards);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (is_planned[i] == 0) history.shards.erase(names[i]);
+  }
+  // These rest on the files that go. Shares of sparsity, and so all files, rest on all layers.
+  history.snapshot.reset();
+  if (plan_.exported) {
+    for (const ExportedFile& file : plan_.exported->files) history.shards.erase(file.name);
+  }
+  if (history.allocation) history = {.start = history.start, .runs = history.runs};
+  crew_.log.info(fmt::format("redoing {} that this release writes otherwise",
+                             counted(before - std::ssize(history.shards), "file")));
+}
+
+bool Resumption::would_resume() const {
+  const Cluster& cluster = crew_.cluster;
+  const std::vector<Path> files = cluster.agreed(
+      [&] { return cluster.is_root() ? journal_files(job_.output) : std::vector<Path>(); });
+  return what_differs(read_history(cluster, files, WithReads::kNo), files).empty();
+}
+
 History Resumption::take_over(std::optional<OutputFolder>& output, const Path& shards) const {
   const Cluster& cluster = crew_.cluster;
   const std::vector<Path> files =
@@ -237,6 +291,7 @@ History Resumption::take_over(std::optional<OutputFolder>& output, const Path& s
                     maker, start_.maker));
   }
   drop_damaged(history, shards);
+  drop_unplanned(history, shards);
   Index planned = plan_.exported ? std::ssize(plan_.exported->files) : 0;
   for (const ShardGroup& group : plan_.shards) planned += std::ssize(group);
   crew_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),

@@ -31,6 +31,9 @@ class Resumption {
   /// which may not be replaced.
   [[nodiscard]] bool is_finished() const;
 
+  /// Whether the folder's unfinished work is of this job, data and source.
+  [[nodiscard]] bool would_resume() const;
+
   /// The unfinished work that is of this job and intact, with shards in `shards`. Any other is
   /// cleared, or refused with an `InputError`. `output` is set on rank 0.
   [[nodiscard]] History take_over(std::optional<OutputFolder>& output, const Path& shards) const;
@@ -41,6 +44,8 @@ class Resumption {
                                          const std::vector<Path>& files) const;
   [[nodiscard]] std::string what_is_damaged() const;
   void drop_damaged(History& history, const Path& shards) const;
+  /// Another release may have planned other files for the same job.
+  void drop_unplanned(History& history, const Path& shards) const;
 
   const Crew& crew_;
   const Job& job_;

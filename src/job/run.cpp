@@ -11,6 +11,7 @@
 #include "forward/footprint.h"
 #include "job/arrangement.h"
 #include "job/block_walk.h"
+#include "job/continued_job.h"
 #include "job/output_folder.h"
 #include "job/passes.h"
 #include "job/report_page.h"
@@ -130,7 +131,8 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   const Stopwatch watch;
   const Cluster& cluster = worker.cluster;
   cluster.together([&] { check_groups(options.groups, cluster.size()); });
-  const Job job = cluster.agreed([&] { return read_job(request); });
+  const Crew crew{cluster, options.threads, log};
+  const Job job = read_job_for_output(crew, request, options.overwrite);
   const StoredModel model = cluster.agreed([&] { return open_source(job, log); });
   cluster.together([&] {
     if (!cluster.is_root()) return;
@@ -140,7 +142,6 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   Plan plan = cluster.agreed([&] { return make_plan(job, model, log); });
   check_same_inputs(cluster, model, plan.calibration_rows(),
                     plan.resolved_job + std::to_string(options.groups.value_or(0)));
-  const Crew crew{cluster, options.threads, log};
   const Resumption resumption(crew, job, model, plan, worker.device.describe(), options.overwrite);
   if (resumption.is_finished()) return {.output = job.output, .was_finished = true};
 
@@ -213,7 +214,6 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
     });
   } catch (const std::exception&) {
     if (output) output->clear_desks();
-    if (output && journal && current_error().code() != ExitCode::kStopped) journal->note_failure();
     throw;
   }
   summary.output_bytes = plan.tensor_bytes();

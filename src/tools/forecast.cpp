@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/gpu_shapes.h"
+#include "job/continued_job.h"
 #include "job/output_folder.h"
 #include "job/resolve.h"
 #include "job/resumption.h"
@@ -93,7 +94,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
                           : make_cpu_backend(lone, threads);
 
   request.is_dry_run = true;
-  const Job job = read_job(request);
+  const Job job = read_job_for_output({lone, threads, log}, request, overwrite);
   const StoredModel model = open_source(job, log);
   if (!job.output.empty()) check_output(job, model, overwrite);
   const Plan plan = make_plan(job, model, log);
