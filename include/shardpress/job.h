@@ -33,6 +33,8 @@ struct CompressOptions {
   std::optional<int> groups;
   /// Seconds. The watchdog runs only if MPI has MPI_THREAD_MULTIPLE.
   std::optional<int> timeout;
+  /// What will load the output, as for --engine.
+  std::string engine;
 };
 
 /// Collective over `communicator`, and involves no other rank. MPI must have been initialized with

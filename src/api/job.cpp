@@ -57,6 +57,7 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
                               {.job = options.job,
                                .settings = options.settings,
                                .calibration = options.calibration,
+                               .engine = options.engine,
                                .model = options.model,
                                .output = options.output},
                               {.overwrite = options.overwrite,

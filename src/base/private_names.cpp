@@ -17,12 +17,16 @@ struct OriginKey {
   /// Else it becomes null, and the loader takes the file from the model's folder.
   bool keeps_base_name;
 };
-constexpr std::array kOriginKeys{
-    OriginKey{R"("_name_or_path")", true}, OriginKey{R"("name_or_path")", true},
-    OriginKey{R"("base_model_name_or_path")", true}, OriginKey{R"("tokenizer_file")", false},
-    OriginKey{R"("special_tokens_map_file")", false}, OriginKey{R"("cache_dir")", false}};
+constexpr std::array kOriginKeys{OriginKey{R"("_name_or_path")", true},
+                                 OriginKey{R"("name_or_path")", true},
+                                 OriginKey{R"("base_model_name_or_path")", true},
+                                 OriginKey{R"("tokenizer_file")", false},
+                                 OriginKey{R"("special_tokens_map_file")", false},
+                                 OriginKey{R"("cache_dir")", false}};
 
-Path without_final_slash(const Path& path) { return path.has_filename() ? path : path.parent_path(); }
+Path without_final_slash(const Path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
 
 // The content of the JSON string that is the value of the key that ends at `from`.
 std::optional<Range> string_value(std::string_view text, std::size_t from) {
@@ -68,11 +72,24 @@ bool starts_path(std::string_view text, std::size_t at) {
          (at == 0 || std::string_view(" \n'\"`(=[").find(text[at - 1]) != kNowhere);
 }
 
+// Whether it ends as "rank 3 on " does.
+bool follows_rank(std::string_view text) {
+  constexpr std::string_view kOn = " on ";
+  if (!text.ends_with(kOn)) return false;
+  text.remove_suffix(kOn.size());
+  return text.substr(0, text.find_last_not_of("0123456789") + 1).ends_with("rank ");
+}
+
 }  // namespace
 
 std::string base_name(const Path& path) {
   if (path.empty()) return {};
   return without_final_slash(fs::absolute(path).lexically_normal()).filename();
+}
+
+std::string public_model_name(const std::string& model) {
+  std::error_code error;
+  return fs::exists(model, error) || is_local_path(model) ? base_name(model) : model;
 }
 
 std::string without_origin_paths(std::string text) {
@@ -124,6 +141,9 @@ std::string PrivateNames::conceal(std::string_view text) const {
       const std::string_view path = rest.substr(0, rest.find_first_of(" \n'\"`"));
       result += path.size() == 1 ? std::string(path) : last_part_of(path);
       at += path.size();
+    } else if (follows_rank(text.substr(0, at)) && is_in_word(text[at])) {
+      result += "#?";
+      at = std::min(text.find_first_of(" :,;\n", at), text.size());
     } else {
       result += text[at++];
     }

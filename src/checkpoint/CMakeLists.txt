@@ -1,6 +1,6 @@
 shardpress_layer(checkpoint
   SOURCES bitmask.cpp checkpoint.cpp foreign_files.cpp layouts.cpp lazy_tensor.cpp loader_names.cpp locate.cpp
-          logical_checkpoint.cpp model_tensors.cpp module_pattern.cpp open_checkpoint.cpp
+          logical_checkpoint.cpp model_tensors.cpp module_pattern.cpp needed_files.cpp open_checkpoint.cpp
           output_config.cpp paddle_codes.cpp paddle_reader.cpp paddle_writer.cpp
           quantization_config.cpp quantized_layout.cpp quantized_reading.cpp read_ledger.cpp
           shard_plan.cpp shard_writer.cpp side_files.cpp single_file.cpp stored_model.cpp

@@ -205,6 +205,9 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
           "One of the format's options; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
+  command->add_option("--copy", request.copy, "More files of the input to copy; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
   command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
   return command;
 }

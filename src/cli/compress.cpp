@@ -28,6 +28,9 @@ void run(const CompressArguments& arguments, const Context& context) {
     text += fmt::format("largest error: {:.1f}%, in {}\n", 100 * summary.worst->error,
                         summary.worst->module);
   }
+  for (const std::string& note : summary.notes) text += note + "\n";
+  if (!summary.left_behind.empty())
+    text += "not copied: " + list_names(summary.left_behind) + " (the job key 'copy' adds files)\n";
   context.show(text + fmt::format("{} and {}; see {}\n", counted(summary.fallbacks, "fallback"),
                                   counted(std::ssize(context.log.warnings()), "warning"),
                                   (summary.output / kRunFolder / kPageName).string()));

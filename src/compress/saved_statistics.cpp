@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/checksum.h"
+#include "base/private_names.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -33,7 +34,7 @@ Json config_of(const StoredModel& model) {
   for (const char* key : {"_name_or_path", "transformers_version", "use_cache"}) config.erase(key);
   const FloatType stored = model.logical().model_type();
   config[kCastKey] = torch_name(model.cast().value_or(stored));
-  return config;
+  return Json::parse(without_origin_paths(config.dump()));
 }
 
 Json checksums_of(const Cluster& cluster, const StoredModel& model) {
@@ -181,7 +182,7 @@ void SavedStatistics::read_provenance() {
 }
 
 void SavedStatistics::compare_fingerprint(const std::string& section, const Json& own) const {
-  const Json saved = parse_json(text(section), path_, kSaveAgain);
+  const Json saved = parse_json(without_origin_paths(text(section)), path_, kSaveAgain);
   std::set<std::string> keys;
   for (const Json* each : {&own, &saved}) {
     for (const auto& member : each->items()) keys.insert(member.key());

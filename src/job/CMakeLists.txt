@@ -26,5 +26,5 @@ shardpress_layer(job
           quantization_summary.cpp
           report.cpp report_charts.cpp
           report_page.cpp resolve.cpp resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp
-          unwalked_layers.cpp
+          source_guard.cpp unwalked_layers.cpp
   USES stream)

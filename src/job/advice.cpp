@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/private_names.h"
 #include "base/regex.h"
 #include "base/strings.h"
 #include "job/foreign_output.h"
@@ -127,15 +128,23 @@ std::string serving_command(const Job& job, const std::string& output) {
 
 Advice advise(const Job& job, const Inventory& model, const Plan& plan,
               const std::vector<LayerOutcome>& outcomes, Worker worker) {
-  const Path folder = (std::filesystem::absolute(job.output) / "").lexically_normal().parent_path();
-  const std::string output = shell_word(folder.native());
+  // The page is published with the output, so it has base names only.
+  const auto nearby = [](const Path& path) { return "./" + base_name(path); };
+  const std::string folder = nearby(job.output);
+  const std::string output = shell_word(folder);
   const auto rerun = [&](const char* suffix) {
-    return fmt::format("shardpress compress --job {} --set {} --device {}",
-                       shell_word((folder / kRunFolder / kJobName).native()),
-                       shell_word("output=" + folder.string() + suffix),
-                       worker.device.memory() ? "cuda" : "cpu");
+    std::error_code error;
+    std::string line = fmt::format(
+        "shardpress compress {} {} --job {} --device {}",
+        shell_word(std::filesystem::exists(job.model, error) ? nearby(job.model) : job.model),
+        shell_word(folder + suffix), shell_word((Path(folder) / kRunFolder / kJobName).native()),
+        worker.device.memory() ? "cuda" : "cpu");
+    if (plan.samples) line += " --calibration " + shell_word(nearby(job.data.value()));
+    if (job.statistics)
+      line += " --set " + shell_word("calibration.statistics=" + nearby(*job.statistics));
+    return line;
   };
-  Advice advice{.name = folder.filename(),
+  Advice advice{.name = base_name(job.output),
                 .commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
                               serving_command(job, output)},
                              {"Check its files", "shardpress verify " + output},

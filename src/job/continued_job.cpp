@@ -33,8 +33,8 @@ Job read_job_for_output(const Crew& crew, const JobRequest& request, bool overwr
     const History history = read_history(
         Cluster(), is_finished ? std::vector{kept_journal(job.output)} : journal_files(job.output),
         WithReads::kNo);
-    const bool counts = history.start && !history.is_of_later_release() &&
-                        (is_finished || history.has_work());
+    const bool counts =
+        history.start && !history.is_of_later_release() && (is_finished || history.has_work());
     return counts ? history.start->identity : "";
   }));
   if (finding.empty() || !predates_engines(finding)) return job;

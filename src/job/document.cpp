@@ -3,9 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/private_names.h"
 #include "base/strings.h"
+#include "checkpoint/side_files.h"
 #include "job/built_in.h"
 #include "job/method_keys.h"
+#include "job/output_folder.h"
 #include "job/schema.h"
 
 namespace shardpress {
@@ -50,14 +53,31 @@ void anchor_paths(Json& job, const Path& folder) {
   if (exists_quietly(folder / model) || exists_quietly(model)) anchor(job["model"]);
 }
 
-// For the keys that are new since release 0.2.0, and whose default is not what that release did.
-void keep_earlier_behaviour(Json& document) { document.emplace("engine", "any"); }
+bool is_record_of_output(const Path& job) {
+  const Path folder = fs::absolute(job).lexically_normal().parent_path();
+  return job.filename() == kJobName && folder.filename() == kRunFolder &&
+         exists_quietly(checksums_of(folder.parent_path()));
+}
 
-// Undoes the changes to a recipe since release 0.2.0.
-void revert_recipe(const std::string& name, Json& recipe) {
-  if (!name.starts_with("paddle-") || !recipe.contains("format_options")) return;
-  recipe["format_options"].erase("names");
-  if (recipe["format_options"].empty()) recipe.erase("format_options");
+// They say what a job ran on, but not where that is. A model's could even be taken for a hub name.
+void forget_base_names(Json& job) {
+  const auto forget = [](Json& holder, const char* key) {
+    if (holder.contains(key) && !Path(holder[key].get<std::string>()).has_parent_path())
+      holder.erase(key);
+  };
+  for (const char* key : {"model", "output"}) forget(job, key);
+  if (job.contains("calibration")) forget(job["calibration"], "data");
+}
+
+bool is_for_paddle(const Json& document) {
+  const Json format = document.value("format", Json());
+  return format == "paddle" || format == "pdparams";
+}
+
+// Sets the keys whose default is not what release 0.2.0 did, unless the job has them.
+void keep_earlier_behaviour(Json& document) {
+  document.emplace("engine", "any");
+  if (is_for_paddle(document)) document["format_options"].emplace("names", "early");
 }
 
 Json read_document(const std::string& job) {
@@ -72,6 +92,7 @@ Json read_document(const std::string& job) {
   Json document = text.parse();
   check_against_schema(document, job, &text);
   expand_homes(document);
+  if (is_record_of_output(job)) forget_base_names(document);
   anchor_paths(document, Path(job).parent_path());
   return document;
 }
@@ -154,13 +175,11 @@ void apply_setting(Json& document, const std::string& setting, const std::string
 
 Json assemble_document(const JobRequest& request) {
   Json document = read_document(request.job);
-  if (request.is_continued && names_recipe(request.job))
-    revert_recipe(lower_case(request.job), document);
   for (const std::string& setting : request.settings)
     apply_setting(document, setting, "--set " + setting);
   expand_homes(document);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
-  if (!request.engine.empty()) document["engine"] = request.engine;
+  if (!request.engine.empty()) apply_setting(document, "engine=" + request.engine, "--engine");
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   if (request.is_continued) keep_earlier_behaviour(document);
@@ -172,13 +191,14 @@ Json assemble_document(const JobRequest& request) {
 std::string write_resolved_job(const Job& job, const Method& method, std::optional<Index> length) {
   Json document = *job.document;
   document.erase("$schema");
-  if (exists_quietly(job.model)) document["model"] = fs::absolute(job.model).string();
-  if (!job.output.empty()) document["output"] = fs::absolute(job.output).string();
-  if (job.data) document["calibration"]["data"] = fs::absolute(*job.data).string();
+  document["model"] = public_model_name(job.model);
+  if (!job.output.empty()) document["output"] = base_name(job.output);
+  if (job.data) document["calibration"]["data"] = base_name(*job.data);
   if (length) document["calibration"]["length"] = *length;
-  if (job.statistics)
-    document["calibration"]["statistics"] = fs::absolute(*job.statistics).string();
+  if (job.statistics) document["calibration"]["statistics"] = base_name(*job.statistics);
 
+  if (is_for_paddle(document))
+    document["format_options"]["names"] = job.format_options.later_names ? "later" : "early";
   if (method.smoothing && method.smoothing->rule == Smoothing::Rule::kSmoothQuant) {
     document["smooth"]["strength"] = method.smoothing->strength;
   }

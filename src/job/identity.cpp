@@ -1,7 +1,6 @@
 #include "job/identity.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
 
 #include <nlohmann/json.hpp>
 #include <set>
@@ -10,6 +9,7 @@
 #include "base/strings.h"
 #include "forward/checks.h"
 #include "job/document.h"
+#include "job/source_guard.h"
 #include "stream/work.h"
 
 namespace shardpress {
@@ -99,9 +99,9 @@ std::string identity_of(const Job& job, const StoredModel& model, const Plan& pl
   Json config = model.checkpoint().config_json();
   shorten_paths(config);
   const Json identity{{"job", std::move(keys)},
-              {"data", describe_data(plan)},
-              {"config", std::move(config)},
-              {"tensors", checksum_of_headers(model.checkpoint())}};
+                      {"data", describe_data(plan)},
+                      {"config", std::move(config)},
+                      {"tensors", checksum_of_headers(model.checkpoint())}};
   return without_origin_paths(identity.dump());
 }
 
@@ -125,12 +125,7 @@ std::vector<std::string> differences(const std::string& identity, const std::str
 
 std::string stamp_of(const Checkpoint& source) {
   std::string text;
-  for (const Path& file : source.files()) {
-    struct stat status{};
-    ::stat(file.c_str(), &status);
-    text += fmt::format("{} {} {}.{} {}.{}\n", status.st_ino, status.st_size, status.st_mtim.tv_sec,
-                        status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
-  }
+  for (const Path& file : source.files()) text += stamp_of_file(file);
   return checksum_of_text(text);
 }
 

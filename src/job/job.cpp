@@ -13,6 +13,8 @@
 namespace shardpress {
 namespace {
 
+constexpr const char* kUnnamed = "the job";
+
 std::optional<Path> read_path(const Fields& fields, const std::string& key) {
   if (!fields.has(key)) return std::nullopt;
   if (fields.text(key).empty()) throw fields.error(key, "is empty", "give a file, or remove it");
@@ -106,8 +108,16 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
 
 }  // namespace
 
+std::vector<Path> Job::input_files() const {
+  std::vector<Path> files;
+  if (!is_recipe && name != kUnnamed) files.emplace_back(name);
+  if (data) files.push_back(*data);
+  if (statistics) files.push_back(*statistics);
+  return files;
+}
+
 Job read_job(const JobRequest& request) {
-  Job job = interpret(request.job.empty() ? "the job" : request.job,
+  Job job = interpret(request.job.empty() ? kUnnamed : request.job,
                       std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
   job.is_recipe = names_recipe(request.job);
   job.is_continued = request.is_continued;

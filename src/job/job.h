@@ -69,10 +69,13 @@ struct Job {
   std::vector<std::string> copy;
   /// Whether `name` is that of a built-in recipe.
   bool is_recipe = false;
-  /// Release 0.2.0 began or finished this job, so keys and recipes mean what they meant then.
+  /// Release 0.2.0 began or finished this job, so what it leaves out means what it meant then.
   bool is_continued = false;
 
   std::shared_ptr<const Json> document;
+
+  /// Its own file, its data and its statistics, as far as it has them.
+  [[nodiscard]] std::vector<Path> input_files() const;
 };
 
 /// Throws `InputError`.

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <thread>
 
 #include <unistd.h>
@@ -20,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kChecksumsName = "checksums.json";
 constexpr const char* kLockName = "lock";
+constexpr const char* kPrivateNamesName = "shardpress-private-names";
 constexpr const char* kChooseAnother = "choose another output folder";
 constexpr const char* kDeskPrefix = "shardpress-desk-";
 // The ranks of a killed launcher live on for a second or two.
@@ -59,6 +61,29 @@ std::vector<Path> old_files(const Path& folder) {
     if (lies_within(real_path(file.parent_path()), real_path(folder))) files.push_back(file);
   }
   return files;
+}
+
+bool holds_weights(const Path& file) {
+  return file.extension() == ".safetensors" || file.extension() == ".pdparams";
+}
+
+// Weights that differ from their checksum are taken for damaged, which --overwrite is there to
+// mend.
+void check_nothing_edited(const Path& folder) {
+  const std::vector<Path> files = old_files(folder);
+  if (files.empty()) return;
+  const Json checksums = read_json_object(checksums_of(folder), kChooseAnother);
+  const Fields listed = Fields(checksums, checksums_of(folder)).object("files");
+  for (const std::string& name : listed.keys()) {
+    const Path file = folder / name;
+    if (std::ranges::count(files, file) == 0 || !fs::exists(file)) continue;
+    if (holds_weights(name) && !Path(name).has_parent_path()) continue;
+    const Fields record = listed.object(name);
+    if (matches(file, {record.integer("bytes"), record.text("xxh3_128")})) continue;
+    throw InputError(
+        file, "was edited after shardpress wrote it, and replacing the output would lose that",
+        "move it elsewhere or delete it, or choose another output folder");
+  }
 }
 
 bool is_half_moved(const Path& folder) {
@@ -175,9 +200,26 @@ void OutputFolder::check_spares(const Path& folder, const Path& input) {
                    "move it elsewhere first, or choose another output folder");
 }
 
+void OutputFolder::check_spares_all(const Path& folder, const std::vector<Path>& inputs) {
+  std::set<Path> replaced;
+  for (const Path& file : old_files(folder))
+    replaced.insert(real_path(file.parent_path()) / file.filename());
+  const Path unfinished = real_path(staging(folder));
+  for (const Path& input : inputs) {
+    std::error_code error;
+    const Path real = fs::canonical(input, error);
+    if (error || (!replaced.contains(real) && !lies_within(real, unfinished))) continue;
+    throw InputError(input,
+                     "is, or links to, a file of the output that would be replaced, and an input "
+                     "is never changed",
+                     "choose another output folder, or copy the input with `cp -rL`");
+  }
+}
+
 void OutputFolder::check_room(const Path& folder, const std::vector<std::string>& names,
                               Index bytes) {
   check_nothing_in_the_way(folder, names);
+  check_nothing_edited(folder);
   check_free_space(folder, bytes - unfinished_bytes(folder), "the output needs",
                    "free some space, or choose another output folder");
 }
@@ -231,12 +273,12 @@ void OutputFolder::lock(Log& log) {
 
 void OutputFolder::undo_half_move() {
   const Path staged = staging(folder_);
+  check_nothing_edited(folder_);
   fs::create_directories(staged / kRunFolder);
   // The new checksums move before the files that they list.
   if (!fs::exists(staged_record(folder_, kChecksumsName))) {
     for (const Path& file : old_files(folder_)) {
-      if ((file.extension() == ".safetensors" || file.extension() == ".pdparams") &&
-          fs::exists(file))
+      if (holds_weights(file) && fs::exists(file) && fs::equivalent(file.parent_path(), folder_))
         move_file(file, staged / file.filename());
     }
   }
@@ -260,17 +302,34 @@ void OutputFolder::remove_old_output() {
   const std::vector<Path> files = old_files(folder_);
   fs::remove(folder_ / kConfigName);
   sync_folder(folder_);
-  for (const Path& file : files) fs::remove(file);
+  for (const Path& file : files) {
+    fs::remove(file);
+    // Its folders go too, once they are empty.
+    Path above = file.lexically_relative(folder_).parent_path();
+    while (!above.empty() && ::rmdir((folder_ / above).c_str()) == 0) above = above.parent_path();
+  }
   for (const char* name : {kStatisticsName, kMasksName, kJobName, kJournalName, kPageName})
     fs::remove(folder_ / kRunFolder / name);
 }
 
-void OutputFolder::publish(const FileRecords& files, const std::string& config) {
+void OutputFolder::publish(FileRecords files, const std::map<std::string, std::string>& texts,
+                           const std::string& config, const PrivateNames& names) {
   const Path staged = staging(folder_);
+  for (const auto& [name, text] : texts)
+    files[name] = write_file(staged / name, without_origin_paths(text));
+  // The user may have been at work in the folder since the run began.
+  std::vector<std::string> new_names{kConfigName};
+  for (const auto& [name, record] : files) new_names.push_back(name);
+  check_nothing_in_the_way(folder_, new_names);
+  check_nothing_edited(folder_);
+
+  const Path log = staged_record(folder_, kLogName);
+  write_file(log, names.conceal(read_file(log)));
+  const std::string public_config = without_origin_paths(config);
   FileRecords all = files;
-  all[kConfigName] = {std::ssize(config), checksum_of_text(config)};
+  all[kConfigName] = {std::ssize(public_config), checksum_of_text(public_config)};
   write_checksums(staged_record(folder_, kChecksumsName), all);
-  write_file(staged / kConfigName, config);
+  write_file(staged / kConfigName, public_config);
   sync_folder(staged);
 
   // At every moment, the checksums in place list whatever of ours is in the folder.
@@ -325,6 +384,14 @@ Path open_desk(const Cluster& cluster, const Path& folder, std::optional<OutputF
     log.keep_in(OutputFolder::staged_record(folder, kLogName));
   });
   return desk;
+}
+
+void complete_private_names(const Cluster& cluster, const Path& folder, PrivateNames& names) {
+  names.add_path(folder);
+  for (const std::string& host : cluster.gather_text(Cluster::host())) names.add_host(host);
+  cluster.together([&] {
+    if (cluster.is_root()) names.merge_with(OutputFolder::staging(folder) / kPrivateNamesName);
+  });
 }
 
 void move_files(const FileRecords& files, const Path& from, const Path& to) {

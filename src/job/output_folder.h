@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "base/private_names.h"
 #include "checkpoint/shard_writer.h"
 
 namespace shardpress {
@@ -34,7 +35,11 @@ class OutputFolder {
   /// Throws `InputError` if a new output in the folder would remove this input.
   static void check_spares(const Path& folder, const Path& input);
 
-  /// Throws `InputError` unless there is room for files of these names and this total size.
+  /// The same for files that are not the run's records, such as a source's, through any links.
+  static void check_spares_all(const Path& folder, const std::vector<Path>& inputs);
+
+  /// Throws `InputError` unless there is room for files of these names and this total size, and no
+  /// file or edit of the user's would be lost.
   static void check_room(const Path& folder, const std::vector<std::string>& names, Index bytes);
   /// What earlier runs have left, which the next uses or clears.
   [[nodiscard]] static Index unfinished_bytes(const Path& folder);
@@ -62,9 +67,11 @@ class OutputFolder {
   /// rank that has outlived its job can commit nothing more.
   [[nodiscard]] Path make_desk();
 
-  /// Adds the config, records the checksums and moves the staged files into place. Of an old
-  /// output, it removes only the files that its run wrote.
-  void publish(const FileRecords& files, const std::string& config);
+  /// Adds the texts and the config, records the checksums and moves the staged files into place,
+  /// with `names` concealed in the log. Of an old output, it removes only the files that its run
+  /// wrote, and throws `InputError` if the user has edited one.
+  void publish(FileRecords files, const std::map<std::string, std::string>& texts,
+               const std::string& config, const PrivateNames& names);
 
   /// These two free the space of a failed run: of what it had not committed, or of all but its
   /// records.
@@ -83,6 +90,10 @@ class OutputFolder {
 /// Collective. Has rank 0, where `output` is set, make a desk, and starts the log's file.
 [[nodiscard]] Path open_desk(const Cluster& cluster, const Path& folder,
                              std::optional<OutputFolder>& output, Log& log);
+
+/// Collective, and for after `open_desk`. Adds the output and the hosts to `names`, and on rank 0
+/// also the names that earlier runs may have left in the log.
+void complete_private_names(const Cluster& cluster, const Path& folder, PrivateNames& names);
 
 /// Moves committed files from one folder to another.
 void move_files(const FileRecords& files, const Path& from, const Path& to);

@@ -126,6 +126,16 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, Index memor
   return worker.cluster.gather_text(pretty(own));
 }
 
+void conceal_in_report(Json& report, const PrivateNames& names) {
+  const auto conceal = [&](Json& text) { text = names.conceal(text.get<std::string>()); };
+  for (const char* key : {"warnings", "notes", "files_left_behind"}) {
+    if (!report.contains(key)) continue;
+    for (Json& text : report[key]) conceal(text);
+  }
+  if (!report.contains("ranks")) return;
+  for (Json& rank : report["ranks"]) conceal(rank.at("host"));
+}
+
 Json make_report(Worker worker, const StoredModel& model, const Plan& plan, const RankWork& work,
                  const std::vector<std::string>& accounts, const std::vector<std::string>& warnings,
                  double seconds) {
@@ -142,7 +152,7 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
            {{"version", program_version()},
             {"device", ranks.front().at("device")},
             {"mpi", Cluster::library()}}},
-          {"source", std::filesystem::absolute(model.checkpoint().folder()).string()},
+          {"source", Json::parse(plan.resolved_job).at("model")},
           {"architecture", model.inventory().family},
           {"format", Json::parse(plan.resolved_job).at("format")},
           {"seconds", seconds},
@@ -153,6 +163,7 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
           {"source_bytes", model.logical().stored_bytes()},
           {"output_bytes", plan.tensor_bytes()},
           {"warnings", warnings},
+          {"notes", plan.notes},
           {"calibration", describe_calibration(plan)},
           {"modules", std::move(modules)},
           {"experts", std::move(experts)},
@@ -163,6 +174,7 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
                                                     {"files", work.earlier_files},
                                                     {"replayed_blocks", work.replayed_blocks}}},
           {"source_tensors", account_for_tensors(model, plan)},
+          {"files_copied", plan.side_files.carried},
           {"files_left_behind", plan.side_files.left_behind},
           {"ranks", ranks}};
 }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/private_names.h"
 #include "checkpoint/shard_writer.h"
 #include "compress/block_compressor.h"
 #include "job/plan.h"
@@ -35,7 +36,10 @@ struct RankWork {
                                                        const StoredModel& model,
                                                        const RankWork& work);
 
-/// What report.json holds.
+/// Conceals the names in those parts of a report that may have any.
+void conceal_in_report(Json& report, const PrivateNames& names);
+
+/// What report.json holds, before that.
 [[nodiscard]] Json make_report(Worker worker, const StoredModel& model, const Plan& plan,
                                const RankWork& work, const std::vector<std::string>& accounts,
                                const std::vector<std::string>& warnings, double seconds);

@@ -176,8 +176,25 @@ Html describe_memory(const Json& report) {
   return section("Memory", table_of(rows));
 }
 
-Html describe_commands(const Advice& advice) {
+Html describe_notes(const Json& report) {
+  Html notes;
+  for (const Json& note : report.at("notes")) notes += element("li", text_of(note));
+  return report.at("notes").empty() ? Html() : section("Notes", element("ul", notes));
+}
+
+Html describe_files(const Json& report) {
   Html content;
+  for (const auto& [key, label] : {std::pair("files_copied", "Copied from the source: "),
+                                   {"files_left_behind", "Left behind: "}}) {
+    if (!report.at(key).empty()) content += paragraph(label + list_names(report.at(key)) + ".");
+  }
+  return content.markup().empty() ? Html() : section("Other files", content);
+}
+
+Html describe_commands(const Advice& advice) {
+  Html content = paragraph(
+      "Run these in the folder that holds the output. They name the source and the data as if "
+      "those lay there too, so put in their paths if they do not.");
   for (const auto& [purpose, line] : advice.commands)
     content += paragraph(purpose + ":") + element("pre", line, {{"class", "command"}});
   return section("Commands", content);
@@ -200,11 +217,11 @@ Html describe_run(const Json& report, const std::string& method) {
 
 std::string make_report_page(const Json& report, const Advice& advice, const std::string& method) {
   const std::string& title = advice.name;
-  const Html body = element("h1", title) + describe_run(report, method) + describe_size(report) +
-                    describe_worst(advice) + describe_fallbacks(report) +
+  const Html body = element("h1", title) + describe_run(report, method) + describe_notes(report) +
+                    describe_size(report) + describe_worst(advice) + describe_fallbacks(report) +
                     describe_error(report, advice) + describe_sparsity(report) +
                     describe_experts(report) + describe_time(report) + describe_memory(report) +
-                    describe_commands(advice);
+                    describe_files(report) + describe_commands(advice);
   return fmt::format(R"(<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -8,6 +8,7 @@
 #include "job/built_in.h"
 #include "job/identity.h"
 #include "job/journal.h"
+#include "job/source_guard.h"
 #include "stream/work.h"
 
 namespace shardpress {
@@ -49,7 +50,8 @@ void check_may_go(const Path& folder, const History& history, bool overwrite,
 }
 
 // Collective. Those that are missing, unreadable or changed.
-std::set<Path> find_damaged(const Crew& crew, const ExpectedFiles& files) {
+std::set<Path> find_damaged(const Crew& crew, const ExpectedFiles& files,
+                            decltype(&matches) is_intact = matches) {
   // Recorded sizes only share out the work.
   constexpr Index kLargest = Index{1} << 40;
   std::vector<Index> sizes;
@@ -57,7 +59,7 @@ std::set<Path> find_damaged(const Crew& crew, const ExpectedFiles& files) {
     sizes.push_back(std::clamp<Index>(record.bytes, 0, kLargest));
   const std::vector<int> intact = share_out(crew, "checking finished files", sizes, [&](Index i) {
     try {
-      return matches(files[i].first, files[i].second) ? 1 : 0;
+      return is_intact(files[i].first, files[i].second) ? 1 : 0;
     } catch (const Error&) {
       return 0;
     }
@@ -93,11 +95,46 @@ std::map<std::string, std::function<std::string()>> planned_headers(const Plan& 
   return headers;
 }
 
+// Whether the sparsity was shared out among just the layers that now take part.
+bool covers_same_layers(const AllocationRecord& allocation, const StoredModel& model,
+                        const Method& method) {
+  std::size_t count = 0;
+  for (const Pruning* pruning : method.prunings()) {
+    if (!pruning->outliers && pruning->scope != Pruning::Scope::kModel) continue;
+    for (const LinearSpec* layer :
+         pruning->needs_survey() ? model.architecture().linears() : model.inventory().linears()) {
+      if (method.pruning_of(layer->module) != pruning) continue;
+      if (!allocation.sparsities.contains(layer->module)) return false;
+      ++count;
+    }
+  }
+  return count == allocation.sparsities.size();
+}
+
 bool begins_with(const Path& path, const std::string& header) {
   const InputFile file(path);
   std::string start(std::min(file.size(), std::ssize(header)), '\0');
   file.read(0, std::as_writable_bytes(std::span(start)));
   return start == header;
+}
+
+// Release 0.2.0 copied nearly all files, and recorded paths. A finished output is never changed.
+void warn_of_private_content(const Path& folder, const SideFiles& side_files, Log& log) {
+  std::vector<std::string> names;
+  for (const auto& [name, record] : read_checksums(folder, "")) {
+    const auto covers = [&own = name](const std::string& left) {
+      return left.ends_with('/') ? own.starts_with(left) : own == left;
+    };
+    if (std::ranges::any_of(side_files.left_behind, covers)) names.push_back(name);
+  }
+  const Path job = folder / kRunFolder / kJobName;
+  if (fs::exists(job) && read_file(job).find(R"("output": "/)") != std::string::npos)
+    names.emplace_back("the paths and host names in shardpress/");
+  if (names.empty()) return;
+  log.warn(
+      "an earlier release wrote this output; before you publish it, make it anew with "
+      "--overwrite, or remove " +
+      list_names(names));
 }
 
 // Collective. Other nodes may have an older view of the folder.
@@ -119,8 +156,14 @@ void check_work_may_go(const Path& folder, bool overwrite, const std::string& wh
                why);
 }
 
+void check_inputs_are_spared(const Job& job, const StoredModel& model, const Plan& plan) {
+  OutputFolder::check_spares_all(job.output, files_of_source(model.checkpoint(), plan.side_files));
+  OutputFolder::check_spares_all(job.output, job.input_files());
+}
+
 void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
                         Log& log) {
+  check_inputs_are_spared(job, model, plan);
   const std::string identity = identity_of(job, model, plan);
   if (!overwrite && holds_known_output(job.output)) {
     const std::string why = how_jobs_differ(
@@ -174,7 +217,7 @@ std::string Resumption::what_is_damaged() const {
   ExpectedFiles files;
   for (const std::string& name : plan_.side_files.carried)
     files.emplace_back(model_.checkpoint().folder() / name, records.at(name));
-  if (const std::set<Path> changed = find_damaged(crew_, files); !changed.empty())
+  if (const std::set<Path> changed = find_damaged(crew_, files, is_copy_of); !changed.empty())
     return "the source has changed in " + names_of(changed);
 
   files.clear();
@@ -199,6 +242,7 @@ bool Resumption::is_finished() const {
     if (!why.empty() && !overwrite_) throw other_output(folder, why);
     if (!why.empty() || !cluster.is_root()) return;
     OutputFolder::tidy(folder);
+    if (job_.is_continued) warn_of_private_content(folder, plan_.side_files, crew_.log);
     const Keeping& keeps = plan_.method.keeps;
     for (const auto& [is_kept, name] :
          {std::pair(keeps.masks, kMasksName), {keeps.statistics, kStatisticsName}}) {
@@ -245,7 +289,9 @@ void Resumption::drop_unplanned(History& history, const Path& shards) const {
         const auto header = headers.find(names[i]);
         return header != headers.end() && begins_with(shards / names[i], header->second()) ? 1 : 0;
       });
-  if (std::ranges::count(is_planned, 0) == 0) return;
+  const bool keeps_shares =
+      !history.allocation || covers_same_layers(*history.allocation, model_, plan_.method);
+  if (keeps_shares && std::ranges::count(is_planned, 0) == 0) return;
 
   const Index before = std::ssize(history.shards);
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -256,7 +302,7 @@ void Resumption::drop_unplanned(History& history, const Path& shards) const {
   if (plan_.exported) {
     for (const ExportedFile& file : plan_.exported->files) history.shards.erase(file.name);
   }
-  if (history.allocation) history = {.start = history.start, .runs = history.runs};
+  if (!keeps_shares) history = {.start = history.start, .runs = history.runs};
   crew_.log.info(fmt::format("redoing {} that this release writes otherwise",
                              counted(before - std::ssize(history.shards), "file")));
 }

@@ -15,6 +15,10 @@ namespace shardpress {
 /// `why` it is of no use.
 void check_work_may_go(const Path& folder, bool overwrite, const std::string& why);
 
+/// Not collective. Throws `InputError` if replacing the output would change one of the job's
+/// inputs.
+void check_inputs_are_spared(const Job& job, const StoredModel& model, const Plan& plan);
+
 /// Not collective. The refusals below, as far as they need no weights.
 void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
                         Log& log);

@@ -17,6 +17,7 @@
 #include "job/report_page.h"
 #include "job/resolve.h"
 #include "job/resumption.h"
+#include "job/source_guard.h"
 #include "job/sparse_output.h"
 
 namespace shardpress {
@@ -112,7 +113,18 @@ void check_coverage(const Plan& plan, const FileRecords& files, const Path& fold
   }
 }
 
-void write_reports(const Job& job, const Plan& plan, const Json& report, const Advice& advice) {
+PrivateNames paths_of(const Job& job, const StoredModel& model, const Path& scratch) {
+  PrivateNames names;
+  if (scratch != default_scratch(job)) names.add_path(scratch, "the scratch folder");
+  if (public_model_name(job.model) != job.model) names.add_path(job.model);
+  names.add_path(model.checkpoint().folder());
+  for (const Path& file : job.input_files()) names.add_path(file);
+  return names;
+}
+
+void write_reports(const Job& job, const Plan& plan, Json report, const Advice& advice,
+                   const PrivateNames& names) {
+  conceal_in_report(report, names);
   write_file(OutputFolder::staged_record(job.output, kReportName), pretty(report));
   write_file(OutputFolder::staged_record(job.output, kPageName),
              make_report_page(report, advice, plan.method.describe()));
@@ -134,8 +146,11 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   const Crew crew{cluster, options.threads, log};
   const Job job = read_job_for_output(crew, request, options.overwrite);
   const StoredModel model = cluster.agreed([&] { return open_source(job, log); });
+  FileWatch inputs;
   cluster.together([&] {
     if (!cluster.is_root()) return;
+    inputs.add(model.checkpoint());
+    if (job.statistics) inputs.add(*job.statistics);
     OutputFolder::wait_until_free(job.output);
     check_output(job, model, options.overwrite);
   });
@@ -169,6 +184,7 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   cluster.together([&] {
     stop_if_asked();
     if (!cluster.is_root()) return;
+    check_inputs_are_spared(job, model, plan);
     output.emplace(job.output, options.overwrite, plan.file_names(), needs.disk_bytes(), log);
   });
   log.info(fmt::format("compressing {} with {}", job.model, plan.method.describe()));
@@ -183,6 +199,8 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
   RunSummary summary{job.output, model.logical().stored_bytes()};
   try {
     const Path desk = open_desk(cluster, job.output, output, log);
+    PrivateNames names = paths_of(job, model, budget.scratch);
+    complete_private_names(cluster, job.output, names);
     FileRecords files = begin_output(cluster, job, model, plan);
     journal.emplace(cluster, model, JournalPlaces{job.output, desk, folder}, resumption.start(),
                     std::move(earlier));
@@ -199,24 +217,25 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
         gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
     cluster.together([&] {
       if (!output) return;
+      inputs.check();
       if (!plan.exported) check_coverage(plan, shards, staging);
       const Advice advice = advise(job, model.inventory(), plan, work.outcomes, worker);
       write_reports(
           job, plan,
           make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()),
-          advice);
+          advice, names);
       if (!advice.worst.empty()) summary.worst = advice.worst.front();
       summary.fallbacks = count_fallbacks(work);
       files.merge(shards);
-      for (const auto& [name, text] : texts_of(plan))
-        files[name] = write_file(staging / name, text);
-      output->publish(files, plan.config);
+      output->publish(files, texts_of(plan), plan.config, names);
     });
   } catch (const std::exception&) {
     if (output) output->clear_desks();
     throw;
   }
   summary.output_bytes = plan.tensor_bytes();
+  summary.notes = plan.notes;
+  summary.left_behind = plan.side_files.left_behind;
   summary.seconds = watch.seconds();
   return summary;
 }

@@ -24,6 +24,9 @@ struct RunSummary {
   /// Only rank 0 has these.
   std::optional<Advice::Loss> worst;
   Index fallbacks = 0;
+  /// What the user must be told, a sentence each.
+  std::vector<std::string> notes;
+  std::vector<std::string> left_behind;
 };
 
 /// Collective. Checks a job, does what earlier runs have left of it, and publishes its output.

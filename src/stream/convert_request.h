@@ -24,6 +24,8 @@ struct ConvertRequest {
   std::vector<std::string> options;
   Index max_shard_bytes = 5'000'000'000;
   bool overwrite = false;
+  /// Shell patterns of further side files.
+  std::vector<std::string> copy;
 };
 
 /// The formats that can be written, as a list for people.

@@ -35,8 +35,8 @@ Index exporting_bytes(int threads) {
   return kPerThread * (std::min(threads, kMostPipelineThreads) + 1);
 }
 
-FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads,
-                               Pace& pace) {
+FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads, Pace& pace,
+                               const std::function<void()>& before_commit) {
   const std::vector<TensorSpec> specs = file.specs();
   const TensorFeed feed = [&](std::size_t i, const ByteSink& sink) {
     feed_tensor(file.tensors[i].second, threads, pace, sink);
@@ -59,6 +59,7 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
       write_mindspore_file(output, specs, feed, file.container == Container::kMindSporeWithCrc);
       break;
   }
+  if (before_commit) before_commit();
   return output.commit();
 }
 

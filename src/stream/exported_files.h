@@ -9,8 +9,9 @@ namespace shardpress {
 /// What a rank needs to write such files, beyond `kTransposingBytes`.
 [[nodiscard]] Index exporting_bytes(int threads);
 
-/// Streams one file to `path`, and commits it.
-FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads, Pace& pace);
+/// Streams one file to `path`, and commits it unless `before_commit` throws.
+FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads, Pace& pace,
+                               const std::function<void()>& before_commit = nullptr);
 
 using FileCommitted = std::function<void(const std::string& name, const FileRecord&)>;
 

@@ -41,6 +41,8 @@ bool is_single_file(const ConvertRequest& request) {
 
 // Returns the side files. A lone file has none, since its folder may hold anything.
 SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, Log& log) {
+  if (!request.copy.empty() && (is_single_file(request) || !source.has_config()))
+    throw InputError("--copy", "takes a folder as the input and as the output", "leave it out");
   if (is_single_file(request)) {
     const std::string_view suffix = find_layout(request.format)->suffix;
     if (!request.output.ends_with(suffix)) {
@@ -57,7 +59,8 @@ SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, 
                       : folder.empty()     ? kNowhere
                                            : folder,
                       request.overwrite);
-  if (source.has_config()) return folder.empty() ? SideFiles() : find_side_files(source);
+  if (source.has_config())
+    return folder.empty() ? SideFiles() : find_side_files(source, {request.copy, "--copy"});
   if (request.format != "hf")
     throw InputError(request.input, "has no config.json beside it",
                      "give the folder of a whole checkpoint");
@@ -119,10 +122,14 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
   const Cluster& cluster = crew.cluster;
   check_same_view(cluster, "the command line", pretty(describe(request)));
   Publication publication{request.output, request.overwrite, source.checkpoint().folder()};
+  publication.input = request.input;
   const FormatOptions options = cluster.agreed([&] {
     check_conversion_format(request.format, "--to");
-    if (cluster.is_root())
+    if (cluster.is_root()) {
+      publication.watch.add(source.checkpoint());
       publication.side_files = check_output(request, source.checkpoint(), crew.log);
+      publication.source_files = files_of_source(source.checkpoint(), publication.side_files);
+    }
     return parse_format_options(request.options, request.format);
   });
   const Conversion conversion = plan_conversion(crew, as_plain(request), source);
@@ -139,8 +146,7 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
 
   if (is_single_file(request)) {
     cluster.together([&] {
-      if (cluster.is_root())
-        publish_file(exported, request.output, request.overwrite, crew.threads, crew.log);
+      if (cluster.is_root()) publish_file(exported, publication, crew.threads, crew.log);
     });
   } else {
     Json report = describe(request);

@@ -9,6 +9,7 @@
 #include "forward/budget.h"
 #include "job/built_in.h"
 #include "job/output_folder.h"
+#include "job/report.h"
 #include "job/resumption.h"
 #include "stream/exported_files.h"
 
@@ -33,6 +34,23 @@ Descriptor lock_incomplete(const Path& file) {
   if (::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
     throw InputError(file, "another job is writing here", "wait for it, or choose another output");
   return lock;
+}
+
+// Whether writing this file would change the source.
+bool is_part_of(const Checkpoint& source, const Path& file) {
+  std::error_code error;
+  const auto is_it = [&](const Path& other) { return fs::equivalent(file, other, error); };
+  if (std::ranges::any_of(source.files(), is_it)) return true;
+  // The folder of a lone file may hold anything.
+  if (!source.has_config() || source.folder().empty()) return false;
+  if (!fs::exists(file)) {
+    // Loaders would take a new file of these kinds for the model's.
+    return (file.extension() == ".safetensors" || file.extension() == ".json") &&
+           fs::equivalent(fs::absolute(file).parent_path(), source.folder(), error);
+  }
+  return std::ranges::any_of(fs::recursive_directory_iterator(
+                                 source.folder(), fs::directory_options::skip_permission_denied),
+                             is_it);
 }
 
 void check_listing_may_go(const Path& file, bool overwrite) {
@@ -79,8 +97,13 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
   const Path staging = OutputFolder::staging(folder);
   std::optional<OutputFolder> output;
   FileRecords files;
+  PrivateNames private_names;
+  if (public_model_name(publication.input) != publication.input)
+    private_names.add_path(publication.input);
+  private_names.add_path(publication.source);
   cluster.together([&] {
     if (!cluster.is_root()) return;
+    OutputFolder::check_spares_all(folder, publication.source_files);
     output.emplace(
         folder, publication.overwrite, names,
         with_slack(publication.tensor_bytes + side_files.carried_bytes, publication.tensors),
@@ -90,6 +113,7 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
   });
   try {
     const Path desk = open_desk(cluster, folder, output, crew.log);
+    complete_private_names(cluster, folder, private_names);
     cluster.together([&] {
       if (!output) return;
       for (const std::string& name : side_files.carried)
@@ -97,7 +121,9 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
     });
     FileRecords written = publication.write(desk);
     cluster.together([&] {
-      if (output) move_files(written, desk, staging);
+      if (!output) return;
+      publication.watch.check();
+      move_files(written, desk, staging);
     });
     files.merge(written);
   } catch (const AgreedError&) {
@@ -110,36 +136,34 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
         {{"version", 1},
          {"program", {{"version", program_version()}}},
          {"source",
-          publication.source.empty() ? Json() : Json(fs::absolute(publication.source).string())},
+          publication.source.empty() ? Json() : Json(public_model_name(publication.input))},
          {"output_bytes", publication.tensor_bytes},
          {"warnings", crew.log.warnings()},
+         {"files_copied", side_files.carried},
          {"files_left_behind", side_files.left_behind}});
+    conceal_in_report(report, private_names);
     write_file(OutputFolder::staged_record(folder, kReportName), pretty(report));
-    for (const auto& [name, text] : publication.texts)
-      files[name] = write_file(staging / name, text);
-    output->publish(files, publication.config);
+    output->publish(files, publication.texts, publication.config, private_names);
   });
 }
 
 void check_single_output(const Path& file, const Checkpoint& source, bool overwrite) {
   if (!file.has_filename() || fs::is_directory(file))
     throw InputError(file, "is a folder, and this format is one file", "give the path of the file");
-  if (!fs::exists(file)) return;
-  const auto is_it = [&](const Path& other) {
-    return fs::exists(other) && fs::equivalent(file, other);
-  };
-  if (std::ranges::any_of(source.files(), is_it) || is_it(source.folder() / kConfigName))
+  if (is_part_of(source, file))
     throw InputError(file, "is part of the source, which is never changed", kChooseAnother);
+  if (!fs::exists(file)) return;
   if (!overwrite)
     throw InputError(file, "exists already",
                      "add --overwrite to replace it, or choose another output");
 }
 
-void publish_file(const Exported& exported, const Path& file, bool overwrite, int threads,
-                  Log& log) {
+void publish_file(const Exported& exported, const Publication& publication, int threads, Log& log) {
+  const Path& file = publication.output;
   const Path folder = fs::absolute(file).parent_path();
   const ExportedFile& content = exported.files.front();
-  for (const auto& [name, text] : exported.texts) check_listing_may_go(folder / name, overwrite);
+  for (const auto& [name, text] : exported.texts)
+    check_listing_may_go(folder / name, publication.overwrite);
   std::error_code ignored;
   fs::create_directories(folder, ignored);
   const Descriptor lock = lock_incomplete(file);
@@ -148,7 +172,7 @@ void publish_file(const Exported& exported, const Path& file, bool overwrite, in
     check_free_space(folder, with_slack(content.tensor_bytes(), std::ssize(content.tensors)),
                      "the output needs", "free some space, or choose another output");
     Pace pace(log, "writing", content.tensor_bytes());
-    write_exported_file(content, file, threads, pace);
+    write_exported_file(content, file, threads, pace, [&] { publication.watch.check(); });
   } catch (const std::exception&) {
     fs::remove(incomplete_path(file), ignored);
     throw;

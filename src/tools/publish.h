@@ -5,6 +5,7 @@
 #include "checkpoint/exported.h"
 #include "checkpoint/side_files.h"
 #include "job/output_folder.h"
+#include "job/source_guard.h"
 #include "stream/crew.h"
 
 namespace shardpress {
@@ -15,6 +16,12 @@ struct Publication {
   /// Where the side files are. Only rank 0's list counts.
   Path source;
   SideFiles side_files;
+  /// The source as the user gave it.
+  std::string input;
+  /// All of its files, none of which may be replaced.
+  std::vector<Path> source_files;
+  /// Its files of weights, from before they are read.
+  FileWatch watch;
 
   std::vector<std::string> weight_files;
   Index tensors = 0;
@@ -33,8 +40,8 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
 
 /// Throws `InputError` unless the file is ours to write. Changes nothing.
 void check_single_output(const Path& file, const Checkpoint& source, bool overwrite);
-/// Not collective. Writes the one file of `exported`, with its texts beside it.
-void publish_file(const Exported& exported, const Path& file, bool overwrite, int threads,
-                  Log& log);
+/// Not collective. Writes the one file of `exported` to the publication's output, with its texts
+/// beside it.
+void publish_file(const Exported& exported, const Publication& publication, int threads, Log& log);
 
 }  // namespace shardpress

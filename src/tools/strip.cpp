@@ -56,7 +56,8 @@ Path default_output(const Path& checkpoint) {
   return folder += ".pruned";
 }
 
-Exported plan_strip(const StripRequest& request, StripSummary& summary, Log& log) {
+Exported plan_strip(const StripRequest& request, StripSummary& summary, Publication& publication,
+                    Log& log) {
   const Path path = Path(request.checkpoint) / kConfigName;
   const Json json = read_json_object(path, kRemedy, limits::kSettings);
   const Fields config(json, path);
@@ -68,7 +69,12 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Log& log
   OrderedJson ordered = OrderedJson::parse(read_json_text(path, kRemedy), nullptr, true, true);
   ordered["is_pruned"] = true;
   Exported exported{.config = on_one_line(ordered)};
-  for (const Path& rank : trtllm_rank_files(request.checkpoint, config)) {
+  const std::vector<Path> ranks = trtllm_rank_files(request.checkpoint, config);
+  const Checkpoint source =
+      Checkpoint::in_memory(json, request.checkpoint, {ranks.begin(), ranks.end()});
+  publication.watch.add(source);
+  publication.source_files = files_of_source(source, {});
+  for (const Path& rank : ranks) {
     ExportedFile& file = exported.files.emplace_back(ExportedFile{rank.filename()});
     for (const auto& [name, tensor] : tensors_of(Checkpoint::of_files({rank})).tensors) {
       const auto is_in_name = [&whole = name](std::string_view part) {
@@ -89,8 +95,10 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Log& log
 
 StripSummary strip(const Crew& crew, const StripRequest& request) {
   StripSummary summary{request.output};
+  Publication publication{
+      .overwrite = request.overwrite, .source = request.checkpoint, .input = request.checkpoint};
   const Exported exported = crew.cluster.agreed([&] {
-    Exported planned = plan_strip(request, summary, crew.log);
+    Exported planned = plan_strip(request, summary, publication, crew.log);
     if (summary.output.empty()) summary.output = default_output(request.checkpoint);
     if (crew.cluster.is_root())
       OutputFolder::check(summary.output, request.checkpoint, request.overwrite);
@@ -98,7 +106,7 @@ StripSummary strip(const Crew& crew, const StripRequest& request) {
   });
   check_same_view(crew.cluster, request.checkpoint,
                   exported.config + std::to_string(summary.output_bytes));
-  Publication publication{summary.output, request.overwrite, request.checkpoint};
+  publication.output = summary.output;
   publication.fill_from(crew, exported);
   publish_folder(crew, publication,
                  {{"format", "trtllm"},

@@ -1,8 +1,11 @@
 """Ways to interrupt a job at a chosen point, and checks of what it leaves."""
 
 import json
+import os
+import signal
+import subprocess
 
-from program import assert_same_checkpoint, report_of, succeeded
+from program import TIMEOUT_SECONDS, assert_same_checkpoint, report_of, started, succeeded
 
 STOPPED = 75
 RECORD_PID = 'echo $$ > "$0/pid.$OMPI_COMM_WORLD_RANK"; exec "$@"'
@@ -15,6 +18,17 @@ def fault(build, calls, kind, part, first=1, count=1):
         "LD_PRELOAD": str(build / "test-bin" / "libio_faults.so"),
         "IO_FAULT": f"{calls} {kind} {first} {count} {part}",
     }
+
+
+def paused(command, environment, action):
+    """Runs a command on one rank, and `action` while a fault of the kind "stop" holds it."""
+    with started(command, environment=environment) as process:
+        state = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert state.si_code == os.CLD_STOPPED, process.stderr.read()
+        action()
+        process.send_signal(signal.SIGCONT)
+        stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def tidy_mpi(folder):

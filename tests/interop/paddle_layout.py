@@ -14,6 +14,13 @@ CONFIG = ERNIE_MOE | {
 }
 
 
+def declare_ernie(folder):
+    """Makes a Llama the dense ERNIE 4.5 that has the same tensors, since Paddle takes no other."""
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace('"llama"', '"ernie4_5"'))
+    return folder
+
+
 def as_paddle(tensors):
     result = {}
     for name, tensor in tensors.items():

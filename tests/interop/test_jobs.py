@@ -47,9 +47,7 @@ def test_recipes_and_their_resolved_jobs(program, schema, llama, calibration, tm
     resolved = output / "shardpress" / "job.json"
     schema.validate(read_json(resolved))
     again = tmp_path / "again"
-    succeeded(
-        program.run("compress", "--job", resolved, "--set", f"output={again}", "--device", "cpu")
-    )
+    succeeded(program.try_compress(llama, again, resolved, data))
     assert_same_checkpoint(output, again)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import judge
-from program import assert_same_checkpoint, report_of, succeeded
+from program import assert_same_checkpoint, report_of
 
 MIXED = {
     "quantize": {"scheme": "W4A16", "method": "gptq", "group_size": 64},
@@ -46,9 +46,7 @@ def test_each_layer_gets_its_last_match(program, llama_bf16, calibration):
     targets = [target for group in config["config_groups"].values() for target in group["targets"]]
     assert sorted(targets) == sorted(modules) and config["format"] == "mixed-precision"
 
-    again = program.fresh_path("again")
-    flags = ["--job", output / "shardpress" / "job.json", "--set", f"output={again}"]
-    succeeded(program.run("compress", *flags, ranks=3))
+    again = program.compress(llama_bf16, output / "shardpress" / "job.json", calibration, ranks=3)
     assert_same_checkpoint(output, again)
 
 

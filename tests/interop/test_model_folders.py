@@ -78,8 +78,8 @@ def test_side_files_arrive_unchanged(program, llama_bf16, tmp_path):
         "preprocessor_config.json": b"{}",
         "modeling_custom.py": b"# Custom model code.\n",
         "LICENSE": "Lizenz für alle\n".encode(),
-        "notes.xyz": bytes(range(256)),
-        "empty": b"",
+        "spiece.model": bytes(range(256)),
+        "NOTICE": b"",
     }
     for name, content in side_files.items():
         (source / name).parent.mkdir(exist_ok=True)
@@ -140,10 +140,12 @@ def test_a_hub_name_that_is_not_cached_gives_the_download_command(program, tmp_p
     assert "hf download someone/absent" in the_error(result)
 
 
-def test_files_that_do_not_arrive_whole_are_reported(program, llama, tmp_path):
+def test_a_needed_file_that_was_never_downloaded_is_refused(program, llama, tmp_path):
     source = shutil.copytree(llama, tmp_path / "model")
     shutil.copy(source / "model.safetensors", source / "model_mtp.safetensors")
     (source / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "tokenizer.json: is a large-file placeholder" in program.refusal(source, "fp8")
+
+    (source / "tokenizer.json").rename(source / "demo.mp4")
     report = report_of(program.compress(source, "fp8"))
-    assert report["files_left_behind"] == ["model_mtp.safetensors"]
-    assert any("tokenizer.json" in warning for warning in report["warnings"])
+    assert report["files_left_behind"] == ["demo.mp4", "model_mtp.safetensors"]

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import judge
+from interruptions import fault, paused
 from program import assert_same_checkpoint, checkpoint_files, files_in, succeeded, the_error
 from tiny_models import WIDE_LLAMA, read_tensors, write_checkpoint
 
@@ -72,6 +73,39 @@ def test_overwrite_keeps_files_that_the_user_added(program, llama):
     (output / "notes.txt").write_text("Mine.")
     succeeded(program.try_compress(llama, output, {"quantize": W4A16}, flags=["--overwrite"]))
     assert (output / "notes.txt").read_text() == "Mine."
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "tokenizer/vocab.txt"])
+def test_overwrite_never_loses_an_edit(program, llama, tmp_path, name):
+    source = shutil.copytree(llama, tmp_path / "model")
+    (source / "tokenizer").mkdir()
+    for each in ("README.md", "tokenizer/vocab.txt"):
+        (source / each).write_text("The source's.")
+    output = program.compress(source, "fp8")
+    (output / name).write_text((output / name).read_text() + "\n")
+    before = files_in(output)
+    for command, *flags in (["compress", "--job", "fp8"], ["convert", "--to", "hf"]):
+        message = the_error(program.run(command, llama, output, *flags, "--overwrite"))
+        assert f"{name}: was edited" in message
+    assert files_in(output) == before
+
+    (output / name).unlink()
+    succeeded(program.try_compress(llama, output, "fp8", flags=["--overwrite"]))
+    assert not (output / "tokenizer").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md"], ids=["edited", "added"])
+def test_nor_what_the_user_does_during_the_run(program, build, llama, tmp_path, name):
+    output = program.compress(llama, "fp8")
+    source = shutil.copytree(llama, tmp_path / "model")
+    (source / "README.md").write_text("The source's.")
+    command = program.compress_command(source, output, {"quantize": W4A16}, flags=["--overwrite"])
+    stop = fault(build, "fsync", "stop", "model-00002-")
+    assert name in the_error(paused(command, stop, lambda: (output / name).write_text("Mine.")))
+    assert (output / name).read_text() == "Mine."
+
+    (output / name).unlink()
+    assert "resuming, with 3 of 3" in succeeded(program.start(command)).stderr
 
 
 def test_only_an_interrupted_move_is_redone_without_overwrite(program, llama):

@@ -1,13 +1,18 @@
 """What each release stored still opens whole. tests/releases/record.sh made the files."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import xxhash
+from safetensors.torch import save_file
 
 import judge
-from program import report_of, succeeded
-from tiny_models import read_json, write_json
+from interruptions import STOPPED, Job, fault, journal_folder, staging
+from paddle_layout import declare_ernie
+from program import assert_same_checkpoint, files_in, report_of, succeeded, the_error
+from tiny_models import read_json, read_tensors, write_json
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("releases/*/job.json"))
 
@@ -44,6 +49,94 @@ def test_its_journal_and_snapshot_resume(program, stored):
     assert resumed["files"] > 0
     assert resumed["replayed_blocks"] == 0
     assert_like_the_release(stored / "stopped", stored)
+
+
+def engine_of(output):
+    return read_json(output / "shardpress/job.json")["engine"]
+
+
+def rewrite_journal(path, change):
+    """Calls `change` on each record, and seals it again."""
+    lines = []
+    for line in path.read_text().splitlines():
+        record = json.loads(line.split(" ", 1)[1])
+        change(record)
+        text = json.dumps(record, separators=(",", ":"))
+        lines.append(f"{xxhash.xxh3_128_hexdigest(text.encode())} {text}\n")
+    path.write_text("".join(lines))
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"], ["--engine", "any"]], ids=str)
+def test_its_job_keeps_its_meaning_through_further_runs(program, build, stored, flags):
+    command = ["--job", stored / "job.json", "--set", f"output={stored / 'stopped'}", *flags]
+    assert "would resume" in succeeded(program.run("plan", *command)).stderr
+    killed = program.run("compress", *command, environment=fault(build, "fsync", "kill", "model-"))
+    assert "fault in" in killed.stderr
+    rerun(program, stored, "stopped", *flags)
+    assert report_of(stored / "stopped")["resumed"]["earlier_runs"] == 2
+    assert engine_of(stored / "stopped") == "any"
+    again = rerun(program, stored, "stopped")
+    assert "already finished" in again.stdout and "warning" not in again.stderr
+
+
+@pytest.mark.parametrize("output", ["stopped", "finished"])
+def test_a_job_that_replaces_its_work_has_todays_meaning(program, stored, output):
+    before = files_in(stored / output)
+    command = ["compress", "--job", stored / "job.json", "--set", f"output={stored / output}"]
+    assert "engine" in the_error(program.run(*command, "--engine", "vllm"))
+    assert "engine" not in the_error(program.run(*command, "--set", "prune.damping=0.5"))
+    assert files_in(stored / output) == before
+    rerun(program, stored, output, "--set", "prune.damping=0.5", "--overwrite")
+    assert engine_of(stored / output) == "auto"
+
+
+def test_a_shard_that_is_now_planned_otherwise_is_redone(program, stored):
+    shard = staging(stored / "stopped") / "model-00001-of-00003.safetensors"
+    tensors = read_tensors(stored / "model")
+    save_file({"lm_head.weight": tensors["lm_head.weight"]}, shard)
+
+    def record_it(record):
+        if shard.name in record.get("shard", {}).get("file", {}):
+            data = shard.read_bytes()
+            record["shard"]["file"][shard.name] = [len(data), xxhash.xxh3_128_hexdigest(data)]
+        record.get("lengths", {}).clear()
+
+    rewrite_journal(journal_folder(stored / "stopped") / "000001-000000.log", record_it)
+    assert "redoing 1 file that" in rerun(program, stored, "stopped").stderr
+    assert report_of(stored / "stopped")["resumed"]["files"] == 1
+    succeeded(program.run("verify", stored / "stopped"))
+    assert_like_the_release(stored / "stopped", stored)
+
+
+def test_what_its_output_should_not_publish_is_named_and_kept(program, stored):
+    for folder in ("model", "finished"):
+        (stored / folder / ".env").write_bytes(b"KEY=1")
+    path = stored / "finished/shardpress/checksums.json"
+    checksums = read_json(path)
+    checksums["files"][".env"] = {"bytes": 5, "xxh3_128": xxhash.xxh3_128_hexdigest(b"KEY=1")}
+    write_json(path, checksums)
+    before = files_in(stored / "finished")
+    result = rerun(program, stored, "finished")
+    assert "already finished" in result.stdout and "remove .env, the paths" in result.stderr
+    assert files_in(stored / "finished") == before
+
+
+def test_its_paddle_job_goes_on_with_the_old_scripts_names(program, build, llama_bf16, tmp_path):
+    source = declare_ernie(shutil.copytree(llama_bf16, tmp_path / "model"))
+    early = ["--set", "format_options.names=early"]
+    job = Job(program, build, source, "paddle-int8", flags=["--set", "max_shard_size=100KB"])
+    assert job.with_fault("fsync", "warn", "model-00001-", *early).returncode == STOPPED
+
+    def forget_new_keys(record):
+        if "start" in record:
+            for key in ("engine", "format_options"):
+                del record["start"]["identity"]["job"][key]
+
+    rewrite_journal(journal_folder(job.output) / "000001-000000.log", forget_new_keys)
+    assert "resuming" in succeeded(job.run()).stderr
+    expected = program.compress(source, "paddle-int8", flags=[*job.arguments[2], *early])
+    assert_same_checkpoint(job.output, expected)
+    assert "already finished" in succeeded(job.run()).stdout
 
 
 def test_its_statistics_and_resolved_job_serve(program, stored):

@@ -19,7 +19,11 @@ def page_of(output, tmp_path):
     return opened(output / "shardpress" / "report.html", tmp_path / "profile")
 
 
-def run_in_shell(program, command, folder):
+def run_in_shell(program, command, output, *inputs):
+    """In the folder that holds the output, with the inputs beside it, as the page says."""
+    folder = output.parent
+    for path in inputs:
+        (folder / path.name).symlink_to(path)
     path = {"PATH": f"{program.executable.parent}:{os.environ['PATH']}"}
     succeeded(program.start(["sh", "-c", command], path, cwd=folder))
     assert not (folder / "run").exists()
@@ -48,7 +52,7 @@ def test_names_stay_text_and_the_commands_work(program, tmp_path):
 
     assert serve.startswith("vllm serve ")
     for command in (verify, again, spare):
-        run_in_shell(program, command, tmp_path)
+        run_in_shell(program, command, output)
     assert_same_checkpoint(output.with_name(f"{output.name}-again"), output)
     spared = modules_of(output.with_name(f"{output.name}-spared"))
     assert {name for name in names if spared[name]["scheme"] == "W8A16"} == {worst}
@@ -79,7 +83,7 @@ def test_sparing_replaces_an_override(program, llama, calibration, tmp_path, sec
     output = program.compress(llama, job, calibration if "prune" in section else None)
     with page_of(output, tmp_path) as page:
         assert page.texts("td code")[0] == worst
-        run_in_shell(program, page.texts(".command")[-1], tmp_path)
+        run_in_shell(program, page.texts(".command")[-1], output, llama, calibration)
     spared = modules_of(output.with_name(f"{output.name}-spared")).get(worst, {})
     assert spared.get("scheme") == (None if "prune" in section else "W8A16")
 
@@ -90,7 +94,7 @@ def test_experts_and_their_fallbacks(program, tmp_path):
     output = program.compress(source, mixtures.GPTQ, data, ranks=2)
     with page_of(output, tmp_path) as page:
         sections = dict(zip(page.texts("h2"), page.texts("section"), strict=True))
-        run_in_shell(program, page.texts(".command")[-1], tmp_path)
+        run_in_shell(program, page.texts(".command")[-1], output, source, data)
     spared = output.with_name(f"{output.name}-spared")
     assert report_of(spared)["warnings"] == report_of(output)["warnings"]
     assert "Among the experts, the worst is" in sections["Worst modules"]

@@ -1,5 +1,6 @@
 """The same command goes on from where it was, on any ranks, to the bytes of an unbroken run."""
 
+import errno
 import shutil
 
 import h5py
@@ -389,10 +390,28 @@ def test_kept_files_may_be_moved_from_a_finished_output(program, build, models):
     assert "masks.h5 has been moved" in succeeded(job.run()).stderr
 
 
-def test_after_an_error_a_changed_job_starts_again_and_says_why(job):
-    the_error(job.with_fault("fsync", 5, "model-00004-"), exit_code=1)
+def test_work_from_before_an_error_is_kept_from_another_job(program, job):
+    the_error(job.with_fault("fsync", errno.ENOSPC, "model-00004-"), exit_code=1)
+    before = files_in(job.output)
     other_damping(job)
-    assert "quantize.damping is 0.5" in job.finish(job.unbroken()).stderr
+    assert "quantize.damping is 0.5" in the_error(job.run())
+    assert "interrupted" in the_error(program.run("convert", job.source, job.output, "--to", "hf"))
+    assert files_in(job.output) == before
+    job.finish(job.unbroken(), "--overwrite")
+
+
+def test_other_files_to_copy_cost_no_work(job):
+    job.kill_at_shard(4)
+    (job.source / "notes.txt").write_text("Mine.")
+    assert "resuming, with 3 of" in succeeded(job.run("--set", 'copy=["notes.txt"]')).stderr
+    assert (job.output / "notes.txt").read_text() == "Mine."
+
+
+def test_another_engine_costs_no_finished_output(job):
+    succeeded(job.run())
+    before = files_in(job.output)
+    assert 'engine is "any", and was "auto"' in the_error(job.run("--engine", "any"))
+    assert files_in(job.output) == before
 
 
 def test_a_finished_command_does_nothing(job):

@@ -154,7 +154,8 @@ def test_an_overrides_sparsity_is_its_own(program, llama, calibration):
     assert sparsity["0.mlp.down_proj"] == sparsity["1.mlp.down_proj"] == 0
     assert sparsity["0.self_attn.o_proj"] == pytest.approx(0.75, abs=0.01)
     assert abs(sparsity["0.mlp.up_proj"] - 0.6) == pytest.approx(0.08, abs=0.01)
-    assert_same_checkpoint(output, program.compress(llama, output / "shardpress" / "job.json"))
+    again = program.compress(llama, output / "shardpress" / "job.json", calibration)
+    assert_same_checkpoint(output, again)
 
 
 def test_a_layer_left_with_nothing_is_named(program, llama, calibration):

@@ -233,10 +233,7 @@ def test_the_portable_route_declares_the_algorithm_and_keeps_the_floats(
     )
     assert read_json(output / "config.json")["quantization"]["quant_algo"] == scheme
     assert_slices(output, read_tensors(models[family]), 2)
-    again = program.fresh_path("again")
-    succeeded(
-        program.run("compress", "--job", output / "shardpress/job.json", "--set", f"output={again}")
-    )
+    again = program.compress(models[family], output / "shardpress/job.json")
     assert_same_checkpoint(again, output)
 
 

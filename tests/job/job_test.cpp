@@ -9,7 +9,11 @@ namespace {
 using testing::HasSubstr;
 
 Job job_with(const std::vector<std::string>& settings, const std::string& job = {}) {
-  return read_job({job, settings, "text.txt", "model", "output"});
+  return read_job({.job = job,
+                   .settings = settings,
+                   .calibration = "text.txt",
+                   .model = "model",
+                   .output = "output"});
 }
 
 TEST(Job, EveryRecipeAndEverySchemeIsAccepted) {
