@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <array>
 #include <set>
@@ -189,11 +190,9 @@ FileRecord copy_side_file(const Path& from, const Path& to) {
   // Made beforehand, so that it is never open to more readers than its source.
   const auto others = static_cast<mode_t>(fs::status(from).permissions()) & 066;
   fs::remove(incomplete_path(to));
-  if (const Descriptor made(
-          ::open(incomplete_path(to).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600 | others));
-      made.get() < 0) {
-    fail_to_write(to, "create");
-  }
+  const int made =
+      ::open(incomplete_path(to).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600 | others);
+  if (made < 0 || ::close(made) != 0) fail_to_write(to, "create");
   if (const std::optional<std::string> text = cleaned_settings(input)) return write_file(to, *text);
   OutputFile output(to);
   for_each_piece({0, input.size()}, kChunkBytes, [&](Range bytes) {

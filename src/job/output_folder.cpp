@@ -324,7 +324,8 @@ void OutputFolder::publish(FileRecords files, const std::map<std::string, std::s
   check_nothing_edited(folder_);
 
   const Path log = staged_record(folder_, kLogName);
-  write_file(log, names.conceal(read_file(log)));
+  // A silent log has no file.
+  if (fs::exists(log)) write_file(log, names.conceal(read_file(log)));
   const std::string public_config = without_origin_paths(config);
   FileRecords all = files;
   all[kConfigName] = {std::ssize(public_config), checksum_of_text(public_config)};

@@ -1,6 +1,9 @@
 """A finished output names no path and no host, and its job still runs."""
 
 import errno
+import html
+import os
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -105,6 +108,23 @@ def test_the_recorded_job_has_base_names_and_runs_when_given_the_paths(program, 
     assert_same_checkpoint(program.compress(source, path, data), output)
     assert "MODEL OUTPUT" in the_error(program.run("compress", "--job", path, cwd=home))
     assert "--calibration" in program.refusal(source, path)
+
+
+@pytest.mark.parametrize("from_statistics", [False, True])
+def test_the_pages_commands_run_beside_the_output(program, home, from_statistics):
+    job, data = KEEPING, home / "ids.jsonl"
+    if from_statistics:
+        first = program.compress(home / "llama", job, data)
+        saved = shutil.copy(first / "shardpress/statistics.h5", home)
+        job, data = GPTQ | {"calibration": {"inputs": "dense", "statistics": str(saved)}}, None
+    succeeded(program.try_compress(home / "llama", home / "my out", job, data))
+    page = (home / "my out/shardpress/report.html").read_text()
+    _, *commands = re.findall('<pre class="command">(.*?)</pre>', page)
+    path = {"PATH": f"{program.executable.parent}:{os.environ['PATH']}"}
+    for command in commands:
+        succeeded(program.start(["sh", "-c", html.unescape(command)], path, cwd=home))
+    assert_same_checkpoint(home / "my out-again", home / "my out")
+    assert_publishable(home / "my out-spared", home)
 
 
 def test_notes_reach_the_summary_and_the_report(program, home):
