@@ -49,6 +49,7 @@ constexpr std::array kSettingsFiles{"*generation_config.json",
                                     "config_sentence_transformers.json",
                                     "router_config.json",
                                     "adapter_config.json",
+                                    "kv_cache_scale.json",
                                     ".gitattributes"};
 // Small parts of a model that its loader reads by these names.
 constexpr std::array kExtraWeights{"spk_dict.pt", "colbert_linear.pt", "sparse_linear.pt",

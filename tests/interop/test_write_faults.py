@@ -49,7 +49,7 @@ def test_each_failed_call_gives_a_clear_error_and_a_resumable_state(program, bui
     expected = job.unbroken()
     for result, path in each_fault(job, CALLS, errno.EIO):
         if result.returncode == 0:
-            assert path.endswith(("/lock", "/log.txt")), result.stderr
+            assert path.removesuffix(" (deleted)").endswith(("/lock", "/log.txt")), result.stderr
         else:
             message = the_error(result, exit_code=1)
             assert str(job.output) in message and "Input/output error" in message
