@@ -32,7 +32,8 @@ Path without_final_slash(const Path& path) {
 std::optional<Range> string_value(std::string_view text, std::size_t from) {
   for (const char expected : {':', '"'}) {
     from = text.find_first_not_of(kSpaces, from);
-    if (from == kNowhere || text[from++] != expected) return std::nullopt;
+    if (from == kNowhere || text[from] != expected) return std::nullopt;
+    ++from;
   }
   for (std::size_t end = from; end < text.size(); end += text[end] == '\\' ? 2 : 1) {
     if (text[end] == '"') return Range{static_cast<Index>(from), static_cast<Index>(end)};

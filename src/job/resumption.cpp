@@ -283,6 +283,7 @@ void Resumption::drop_damaged(History& history, const Path& shards) const {
 void Resumption::drop_unplanned(History& history, const Path& shards) const {
   const auto headers = planned_headers(plan_);
   std::vector<std::string> names;
+  names.reserve(history.shards.size());
   for (const auto& [name, shard] : history.shards) names.push_back(name);
   const std::vector<int> is_planned =
       share_out(crew_, "checking headers", std::vector<Index>(names.size(), 1), [&](Index i) {
