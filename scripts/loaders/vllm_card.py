@@ -35,7 +35,7 @@ class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
         kwargs = dict(kwargs or {})
         if function is torch.Tensor.cuda:
             return args[0]
-        if "device" in kwargs and str(kwargs["device"]) != "meta":
+        if str(kwargs.get("device")) not in ("None", "meta"):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)

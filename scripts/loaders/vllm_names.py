@@ -53,7 +53,8 @@ def _declared(folder: str, ignore: list[str]) -> Any:
 
 def _note_lookup(config: Any, layer: Any, layer_name: str) -> None:
     """Replaces the search for a layer's scheme. It finds none, so the layer stays dense."""
-    vars(layer).setdefault("lookups", []).append((config, layer_name))
+    if layer is not None:
+        vars(layer).setdefault("lookups", []).append((config, layer_name))
 
 
 def _destinations(config: Any, matrices: list[str]) -> dict[str, list[tuple[str, Any]]]:

@@ -1,5 +1,6 @@
 """One rank's findings on a checkpoint, from loading it and a dense control side by side."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,12 @@ from loaders.vllm_weights import Tensors
 # Of a row's relative error. The decoded copy differs only by its rounding to 16 bits. The source
 # differs by the quantization, which at 4 bits is under half of this, and at 2 bits is over it.
 TOLERANCES = {"decoded": 2**-7, "source": 0.4}
+# How vLLM and its Transformers back end refuse a model type, whatever its sizes.
+UNSUPPORTED = re.compile(
+    r"Model architectures? .* not supported (for now|anymore)"
+    r"|Layer \d+ .*(dispatch through the Transformers attention interface|more than one module)"
+    r"|Argument \w+ not found in the forward method"
+)
 
 
 def _load(folder: str, rank: Rank) -> Model:
@@ -50,6 +57,8 @@ def examine(request: Json, index: int, folder: Path) -> Json:
             findings["model_class"] = vllm_model.class_name(vllm_model.parse_config(request[kind]))
             break
     loaded = _load_control(request, rank)
+    if isinstance(loaded, str) and (refusal := UNSUPPORTED.search(loaded)):
+        return findings | {"outcome": "fails", "detail": f"unsupported model type: {refusal[0]}"}
     if isinstance(loaded, str):
         return findings | {"outcome": "untested", "detail": f"no dense copy loads: {loaded}"}
     kind, control, expected = loaded
