@@ -112,6 +112,8 @@ def _replace_kernels(model: Model, weights: Tensors) -> None:
     for name, layer in model.module.named_modules():
         if isinstance(layer, MambaBase):
             raise NotImplementedError("state-space layers need a GPU")
+        if getattr(layer, "indexer", None) is not None:
+            raise NotImplementedError("sparse attention needs a GPU")
         if isinstance(layer, Attention):
             layer.forward = partial(_attention, layer)
         elif isinstance(layer, MLAAttention):

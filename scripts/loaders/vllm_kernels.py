@@ -82,6 +82,9 @@ def departures(model: Model) -> Iterator[str]:
             codes = getattr(layer, kernel.w_q_name)
             if codes.dtype != torch.int32:
                 yield f"{name} has a byte for each weight, which {_name_of(kernel)} reads as packed"
+        for key, scales in stored.items():
+            if key.endswith(("weight_scale", "weight_scale_inv")) and (scales.float() == 1).all():
+                yield f"{name}.{key} is not loaded"
         if not _declares_inputs(layer):
             if _quantizes_inputs(layer, kernel):
                 yield f"{name} gets quantized activations, which the checkpoint does not ask for"

@@ -40,7 +40,6 @@ class Rank:
 class Model:
     config: Any  # vLLM's VllmConfig.
     module: Any
-    loaded: set[str] | None  # The parameters that the class says it filled, if it says so.
 
 
 def parse_config(folder: str, tp: int = 1, **options: Any) -> Any:
@@ -92,13 +91,8 @@ def create(config: Any) -> Any:
 def load(config: Any, edit: Callable[[Any], Any] = lambda weights: weights) -> Model:
     """`edit` may change the stream of names and tensors on its way to the model."""
     module = create(config)
-    reports = []
-
-    def load_and_report(weights: Any, load_weights: Any = module.load_weights) -> Any:
-        reports.append(loaded := load_weights(edit(weights)))
-        return loaded
-
-    module.load_weights = load_and_report
+    load_weights = module.load_weights
+    module.load_weights = lambda weights: load_weights(edit(weights))
     with running(config):
         get_model_loader(config.load_config).load_weights(module, config.model_config)
-    return Model(config, module.eval(), None if reports[0] is None else set(reports[0]))
+    return Model(config, module.eval())

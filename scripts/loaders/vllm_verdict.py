@@ -13,7 +13,7 @@ from loaders.vllm_weights import Tensors
 
 # Of a row's relative error. The decoded copy differs only by its rounding to 16 bits. The source
 # differs by the quantization, which at 4 bits is under half of this, and at 2 bits is over it.
-TOLERANCES = {"decoded": 2**-7, "source": 0.4}
+TOLERANCES = {"decoded": vllm_weights.ROUNDING, "source": 0.4}
 # How vLLM and its Transformers back end refuse a model type, whatever its sizes.
 UNSUPPORTED = re.compile(
     r"Model architectures? .* not supported (for now|anymore)"
@@ -73,13 +73,10 @@ def examine(request: Json, index: int, folder: Path) -> Json:
             *vllm_kernels.departures(model),
             *vllm_weights.unloaded(weights),
             *vllm_weights.differences(weights, expected, TOLERANCES[kind]),
-            *vllm_weights.left_at_defaults(model, control),
         ]
         findings |= {
             "outcome": "misreads" if faults else "loads",
-            "detail": _summary(list(dict.fromkeys(faults)))
-            if faults
-            else f"weights match the {kind}",
+            "detail": _summary(faults) if faults else f"weights match the {kind}",
             "kernel": vllm_kernels.chosen_kernels(model),
         }
 

@@ -14,6 +14,7 @@ from loaders.vllm_model import Model
 Tensors = dict[str, torch.Tensor]
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+ROUNDING = 2**-7  # Twice the largest relative error of a value in bfloat16.
 # vLLM sets these itself where a checkpoint has none.
 CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 
@@ -123,23 +124,16 @@ def unloaded(weights: Tensors) -> Iterator[str]:
             yield f"{name} is not loaded"
 
 
-def differences(found: Tensors, expected: Tensors, tolerance: float) -> Iterator[str]:
-    """Names each weight that has a row whose relative error is over the tolerance."""
+def differences(found: Tensors, expected: Tensors, matrix_tolerance: float) -> Iterator[str]:
+    """Names each weight that has a row whose relative error is too large."""
     for name, want in expected.items():
         if name not in found:
             yield f"{name} is missing"
         elif found[name].numel() != want.numel():
             yield f"{name} has the shape {list(found[name].shape)}, not {list(want.shape)}"
         elif want.numel() > 0:
+            tolerance = matrix_tolerance if want.ndim > 1 else ROUNDING
             want = torch.atleast_2d(want.squeeze()).float()
             error = (found[name].reshape(want.shape).float() - want).norm(dim=-1)
             if (worst := (error / want.norm(dim=-1).clamp(min=1e-12)).max()) > tolerance:
                 yield f"{name} is off by {min(worst, 9.99):.0%}"
-
-
-def left_at_defaults(model: Model, control: Model) -> Iterator[str]:
-    """Parameters that only the control fills. A tiny model's norms may equal vLLM's defaults."""
-    if model.loaded is not None and control.loaded is not None:
-        for name, _ in model.module.named_parameters():
-            if name in control.loaded and name not in model.loaded:
-                yield f"{name} is not loaded"
