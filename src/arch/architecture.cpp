@@ -49,6 +49,26 @@ constexpr std::array<NamedNonlinearity, 7> kNonlinearities{
      {"gelu", Nonlinearity::kGelu},
      {"relu", Nonlinearity::kRelu}}};
 
+constexpr const char* kWithoutData = "compress it with a job that needs no data, such as --job fp8";
+
+std::string classes_of(const Fields& config) { return join(config.texts("architectures"), ", "); }
+
+std::optional<InputError> why_no_family(const Fields& config) {
+  const std::string type = config.text("model_type", "");
+  if (config.has("text_config") && !config.has("hidden_size")) {
+    return config.error(
+        "text_config", "nests the language model inside a '" + type + "', which cannot be run",
+        fmt::format("{}, or save the language model as a checkpoint of its own", kWithoutData));
+  }
+  if (family_of(config) != nullptr) return std::nullopt;
+  std::vector<std::string> known;
+  known.reserve(kFamilies.size());
+  for (const Family& each : kFamilies) known.emplace_back(each.model_type);
+  return config.error(
+      "model_type", "is '" + type + "', which cannot be run",
+      fmt::format("{}; calibration and eval need one of {}", kWithoutData, join(known, ", ")));
+}
+
 }  // namespace
 
 std::vector<Site> BlockSpec::sites(std::span<const Site> among) const {
@@ -115,33 +135,50 @@ std::vector<TensorShape> Architecture::other_tensors() const {
   return all;
 }
 
+bool predicts_tokens(const Fields& config) {
+  const std::string classes = classes_of(config);
+  // GPT-2's bare model has its head too, in the embedding.
+  return classes.empty() || classes.find("LM") != classes.npos ||
+         config.text("model_type", "") == "gpt2";
+}
+
 std::optional<InputError> why_undescribed(const Fields& config) {
-  const std::string type = config.text("model_type", "");
-  const std::string remedy = "compress it with a job that needs no data, such as --job fp8";
-  if (config.has("text_config") && !config.has("hidden_size")) {
-    return config.error("text_config",
-                        "nests the language model inside a '" + type + "', which cannot be run",
-                        remedy + ", or save the language model as a checkpoint of its own");
+  if (std::optional<InputError> reason = why_no_family(config)) return reason;
+  if (predicts_tokens(config)) return std::nullopt;
+  return config.error("architectures", "is " + classes_of(config) + ", which predicts no tokens",
+                      "give a causal language model; this one can only be compressed, with or "
+                      "without data, for transformers");
+}
+
+// transformers reads `is_causal` and `per_layer_config` in every family. Encoders that were made
+// from decoders say so by the other key, or only by the name of their own class.
+std::optional<InputError> why_unusual_decoder(const Fields& config) {
+  const auto error = [&](const char* key, const std::string& problem) {
+    return config.error(
+        key, problem + ", unlike in the rest of the family",
+        "this model can be neither evaluated, calibrated nor written for TensorRT-LLM here; " +
+            std::string(kWithoutData));
+  };
+  const std::string both_ways = ", so tokens see later ones";
+  if (!config.flag("is_causal", true)) return error("is_causal", "is false" + both_ways);
+  if (config.flag("use_bidirectional_attention", false))
+    return error("use_bidirectional_attention", "is true" + both_ways);
+  const std::string classes = classes_of(config);
+  for (const char* mark : {"Bidirectional", "BiModel", "BiFor", "MaskedLM"}) {
+    if (classes.find(mark) != classes.npos)
+      return error("architectures", "is " + classes + both_ways);
   }
-  if (family_of(config) != nullptr) {
-    const std::string classes = join(config.texts("architectures"), ", ");
-    // GPT-2's bare model has its head too, in the embedding.
-    if (classes.empty() || classes.find("LM") != classes.npos || type == "gpt2")
-      return std::nullopt;
-    return config.error("architectures", "is " + classes + ", which predicts no tokens", remedy);
-  }
-  std::vector<std::string> known;
-  known.reserve(kFamilies.size());
-  for (const Family& each : kFamilies) known.emplace_back(each.model_type);
-  return config.error("model_type", "is '" + type + "', which cannot be run",
-                      remedy + "; calibration and eval need one of " + join(known, ", "));
+  if (config.has_content("per_layer_config"))
+    return error("per_layer_config", "gives layers settings of their own");
+  return std::nullopt;
 }
 
 Architecture describe_architecture(const Fields& config, const TensorNames& tensors) {
-  if (const std::optional<InputError> reason = why_undescribed(config)) throw InputError(*reason);
+  if (const std::optional<InputError> reason = why_no_family(config)) throw InputError(*reason);
   Architecture model = family_of(config)->describe(config, tensors);
   model.family = config.text("model_type");
   if (model.value_size == 0) model.value_size = model.head_size;
+  if (std::optional<InputError> reason = why_unusual_decoder(config)) model.cannot_run = reason;
   return model;
 }
 
@@ -171,6 +208,10 @@ void describe_embeddings(const std::string& embedding, bool tied, const TensorNa
   const std::string head = "lm_head.weight";
   model.head = tied && !tensors.contains(head) ? embedding : head;
   model.embedding = tied && !tensors.contains(embedding) ? model.head : embedding;
+}
+
+std::string key_or_alias(const Fields& config, const char* key, const char* alias) {
+  return config.has(alias) ? alias : key;
 }
 
 Index count_blocks(const Fields& config, const std::string& key, const TensorNames& tensors) {

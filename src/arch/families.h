@@ -103,6 +103,16 @@ void describe_nonlinearity(const Fields& config, const std::string& key,
 void describe_embeddings(const std::string& embedding, bool tied, const TensorNames& tensors,
                          Architecture& model);
 
+/// False for a reward model, a classifier or a bare backbone. Calibration stops short of any head,
+/// so those are described as if theirs were the embedding.
+[[nodiscard]] bool predicts_tokens(const Fields& config);
+
+/// Why the model is not the causal decoder that its family stands for, if it is not.
+[[nodiscard]] std::optional<InputError> why_unusual_decoder(const Fields& config);
+
+/// The name to read of a setting that has two. As in transformers, the alias wins.
+[[nodiscard]] std::string key_or_alias(const Fields& config, const char* key, const char* alias);
+
 /// The number of blocks, which cannot exceed the number of tensors.
 [[nodiscard]] Index count_blocks(const Fields& config, const std::string& key,
                                  const TensorNames& tensors);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <cmath>
 #include "arch/families.h"
+#include "base/strings.h"
 
 namespace shardpress {
 namespace {
@@ -27,6 +28,16 @@ BlockSpec describe_chatglm_block(const Fields& config, const Architecture& model
   return block;
 }
 
+// ChatGLM3 and GLM-4 multiply the rotary base by `rope_ratio`, of 50 or more. ChatGLM2-32K divides
+// the positions by its 16, and no key tells the two apart.
+bool ratio_multiplies_base(const Fields& config) {
+  constexpr double kLeastOfLaterModels = 50;
+  const std::string name = lower_case(config.text("_name_or_path", ""));
+  const auto names = [&](const char* model) { return name.find(model) != name.npos; };
+  return !names("chatglm2") && (names("chatglm3") || names("glm-4") ||
+                                config.number("rope_ratio") >= kLeastOfLaterModels);
+}
+
 void check_chatglm_settings(const Fields& config, Architecture& model) {
   struct Setting {
     const char* key;
@@ -35,11 +46,13 @@ void check_chatglm_settings(const Fields& config, Architecture& model) {
   };
   for (const auto& [key, fallback, supported] :
        {Setting{"multi_query_attention", false, true}, Setting{"rmsnorm", true, true},
-        Setting{"post_layer_norm", true, true},
+        Setting{"post_layer_norm", true, true}, Setting{"original_rope", true, true},
         Setting{"apply_residual_connection_post_layernorm", false, false}}) {
     if (config.flag(key, fallback) == supported) continue;
     mark_unsupported(config, key, supported ? "is false" : "is true", model);
   }
+  if (config.number("rope_ratio", 1) != 1 && !ratio_multiplies_base(config))
+    mark_unsupported(config, "rope_ratio", "may divide the positions, as in ChatGLM2-32K", model);
   if (config.has("pre_seq_len"))
     mark_unsupported(config, "pre_seq_len", "asks for a learnt prefix", model);
   if (model.head_size % 4 != 0)

@@ -28,14 +28,16 @@ Architecture describe_gpt2(const Fields& config, const TensorNames& tensors) {
   const std::string root = tensors.contains("wpe.weight") ? "" : "transformer.";
 
   Architecture model;
-  model.hidden = config.count("n_embd");
-  model.heads = model.kv_heads = count_heads(config, "n_head");
+  model.hidden = config.count(key_or_alias(config, "n_embd", "hidden_size"));
+  model.heads = model.kv_heads =
+      count_heads(config, key_or_alias(config, "n_head", "num_attention_heads"));
   if (model.hidden % model.heads != 0) {
     throw config.error("n_head", "does not divide 'n_embd'", kWrongConfig);
   }
   model.head_size = model.hidden / model.heads;
   model.vocabulary = config.count("vocab_size");
-  model.context = config.count("n_positions", 1024);
+  model.context =
+      config.count(key_or_alias(config, "n_positions", "max_position_embeddings"), 1024);
   model.norm_epsilon = static_cast<float>(config.number("layer_norm_epsilon", 1e-5));
   model.position_embedding = root + "wpe.weight";
   model.final_norm = {root + "ln_f", model.hidden, true};
@@ -43,7 +45,8 @@ Architecture describe_gpt2(const Fields& config, const TensorNames& tensors) {
   describe_embeddings(root + "wte.weight", config.flag("tie_word_embeddings", true), tensors,
                       model);
 
-  const Index blocks = count_blocks(config, "n_layer", tensors);
+  const Index blocks =
+      count_blocks(config, key_or_alias(config, "n_layer", "num_hidden_layers"), tensors);
   const Index width = config.count("n_inner", 4 * model.hidden);
   const double scale = config.flag("scale_attn_weights", true) ? 1 / std::sqrt(model.head_size) : 1;
   const bool by_depth = config.flag("scale_attn_by_inverse_layer_idx", false);

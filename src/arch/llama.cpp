@@ -12,9 +12,17 @@ namespace {
 
 constexpr Index kDefaultWindow = 4096;
 
-BlockSpec describe_block(Index index, const Architecture& model, Index width,
+// A bare model has no root, and those for answering questions have another.
+std::string root_of(const Fields& config, const TensorNames& tensors) {
+  if (predicts_tokens(config)) return "model.";
+  for (const std::string root : {"", "transformer."}) {
+    if (tensors.contains(root + "embed_tokens.weight")) return root;
+  }
+  return "model.";
+}
+
+BlockSpec describe_block(const std::string& prefix, const Architecture& model, Index width,
                          const Variant& variant) {
-  const std::string prefix = fmt::format("model.layers.{}.", index);
   const std::string attention = prefix + "self_attn";
   const Index queries = model.heads * model.head_size;
   const Index keys = model.kv_heads * model.head_size;
@@ -96,16 +104,19 @@ Architecture describe_like_llama(const Fields& config, const TensorNames& tensor
   model.vocabulary = config.count("vocab_size");
   model.context = config.count("max_position_embeddings", variant.default_context);
   model.norm_epsilon = static_cast<float>(config.number("rms_norm_eps", variant.default_epsilon));
-  model.final_norm = {"model.norm", model.hidden};
+  const std::string root = root_of(config, tensors);
+  model.final_norm = {root + "norm", model.hidden};
   describe_nonlinearity(config, "hidden_act", "silu", model);
   describe_rotary(config, model.head_size, variant.rotary, model);
-  describe_embeddings("model.embed_tokens.weight",
-                      config.flag("tie_word_embeddings", variant.default_tied), tensors, model);
+  const bool tied = config.flag("tie_word_embeddings", variant.default_tied);
+  describe_embeddings(root + "embed_tokens.weight", tied || !predicts_tokens(config), tensors,
+                      model);
 
   const Index blocks = count_blocks(config, "num_hidden_layers", tensors);
   const Index width = config.count("intermediate_size");
   for (Index i = 0; i < blocks; ++i)
-    model.blocks.push_back(describe_block(i, model, width, variant));
+    model.blocks.push_back(
+        describe_block(fmt::format("{}layers.{}.", root, i), model, width, variant));
   return model;
 }
 

@@ -68,7 +68,7 @@ void stretch_yarn(const Fields& settings, double base, double original_context, 
   };
   double first = pair_with_turns("beta_fast", 32);
   double last = pair_with_turns("beta_slow", 1);
-  if (settings.flag("truncate", true)) {
+  if (settings.flag("truncate", !settings.is_null("truncate"))) {
     first = std::floor(first);
     last = std::ceil(last);
   }

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "arch/families.h"
+
 namespace shardpress {
 namespace {
 
@@ -110,6 +112,13 @@ std::string model_type_of(const Fields& trt) {
 }  // namespace
 
 void check_trtllm_family(const Fields& config) { family_of(config); }
+
+void check_trtllm_source(const Fields& config) {
+  check_trtllm_family(config);
+  if (const std::optional<InputError> reason = why_undescribed(config)) throw InputError(*reason);
+  if (const std::optional<InputError> reason = why_unusual_decoder(config))
+    throw InputError(*reason);
+}
 
 Json trtllm_config_of(const ModelTensors& model, const Architecture& architecture) {
   const Family& family = family_of(model.fields());

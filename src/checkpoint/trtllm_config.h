@@ -8,6 +8,8 @@ namespace shardpress {
 
 /// Throws `InputError` unless the layout has a place for this kind of model.
 void check_trtllm_family(const Fields& config);
+/// The same, and also if TensorRT-LLM's config would make another model of it.
+void check_trtllm_source(const Fields& config);
 /// All but its type, mapping and quantization.
 [[nodiscard]] Json trtllm_config_of(const ModelTensors& model, const Architecture& architecture);
 /// Throws `InputError`.

@@ -223,7 +223,7 @@ Json describe_origin(const ModelTensors& model, const Architecture& architecture
 
 Exported export_trtllm(ModelTensors model, const FormatOptions& options,
                        const TrtQuantization& quantization) {
-  check_trtllm_family(model.fields());
+  check_trtllm_source(model.fields());
   model.unfuse_experts();
   const Architecture architecture = model.describe();
   // Its unusual settings change the layout, whereas the others' are just copied.

@@ -17,12 +17,19 @@ struct Setup {
   std::vector<Sample> samples;
 };
 
+StoredModel open_language_model(const std::string& name) {
+  StoredModel model(name);
+  if (const auto reason = why_undescribed(model.checkpoint().config())) throw InputError(*reason);
+  return model;
+}
+
 Setup prepare(const EvalArguments& arguments, Log& log) {
-  Setup setup{StoredModel(arguments.model)};
+  Setup setup{open_language_model(arguments.model)};
   const Architecture& architecture = setup.model.architecture();
   if (arguments.reference) {
-    const Index vocabulary =
-        setup.reference.emplace(*arguments.reference).architecture().vocabulary;
+    const Index vocabulary = setup.reference.emplace(open_language_model(*arguments.reference))
+                                 .architecture()
+                                 .vocabulary;
     if (vocabulary != architecture.vocabulary) {
       throw InputError(*arguments.reference,
                        fmt::format("has a vocabulary of {}, and {} one of {}", vocabulary,

@@ -18,6 +18,7 @@ namespace shardpress {
 /// Throws `InputError` if the forward pass cannot run the model on these samples, and warns if they
 /// exceed its context.
 void check_runnable(const StoredModel& model, std::span<const Sample> samples, Log& log);
+void check_runnable(const StoredModel& model, Index longest, Log& log);
 
 /// Of the samples' lengths and token ids.
 [[nodiscard]] std::string checksum_of(std::span<const Sample> samples);

@@ -1,4 +1,3 @@
-#include "job/carried_files.h"
 #include "job/foreign_output.h"
 
 #include <fmt/core.h>
@@ -8,6 +7,7 @@
 #include "checkpoint/paddle.h"
 #include "checkpoint/trtllm.h"
 #include "checkpoint/trtllm_config.h"
+#include "job/carried_files.h"
 #include "job/layer_choice.h"
 #include "job/output_folder.h"
 
@@ -134,7 +134,7 @@ bool is_rounded_by_builder(const Job& job) {
 }
 
 void check_trtllm_job(const Job& job, const StoredModel& model) {
-  check_trtllm_family(model.checkpoint().config());
+  check_trtllm_source(model.checkpoint().config());
   const std::string_view scheme = scheme_of(job);
   const bool has_groups = scheme == "W4A16" && job.method.quantization.value().group_size != -1;
   const bool stores_codes = !is_rounded_by_builder(job) && !scheme.empty();
