@@ -60,8 +60,14 @@ class PaddleWriter {
       return (experts_of(module).empty() ? dense_ : experts_) != kFloat;
     });
     if (odd_one != float_layers_.end()) {
-      exported.warnings.push_back("layers such as " + *odd_one +
-                                  " stay floats, which the config has no way to tell FastDeploy");
+      const std::string problem = "layers such as " + *odd_one +
+                                  " stay floats, which the config has no way to tell FastDeploy";
+      if (options_.later_names) {
+        throw InputError(model_.folder, problem,
+                         "ignore all experts, all other layers or none; or, for the old script's "
+                         "loader, use --set format_options.names=early");
+      }
+      exported.warnings.push_back(problem);
     }
     if (request_.as_pdparams) {
       exported.files.push_back(
@@ -257,7 +263,7 @@ void check_regrouping(const Path& source, const PaddleRequest& request) {
   if (!request.type_of && !request.options.later_names) {
     throw InputError("--option interleaved_gate",
                      "changes no float weights under the early names, whose loader regroups those",
-                     "leave it out, or add --option names=later");
+                     "leave out either it or --option names=early");
   }
 }
 

@@ -11,7 +11,9 @@ namespace shardpress {
 FormatOptions read_format_options(const Fields& options, const std::string& format) {
   const Layout* layout = find_layout(format);
   const std::vector keys = layout != nullptr ? layout->options : std::vector<std::string>();
-  const bool later_names = options.text("names", "early") == "later";
+  // FastDeploy 2 silently skips the early names.
+  const bool is_paddle = format == "paddle" || format == "pdparams";
+  const bool later_names = options.text("names", is_paddle ? "later" : "early") == "later";
   for (const std::string& key : options.keys()) {
     if (std::ranges::count(keys, key) == 0) {
       throw options.error(key, "is no option of the format " + format,

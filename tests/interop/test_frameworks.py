@@ -45,7 +45,9 @@ def test_integers_equal_paddles_own(program, tmp_path, dtype, bits):
     config = CONFIG | {"hidden_size": 512, "intermediate_size": 2560}
     tensors = released_tensors(config, dtype)
     output = program.compress(
-        write_checkpoint(tmp_path / "model", config, tensors), f"paddle-int{bits}"
+        write_checkpoint(tmp_path / "model", config, tensors),
+        f"paddle-int{bits}",
+        flags=["--set", "format_options.names=early"],
     )
     code = """
 import paddle

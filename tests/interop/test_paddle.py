@@ -24,6 +24,7 @@ from paddle_layout import (
 from program import assert_same_checkpoint, report_of, succeeded
 from tiny_models import INDEX, read_json, write_checkpoint, write_json, write_model
 
+EARLY = "format_options.names=early"
 TYPES = {
     "weight_only_int8": lambda weight: weight_only(weight, 8),
     "weight_only_int4": lambda weight: weight_only(weight, 4),
@@ -139,7 +140,8 @@ def test_codes_scales_names_and_config(
             codes, scales = (codes.T, scales.T) if kind == "fp8" else (codes, scales)
             expected |= {f"{module}.quant_weight": codes, f"{module}.weight_scale": scales}
 
-    flags = settings(f"format_options.names={names}", "max_shard_size=50KB")
+    # The names that FastDeploy 2 loads are the default.
+    flags = settings("max_shard_size=50KB", *[EARLY] * (names == "early"))
     output = program.compress(source, recipe, flags=flags, ranks=3)
     assert_same_tensors(read_shards(output), expected)
     assert (output / "tokenizer.model").read_text() == "Carried over."
@@ -173,7 +175,7 @@ def test_the_scripts_other_choices(program, tensors, tmp_path):
     source = write_paddle(tmp_path / "model", older)
     assert draft in read_shards(program.compress(source, "paddle-int8"))
     options = '{"interleaved_gate": true, "draft_type": "mtp", "use_ep": false}'
-    flags = settings(f"format_options={options}", "dtype=float16", "format=pdparams")
+    flags = settings(f"format_options={options}", EARLY, "dtype=float16", "format=pdparams")
     output = program.compress(source, "paddle-int8", flags=flags)
     found = pickle.loads((output / "model_state.pdparams").read_bytes())
     assert np.array_equal(found[f"{draft}.quant_weight"], weight_only(paddle[draft].half(), 8)[0])
@@ -196,11 +198,9 @@ def test_w4a8_is_repacked(program, source, tensors, tmp_path):
     assert "weight_scales.json" in program.refusal(calibrated, "paddle-w4a8")
     write_json(calibrated / "weight_scales.json", weights)
 
-    output = program.compress(calibrated, "paddle-w4a8", ranks=2)
+    output = program.compress(calibrated, "paddle-w4a8", flags=settings(EARLY), ranks=2)
     early = read_shards(output)
-    later = read_shards(
-        program.compress(calibrated, "paddle-w4a8", flags=settings("format_options.names=later"))
-    )
+    later = read_shards(program.compress(calibrated, "paddle-w4a8"))
     for module, codes in packed.items():
         for found in (
             early[f"{module}.weight"],
@@ -265,13 +265,14 @@ def test_float_layers_are_regrouped_only_for_the_loader_that_does_not(program, t
     older = torch.stack(paddle[name].chunk(2, 1), 2).flatten(1)
     source = write_paddle(tmp_path / "model", paddle | {name: older})
     flags = settings("format_options.interleaved_gate=true", 'ignore=["re:.*layers.0.mlp.*"]')
-    early = program.compress(source, "paddle-int8", flags=flags)
+    assert "stay floats" in program.refusal(source, "paddle-int8", flags=flags)
+    early = program.compress(source, "paddle-int8", flags=[*flags, *settings(EARLY)])
     assert torch.equal(read_shards(early)[name], older)
     assert any("stay floats" in warning for warning in report_of(early)["warnings"])
     option = ["--option", "interleaved_gate=true"]
-    later = convert(program, source, "paddle", *option, "--option", "names=later")
+    later = convert(program, source, "paddle", *option)
     assert torch.equal(read_shards(later)[name], paddle[name])
-    assert "names=later" in refusal(program, source, "paddle", *option)
+    assert "names=early" in refusal(program, source, "paddle", *option, "--option", "names=early")
     folders = write_paddle(tmp_path / "ranks", paddle, paddle)
     assert "cannot be regrouped" in program.refusal(folders, "paddle-int8", flags=flags)
 
