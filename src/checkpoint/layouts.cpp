@@ -35,7 +35,8 @@ std::span<const Layout> layouts() {
        .tensors = {is_paddle_layout, read_paddle},
        .folder = {has_paddle_ranks, read_paddle_ranks},
        .options = paddle,
-       .casts = true},
+       .casts = true,
+       .has_shards = true},
       {.name = "pdparams", .write = write_paddle<true>, .options = paddle, .casts = true},
       {.name = "mindspore",
        .write = export_mindspore,
@@ -51,6 +52,11 @@ std::span<const Layout> layouts() {
 const Layout* find_layout(std::string_view name) {
   const auto found = std::ranges::find(layouts(), name, &Layout::name);
   return found == layouts().end() ? nullptr : &*found;
+}
+
+bool has_shards(std::string_view format) {
+  const Layout* layout = find_layout(format);
+  return layout == nullptr || layout->has_shards;
 }
 
 }  // namespace shardpress

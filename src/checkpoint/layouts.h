@@ -44,6 +44,8 @@ struct Layout {
   bool casts = false;
   /// Otherwise the output is a folder.
   bool is_one_file = false;
+  /// Whether a limit on the size of a shard applies.
+  bool has_shards = false;
   /// What its loader insists that the file's name ends in.
   std::string_view suffix;
 };
@@ -51,5 +53,7 @@ struct Layout {
 [[nodiscard]] std::span<const Layout> layouts();
 /// Null for a format that is not among them.
 [[nodiscard]] const Layout* find_layout(std::string_view name);
+/// Of any format. Those that are not among them all have.
+[[nodiscard]] bool has_shards(std::string_view format);
 
 }  // namespace shardpress

@@ -93,12 +93,15 @@ void TrtMapping::check(const Architecture& model, const std::string& where) cons
   const Index experts = std::ssize(block.experts());
   const Index width =
       (experts > 0 ? block.experts().front() : block).linears[kMlpOutput].front().columns;
-  std::vector<Index> degrees = ParallelDegrees(model.heads, model.kv_heads).all();
-  std::erase_if(degrees, [&](Index degree) {
-    return degree % moe_ep != 0 || experts % moe_ep != 0 ||
-           width % (experts > 0 ? degree / moe_ep : degree) != 0;
-  });
-  if (std::ranges::count(degrees, tp) > 0) return;
+  ParallelDegrees allowed(model.heads, model.kv_heads);
+  // Experts are cut only among the devices that hold the same ones.
+  allowed.split(experts > 0 ? width * moe_ep : width);
+  const auto fits = [&](Index degree) {
+    return allowed.allow(degree) && degree % moe_ep == 0 && experts % moe_ep == 0;
+  };
+  if (fits(tp)) return;
+  std::vector<Index> degrees = allowed.all();
+  std::erase_if(degrees, std::not_fn(fits));
   throw InputError(
       where,
       fmt::format("tp is {}, which does not divide the model's {} heads, {} key-value heads and "

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "checkpoint/layouts.h"
 #include "checkpoint/paddle.h"
 #include "forward/checks.h"
 #include "job/calibration.h"
@@ -119,7 +120,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   if (job.method.walks_blocks()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
-  warn_of_tiny_shards(job.max_shard_bytes, log);
+  if (has_shards(job.layout)) warn_of_tiny_shards(job.max_shard_bytes, log);
   const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
   Plan plan = job.layout.empty() ? plan_shards() : plan_foreign_job(job, model, plan_shards, log);
   log_what_is_carried(model, plan, log);

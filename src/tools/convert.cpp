@@ -134,7 +134,7 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
   });
   const Conversion conversion = plan_conversion(crew, as_plain(request), source);
   log_what_is_left(conversion, publication.side_files, crew.log);
-  warn_of_tiny_shards(request.max_shard_bytes, crew.log);
+  if (has_shards(request.format)) warn_of_tiny_shards(request.max_shard_bytes, crew.log);
   Exported exported;
   if (find_layout(request.format) != nullptr) {
     exported = cluster.agreed([&] { return lay_out(request, options, source, conversion); });
