@@ -18,6 +18,7 @@ import importlib
 import io
 import itertools
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -132,7 +133,16 @@ def table_rows(path: Path) -> Rows:
         yield f"line {table.line_num}", row
 
 
+def refuse_ids_as_text(path: Path) -> None:
+    start = "".join(itertools.islice(text_lines(path), 1000))[:65536]
+    words = re.findall(r"[^\s,;()[\]]+", start)
+    numbers = sum(bool(re.fullmatch(r"-?\d+(\.0*|\.\d+e\+\d+)?", word)) for word in words)
+    if numbers >= max(2, 0.9 * len(words)):
+        raise InputError(path, "looks like token ids, but would be read as plain text", ROW_FORM)
+
+
 def passage_rows(path: Path) -> Rows:
+    refuse_ids_as_text(path)
     passage, first = "", 1
     for number, line in enumerate(text_lines(path), start=1):
         passage += line

@@ -68,6 +68,18 @@ Index count_matches(const Regex& regex, std::string_view text) {
   return count;
 }
 
+// Tokenized as text, they would give the ids of their digits. A heading or a wrapper, as in
+// `tensor([1, 2])`, must not hide them.
+void refuse_ids_as_text(const Path& path, std::string_view start) {
+  const Index words = count_matches(Regex(R"([^\s,;()[\]]+)", path), start);
+  const Index numbers = count_matches(
+      Regex(R"((?<![^\s,;()[\]])-?\d++(\.0*+|\.\d++e\+\d++)?(?![^\s,;()[\]]))", path), start);
+  if (numbers < 2 || 10 * numbers < 9 * words) return;
+  throw InputError(path, "looks like token ids, but would be read as plain text",
+                   R"(write each sample as a line {"input_ids": [1, 2, 3]}; or, if the numbers )"
+                   R"(are the text, as {"text": "..."})");
+}
+
 }  // namespace
 
 std::string suggest_helper(const SampleRequest& request) {
@@ -103,7 +115,9 @@ DataFormat detect_format(const InputFile& file, const SampleRequest& request) {
   // A title or a damaged first line must not turn JSON Lines into prose.
   const Index objects = count_matches(pattern(R"((?m)^ *\{ *"[^"\n]*" *:)"), start);
   const Index lines = count_matches(pattern(R"((?m)^\h*\S)"), start);
-  return objects > 0 && 2 * objects >= lines ? DataFormat::kJsonLines : DataFormat::kPlainText;
+  if (objects > 0 && 2 * objects >= lines) return DataFormat::kJsonLines;
+  refuse_ids_as_text(file.path(), start);
+  return DataFormat::kPlainText;
 }
 
 }  // namespace shardpress

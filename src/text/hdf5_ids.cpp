@@ -188,7 +188,10 @@ class IdReader {
       if (ids[i] < 0 || ids[i] >= request_.vocabulary) refuse_id(ids[i], place);
       kept_.push_back(static_cast<TokenId>(ids[i]));
     }
-    take_({.ids = kept_, .ends_row = ends_row, .is_stream = is_stream()});
+    take_({.ids = kept_,
+           .ends_row = ends_row,
+           .is_stream = is_stream(),
+           .had_mask = mask_.has_value()});
   }
 
   const SampleRequest& request_;

@@ -13,6 +13,7 @@ struct IdRun {
   bool ends_row = true;
   /// Whether the row is a flat dataset: all of the data, rather than one sample.
   bool is_stream = false;
+  bool had_mask = false;
 };
 
 /// Checks all token ids in the request's HDF5 file and passes them on in order, holding only a

@@ -96,7 +96,7 @@ class RowParser {
     }
   }
 
-  [[nodiscard]] Sample token_ids(const Json& ids, const Json* mask) const {
+  [[nodiscard]] RowIds token_ids(const Json& ids, const Json* mask) const {
     if (!ids.is_array()) refuse("has `input_ids` that are " + describe(ids) + ", not an array");
     if (mask != nullptr) check_mask(*mask, ids.size());
     Sample sample;
@@ -104,7 +104,7 @@ class RowParser {
     for (std::size_t i = 0; i < ids.size(); ++i) {
       if (mask == nullptr || (*mask)[i] == 1) sample.push_back(token_id(ids[i], i));
     }
-    return sample;
+    return {std::move(sample), mask != nullptr};
   }
 
   void check_mask(const Json& mask, std::size_t size) const {

@@ -8,8 +8,14 @@
 
 namespace shardpress {
 
-/// What one line of JSON Lines holds: text, or token ids without their padding.
-using JsonRow = std::variant<std::string, Sample>;
+struct RowIds {
+  /// Less those that a mask hides.
+  Sample ids;
+  bool had_mask = false;
+};
+
+/// What one line of JSON Lines holds: text, or token ids.
+using JsonRow = std::variant<std::string, RowIds>;
 
 /// Throws an `InputError` that names the line by its `number`.
 [[nodiscard]] JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request);

@@ -9,6 +9,7 @@
 #include "text/hdf5_ids.h"
 #include "text/json_array.h"
 #include "text/json_row.h"
+#include "text/padding.h"
 #include "text/selection.h"
 #include "text/text_reader.h"
 #include "text/tokenizer.h"
@@ -42,7 +43,7 @@ Tokenizer load_tokenizer(const SampleRequest& request) {
 class SampleReader {
  public:
   SampleReader(const SampleRequest& request, const InputFile& file)
-      : request_(request), file_(file), reader_(file), selection_(request) {}
+      : request_(request), file_(file), reader_(file), selection_(request), padding_(request) {}
 
   Samples read() && {
     const DataFormat format = detect_format(file_, request_);
@@ -57,6 +58,7 @@ class SampleReader {
     } else {
       read_stream();
     }
+    padding_.finish();
     Samples samples = std::move(selection_).finish();
     samples.reading_bytes = kBytesPerTextByte * std::max(reader_.longest(), longest_element_) +
                             (tokenizer_ ? tokenizer_->memory_bytes() : 0);
@@ -105,7 +107,9 @@ class SampleReader {
     if (const auto* text = std::get_if<std::string>(&row)) {
       offer_text(*text);
     } else {
-      offer_row(std::get<Sample>(std::move(row)));
+      auto& [ids, had_mask] = std::get<RowIds>(row);
+      if (!had_mask) padding_.add(ids, true);
+      offer_row(std::move(ids));
     }
   }
 
@@ -115,6 +119,7 @@ class SampleReader {
     Index row_length = 0;
     read_hdf5_ids(request_, [&](const IdRun& run) {
       if (row_length == 0 && selection_.is_complete()) return;
+      if (!run.had_mask) padding_.add(run.ids, run.ends_row, run.is_stream);
       row_length += std::ssize(run.ids);
       pending.insert(pending.end(), run.ids.begin(), run.ids.end());
       const bool is_split = run.is_stream || request_.purpose == Purpose::kEvaluation;
@@ -220,6 +225,7 @@ class SampleReader {
   Index longest_element_ = 0;
   std::optional<Index> element_line_;
   Selection selection_;
+  PaddingCheck padding_;
   std::optional<Tokenizer> tokenizer_;
 };
 

@@ -239,6 +239,11 @@ def test_plain_text_is_cut_at_lines(convert, tmp_path):
     assert rows_of(tmp_path / "ids.jsonl") == [[1, *[5, 6] * 889], [1, *[5, 6] * 11]]
 
 
+def test_token_ids_are_not_read_as_text(convert, tmp_path):
+    status, errors = convert(make_model(tmp_path / "model", None), "1 5 6\n1, 6\n", name="ids.txt")
+    assert (status, "looks like token ids" in errors) == (2, True)
+
+
 def test_half_a_character_is_refused(convert, tmp_path):
     status, errors = convert(make_model(tmp_path / "model", None), '{"text": "\\ud800"}')
     assert (status, "line 1 has half of a surrogate pair" in errors) == (2, True)
