@@ -1,6 +1,5 @@
 #include "compress/block_compressor.h"
 
-#include <fmt/format.h>
 #include <cmath>
 #include <utility>
 #include "compress/survey.h"
@@ -52,6 +51,7 @@ BlockCompressor::Track& BlockCompressor::observed() {
 // compressed, and in whether a second sweep follows.
 BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   const BlockSpec& spec = *block.spec;
+  shop_.widest = widest_input(spec);
   const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
   const bool feeds_another = &spec != &shop_.model.architecture().blocks.back();
   const bool sweeps_twice = sweeper_ && method_.inputs == Inputs::kBlock;
@@ -81,7 +81,6 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   if (needs_cache) outcome.cache_scales = finish_cache(spec, passage.cache, sink);
   if (sweeps_twice && feeds_another) sweep_again(block);
   if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
-  warn_of_lost_zeros(outcome.layers);
   return outcome;
 }
 
@@ -185,20 +184,6 @@ std::optional<CacheScales> BlockCompressor::finish_cache(const BlockSpec& block,
     return scale;
   };
   return {{scale_of(range.keys), scale_of(range.values)}};
-}
-
-void BlockCompressor::warn_of_lost_zeros(const std::vector<LayerOutcome>& layers) {
-  // More than a quantized source of 3 bits or more has by itself.
-  constexpr double kPrunedShare = 0.4;
-  for (const LayerOutcome& layer : layers) {
-    const double share = static_cast<double>(layer.zeros_at_risk) /
-                         static_cast<double>(layer.spec->rows * layer.spec->columns);
-    if (share < kPrunedShare || std::exchange(has_warned_of_zeros_, true)) continue;
-    shop_.log.warn(
-        fmt::format("{:.0f}% of {} is zero, and this job will fill zeros in; to keep a sparsity, "
-                    "prune in the same job",
-                    100 * share, layer.spec->module));
-  }
 }
 
 }  // namespace shardpress

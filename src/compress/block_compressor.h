@@ -65,13 +65,11 @@ class BlockCompressor {
   [[nodiscard]] std::optional<CacheScales> finish_cache(const BlockSpec& block,
                                                         const CacheObserver* cache,
                                                         const BlockSink& sink) const;
-  void warn_of_lost_zeros(const std::vector<LayerOutcome>& layers);
 
   Workshop shop_;
   const Method& method_;
   Calibration calibration_;
   Rooms& rooms_;
-  bool has_warned_of_zeros_ = false;
   // None of these exists without samples.
   std::optional<Track> real_;
   /// A copy that goes through the dense block, for smoothing and for `Inputs::kBlock`.

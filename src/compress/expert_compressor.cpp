@@ -34,21 +34,29 @@ class ExpertCompressor {
 
   [[nodiscard]] const std::vector<Flow>& flows() const { return flows_.all; }
 
-  [[nodiscard]] std::vector<LayerOutcome> compress(const ExpertJob& job) const {
+  [[nodiscard]] std::vector<LayerOutcome> compress(const ExpertJob& job, const Route& route) const {
     const Architecture& model = shop_.model.architecture();
     if (before_) job.run(model, *before_);
-    std::vector<LayerOutcome> outcomes = calibrate(job);
+    std::vector<LayerOutcome> outcomes = calibrate(job, route.routed + route.borrowed);
     if (after_) job.run(model, *after_);
     return outcomes;
   }
 
  private:
-  [[nodiscard]] std::vector<LayerOutcome> calibrate(const ExpertJob& job) const {
+  [[nodiscard]] std::vector<LayerOutcome> calibrate(const ExpertJob& job, Index tokens) const {
     const Architecture& model = shop_.model.architecture();
     // What there is to say is said for the whole block, from the outcomes.
     Log silent(false);
     PhaseClock stopped(job.worker.device, false);
-    const Workshop shop{job.worker, shop_.model, shop_.method, stopped, silent, 0, shop_.committed};
+    const Workshop shop{job.worker,
+                        shop_.model,
+                        shop_.method,
+                        stopped,
+                        silent,
+                        0,
+                        shop_.committed,
+                        std::min(tokens, shop_.tokens),
+                        widest_input(*job.expert.spec)};
     std::vector<LayerOutcome> outcomes;
     if (!observed_) {
       compress_sites(shop, {CalibrationBatches(), saved_}, job.expert, kMlpSites, {}, sink_,
@@ -110,7 +118,8 @@ std::vector<LayerOutcome> share(const Workshop& shop, const BlockSpec& block,
         if (!shop.method.changes(linear.module)) continue;
         LayerOutcome& outcome = outcomes.emplace_back(all.at(outcomes.size()).outcome);
         outcome.spec = &linear;
-        outcome.tokens = routing.routes[expert].routed + routing.routes[expert].borrowed;
+        const Route& route = routing.routes[expert];
+        outcome.tokens = outcome.tokens.value_or(route.routed + route.borrowed);
       }
     }
   }
@@ -157,11 +166,13 @@ std::vector<LayerOutcome> compress_experts(const Workshop& shop, const BlockSpec
     if (sink.pause) sink.pause();
   };
   pause();
-  run_mixture(
-      shop.worker, shop.model, block, routing, compressor.flows(), rooms,
-      {.expert = [&](const ExpertJob& job) { by_expert[job.number] = compressor.compress(job); },
-       .wave_done = pause,
-       .clock = &shop.clock});
+  run_mixture(shop.worker, shop.model, block, routing, compressor.flows(), rooms,
+              {.expert =
+                   [&](const ExpertJob& job) {
+                     by_expert[job.number] = compressor.compress(job, routing.routes[job.number]);
+                   },
+               .wave_done = pause,
+               .clock = &shop.clock});
   if (shop.committed != nullptr) return {};
   std::vector<LayerOutcome> outcomes = share(shop, block, routing, by_expert);
   announce_fallbacks(outcomes, shop.log);

@@ -64,13 +64,13 @@ PaddedMatrix copy_of(Backend& device, Matrix weights) {
   return copy;
 }
 
-double relative_output_error(Worker worker, const InputStatistics& inputs, const Linear& linear,
-                             const PaddedMatrix& original) {
+double relative_output_error(Worker worker, const InputStatistics& inputs, bool by_hessian,
+                             const Linear& linear, const PaddedMatrix& original) {
   Backend& device = worker.device;
   const Matrix rows = original.view();
   const RowSums sums(worker, rows.rows, 2);
   Buffer<float> squares;
-  if (inputs.hessian.size() == 0) squares = Buffer(device, relative_squares(inputs.features));
+  if (!by_hessian) squares = Buffer(device, relative_squares(inputs.features));
   const auto add_squared_output = [&](Index sum) {
     if (squares.size() > 0) return sums.add(sum, rows, rows, squares.data());
     add_quadratic_form(device, inputs.hessian_view(), rows, linear.partition.tile(), sums, sum);

@@ -26,9 +26,10 @@ class RowSums {
 [[nodiscard]] PaddedMatrix copy_of(Backend& device, Matrix weights);
 
 /// Collective. The norm of the change in a layer's output, from `original` to its weights as they
-/// are now, over the norm of the original's output. With no Hessian, it takes the inputs to be
+/// are now, over the norm of the original's output. Unless `by_hessian`, it takes the inputs to be
 /// uncorrelated. Spoils `original`.
 [[nodiscard]] double relative_output_error(Worker worker, const InputStatistics& inputs,
-                                           const Linear& linear, const PaddedMatrix& original);
+                                           bool by_hessian, const Linear& linear,
+                                           const PaddedMatrix& original);
 
 }  // namespace shardpress

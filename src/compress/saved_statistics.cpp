@@ -75,6 +75,7 @@ void describe_statistics(const Cluster& cluster, const StoredModel& model,
     file->set_attribute("tensors", checksums.dump());
     file->set_attribute("samples", provenance.samples);
     file->set_attribute("tokens", provenance.tokens);
+    file->set_attribute("distinct_tokens", provenance.distinct_tokens);
     file->set_attribute("data_checksum", provenance.data_checksum);
     file->set_attribute("inputs", provenance.inputs);
     file->set_attribute("smoothed", Index{provenance.smoothed ? 1 : 0});
@@ -170,6 +171,8 @@ void SavedStatistics::read_provenance() {
   provenance_ = {
       integer("samples"),       integer("tokens"),   text("data_checksum"), text("inputs"),
       integer("smoothed") != 0, integer("held_out"), text("precision"),     text("device")};
+  provenance_.distinct_tokens =
+      file_.integer_attribute("distinct_tokens").value_or(provenance_.tokens);
   std::vector<std::string> reasons;
   if (provenance_.inputs != "dense") reasons.push_back("inputs '" + provenance_.inputs + "'");
   if (provenance_.smoothed) reasons.emplace_back("smoothing");

@@ -28,6 +28,8 @@ struct Provenance {
   Index held_out = 0;
   std::string precision;
   std::string device;
+  /// See `Workshop::tokens`.
+  Index distinct_tokens = 0;
 };
 
 /// Collective. Sets the attributes of a file of statistics, which is null on all ranks but one.

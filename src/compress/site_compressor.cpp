@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <ranges>
+
 #include "base/strings.h"
 #include "compress/descent.h"
 #include "compress/gptq.h"
@@ -13,6 +15,13 @@
 
 namespace shardpress {
 namespace {
+
+// With fewer tokens, solvers fit the samples at the cost of all other text, in narrow layers too.
+// The ratio is where GPTQ with the default damping draws level with plain rounding, on SmolLM2.
+bool has_few_tokens(const Workshop& shop) {
+  constexpr double kTokensPerInput = 2.4;
+  return static_cast<double>(shop.tokens) < kTokensPerInput * static_cast<double>(shop.widest);
+}
 
 Factoring factoring_of(const Quantization& quantization) {
   Factoring settings = quantization.factoring;
@@ -42,9 +51,34 @@ const char* describe(Fallback fallback) {
 
 }  // namespace
 
+Index widest_input(const BlockSpec& block) {
+  Index widest = 0;
+  for (const LinearSpec& linear : block.linears | std::views::join)
+    widest = std::max(widest, linear.columns);
+  return widest;
+}
+
+// The more damping, the nearer a solver stays to plain rounding.
+Factoring SiteCompressor::steadied(Factoring settings) const {
+  // Less than the default is the job's own choice.
+  if (!has_few_tokens(shop_) || settings.damping < Factoring().damping) return settings;
+  const auto tokens = static_cast<double>(std::max<Index>(shop_.tokens, 1));
+  settings.damping = std::max(settings.damping, static_cast<double>(shop_.widest) / tokens);
+  return settings;
+}
+
+bool SiteCompressor::is_sparse(const CompressedLayer& layer) const {
+  // More than a quantized source of 3 bits or more has by itself.
+  constexpr double kPrunedShare = 0.4;
+  const LinearSpec& spec = *layer.linear->spec;
+  return shop_.method.pruning_of(spec.module) != nullptr ||
+         static_cast<double>(layer.outcome.zeros_at_risk) >=
+             kPrunedShare * static_cast<double>(spec.rows * spec.columns);
+}
+
 const Factorization* SiteCompressor::factorization_for(CompressedLayer& layer,
-                                                       const Factoring& settings,
-                                                       Fallback instead) {
+                                                       const Factoring& asked, Fallback instead) {
+  const Factoring settings = steadied(asked);
   if (factored_with_ != settings) {
     shop_.clock.enter(Phase::kFactor);
     factorization_.reset();
@@ -82,6 +116,8 @@ void SiteCompressor::correct(CompressedLayer& layer, CorrectionStep step) {
   // Any order will do, so take the factorization that the next stage needs.
   const Pruning* pruning = shop_.method.pruning_of(layer.module());
   const Quantization* quantization = shop_.method.quantization_of(layer.module());
+  // The step would fill in the zeros of a pruned source.
+  if (pruning == nullptr && is_sparse(layer)) return;
   const bool prunes = pruning != nullptr && (pruning->needs_hessian() || quantization == nullptr);
   const Factoring settings = prunes ? factoring_of(*pruning) : factoring_of(*quantization);
   const Factorization* factors = factorization_for(layer, settings, Fallback::kUncorrected);
@@ -127,9 +163,12 @@ void SiteCompressor::compress(const std::function<void(const Linear&)>& pruned) 
                              .type = shop_.model.weight_type(*linear.spec)});
     }
     if (inputs_.features.empty()) continue;
-    layers_[i].outcome.had_hessian = inputs_.hessian.size() > 0;
-    layers_[i].outcome.output_error =
-        relative_output_error(shop_.worker, inputs_, linear, uncompressed[i]);
+    LayerOutcome& outcome = layers_[i].outcome;
+    if (shop_.tokens < linear.spec->columns) outcome.tokens = shop_.tokens;
+    // On the few tokens that they were fitted to, any weights look good.
+    outcome.had_hessian = inputs_.hessian.size() > 0 && !has_few_tokens(shop_);
+    outcome.output_error =
+        relative_output_error(shop_.worker, inputs_, outcome.had_hessian, linear, uncompressed[i]);
   }
 }
 
@@ -160,7 +199,7 @@ void SiteCompressor::prune_layer(CompressedLayer& layer, const Pruning& pruning,
   const PaddedMatrix plain = copy_of(device_, weights);
   descend(device_,
           {.hessian = inputs_.hessian_view(),
-           .settings = as_damped(pruning.factoring, factors, layer.outcome),
+           .settings = as_damped(steadied(pruning.factoring), factors, layer.outcome),
            .passes = pruning.passes,
            .goal = uncompressed,
            .pruned = plain.view()},
@@ -231,7 +270,7 @@ std::vector<QuantizedRows> SiteCompressor::fit(const Quantization& quantization,
     CompressedLayer& layer = layers_[i];
     const Matrix weights = matrices[i];
     const Index tile = layer.linear->partition.tile();
-    const bool is_pruned = method.pruning_of(layer.module()) != nullptr;
+    const bool is_pruned = is_sparse(layer);
     const Factorization* factors =
         quantization.needs_factor()
             ? factorization_for(layer, factoring_of(quantization), Fallback::kRoundedToNearest)
@@ -256,7 +295,7 @@ std::vector<QuantizedRows> SiteCompressor::fit(const Quantization& quantization,
     shop_.clock.enter(Phase::kSolve);
     descend(device_,
             {.hessian = inputs_.hessian_view(),
-             .settings = as_damped(quantization.factoring, factors, layer.outcome),
+             .settings = as_damped(steadied(quantization.factoring), factors, layer.outcome),
              .passes = quantization.passes,
              .goal = goal.view(),
              .pruned = is_pruned ? goal.view() : Matrix{},

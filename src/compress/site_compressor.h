@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+
 #include "base/log.h"
 #include "compress/held_out.h"
 #include "compress/outcome.h"
@@ -31,7 +33,14 @@ struct Workshop {
   Index panel_rows = 0;
   /// If set, the block is only replayed: its layers take their values from here.
   const CommittedBlock* committed = nullptr;
+  /// How many different tokens the statistics rest on. Past any layer's needs it may be too low.
+  Index tokens = std::numeric_limits<Index>::max();
+  /// The most inputs that a layer has, in the block or expert at hand.
+  Index widest = 0;
 };
+
+/// Not counting its experts.
+[[nodiscard]] Index widest_input(const BlockSpec& block);
 
 /// Corrects, prunes and quantizes layers that are fused and share one input, in that order.
 /// Everything is collective.
@@ -59,9 +68,14 @@ class SiteCompressor {
   /// Whether the layer's weights have more bits than the model's type holds.
   [[nodiscard]] bool has_moved(const CompressedLayer& layer) const;
 
+  /// Whether the layer has zeros to keep, by this job's pruning or by an earlier one's.
+  [[nodiscard]] bool is_sparse(const CompressedLayer& layer) const;
+  /// With the damping that the count of tokens calls for.
+  [[nodiscard]] Factoring steadied(Factoring settings) const;
+
   /// Null if the Hessian cannot be factored, and the layer must do `instead`.
   [[nodiscard]] const Factorization* factorization_for(CompressedLayer& layer,
-                                                       const Factoring& settings, Fallback instead);
+                                                       const Factoring& asked, Fallback instead);
   void complain(double damping, Fallback instead);
 
   const Workshop& shop_;

@@ -116,10 +116,11 @@ class SiteSweep {
   }
 
   void compress(const InputStatistics& inputs, Layers& layers) {
-    CompressedLayer& first = layers.front();
-    if (method_.solves(first.module()) && method_.pruning_of(first.module()) == nullptr) {
-      first.outcome.zeros_at_risk =
-          count_weights(shop_.worker, {first.linear->weights()}).front().zeros;
+    for (CompressedLayer& layer : layers) {
+      if (!method_.solves(layer.module()) || method_.pruning_of(layer.module()) != nullptr)
+        continue;
+      layer.outcome.zeros_at_risk =
+          count_weights(shop_.worker, {layer.linear->weights()}).front().zeros;
     }
     const CalibrationBatches& batches = passage_.batches;
     const HeldOut held_out(

@@ -1,37 +1,15 @@
 #include "forward/batch.h"
 
+#include "forward/packing.h"
+
 namespace shardpress {
-namespace {
-
-void pack(const Sample& sample, int part, Index batch_tokens, std::vector<Batch>& batches) {
-  if (batches.empty() || batches.back().part != part ||
-      batches.back().size() + std::ssize(sample) > batch_tokens) {
-    batches.push_back({.part = part});
-  }
-  Batch& batch = batches.back();
-  batch.samples.push_back({batch.size(), batch.size() + std::ssize(sample)});
-  batch.tokens.insert(batch.tokens.end(), sample.begin(), sample.end());
-}
-
-// The parts have about equally many tokens: a sample goes where its middle lies.
-std::vector<Batch> pack_in_parts(const std::vector<const Sample*>& samples, Index batch_tokens) {
-  Index total = 0;
-  for (const Sample* sample : samples) total += std::ssize(*sample);
-  std::vector<Batch> batches;
-  Index before = 0;
-  for (const Sample* sample : samples) {
-    const auto part = static_cast<int>((before + std::ssize(*sample) / 2) * kParts / total);
-    pack(*sample, part, batch_tokens, batches);
-    before += std::ssize(*sample);
-  }
-  return batches;
-}
-
-}  // namespace
 
 std::vector<Batch> make_batches(std::span<const Sample> samples, Index batch_tokens) {
   std::vector<Batch> batches;
-  for (const Sample& sample : samples) pack(sample, 0, batch_tokens, batches);
+  for (const Sample& sample : samples) {
+    make_room(std::ssize(sample), 0, batch_tokens, batches);
+    batches.back().tokens.insert(batches.back().tokens.end(), sample.begin(), sample.end());
+  }
   return batches;
 }
 
@@ -40,19 +18,16 @@ bool is_among_spread(Index index, Index size, Index count) {
 }
 
 CalibrationBatches hold_out(std::span<const Sample> samples, Index count, Index batch_tokens) {
-  std::vector<const Sample*> fitted;
-  std::vector<const Sample*> held;
-  for (Index i = 0; i < std::ssize(samples); ++i) {
-    (is_among_spread(i, std::ssize(samples), count) ? held : fitted).push_back(&samples[i]);
-  }
-  CalibrationBatches batches{pack_in_parts(fitted, batch_tokens)};
-  batches.fitted_count = std::ssize(batches.all);
-  batches.any_held_out = count > 0;
-  for (Batch& batch : pack_in_parts(held, batch_tokens)) batches.all.push_back(std::move(batch));
-  Index before = 0;
-  for (Batch& batch : batches.all) {
-    batch.first_sample = before;
-    before += std::ssize(batch.samples);
+  const Index size = std::ssize(samples);
+  CalibrationBatches batches =
+      lay_out_samples(size, [&](Index i) { return std::ssize(samples[i]); }, count, batch_tokens);
+  auto batch = batches.all.begin();
+  for (const bool held : {false, true}) {
+    for (Index i = 0; i < size; ++i) {
+      if (is_among_spread(i, size, count) != held) continue;
+      batch->tokens.insert(batch->tokens.end(), samples[i].begin(), samples[i].end());
+      if (std::ssize(batch->tokens) == batch->size()) ++batch;
+    }
   }
   return batches;
 }

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 #include "base/strings.h"
+#include "job/calibration.h"
 #include "job/journal.h"
 #include "job/kept_files.h"
 #include "job/output_folder.h"
@@ -57,8 +58,8 @@ Needs::Needs(const Job& job, const StoredModel& model, const Plan& plan, const P
       streamed_(streamed_method(model, plan.method)) {
   if (!plan.method.walks_blocks()) return;
   const Architecture& architecture = model.architecture();
-  batches_ = hold_out(plan.calibration_rows(), plan.held_out,
-                      processor.grain(architecture.hidden).batch_tokens);
+  batches_ =
+      make_calibration_batches(job, model, plan, processor.grain(architecture.hidden).batch_tokens);
   walk_.emplace(architecture, plan.method, batches_,
                 [&](const LinearSpec& linear) { return plan.stored_bytes(model, linear); });
 }

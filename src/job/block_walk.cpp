@@ -11,6 +11,7 @@
 #include "compress/survey.h"
 #include "forward/block_reader.h"
 #include "job/block_encoder.h"
+#include "job/calibration.h"
 #include "job/kept_files.h"
 #include "job/passes.h"
 #include "job/snapshots.h"
@@ -145,7 +146,12 @@ void BlockWalk::take_steps(const Method& method, const Tools& tools, RankWork& w
   const std::vector<BlockStep> steps = steps_after(tools.journal.earlier());
   if (steps.empty()) return;
   const Architecture& architecture = model_.architecture();
-  BlockCompressor compressor({worker_, model_, method, tools.clock, log_},
+  BlockCompressor compressor({.worker = worker_,
+                              .model = model_,
+                              .method = method,
+                              .clock = tools.clock,
+                              .log = log_,
+                              .tokens = count_distinct_tokens(plan_, architecture)},
                              {batches_, plan_.statistics.get(), !steps.front().restores}, rooms_);
   Snapshots snapshots(worker_, tools.journal, compressor.carried(),
                       Sharding(worker_, architecture).residual().of(worker_.cluster.rank()),

@@ -4,6 +4,7 @@
 #include <functional>
 #include "cluster/stop.h"
 #include "forward/checks.h"
+#include "job/calibration.h"
 #include "job/journal.h"
 #include "job/method_keys.h"
 #include "job/output_folder.h"
@@ -13,7 +14,7 @@ namespace {
 
 constexpr Index kMasksVersion = 1;
 
-Provenance provenance_of(Worker worker, const Plan& plan) {
+Provenance provenance_of(Worker worker, const StoredModel& model, const Plan& plan) {
   if (plan.statistics) return plan.statistics->provenance();
   return {.samples = std::ssize(plan.calibration_rows()),
           .tokens = plan.fitted_tokens(),
@@ -22,7 +23,8 @@ Provenance provenance_of(Worker worker, const Plan& plan) {
           .smoothed = plan.method.smoothing.has_value(),
           .held_out = plan.held_out,
           .precision = precision_name(worker.precision),
-          .device = worker.device.describe()};
+          .device = worker.device.describe(),
+          .distinct_tokens = count_distinct_tokens(plan, model.architecture())};
 }
 
 std::string part_name(const char* file, Index block) {
@@ -92,7 +94,7 @@ void merge_kept_files(Worker worker, const StoredModel& model, const Plan& plan,
   };
   if (plan.method.keeps.statistics) {
     merge(kStatisticsName, [&](Hdf5Writer* file) {
-      describe_statistics(all, model, provenance_of(worker, plan), file);
+      describe_statistics(all, model, provenance_of(worker, model, plan), file);
     });
   }
   if (!plan.method.keeps.masks) return;

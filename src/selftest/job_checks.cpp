@@ -15,6 +15,10 @@ namespace {
 
 using Settings = std::vector<std::string>;
 
+Settings four_bits(const std::string& method) {
+  return {"quantize.scheme=W4A16", "quantize.group_size=32", "quantize.method=" + method};
+}
+
 // A check's own copy of the model, and its outputs. All methods are collective.
 class Workshop {
  public:
@@ -36,10 +40,11 @@ class Workshop {
     Path output = folder_ / fmt::format("output-{}", ++outputs_);
     as(crew, [&](Worker worker) {
       Log quiet(false);
+      const Path calibration = settings == four_bits("rtn") ? Path() : data();
       static_cast<void>(run_job(
           worker,
-          {.settings = settings, .calibration = data(), .model = source(), .output = output}, {},
-          quiet));
+          {.settings = settings, .calibration = calibration, .model = source(), .output = output},
+          {}, quiet));
     });
     return output;
   }
@@ -115,10 +120,6 @@ class Workshop {
 };
 
 using Crew = Workshop::Crew;
-
-Settings four_bits(const std::string& method) {
-  return {"quantize.scheme=W4A16", "quantize.group_size=32", "quantize.method=" + method};
-}
 
 void check_rounding_job(Trial& trial) {
   Workshop(trial, "rtn").compress_twice(four_bits("rtn"), Crew::kOneCpu);

@@ -111,8 +111,34 @@ def modules_of(output):
     return {module["name"]: module for module in report_of(output)["modules"]}
 
 
+def reads_data(job):
+    """Whether a job's keys call for calibration, by docs/jobs.md."""
+    if any(job.get(key) is not None for key in ("smooth", "correct", "kv_cache")):
+        return True
+    if {"statistics", "hessians"} & set(job.get("keep", ())):
+        return True
+    for holder in (job, *job.get("overrides", ())):
+        prune, quantize = (
+            job.get(key, {}) | holder[key] if key in holder else None
+            for key in ("prune", "quantize")
+        )
+        if prune is not None and (
+            prune.get("method") != "magnitude" or "owl" in prune or prune.get("passes")
+        ):
+            return True
+        if quantize is not None and (
+            quantize.get("method", "rtn") != "rtn"
+            or quantize.get("scales", "minmax") != "minmax"
+            or quantize.get("passes")
+            or quantize.get("scheme") in ("FP8", "NVFP4")
+        ):
+            return True
+    return False
+
+
 class Program:
-    """The programs of one build. A job is a dictionary, or the name of a recipe."""
+    """The programs of one build. A job is a dictionary, or the name of a recipe. So that a table of
+    jobs can share one file of data, a dictionary is given it only if it would read it."""
 
     def __init__(self, build, tmp_path_factory, device="cpu", environment=None):
         self.device = device
@@ -134,6 +160,7 @@ class Program:
 
     def compress_command(self, source, output, job, data=None, flags=()):
         if isinstance(job, dict):
+            data = data if data and reads_data(job) else None
             job = write_json(self.fresh_path("job.json"), job)
         command = [self.executable, "compress", source, output, "--job", job]
         command += ["--device", self.device]

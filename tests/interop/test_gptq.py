@@ -92,7 +92,7 @@ def test_fewer_tokens_than_columns(program, llama, tmp_path):
 
     output = program.compress(llama, job, data, ranks=2)
 
-    assert worst_regret(llama, output, data, job) < NEAR_TIE
+    assert worst_regret(llama, output, data, gptq_job(damping=384 / 200)) < NEAR_TIE
     assert any("200" in warning for warning in report_of(output)["warnings"])
     for module in modules_of(output).values():
         assert module["underdetermined"] == (module["columns"] > 200)

@@ -136,7 +136,7 @@ def test_diff_names_each_kind_of_difference(program, tmp_path):
 def test_diff_compares_activation_scales_only_if_both_have_them(program, llama_bf16, calibration):
     job = {"quantize": {"scheme": "FP8"}}
     a = program.compress(llama_bf16, job, calibration)
-    b = program.compress(llama_bf16, job | {"calibration": {"length": 2}}, calibration)
+    b = program.compress(llama_bf16, job | {"calibration": {"length": 13}}, calibration)
     lines = program.run("diff", a, b).stdout.splitlines()[:-1]
     assert lines
     assert all(".input_scale: 1 of 1 values differ" in line for line in lines)

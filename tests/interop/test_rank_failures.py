@@ -110,7 +110,7 @@ def test_a_paused_rank_is_waited_for(program, long_job, tmp_path):
 def test_ranks_that_read_different_data_are_refused(program, llama, tmp_path, command):
     for rank in range(2):
         (tmp_path / str(rank)).mkdir()
-        write_rows(tmp_path / str(rank) / "ids.jsonl", random_rows([40 + rank]))
+        write_rows(tmp_path / str(rank) / "ids.jsonl", random_rows([140 + rank]))
     words = {
         "compress": program.compress_command(llama, tmp_path / "output", "wanda-2of4", "ids.jsonl"),
         "eval": [program.executable, "eval", llama, "--data", "ids.jsonl"],

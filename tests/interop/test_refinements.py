@@ -170,7 +170,7 @@ def test_held_out_samples_take_no_part_in_a_fit(program, llama, calibration, tmp
 
 def test_what_does_worse_on_held_out_samples_is_declined(program, llama, tmp_path):
     # Refinements fit the few tokens of the first sample closely, and the second has others.
-    data = write_rows(tmp_path / "ids.jsonl", [[1, 2, 3] * 10, *random_rows([300])])
+    data = write_rows(tmp_path / "ids.jsonl", [[1, 2, 3] * 50, *random_rows([300])])
     job = {"calibration": {"inputs": "dense", "held_out": 0.5}}
     refined = job | {"quantize": {"passes": 20, "damping": 1e-4}}
     output = program.compress(llama, refined, data, ranks=2)

@@ -231,7 +231,6 @@ def test_a_path_from_home(program, model, tmp_path):
     assert_same_checkpoint(home / "out", program.compress(model, "fp8"))
 
 
-def test_next_to_no_text_is_warned_of(program, model, tmp_path):
+def test_next_to_no_text_is_refused(program, model, tmp_path):
     (tmp_path / "blank.txt").write_text("\n\n \n")
-    output = program.compress(model, "wanda", tmp_path / "blank.txt")
-    assert "warning: norms and scales from only" in (output / "shardpress" / "log.txt").read_text()
+    assert "blank.txt: gives only" in program.refusal(model, "wanda", tmp_path / "blank.txt")

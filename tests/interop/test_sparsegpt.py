@@ -165,10 +165,15 @@ def test_a_layer_left_with_nothing_is_named(program, llama, calibration):
     assert "99%" in program.refusal(llama, job | {"strict": True}, calibration, exit_code=1)
 
 
-def test_a_pruned_source_is_not_filled_in_silently(program, llama, calibration):
-    source = program.compress(llama, {"prune": {"method": "magnitude"}})
-    (warning,) = report_of(program.compress(source, "w4a16-gptq", calibration))["warnings"]
-    assert "prune in the same job" in warning
+@pytest.mark.parametrize("recipe", ["w4a16-gptq", "w4a16-best"])
+def test_a_pruned_source_keeps_its_zeros(program, llama, calibration, recipe):
+    # The first of the layers that are fused stays dense.
+    spared = {"match": "re:.*q_proj", "prune": {"sparsity": 0.01}}
+    source = program.compress(llama, {"prune": {"method": "magnitude"}, "overrides": [spared]})
+    pruned, found = judge.weights_of(source), program.compress(source, recipe, calibration)
+    for name, weight in judge.weights_of(found).items():
+        assert name.endswith("q_proj") or not weight[pruned[name] == 0].any(), name
+        assert (weight - pruned[name]).norm() < 0.3 * pruned[name].norm(), name
 
 
 def test_correction_and_smoothing_keep_the_pattern(program, llama_bf16, calibration):

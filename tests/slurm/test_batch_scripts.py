@@ -71,7 +71,7 @@ def test_the_gpu_script_runs_on_emulated_gpus(slurm, workload, build):
 
 def test_each_task_of_an_array_runs_and_requeues_alone(slurm, workload):
     own_job = slurm.folder / "my job.json"
-    own_job.write_text('{"prune": {"method": "magnitude"}}')
+    own_job.write_text('{"prune": {"method": "wanda"}}')
     arguments = [workload.model, "the outputs", own_job, "w4a16-gptq"]
     arguments += ["--calibration", workload.data]
     array = slurm.submit("recipes.sbatch", *arguments, options=["--array=0-1%1"])
