@@ -10,6 +10,7 @@
 #include "base/strings.h"
 #include "forward/checks.h"
 #include "forward/packing.h"
+#include "job/document.h"
 #include "text/tokenizer.h"
 
 namespace shardpress {
@@ -168,8 +169,7 @@ void check_unread_data(const Job& job, Plan& plan, Log& log) {
   const std::optional<Path>& unread = job.data ? job.data : job.statistics;
   if (!unread) return;
   // One command line may serve several recipes, and a recipe's record runs as the recipe did.
-  const bool is_record = std::filesystem::absolute(job.name).parent_path().filename() == kRunFolder;
-  if (!job.is_recipe && !is_record) {
+  if (!job.is_recipe && !is_record_of_output(job.name)) {
     throw InputError(
         *unread, "would not be read, since nothing in " + job.name + " needs calibration",
         "leave out --calibration, 'calibration.data' and 'calibration.statistics'; or choose a "

@@ -53,12 +53,6 @@ void anchor_paths(Json& job, const Path& folder) {
   if (exists_quietly(folder / model) || exists_quietly(model)) anchor(job["model"]);
 }
 
-bool is_record_of_output(const Path& job) {
-  const Path folder = fs::absolute(job).lexically_normal().parent_path();
-  return job.filename() == kJobName && folder.filename() == kRunFolder &&
-         exists_quietly(checksums_of(folder.parent_path()));
-}
-
 // They say what a job ran on, but not where that is. A model's could even be taken for a hub name.
 void forget_base_names(Json& job) {
   const auto forget = [](Json& holder, const char* key) {
@@ -138,6 +132,12 @@ void complete_stored_job(Json& stored) {
       entry[stage] = filled[stage];
     }
   }
+}
+
+bool is_record_of_output(const Path& job) {
+  const Path folder = fs::absolute(job).lexically_normal().parent_path();
+  return job.filename() == kJobName && folder.filename() == kRunFolder &&
+         exists_quietly(checksums_of(folder.parent_path()));
 }
 
 bool names_recipe(const std::string& job) {

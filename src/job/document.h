@@ -15,6 +15,9 @@ void complete_stored_job(Json& stored);
 /// Whether `--job` means a built-in recipe, and not a file.
 [[nodiscard]] bool names_recipe(const std::string& job);
 
+/// Whether the file is the job that a finished output keeps.
+[[nodiscard]] bool is_record_of_output(const Path& job);
+
 /// Sets a dotted KEY=VALUE. Throws an `InputError` that names `where` unless the schema allows it.
 void apply_setting(Json& document, const std::string& setting, const std::string& where);
 
