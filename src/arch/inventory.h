@@ -11,7 +11,7 @@ namespace shardpress {
 /// Linear layers that serving engines fuse, or one that stands alone.
 struct FusedSet {
   std::vector<LinearSpec> layers;
-  /// In a tower, or a prediction layer past the last block: left alone unless a job includes it.
+  /// Left alone unless a job includes it: in a tower or a prediction layer, or a small mixer.
   bool on_request = false;
   /// For experts that are stored fused, the tensor that holds these layers.
   std::string stored_in;
@@ -21,6 +21,8 @@ struct FusedSet {
 struct Inventory {
   std::string family;
   std::vector<FusedSet> sets;
+  /// Tensors that seem to hold experts, and cannot be split into layers. A job must ignore them.
+  std::vector<std::string> unsplit_experts;
   /// What the names in each block start with, in the order of the blocks.
   std::vector<std::string> blocks;
   /// 1 and 1 if the config does not say.
@@ -40,6 +42,9 @@ struct Inventory {
 /// `matrices` reveal. Throws `InputError`.
 [[nodiscard]] Inventory take_inventory(const Fields& config, const Architecture* architecture,
                                        std::vector<TensorShape> matrices);
+
+/// Whether a module or tensor is in a tower, or in a layer that predicts further tokens.
+[[nodiscard]] bool is_auxiliary(const Fields& config, const std::string& name);
 
 /// The config of the language model, which a multimodal model nests.
 [[nodiscard]] Fields text_config(const Fields& config);

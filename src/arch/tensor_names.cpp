@@ -8,6 +8,16 @@ namespace shardpress {
 namespace {
 
 constexpr std::array kTowerWords{"vision", "visual", "image", "audio", "projector", "connector"};
+// These count only between dots and underscores, and before a block's number.
+constexpr std::array<std::string_view, 18> kShortTowerWords{
+    "aligner", "apm",    "clip",  "img", "merger", "mlp1",  "perceiver", "resampler", "sam",
+    "siglip",  "speech", "sound", "tts", "vae",    "video", "vit",       "vpm",       "vqmodel"};
+constexpr std::array kDraftWords{"mtp", "medusa", "eagle", "nextn", "draft"};
+// Gates of linear attention, indexers' weights of heads, and projections around latent experts.
+constexpr std::array<std::string_view, 6> kDenseLayers{
+    "in_proj_a", "in_proj_b", "in_proj_ba", "weights_proj", "fc1_latent_proj", "fc2_latent_proj"};
+// Modules that mix residual streams, or pool keys.
+constexpr std::array kDenseWords{"altup", "hyper_connection", "compressor"};
 // Matrices that are tables, or whose module is not an ordinary linear layer.
 constexpr std::array kOtherWords{"emb", "norm", "router", "relative_attention_bias", "lm_head"};
 constexpr std::array<std::string_view, 4> kOtherParts{"gate", "shared_expert_gate", "head", "wg"};
@@ -19,7 +29,18 @@ struct CustomaryLayer {
   /// The first of the layers that it is fused with.
   std::string_view fused_with;
 };
-constexpr std::array<CustomaryLayer, 31> kLayers{{
+// The first that matches counts.
+constexpr std::array<CustomaryLayer, 41> kLayers{{
+    {"indexer.wk", Split::kNone},
+    {"indexer.weights_proj", Split::kNone, "indexer.wk"},
+    {"compressor.wkv", Split::kNone},
+    {"compressor.wgate", Split::kNone, "compressor.wkv"},
+    {"wkv", Split::kNone, "wq_a"},
+    {"wkv_a_with_mqa", Split::kNone, "wq_a"},
+    {"in_proj_z", Split::kNone, "in_proj_qkv"},
+    {"in_proj_a", Split::kNone, "in_proj_b"},
+    {"b_proj", Split::kNone, "q_proj"},
+    {"f_a_proj", Split::kNone, "q_proj"},
     {"q_proj", Split::kRows},
     {"k_proj", Split::kKeyValueHeads, "q_proj"},
     {"v_proj", Split::kKeyValueHeads, "q_proj"},
@@ -64,6 +85,15 @@ const CustomaryLayer* find_layer(std::string_view module) {
 template <class Words>
 bool has_word(std::string_view text, const Words& words) {
   return std::ranges::any_of(words, [&](const char* word) { return text.find(word) != text.npos; });
+}
+
+bool has_short_tower_word(std::string_view part) {
+  for (std::size_t begin = 0; begin < part.size();) {
+    const std::string_view word = part.substr(begin, part.find('_', begin) - begin);
+    if (std::ranges::count(kShortTowerWords, word) > 0) return true;
+    begin += word.size() + 1;
+  }
+  return false;
 }
 
 std::string up_to(std::string_view name, std::string_view part) {
@@ -117,8 +147,10 @@ std::optional<NumberedBlock> block_of(std::string_view name) {
 }
 
 std::string_view tower_of(std::string_view name) {
+  bool is_in_block = false;
   for (const std::string_view part : parts_of(name)) {
-    if (has_word(part, kTowerWords)) return part;
+    is_in_block |= is_number(part);
+    if (has_word(part, kTowerWords) || (!is_in_block && has_short_tower_word(part))) return part;
   }
   return {};
 }
@@ -133,13 +165,25 @@ std::string experts_of(std::string_view name) {
 
 bool is_block_linear(std::string_view name) {
   const std::optional<NumberedBlock> block = block_of(name);
-  if (!block || !name.ends_with(".weight")) return false;
+  return block && is_linear_within(block->prefix, name);
+}
+
+bool is_linear_within(std::string_view prefix, std::string_view name) {
+  if (!name.ends_with(".weight")) return false;
   // A numbered step of a sequence, as in "classifier.0.weight", is no block.
-  const std::string_view inside = name.substr(block->prefix.size());
+  const std::string_view inside = name.substr(prefix.size());
   const std::vector<std::string_view> parts = parts_of(inside);
   return parts.size() > 1 && !has_word(inside, kOtherWords) &&
          std::ranges::count(kOtherParts, parts[parts.size() - 2]) == 0;
 }
+
+bool is_in_draft_head(std::string_view name) { return has_word(name, kDraftWords); }
+
+bool is_dense_by_custom(std::string_view module) {
+  return std::ranges::count(kDenseLayers, last_part(module)) > 0 || has_word(module, kDenseWords);
+}
+
+bool is_customary(std::string_view module) { return find_layer(module) != nullptr; }
 
 Split split_of(std::string_view module) {
   const CustomaryLayer* layer = find_layer(module);

@@ -35,6 +35,14 @@ struct NumberedBlock {
 
 /// Whether a matrix of this name is a linear layer of a numbered block, other than a router.
 [[nodiscard]] bool is_block_linear(std::string_view name);
+/// The same, in the block whose names start with `prefix`.
+[[nodiscard]] bool is_linear_within(std::string_view prefix, std::string_view name);
+/// Whether a module belongs to a head for speculative decoding.
+[[nodiscard]] bool is_in_draft_head(std::string_view name);
+/// Whether a linear layer is one of the small, sensitive ones that published recipes leave dense.
+[[nodiscard]] bool is_dense_by_custom(std::string_view module);
+/// Whether a module has one of the usual names of attention's and an MLP's layers.
+[[nodiscard]] bool is_customary(std::string_view module);
 
 /// How serving engines share a layer out among devices.
 enum class Split : std::uint8_t { kNone, kRows, kKeyValueHeads, kColumns };

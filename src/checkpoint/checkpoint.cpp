@@ -216,12 +216,13 @@ void Checkpoint::add_stored(const StoredTensor& tensor, const Path& file) {
   insert({tensor, file});
 }
 
-void Checkpoint::add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset) {
-  if (!whole.derive) return add_stored({spec, whole.offset + offset}, whole.file);
-  const auto read = [derive = whole.derive, offset](const Checkpoint& source, Range bytes) {
-    return derive(source, bytes.shifted(offset));
-  };
-  insert({{spec}, whole.file, read, whole.is_opaque});
+void Checkpoint::add_view(const std::string& name, const LazyTensor& view,
+                          const SourceTensor& whole, std::optional<Index> offset) {
+  SourceTensor tensor = as_source(name, view);
+  tensor.is_opaque = false;
+  tensor.is_in_place = offset && !whole.derive;
+  tensor.offset = whole.offset + offset.value_or(0);
+  insert(tensor);
 }
 
 void Checkpoint::add_indexed_files(const Path& index) {
@@ -329,7 +330,8 @@ std::vector<float> Checkpoint::read_floats(const SourceTensor& tensor, Range ele
 }
 
 void Checkpoint::prefetch(const SourceTensor& tensor, Range bytes) const {
-  if (!tensor.derive) reading_->file->open(tensor.file)->prefetch(bytes.shifted(tensor.offset));
+  if (tensor.derive && !tensor.is_in_place) return;
+  reading_->file->open(tensor.file)->prefetch(bytes.shifted(tensor.offset));
 }
 
 void refuse_one_shard(const ModelLocation& input) {

@@ -31,6 +31,8 @@ struct SourceTensor : StoredTensor {
   Derivation derive;
   /// Whether it is derived from something other than the checkpoint's own tensors.
   bool is_opaque = false;
+  /// Whether its bytes lie in `file` at `offset`, although it is derived.
+  bool is_in_place = false;
 };
 
 /// A config.json, and named tensors over one or more files. See also `open_checkpoint`.
@@ -55,8 +57,10 @@ class Checkpoint {
 
   void add_lazy(const std::string& name, const LazyTensor& tensor);
   void add_stored(const StoredTensor& tensor, const Path& file);
-  /// The same for bytes that `whole` holds from `offset` on.
-  void add_view(const TensorSpec& spec, const SourceTensor& whole, Index offset);
+  /// The same for one that reads from `whole`, which is what the ledger then names. If its bytes
+  /// lie there as they are, from `offset` on, they can be prefetched.
+  void add_view(const std::string& name, const LazyTensor& view, const SourceTensor& whole,
+                std::optional<Index> offset);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   /// Those that its tensors come from.

@@ -120,6 +120,33 @@ std::shared_ptr<Band> band_of(const std::shared_ptr<const LazyTensor>& matrix, R
   return bands.emplace_back(std::make_shared<Band>(matrix, columns, std::move(room)));
 }
 
+LazyTensor transposed_in_bands(const LazyTensor& matrix, Index bands) {
+  if (matrix.turned) return *matrix.turned;
+  const Index height = matrix.rows();
+  const Index columns = matrix.row_size();
+  const Index width = width_of(matrix);
+  const Index per_band = ceil_div(columns, bands);
+  LazyTensor result = matrix.derived(
+      matrix.dtype, {columns, height},
+      [=, source = std::make_shared<const LazyTensor>(matrix)](Range range) {
+        Bytes bytes;
+        bytes.reserve(range.size() * width);
+        for (Index first = range.begin / height / per_band * per_band; first * height < range.end;
+             first += per_band) {
+          const Range held{first, std::min(first + per_band, columns)};
+          const std::shared_ptr<Band> band = band_of(source, held);
+          const std::byte* const made = band->bytes();
+          const Range part =
+              range.overlap(held.scaled(height)).shifted(-first * height).scaled(width);
+          bytes.insert(bytes.end(), made + part.begin, made + part.end);
+        }
+        return bytes;
+      });
+  result.transposes = true;
+  result.set_turned(matrix);
+  return result;
+}
+
 // Empty unless all have one.
 std::vector<LazyTensor> transposes_of(const std::vector<LazyTensor>& parts) {
   std::vector<LazyTensor> all;
@@ -278,32 +305,10 @@ LazyTensor join_columns(std::vector<LazyTensor> parts) {
 }
 
 LazyTensor transposed(const LazyTensor& matrix) {
-  if (matrix.turned) return *matrix.turned;
-  const Index height = matrix.rows();
-  const Index columns = matrix.row_size();
-  const Index width = width_of(matrix);
-  const Index bands = std::max<Index>(ceil_div(matrix.bytes(), kBandBytes), 1);
-  const Index per_band = ceil_div(columns, bands);
-  LazyTensor result = matrix.derived(
-      matrix.dtype, {columns, height},
-      [=, source = std::make_shared<const LazyTensor>(matrix)](Range range) {
-        Bytes bytes;
-        bytes.reserve(range.size() * width);
-        for (Index first = range.begin / height / per_band * per_band; first * height < range.end;
-             first += per_band) {
-          const Range held{first, std::min(first + per_band, columns)};
-          const std::shared_ptr<Band> band = band_of(source, held);
-          const std::byte* const made = band->bytes();
-          const Range part =
-              range.overlap(held.scaled(height)).shifted(-first * height).scaled(width);
-          bytes.insert(bytes.end(), made + part.begin, made + part.end);
-        }
-        return bytes;
-      });
-  result.transposes = true;
-  result.set_turned(matrix);
-  return result;
+  return transposed_in_bands(matrix, std::max<Index>(ceil_div(matrix.bytes(), kBandBytes), 1));
 }
+
+LazyTensor transposed_whole(const LazyTensor& matrix) { return transposed_in_bands(matrix, 1); }
 
 LazyTensor even_rows_first(const LazyTensor& tensor, Index period) {
   return tensor.derived_by_rows(

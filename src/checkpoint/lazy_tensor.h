@@ -64,6 +64,10 @@ constexpr Index kTransposingBytes = 180'000'000;
 [[nodiscard]] LazyTensor stack_rows(std::vector<LazyTensor> parts);
 [[nodiscard]] LazyTensor join_columns(std::vector<LazyTensor> parts);
 [[nodiscard]] LazyTensor transposed(const LazyTensor& matrix);
+/// The same, from a single pass over the matrix, which is then held whole. Reading such tensors one
+/// after another keeps up to `kTransposedAtOnce` of them.
+[[nodiscard]] LazyTensor transposed_whole(const LazyTensor& matrix);
+constexpr Index kTransposedAtOnce = 3;
 /// Within each run of `period` rows, which is even and divides them.
 [[nodiscard]] LazyTensor even_rows_first(const LazyTensor& tensor, Index period);
 

@@ -8,6 +8,7 @@
 
 #include "arch/tensor_names.h"
 #include "base/remedies.h"
+#include "checkpoint/expert_views.h"
 #include "checkpoint/open_checkpoint.h"
 
 namespace shardpress {
@@ -35,25 +36,41 @@ std::set<std::string> modules_with(const Checkpoint& source,
   return modules;
 }
 
-// Before any is listed, since a few bytes of a header can call for any number.
-void check_unfused_count(const Checkpoint& source) {
-  Index count = std::ssize(source.tensors());
-  for (const auto& [name, tensor] : source.tensors()) {
-    if (tensor.shape.size() != 3) continue;
-    const TensorShape first{name, {1, tensor.shape[1], tensor.shape[2]}};
-    count += tensor.shape[0] * std::ssize(unfuse(source.config(), first));
-    if (count <= limits::kTensors) continue;
-    refuse_excess(tensor.file, "with the experts of '" + name + "', the checkpoint",
-                  limits::kTensors, "tensors", kCopyModelAgain);
+Bytes read_from(const Checkpoint& source, const LogicalTensor& tensor, Range elements) {
+  if (tensor.view) return tensor.view->read(elements);
+  if (!tensor.quantized) {
+    const Range bits = elements.scaled(tensor.dtype.bits);
+    return source.read(source.tensor(tensor.name), {bits.begin / 8, bits.end / 8});
   }
+  if (elements.empty()) return {};
+  const LinearSpec linear{tensor.module(), tensor.shape[0], tensor.shape[1]};
+  const Range rows{elements.begin / linear.columns, ceil_div(elements.end, linear.columns)};
+  const std::vector<float> values = tensor.quantized->load(source, linear, rows).decoded();
+  return narrow(
+      std::span(values).subspan(elements.begin - rows.begin * linear.columns, elements.size()),
+      float_type_of(tensor.dtype).value());
+}
+
+void check_split_count(const LogicalCheckpoint& source) {
+  const Checkpoint& files = source.checkpoint();
+  check_split_count(source.mixtures(), std::ssize(files.tensors()), [&](const std::string& name) {
+    return files.tensor(source.tensors().at(name).stored.front()).file;
+  });
+}
+
+LogicalTensor as_view(const std::string& name, const LazyTensor& view,
+                      std::vector<std::string> stored) {
+  LogicalTensor tensor{{name, view.dtype, view.shape}, std::move(stored)};
+  tensor.view = std::make_shared<const LazyTensor>(view);
+  return tensor;
 }
 
 }  // namespace
 
 FloatType LogicalCheckpoint::model_type() const {
-  if (const std::optional<FloatType> type = declared_type(checkpoint_.config())) return *type;
+  if (const std::optional<FloatType> type = declared_type(checkpoint_->config())) return *type;
   std::pair largest{Index{0}, FloatType::kBF16};
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
+  for (const auto& [name, tensor] : checkpoint_->tensors()) {
     if (const auto type = float_type_of(tensor.dtype)) {
       largest = std::max(largest, {tensor.bytes(), *type});
     }
@@ -86,34 +103,41 @@ LogicalCheckpoint::LogicalCheckpoint(const std::string& model)
     : LogicalCheckpoint(
           open_checkpoint(locate_model(model), Checkpoint::Config::kOptionalForFile)) {}
 
-LogicalCheckpoint::LogicalCheckpoint(Checkpoint checkpoint) : checkpoint_(std::move(checkpoint)) {
+LogicalCheckpoint::LogicalCheckpoint(Checkpoint checkpoint)
+    : checkpoint_(std::make_unique<Checkpoint>(std::move(checkpoint))) {
   const std::optional<BitmaskFormat> sparse = read_config();
-  for (const auto& [name, tensor] : checkpoint_.tensors()) {
+  for (const auto& [name, tensor] : checkpoint_->tensors()) {
     tensors_.emplace_hint(tensors_.end(), name, LogicalTensor{tensor, {name}, tensor.bytes()});
   }
-  for (const std::string& module : modules_with(checkpoint_, {"bitmask"})) {
+  for (const std::string& module : modules_with(*checkpoint_, {"bitmask"})) {
     const auto format =
-        checkpoint_.is_named_file() ? BitmaskLayout::guess(checkpoint_, module) : sparse;
+        checkpoint_->is_named_file() ? BitmaskLayout::guess(*checkpoint_, module) : sparse;
     if (format) add_masked(*format, module);
   }
   if (quantization_) {
     const FloatType type = model_type();
     for (const std::string& module :
-         modules_with(checkpoint_, {"weight_scale", "weight_scale_inv"})) {
+         modules_with(*checkpoint_, {"weight_scale", "weight_scale_inv"})) {
       add_quantized(module, type);
     }
   }
+  ShapesByName floats;
   for (auto& [name, tensor] : tensors_) {
     const std::string_view leaf = last_part(name);
     if (quantization_ && (leaf == "k_scale" || leaf == "v_scale")) tensor.scales_activations = true;
     refuse_unexplained(tensor);
+    note_for_mixtures(name, tensor.dtype, tensor.shape, floats);
   }
+  mixtures_ = find_fused_mixtures(checkpoint_->config(), floats);
 }
 
 std::optional<BitmaskFormat> LogicalCheckpoint::read_config() {
   constexpr const char* kKey = "quantization_config";
-  const Fields config = checkpoint_.config().object(kKey);
-  if (!checkpoint_.config().has_content(kKey)) return std::nullopt;
+  const bool is_nested = nests_quantization_config(checkpoint_->config());
+  const Fields owner =
+      is_nested ? checkpoint_->config().object("text_config") : checkpoint_->config();
+  const Fields config = owner.object(kKey);
+  if (!owner.has_content(kKey)) return std::nullopt;
   const Fields sparsity = config.object("sparsity_config");
   const std::string format = sparsity.text("format", "dense");
   const std::optional<BitmaskFormat> sparse = bitmask_format_named(format);
@@ -126,34 +150,37 @@ std::optional<BitmaskFormat> LogicalCheckpoint::read_config() {
                            !config.has_content("transform_config");
   if (!only_sparse) {
     // The masks come off first, so the quantization need not know of them.
-    Json unmasked = checkpoint_.config_json().at(kKey);
+    const Json& whole = checkpoint_->config_json();
+    Json unmasked = (is_nested ? whole.at("text_config") : whole).at(kKey);
     unmasked.erase("sparsity_config");
-    const Path file = checkpoint_.folder() / kConfigName;
-    quantization_.emplace(Fields(unmasked, file, std::string(kKey) + "."), file, model_type());
+    const Path file = checkpoint_->folder() / kConfigName;
+    quantization_.emplace(
+        Fields(unmasked, file, fmt::format("{}{}.", is_nested ? "text_config." : "", kKey)), file,
+        model_type());
   }
   return sparse;
 }
 
 void LogicalCheckpoint::add_masked(BitmaskFormat format, const std::string& module) {
-  const BitmaskLayout layout = BitmaskLayout::find(checkpoint_, format, module);
+  const BitmaskLayout layout = BitmaskLayout::find(*checkpoint_, format, module);
   LogicalTensor weight{layout.weight(), layout.tensor_names()};
   weight.masked = layout;
   for (const std::string& name : weight.stored) {
-    weight.stored_bytes += checkpoint_.tensor(name).bytes();
+    weight.stored_bytes += checkpoint_->tensor(name).bytes();
     tensors_.erase(name);
   }
-  checkpoint_.add_derived(
-      weight, checkpoint_.tensor(layout.mask().name).file,
+  checkpoint_->add_derived(
+      weight, checkpoint_->tensor(layout.mask().name).file,
       [layout](const Checkpoint& source, Range bytes) { return layout.decode(source, bytes); });
   tensors_.emplace(weight.name, weight);
 }
 
 void LogicalCheckpoint::add_quantized(const std::string& module, FloatType type) {
   const QuantizedLayout* layout = quantization_->layout_of(module);
-  if (layout == nullptr || !layout->is_stored(checkpoint_, module)) return;
+  if (layout == nullptr || !layout->is_stored(*checkpoint_, module)) return;
   const std::string name = module + std::string(kWeightSuffix);
   const SourceTensor& codes =
-      checkpoint_.tensor(checkpoint_.contains(name + "_packed") ? name + "_packed" : name);
+      checkpoint_->tensor(checkpoint_->contains(name + "_packed") ? name + "_packed" : name);
   if (codes.shape.size() != 2 || codes.bytes() == 0) {
     throw InputError(
         codes.file,
@@ -161,12 +188,12 @@ void LogicalCheckpoint::add_quantized(const std::string& module, FloatType type)
                     format_shape(codes.shape)),
         "decompress the model with the tool that made it, or use its dense original");
   }
-  const LinearSpec linear{module, codes.shape[0], layout->columns_stored(checkpoint_, module)};
-  layout->check(checkpoint_, linear);
+  const LinearSpec linear{module, codes.shape[0], layout->columns_stored(*checkpoint_, module)};
+  layout->check(*checkpoint_, linear);
 
   LogicalTensor weight{{name, dtype_of(type), {linear.rows, linear.columns}}};
   weight.quantized = *layout;
-  for (const std::string& part_name : layout->tensor_names(checkpoint_, module)) {
+  for (const std::string& part_name : layout->tensor_names(*checkpoint_, module)) {
     LogicalTensor& part = tensors_.at(part_name);
     part.scales_activations = last_part(part_name).starts_with("input_");
     if (part.scales_activations) continue;
@@ -186,34 +213,124 @@ void LogicalCheckpoint::refuse_unexplained(const LogicalTensor& tensor) const {
   const bool is_codes =
       quantization_ && tensor.shape.size() >= 2 && (tensor.dtype == kI8 || tensor.dtype == kF8E4M3);
   const bool is_part = std::ranges::count(kCompressedParts, last_part(tensor.name)) > 0;
-  if (!is_codes && (!is_part || !checkpoint_.has_config())) return;
+  if (!is_codes && (!is_part || !checkpoint_->has_config())) return;
   throw InputError(
-      checkpoint_.tensor(tensor.name).file,
+      checkpoint_->tensor(tensor.name).file,
       fmt::format("tensor '{}' is part of a compressed weight, and config.json and the tensors "
                   "beside it do not say how to decode that",
                   tensor.name),
       "use the config.json that belongs to these weights, or their dense original");
 }
 
+LazyTensor LogicalCheckpoint::lazy(const LogicalTensor& tensor) const {
+  if (tensor.view) return *tensor.view;
+  const Path& file = checkpoint_->tensor(tensor.stored.front()).file;
+  const auto read = [source = checkpoint_.get(), own = &tensor, file](Range elements) {
+    Bytes bytes = read_from(*source, *own, elements);
+    if (!own->quantized || all_finite(bytes, float_type_of(own->dtype).value())) return bytes;
+    throw InputError(file, "'" + own->name + "' decodes to NaN or infinity", kDamaged);
+  };
+  LazyTensor result(tensor.dtype, tensor.shape, file, read);
+  result.transposes = checkpoint_->transposes();
+  return result;
+}
+
+std::vector<LogicalTensor> LogicalCheckpoint::views_of(const FusedMixture& mixture) const {
+  std::vector<LogicalTensor> views;
+  for (const FusedTensor& fused : mixture.stored) {
+    const LogicalTensor& whole = tensors_.at(fused.name);
+    for (const auto& [name, part] : split_experts(fused, lazy(whole)))
+      views.push_back(as_view(name, part, whole.stored));
+  }
+  for (const auto& [from, to] : mixture.renames)
+    views.push_back(as_view(to, lazy(tensors_.at(from)), tensors_.at(from).stored));
+  for (const LogicalTensor& view : views) {
+    if (!tensors_.contains(view.name)) continue;
+    throw InputError(
+        view.view->file,
+        fmt::format("holds '{}' both by itself and in '{}'", view.name, view.stored.front()),
+        "remove the one that is stale, or copy the model again");
+  }
+  return views;
+}
+
+LogicalTensor LogicalCheckpoint::join(const FusedTensor& fused, const LogicalTensors& parts) const {
+  std::vector<LazyTensor> lazy_parts;
+  std::set<std::string> stored;
+  for (const std::string& name : fused.parts()) {
+    // A view must point to one of the checkpoint's own, and `parts` may be a copy.
+    const LogicalTensor& part = tensors_.contains(name) ? tensors_.at(name) : parts.at(name);
+    lazy_parts.push_back(lazy(part));
+    stored.insert(part.stored.begin(), part.stored.end());
+  }
+  return as_view(fused.name, fuse_experts(fused, std::move(lazy_parts)),
+                 {stored.begin(), stored.end()});
+}
+
 void LogicalCheckpoint::unfuse_experts() {
-  check_unfused_count(checkpoint_);
-  const Fields config = checkpoint_.config();
-  for (auto& [name, tensor] : tensors_) {
-    if (!float_type_of(tensor.dtype) || tensor.quantized || tensor.masked || tensor.bytes() == 0)
-      continue;
-    for (const auto& [view, offset] : unfuse(config, {name, tensor.shape})) {
-      const TensorSpec spec{view.name, tensor.dtype, view.shape};
-      checkpoint_.add_view(spec, checkpoint_.tensor(name), offset * tensor.dtype.bits / 8);
-      LogicalTensor& part = tensors_.emplace(view.name, LogicalTensor{spec, {name}}).first->second;
-      part.form = LogicalTensor::Form::kUnfused;
-      tensor.form = LogicalTensor::Form::kFused;
+  check_split_count(*this);
+  for (const FusedMixture& mixture : mixtures_) {
+    std::map<std::string, Index> offsets;
+    for (const FusedTensor& fused : mixture.stored) {
+      tensors_.at(fused.name).form = LogicalTensor::Form::kFused;
+      if (!fused.transposed && !fused.interleaved) offsets.emplace(fused.name, 0);
     }
+    for (const auto& [from, to] : mixture.renames)
+      tensors_.at(from).form = LogicalTensor::Form::kFused;
+    for (LogicalTensor& part : views_of(mixture)) {
+      const std::string& whole = part.stored.front();
+      std::optional<Index> offset;
+      if (const auto next = offsets.find(whole); next != offsets.end())
+        offset = std::exchange(next->second, next->second + part.bytes());
+      checkpoint_->add_view(part.name, *part.view, checkpoint_->tensor(whole), offset);
+      part.form = LogicalTensor::Form::kUnfused;
+      tensors_.emplace(part.name, part);
+    }
+    if (!mixture.stored.empty()) continue;
+    for (const FusedTensor& fused : mixture.loadable) joined_.emplace(fused.name, join(fused, {}));
   }
 }
 
+LogicalTensors LogicalCheckpoint::with_split_experts(
+    const std::function<bool(const FusedMixture&)>& is_chosen) const {
+  check_split_count(*this);
+  LogicalTensors tensors = tensors_;
+  for (const FusedMixture& mixture : mixtures_) {
+    if (!is_chosen(mixture)) continue;
+    for (const FusedTensor& fused : mixture.stored) tensors.erase(fused.name);
+    for (const auto& [from, to] : mixture.renames) tensors.erase(from);
+    for (const LogicalTensor& view : views_of(mixture)) tensors.emplace(view.name, view);
+  }
+  return tensors;
+}
+
+LogicalTensors LogicalCheckpoint::with_loadable_experts() const {
+  const auto must_change = [](const FusedMixture& each) { return each.loadable != each.stored; };
+  LogicalTensors tensors = with_split_experts(must_change);
+  for (const FusedMixture& mixture : mixtures_) {
+    if (!must_change(mixture)) continue;
+    for (const FusedTensor& fused : mixture.loadable) {
+      tensors.emplace(fused.name, join(fused, tensors));
+      for (const std::string& part : fused.parts()) tensors.erase(part);
+    }
+  }
+  return tensors;
+}
+
 const LogicalTensor* LogicalCheckpoint::find(const std::string& name) const {
-  const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second;
+  for (const LogicalTensors* tensors : {&tensors_, &joined_}) {
+    if (const auto found = tensors->find(name); found != tensors->end()) return &found->second;
+  }
+  return nullptr;
+}
+
+ShapesByName LogicalCheckpoint::shapes() const {
+  ShapesByName shapes;
+  for (const auto& [name, tensor] : tensors_) {
+    if (tensor.form != LogicalTensor::Form::kFused)
+      shapes.emplace_hint(shapes.end(), name, tensor.shape);
+  }
+  return shapes;
 }
 
 Index LogicalCheckpoint::stored_bytes() const {
@@ -223,17 +340,7 @@ Index LogicalCheckpoint::stored_bytes() const {
 }
 
 Bytes LogicalCheckpoint::read(const LogicalTensor& tensor, Range elements) const {
-  if (!tensor.quantized) {
-    const Range bits = elements.scaled(tensor.dtype.bits);
-    return checkpoint_.read(checkpoint_.tensor(tensor.name), {bits.begin / 8, bits.end / 8});
-  }
-  if (elements.empty()) return {};
-  const LinearSpec linear{tensor.module(), tensor.shape[0], tensor.shape[1]};
-  const Range rows{elements.begin / linear.columns, ceil_div(elements.end, linear.columns)};
-  const std::vector<float> values = tensor.quantized->load(checkpoint_, linear, rows).decoded();
-  return narrow(
-      std::span(values).subspan(elements.begin - rows.begin * linear.columns, elements.size()),
-      float_type_of(tensor.dtype).value());
+  return read_from(*checkpoint_, tensor, elements);
 }
 
 std::vector<float> LogicalCheckpoint::read_floats(const LogicalTensor& tensor,

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "arch/fused_experts.h"
 #include "checkpoint/bitmask.h"
 #include "checkpoint/quantization_config.h"
 
@@ -21,16 +22,20 @@ struct LogicalTensor : TensorSpec {
   bool scales_activations = false;
   /// See `LogicalCheckpoint::unfuse_experts`.
   enum class Form : std::uint8_t { kOnly, kFused, kUnfused } form = Form::kOnly;
+  /// Set if it is cut from other logical tensors, or joined from them.
+  std::shared_ptr<const LazyTensor> view;
 
   [[nodiscard]] Index elements() const;
   [[nodiscard]] bool is_stored_as_is() const {
-    return !quantized && !masked && form == Form::kOnly;
+    return !quantized && !masked && form == Form::kOnly && !view;
   }
   /// The name without ".weight".
   [[nodiscard]] std::string module() const;
   /// How it is stored, for people: "BF16", or the scheme and the sparse format.
   [[nodiscard]] std::string storage() const;
 };
+
+using LogicalTensors = std::map<std::string, LogicalTensor>;
 
 /// Cuts a tensor's elements into runs of about a million. Those of a matrix are whole rows, unless
 /// a row is longer than that. They depend on the shape alone.
@@ -45,15 +50,26 @@ class LogicalCheckpoint {
   explicit LogicalCheckpoint(const std::string& model);
   explicit LogicalCheckpoint(Checkpoint checkpoint);
 
-  /// Lists experts that are stored fused a second time, a matrix to a tensor.
+  /// Lists experts that are stored fused a second time, a matrix to a tensor. Lets `find` find the
+  /// tensors that split experts are fused into.
   void unfuse_experts();
+  /// Those whose experts are stored fused, or must be for transformers.
+  [[nodiscard]] const std::vector<FusedMixture>& mixtures() const { return mixtures_; }
+  /// `tensors()`, with a tensor for each expert and projection of the mixtures that are chosen.
+  /// Both of these refer to the checkpoint, and are for one that `unfuse_experts` has not changed.
+  [[nodiscard]] LogicalTensors with_split_experts(
+      const std::function<bool(const FusedMixture&)>& is_chosen) const;
+  /// `tensors()`, with experts as transformers loads them unquantized.
+  [[nodiscard]] LogicalTensors with_loadable_experts() const;
 
   /// The tensors in the files, and each masked weight as if it were there too.
-  [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
   /// Every tensor in the files belongs to exactly one of these, besides the unfused ones.
-  [[nodiscard]] const std::map<std::string, LogicalTensor>& tensors() const { return tensors_; }
+  [[nodiscard]] const LogicalTensors& tensors() const { return tensors_; }
   /// Null if there is no such tensor.
   [[nodiscard]] const LogicalTensor* find(const std::string& name) const;
+  /// Of `tensors()`, but for those that `unfuse_experts` has split.
+  [[nodiscard]] ShapesByName shapes() const;
   [[nodiscard]] Index stored_bytes() const;
   /// The type in which a loader holds the model: the config's, else that of its largest float
   /// tensor.
@@ -78,10 +94,17 @@ class LogicalCheckpoint {
   void add_masked(BitmaskFormat format, const std::string& module);
   void add_quantized(const std::string& module, FloatType type);
   void refuse_unexplained(const LogicalTensor& tensor) const;
+  [[nodiscard]] LazyTensor lazy(const LogicalTensor& tensor) const;
+  /// Of a mixture's stored tensors and its renamed ones, in their order.
+  [[nodiscard]] std::vector<LogicalTensor> views_of(const FusedMixture& mixture) const;
+  [[nodiscard]] LogicalTensor join(const FusedTensor& fused, const LogicalTensors& parts) const;
 
-  Checkpoint checkpoint_;
+  /// Views point to it, so it must not move.
+  std::unique_ptr<Checkpoint> checkpoint_;
   std::optional<QuantizationConfig> quantization_;
-  std::map<std::string, LogicalTensor> tensors_;
+  LogicalTensors tensors_;
+  std::vector<FusedMixture> mixtures_;
+  LogicalTensors joined_;
 };
 
 }  // namespace shardpress

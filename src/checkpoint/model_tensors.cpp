@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/remedies.h"
+#include "checkpoint/expert_views.h"
 #include "checkpoint/quantization_config.h"
 
 namespace shardpress {
@@ -31,17 +32,17 @@ void ModelTensors::add(const std::string& name, const LazyTensor& tensor) {
 }
 
 void ModelTensors::unfuse_experts() {
-  for (const auto& [name, tensor] : std::exchange(tensors, {})) {
-    if (tensor.shape.size() == 3 && std::ssize(tensors) + tensor.rows() > limits::kTensors)
-      refuse_excess(tensor.file, "with its experts, the checkpoint", limits::kTensors, "tensors",
-                    kWrongConfig);
-    const std::vector<TensorView> views = unfuse(fields(), {name, tensor.shape});
-    if (views.empty()) add(name, tensor);
-    for (const TensorView& part : views) {
-      add(part.view.name, tensor.derived(tensor.dtype, part.view.shape,
-                                         [whole = tensor, offset = part.offset](Range range) {
-                                           return whole.read(range.shifted(offset));
-                                         }));
+  ShapesByName floats;
+  for (const auto& [name, tensor] : tensors)
+    note_for_mixtures(name, tensor.dtype, tensor.shape, floats);
+  const std::vector<FusedMixture> mixtures = find_fused_mixtures(fields(), floats);
+  check_split_count(mixtures, std::ssize(tensors),
+                    [&](const std::string& name) { return tensors.at(name).file; });
+  for (const FusedMixture& mixture : mixtures) {
+    for (const auto& [from, to] : mixture.renames) add(to, tensors.extract(from).mapped());
+    for (const FusedTensor& fused : mixture.stored) {
+      for (const auto& [name, part] : split_experts(fused, tensors.extract(fused.name).mapped()))
+        add(name, part);
     }
   }
 }

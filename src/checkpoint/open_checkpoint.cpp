@@ -1,5 +1,6 @@
 #include "checkpoint/open_checkpoint.h"
 
+#include "checkpoint/fused_fp8.h"
 #include "checkpoint/layouts.h"
 
 namespace shardpress {
@@ -31,7 +32,9 @@ Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config con
     const std::set<Path> files = stored.files();
     return adopt(reader.read(tensors_of(std::move(stored))), files);
   }
-  return stored;
+  if (!has_fused_fp8(stored)) return stored;
+  const std::set<Path> files = stored.files();
+  return adopt(split_fused_fp8(tensors_of(std::move(stored))), files);
 }
 
 }  // namespace shardpress

@@ -145,6 +145,11 @@ std::optional<FloatType> declared_type(const Fields& model_config) {
   return std::nullopt;
 }
 
+bool nests_quantization_config(const Fields& model_config) {
+  return !model_config.has_content("quantization_config") &&
+         model_config.object("text_config").has_content("quantization_config");
+}
+
 QuantizationConfig::QuantizationConfig(const Fields& config, const std::string& file,
                                        FloatType model_type) {
   if (config.text("quant_method", "") == "fp8") {

@@ -18,6 +18,8 @@ namespace shardpress {
 [[nodiscard]] std::string scale_dtype_name(ScaleKind kind);
 /// The type that a config.json declares.
 [[nodiscard]] std::optional<FloatType> declared_type(const Fields& model_config);
+/// Whether a config.json has its `quantization_config` inside `text_config` alone.
+[[nodiscard]] bool nests_quantization_config(const Fields& model_config);
 
 class QuantizationConfig {
  public:

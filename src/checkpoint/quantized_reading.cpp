@@ -92,9 +92,11 @@ Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::strin
   Index columns = codes.shape.size() == 2 ? codes.shape[1] : 0;
   if (packed && weights.grid.floating) columns = columns * 8 / weights.grid.bits;
   if (packed && !weights.grid.floating && columns > 0) {
-    source.expect(name.shape, {2}, kI64);
+    const SourceTensor& shape = source.tensor(name.shape);
+    source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
     const Index most = columns * 32;
-    columns = read_values<Index>(source, source.tensor(name.shape), {0, 2})[1];
+    columns = shape.dtype == kI32 ? read_values<std::int32_t>(source, shape, {0, 2})[1]
+                                  : read_values<Index>(source, shape, {0, 2})[1];
     if (columns > most) columns = 0;
   }
   if (columns > 0) return columns;

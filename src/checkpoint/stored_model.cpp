@@ -1,6 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include <atomic>
+#include "arch/unusual_tensors.h"
 #include "base/remedies.h"
 #include "checkpoint/open_checkpoint.h"
 
@@ -19,24 +20,34 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
     : logical_(open_whole(model)), cast_(cast) {
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
-  const bool by_names = is_listed_by_names(config);
+  bool by_names = is_listed_by_names(config);
   try {
     Architecture described = describe_architecture(
         config,
         {.contains = [&](const std::string& name) { return logical_.find(name) != nullptr; },
          .count = std::ssize(logical_.tensors())});
-    check_tensors(described);
-    architecture_ = std::move(described);
+    why_not_run_ = why_unusual(config, described, logical_.shapes());
+    by_names |= why_not_run_.has_value();
+    if (!why_not_run_) {
+      check_tensors(described);
+      architecture_ = std::move(described);
+    }
   } catch (const InputError& error) {
     if (!by_names) throw;
     why_not_run_ = error;
   }
   std::vector<TensorShape> matrices;
+  std::vector<std::string> unsplit;
   for (const auto& [name, tensor] : logical_.tensors()) {
-    if (tensor.shape.size() != 2 || tensor.bytes() == 0 || !float_type_of(tensor.dtype)) continue;
-    matrices.push_back({name, tensor.shape});
+    if (tensor.bytes() == 0 || tensor.form == LogicalTensor::Form::kFused) continue;
+    if (looks_like_fused_experts(name, tensor.shape) && !is_auxiliary(config, name)) {
+      unsplit.push_back(name);
+    } else if (tensor.shape.size() == 2 && float_type_of(tensor.dtype)) {
+      matrices.push_back({name, tensor.shape});
+    }
   }
   inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices));
+  inventory_.unsplit_experts = std::move(unsplit);
   for (FusedSet& set : inventory_.sets) {
     const LogicalTensor* weight = logical_.find(set.layers.front().weight());
     if (weight != nullptr && weight->form == LogicalTensor::Form::kUnfused)

@@ -4,8 +4,7 @@
 
 namespace shardpress {
 
-/// Warns of experts that stay dense unasked, or that transformers is known to refuse or misread. A
-/// strict job throws `InputError` instead.
+/// Throws `InputError` if the job would compress experts that are stored in an unknown way.
 void check_experts(const Job& job, const StoredModel& model, const Plan& plan, Log& log);
 
 }  // namespace shardpress

@@ -19,6 +19,9 @@ std::set<std::string> list_parameters(const StoredModel& model) {
       names.insert(tensor.name);
   }
   const DType usual = dtype_of(model.logical().model_type());
+  for (const FusedMixture& mixture : model.logical().mixtures()) {
+    for (const FusedTensor& fused : mixture.stored) names.insert(fused.name);
+  }
   for (const auto& [name, tensor] : model.logical().tensors()) {
     const bool is_parameter = name.ends_with(kWeightSuffix) || name.ends_with(".bias") ||
                               name.find(".experts.") != name.npos;
@@ -29,22 +32,62 @@ std::set<std::string> list_parameters(const StoredModel& model) {
   return names;
 }
 
-// Experts that stay as they are stay fused, the only way in which transformers then loads them.
-LogicalTensor::Form unwritten_form(const StoredModel& model, const Method& method) {
-  const bool unfuses =
-      std::ranges::any_of(model.inventory().linears(), [&](const LinearSpec* each) {
-        return !experts_of(each->module).empty() && method.changes(each->module);
-      });
-  return unfuses ? LogicalTensor::Form::kFused : LogicalTensor::Form::kUnfused;
+struct Treatment {
+  bool is_changed = false;
+  bool is_quantized = false;
+};
+
+// By the module of each mixture's experts.
+std::map<std::string, Treatment> treatments_of(const StoredModel& model, const Plan& plan) {
+  std::map<std::string, Treatment> treatments;
+  for (const LinearSpec* linear : model.inventory().linears()) {
+    const std::string module = experts_of(linear->module);
+    if (module.empty()) continue;
+    Treatment& treatment = treatments[module];
+    treatment.is_changed |= plan.method.changes(linear->module);
+    treatment.is_quantized |= plan.layout_of(linear->module).has_value();
+  }
+  return treatments;
 }
 
-// The source's tensors, as if none were computed.
-PlannedTensors plan_carried(const StoredModel& model, const Method& method) {
+// Replaces the parts of a fused tensor by the whole.
+void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored,
+          PlannedTensors& tensors) {
+  bool is_computed = !is_stored;
+  for (const std::string& part : fused.parts())
+    is_computed |= tensors.extract(part).mapped().is_computed();
+  if (!is_computed) return;
+  const DType dtype =
+      model.cast() ? dtype_of(*model.cast()) : model.logical().find(fused.name)->dtype;
+  tensors.insert_or_assign(fused.name,
+                           PlannedTensor{{fused.name, dtype, fused.shape}, Origin::kRanks});
+}
+
+// Leaves each mixture in one of its two forms.
+void choose_forms(const StoredModel& model, const Plan& plan, PlannedTensors& tensors) {
+  std::set<std::string> split;
+  for (const PlannedMixture& mixture : plan_mixtures(model, plan)) {
+    if (mixture.fused.empty()) split.insert(mixture.module);
+  }
+  for (const FusedMixture& mixture : model.logical().mixtures()) {
+    const bool is_fused = !split.contains(mixture.module);
+    for (const auto& [stored, renamed] : mixture.renames)
+      tensors.erase(is_fused ? renamed : stored);
+    if (is_fused) {
+      for (const FusedTensor& fused : mixture.loadable)
+        fuse(model, fused, mixture.loadable == mixture.stored, tensors);
+    } else {
+      for (const FusedTensor& fused : mixture.stored) tensors.erase(fused.name);
+    }
+  }
+}
+
+// The source's tensors, as if none were computed. Fused experts are there in both forms.
+PlannedTensors plan_carried(const StoredModel& model) {
   PlannedTensors tensors;
   const std::set<std::string> parameters = list_parameters(model);
-  const LogicalTensor::Form unwritten = unwritten_form(model, method);
   for (const auto& [name, source] : model.logical().tensors()) {
-    if (source.scales_activations || source.form == unwritten) continue;
+    if (source.scales_activations) continue;
     PlannedTensor tensor{source, parameters.contains(name) ? Origin::kChecked : Origin::kCopied};
     if (model.cast() && tensor.origin == Origin::kChecked) tensor.dtype = dtype_of(*model.cast());
     tensors.emplace_hint(tensors.end(), name, std::move(tensor));
@@ -60,8 +103,33 @@ PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& line
           linear.transposed ? Origin::kRanksTransposed : Origin::kRanks};
 }
 
+std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& plan) {
+  const std::map<std::string, Treatment> treatments = treatments_of(model, plan);
+  const bool changes_any =
+      std::ranges::any_of(treatments, [](const auto& each) { return each.second.is_changed; });
+  const bool is_always_split = plan.format == Format::kCompressedTensors &&
+                               is_split_for_compressed_tensors(model.checkpoint().config());
+  std::map<std::string_view, const FusedMixture*> fusable;
+  for (const FusedMixture& mixture : model.logical().mixtures()) fusable[mixture.module] = &mixture;
+
+  std::vector<PlannedMixture> mixtures;
+  for (const auto& [module, treatment] : treatments) {
+    PlannedMixture& mixture =
+        mixtures.emplace_back(PlannedMixture{module, {}, treatment.is_quantized});
+    // The families that can be run are released split, which every loader reads in a dense output,
+    // and a calibrated job writes each expert as soon as it is done.
+    const bool is_as_released =
+        model.is_described() &&
+        (plan.format == Format::kDense ? changes_any
+                                       : treatment.is_changed && plan.method.walks_blocks());
+    if (treatment.is_quantized || is_always_split || is_as_released) continue;
+    if (fusable.contains(module)) mixture.fused = fusable.at(module)->loadable;
+  }
+  return mixtures;
+}
+
 PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
-  PlannedTensors tensors = plan_carried(model, plan.method);
+  PlannedTensors tensors = plan_carried(model);
 
   const auto put = [&](const PlannedTensor& tensor) {
     tensors.insert_or_assign(tensor.name, tensor);
@@ -76,6 +144,7 @@ PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
       put(plan_dense_weight(model, *linear));
     }
   }
+  choose_forms(model, plan, tensors);
   if (plan.method.smoothing) {
     for (const BlockSpec& block : model.architecture().blocks) {
       for (const std::string& name : smoothed_vectors(block))

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "arch/tensor_names.h"
 #include "base/remedies.h"
 #include "base/strings.h"
 #include "checkpoint/layouts.h"
@@ -46,8 +47,9 @@ void check_request(const ConvertRequest& request, const LogicalCheckpoint& sourc
     throw InputError(request.input, "is not quantized, and convert never quantizes",
                      "use `shardpress compress`, or --to hf");
   }
-  if (source.checkpoint().config().object(kQuantizationKey).text("quant_method") !=
-      kCompressedTensors) {
+  const Fields config = source.checkpoint().config();
+  const Fields owner = nests_quantization_config(config) ? config.object("text_config") : config;
+  if (owner.object(kQuantizationKey).text("quant_method") != kCompressedTensors) {
     throw InputError(request.input, "is native FP8, which convert can only decompress",
                      kDecompressFirst);
   }
@@ -59,23 +61,33 @@ void check_request(const ConvertRequest& request, const LogicalCheckpoint& sourc
   }
 }
 
+// Only matrices can be masked, and what stays quantized stays split.
+LogicalTensors arrange_experts(const ConvertRequest& request, const LogicalCheckpoint& source) {
+  if (request.format == kDense) return source.with_loadable_experts();
+  return source.with_split_experts([&](const FusedMixture& mixture) {
+    if (!bitmask_format_named(request.format)) return false;
+    if (!request.modules) return tower_of(mixture.module).empty();
+    const auto next = request.modules->lower_bound(mixture.module + ".");
+    return next != request.modules->end() && next->starts_with(mixture.module + ".");
+  });
+}
+
 std::vector<Converted> list_tensors(const ConvertRequest& request, const LogicalCheckpoint& source,
-                                    std::vector<std::string>& dropped) {
+                                    Conversion& conversion) {
   constexpr auto kWhole = Converted::Content::kWhole;
   const Checkpoint& files = source.checkpoint();
   const std::optional<FloatType> cast = float_type_named(request.dtype.value_or(""));
   const bool decodes = request.format == kDense;
   std::vector<Converted> tensors;
-  for (const auto& [name, tensor] : source.tensors()) {
+  for (const auto& [name, tensor] : *conversion.logical) {
     if (decodes && tensor.scales_activations) {
-      dropped.push_back(name);
+      conversion.dropped.push_back(name);
     } else if (decodes || !tensor.quantized) {
       tensors.push_back({tensor, kWhole, &tensor});
       if (cast && float_type_of(tensor.dtype)) tensors.back().dtype = dtype_of(*cast);
     } else {
       for (const std::string& part : tensor.quantized->tensor_names(files, tensor.module())) {
-        const LogicalTensor* own = source.find(part);
-        if (own != nullptr && own != &tensor) continue;
+        if (part != name && source.find(part) != nullptr) continue;
         tensors.push_back({files.tensor(part), kWhole, &tensor, &files.tensor(part)});
       }
     }
@@ -119,6 +131,10 @@ void rename(const std::string& rule, std::vector<Converted>& tensors) {
 
 Json make_config(const ConvertRequest& request, const LogicalCheckpoint& source) {
   Json config = source.checkpoint().config_json();
+  if (nests_quantization_config(source.checkpoint().config()))
+    config[kQuantizationKey] = config["text_config"][kQuantizationKey];
+  if (source.checkpoint().config().has("text_config"))
+    config["text_config"].erase(kQuantizationKey);
   if (request.format == kDense || source.quantization() == nullptr) {
     config.erase(kQuantizationKey);
   } else {
@@ -169,7 +185,8 @@ Conversion plan_conversion(const Crew& crew, const ConvertRequest& request,
   std::vector<Converted> tensors;
   crew.cluster.together([&] {
     check_request(request, source);
-    tensors = list_tensors(request, source, conversion.dropped);
+    conversion.logical = std::make_shared<const LogicalTensors>(arrange_experts(request, source));
+    tensors = list_tensors(request, source, conversion);
     warn_of_narrowing(tensors, source.checkpoint().config(), crew.log);
     for (const std::string& rule : request.renames) rename(rule, tensors);
   });

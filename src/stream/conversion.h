@@ -13,6 +13,8 @@
 namespace shardpress {
 
 struct Conversion {
+  /// What the tensors are made from: the source's, with experts as the format needs them.
+  std::shared_ptr<const LogicalTensors> logical;
   /// By their new names.
   std::map<std::string, Converted> tensors;
   /// Scales of activations, which a dense model does not have.

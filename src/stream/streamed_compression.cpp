@@ -5,6 +5,7 @@
 #include <set>
 
 #include "device/cpu/cpu_backend.h"
+#include "stream/expert_assembler.h"
 #include "stream/shard_assembler.h"
 #include "stream/work.h"
 
@@ -30,6 +31,10 @@ struct Piece {
   Index layer;
   Range range;
   Index weights;
+  /// Set if `tensor` is put together from experts.
+  const FusedTensor* fused = nullptr;
+  /// Then, if the job leaves this one of its parts as it is, that part. The range is whole rows.
+  const LogicalTensor* part = nullptr;
 };
 
 /// A piece on its way: `weights` until it is compressed, and `parts` from then on.
@@ -48,6 +53,33 @@ std::vector<Layer> list_layers(const StreamedJob& job) {
     }
   }
   return layers;
+}
+
+// By name, all that a plan can have the ranks put together from experts.
+std::map<std::string, const FusedTensor*> list_fused(const StreamedJob& job) {
+  std::map<std::string, const FusedTensor*> tensors;
+  for (const FusedMixture& mixture : job.model.logical().mixtures()) {
+    for (const FusedTensor& fused : mixture.loadable) tensors.emplace(fused.name, &fused);
+  }
+  return tensors;
+}
+
+// Experts that are stored transposed are read whole, and fused ones are written whole.
+Index expert_buffer_bytes(const StreamedJob& job) {
+  const LogicalCheckpoint& source = job.model.logical();
+  Index reading = 0;
+  Index writing = 0;
+  for (const FusedMixture& mixture : source.mixtures()) {
+    for (const FusedTensor& fused : mixture.stored) {
+      const Index bytes = source.find(fused.name)->bytes() / fused.experts;
+      if (fused.transposed) reading = std::max(reading, bytes);
+    }
+    for (const FusedTensor& fused : mixture.loadable) {
+      if (fused.transposed || fused.interleaved)
+        writing = std::max(writing, fused.expert_elements() * kF32.bits / 8);
+    }
+  }
+  return kTransposedAtOnce * reading + writing;
 }
 
 Index rows_per_piece(const Method& method, const LinearSpec& linear) {
@@ -103,6 +135,7 @@ class Streamer {
         shards_(shards_to_make(job, hooks)),
         gpu_(device.memory() ? &device : nullptr),
         layers_(list_layers(job)),
+        fused_(list_fused(job)),
         tallies_(layers_.size()) {}
 
   StreamedResult run() {
@@ -152,9 +185,13 @@ class Streamer {
   };
 
   [[nodiscard]] std::set<std::size_t> sets_to_make() const {
-    std::set<std::string_view> weights;
+    std::set<std::string> weights;
     for (const PlannedShard* shard : shards_) {
-      for (const PlannedTensor& tensor : shard->tensors) weights.insert(tensor.whole);
+      for (const PlannedTensor& tensor : shard->tensors) {
+        weights.insert(tensor.whole);
+        if (!tensor.is_computed() || !fused_.contains(tensor.name)) continue;
+        for (const std::string& part : fused_.at(tensor.name)->parts()) weights.insert(part);
+      }
     }
     std::set<std::size_t> sets;
     for (const Layer& layer : layers_) {
@@ -200,15 +237,46 @@ class Streamer {
           for (const Range range : ranges) {
             pieces_.push_back({shard, &tensor, -1, range, range.size()});
           }
+        } else if (const auto fused = fused_.find(tensor.name); fused != fused_.end()) {
+          for (const std::string& part : fused->second->parts()) {
+            const auto layer = layer_named.find(part);
+            if (layer != layer_named.end()) {
+              list_rows({.shard = shard,
+                         .tensor = &tensor,
+                         .layer = layer->second,
+                         .fused = fused->second});
+            } else {
+              list_part({.shard = shard,
+                         .tensor = &tensor,
+                         .layer = -1,
+                         .fused = fused->second,
+                         .part = job_.model.logical().find(part)});
+            }
+          }
         } else if (const auto first_part = layer_named.extract(tensor.whole)) {
-          const LinearSpec& linear = *layers_[first_part.mapped()].spec;
-          for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear), [&](Range rows) {
-            pieces_.push_back(
-                {shard, &tensor, first_part.mapped(), rows, rows.size() * linear.columns});
-          });
+          list_rows({.shard = shard, .tensor = &tensor, .layer = first_part.mapped()});
         }
       }
     }
+  }
+
+  // These two take a piece without its range.
+  void list_rows(Piece piece) {
+    const LinearSpec& linear = *layers_[piece.layer].spec;
+    for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear), [&](Range rows) {
+      piece.range = rows;
+      piece.weights = rows.size() * linear.columns;
+      pieces_.push_back(piece);
+    });
+  }
+
+  void list_part(Piece piece) {
+    const Index step = round_up(kPieceWeights, piece.fused->part_columns());
+    for_each_piece({0, piece.part->elements()}, step, [&](Range elements) {
+      piece.range = elements;
+      piece.weights = elements.size();
+      pieces_.push_back(piece);
+    });
   }
 
   // Starting a thread takes longer than a small piece does, so those go together.
@@ -257,11 +325,18 @@ class Streamer {
     finish_commit();
   }
 
+  [[nodiscard]] static FloatType type_of(const Piece& piece) {
+    return float_type_of(piece.tensor->dtype).value();
+  }
+
   [[nodiscard]] Load read(const Piece& piece) const {
     if (piece.layer >= 0) return {job_.model.read_weights(*layers_[piece.layer].spec, piece.range)};
     Load load;
     if (piece.range.empty()) return load;
-    load.parts.emplace(piece.tensor->name, read_carried(job_.model, *piece.tensor, piece.range));
+    load.parts.emplace(piece.tensor->name,
+                       piece.part == nullptr
+                           ? read_carried(job_.model, *piece.tensor, piece.range)
+                           : job_.model.read_finite(*piece.part, piece.range, type_of(piece)));
     return load;
   }
 
@@ -269,11 +344,12 @@ class Streamer {
     if (piece.layer < 0) return;
     const Layer& layer = layers_[piece.layer];
     const LinearSpec& linear = *layer.spec;
-    const DataFreeRows rows{.linear = linear,
-                            .first = piece.range.begin,
-                            .largest_in_set = largest_[layer.set].magnitude,
-                            .layout = job_.layout_of(linear.module),
-                            .dense_type = job_.model.weight_type(linear)};
+    const DataFreeRows rows{
+        .linear = linear,
+        .first = piece.range.begin,
+        .largest_in_set = largest_[layer.set].magnitude,
+        .layout = job_.layout_of(linear.module),
+        .dense_type = piece.fused != nullptr ? type_of(piece) : job_.model.weight_type(linear)};
     const std::optional<Tally> tally =
         compress_rows(device, job_.method, rows, load.weights, load.parts);
     if (!tally)
@@ -285,7 +361,9 @@ class Streamer {
   void write(const Piece& piece, Load& load, bool ends_shard) {
     if (!file_) file_ = std::make_unique<ShardAssembler>(*piece.shard, folder_);
     for (auto& [name, part] : load.parts) {
-      if (piece.tensor->origin == Origin::kRanksTransposed) {
+      if (piece.fused != nullptr) {
+        experts_.add(*piece.fused, piece.tensor->dtype, part.bytes(), *file_);
+      } else if (piece.tensor->origin == Origin::kRanksTransposed) {
         file_->add(name, join_transposed(*piece.tensor, {part.bytes()}));
       } else {
         file_->add(name, part.bytes());
@@ -321,6 +399,7 @@ class Streamer {
   int threads_ = 1;
 
   std::vector<Layer> layers_;
+  std::map<std::string, const FusedTensor*> fused_;
   std::vector<Tally> tallies_;
   /// For each fused set.
   std::vector<Largest> largest_;
@@ -328,6 +407,7 @@ class Streamer {
   std::vector<Piece> pieces_;
 
   std::unique_ptr<ShardAssembler> file_;
+  ExpertAssembler experts_;
   Tallies tallies_in_file_;
   std::future<std::pair<std::string, FileRecord>> committing_;
   FileRecords records_;
@@ -361,7 +441,7 @@ Demand streaming_demand(const StreamedJob& job, const Processor& processor, int 
     }
   }
   return {.working = processor.memory() ? device : 0,
-          .host = threads_for(largest, threads) * piece + waiting};
+          .host = threads_for(largest, threads) * piece + waiting + expert_buffer_bytes(job)};
 }
 
 StreamedResult stream_shards(const Crew& crew, Backend& device, const StreamedJob& job,

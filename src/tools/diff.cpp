@@ -82,12 +82,21 @@ struct Pair {
   }
 };
 
+// Experts are compared one by one, unless both sides fuse them alike.
+LogicalTensors comparable_tensors(const LogicalCheckpoint& own, const LogicalCheckpoint& other) {
+  return own.with_split_experts([&](const FusedMixture& mixture) {
+    return std::ranges::count(other.mixtures(), mixture.stored, &FusedMixture::stored) == 0;
+  });
+}
+
 }  // namespace
 
 Comparison compare(const Crew& crew, const LogicalCheckpoint& a, const LogicalCheckpoint& b) {
+  const LogicalTensors of_a = crew.cluster.agreed([&] { return comparable_tensors(a, b); });
+  const LogicalTensors of_b = crew.cluster.agreed([&] { return comparable_tensors(b, a); });
   std::map<std::string_view, Pair> by_name;
-  for (const auto& [name, tensor] : a.tensors()) by_name[name].a = &tensor;
-  for (const auto& [name, tensor] : b.tensors()) by_name[name].b = &tensor;
+  for (const auto& [name, tensor] : of_a) by_name[name].a = &tensor;
+  for (const auto& [name, tensor] : of_b) by_name[name].b = &tensor;
 
   Comparison comparison;
   std::vector<Pair> pairs;

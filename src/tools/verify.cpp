@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "arch/unusual_tensors.h"
 #include "checkpoint/layouts.h"
 #include "checkpoint/logical_checkpoint.h"
 #include "checkpoint/side_files.h"
@@ -129,7 +130,12 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
   const TensorNames names{
       .contains = [&](const std::string& name) { return model.find(name) != nullptr; },
       .count = std::ssize(model.tensors())};
-  check_architecture(model, describe_architecture(config, names), verdict);
+  const Architecture usual = describe_architecture(config, names);
+  if (why_unusual(config, usual, model.shapes())) {
+    verdict.notes.push_back(unchecked + ", since the model is of another design than its family");
+    return;
+  }
+  check_architecture(model, usual, verdict);
 }
 
 void check_contents(const Path& folder, Verdict& verdict) {
@@ -140,8 +146,9 @@ void check_contents(const Path& folder, Verdict& verdict) {
           "only the checksums were checked, since the format is another framework's");
       return;
     }
-    const LogicalCheckpoint model(folder);
+    LogicalCheckpoint model(folder);
     if (!fs::exists(folder / kSingleFileName)) check_index(model, verdict);
+    model.unfuse_experts();
     check_config(model, verdict);
   } catch (const InputError& error) {
     verdict.faults.push_back(split_message(error.what()).cause);
