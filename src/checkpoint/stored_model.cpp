@@ -1,6 +1,8 @@
 #include "checkpoint/stored_model.h"
 
 #include <atomic>
+#include <nlohmann/json.hpp>
+
 #include "arch/unusual_tensors.h"
 #include "base/remedies.h"
 #include "checkpoint/open_checkpoint.h"
@@ -14,6 +16,13 @@ Checkpoint open_whole(const std::string& model) {
   return open_checkpoint(location);
 }
 
+// As if the config named the class that the tensors were saved from.
+Architecture describe_bare_backbone(const Checkpoint& source, const TensorNames& names) {
+  Json config = source.config_json();
+  config["architectures"] = Json::array({"Model"});
+  return describe_architecture(Fields(config, source.folder() / kConfigName), names);
+}
+
 }  // namespace
 
 StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast)
@@ -21,13 +30,18 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
   bool by_names = is_listed_by_names(config);
+  const TensorNames names{
+      .contains = [&](const std::string& name) { return logical_.find(name) != nullptr; },
+      .count = std::ssize(logical_.tensors())};
   try {
-    Architecture described = describe_architecture(
-        config,
-        {.contains = [&](const std::string& name) { return logical_.find(name) != nullptr; },
-         .count = std::ssize(logical_.tensors())});
+    Architecture described = describe_architecture(config, names);
     why_not_run_ = why_unusual(config, described, logical_.shapes());
     by_names |= why_not_run_.has_value();
+    if (why_not_run_ && described.head == described.embedding) {
+      // With tied embeddings, a bare backbone is the whole model under other names.
+      described = describe_bare_backbone(checkpoint(), names);
+      why_not_run_ = why_unusual(config, described, logical_.shapes());
+    }
     if (!why_not_run_) {
       check_tensors(described);
       architecture_ = std::move(described);

@@ -110,9 +110,21 @@ def test_another_design_is_compressed_without_data(
     suffix = "_proj.weight"
     assert quantized(output) == {k.removesuffix(".weight") for k in tensors if k.endswith(suffix)}
     succeeded(program.run("verify", output))
-    if kind != "backbone":
-        message = program.refusal(model, GPTQ, calibration, flags=ANY)
-        assert "another design" in message and "it has no '" in message
+    message = program.refusal(model, GPTQ, calibration, flags=ANY)
+    assert "another design" in message and "it has no '" in message
+
+
+def test_a_backbone_calibrates_as_its_whole_model(
+    program: Program, calibration: Path, tmp_path: Path
+) -> None:
+    config = decoder_config("Qwen3", tie_word_embeddings=True, head_dim=16)
+    tensors = without(random_tensors(config), "lm_head")
+    whole = write_checkpoint(tmp_path / "whole", config, tensors)
+    bare = write_checkpoint(tmp_path / "bare", config, renamed(tensors, "model.", ""))
+
+    found, expected = (program.compress(m, GPTQ, calibration, flags=ANY) for m in (bare, whole))
+
+    assert_same_tensors(read_tensors(found), renamed(read_tensors(expected), "model.", ""))
 
 
 @pytest.mark.parametrize("kind", ["backbone", "prefix", "head"])
