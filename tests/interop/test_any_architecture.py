@@ -230,27 +230,12 @@ def test_tensors_that_the_forward_pass_never_uses(program, calibration, tmp_path
     assert "model.layers.2.mlp.up_proj.weight_scale" in read_tensors(included)
 
 
-def test_fused_experts_of_an_unknown_family_are_announced(program, saved, tmp_path):
+def test_fused_experts_of_an_unknown_family_are_split(program, saved, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(saved / "qwen2_moe")
     model.save_pretrained(tmp_path / "fused", save_original_format=False)
     output = program.compress(tmp_path / "fused", quantize("W4A16"))
-    assert "3-D" in report_of(output)["warnings"][0]
+    assert "model.layers.0.mlp.experts.2.up_proj.weight_packed" in read_tensors(output)
     assert_loads_as_decoded(program, output, "qwen2_moe")
-
-
-def test_fused_experts_of_another_name_are_announced(program, tmp_path):
-    source = save_random(tmp_path / "model", "granitemoe", MIXTURE | {"num_local_experts": 3})
-    output = program.compress(source, quantize("W4A16"))
-    assert "block_sparse_moe.input_linear" in report_of(output)["warnings"][0]
-    assert_loads_as_decoded(program, output, "granitemoe")
-
-
-def test_fused_experts_that_transformers_loses_are_announced(program, tmp_path):
-    source = save_random(tmp_path / "model", "llama4_text", TEXT | {"num_local_experts": 2})
-    output = program.compress(source, quantize("W4A16"))
-    assert "transformers does not load them" in report_of(output)["warnings"][0]
-    with pytest.raises(AssertionError, match="experts"):
-        loaded_weights(output, "llama4_text")
 
 
 @pytest.mark.parametrize(
