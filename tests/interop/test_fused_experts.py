@@ -137,7 +137,7 @@ def test_a_dense_output_of_split_experts_is_fused_again(program: Program, source
     decoded = convert(program, split, "hf")
 
     rounded = program.compress(source("gpt_oss"), W4A16 | {"format": "hf"}, flags=ANY)
-    assert_same_tensors(read_tensors(rounded), read_tensors(decoded))
+    torch.testing.assert_close(read_tensors(rounded), read_tensors(decoded), rtol=0, atol=0)
     pruned = [program.compress(each, PRUNE, flags=ANY) for each in (split, decoded)]
     assert_same_tensors(*map(read_tensors, pruned))
 
