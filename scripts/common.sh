@@ -211,3 +211,8 @@ prepare_vllm() {
   prepare_venv "$judge"
   prepare_overlay vllm
 }
+
+prepare_sglang() {
+  prepare_vllm
+  prepare_overlay sglang
+}

@@ -6,8 +6,11 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 prepare_vllm
+prepare_sglang
+"$judge/bin/hf" download --quiet ibm-granite/granite-3.1-1b-a400m-instruct >&2
 configure
 compile shardpress
 use_local_mpi
 cd "$checkout"
-SHARDPRESS_BUILD=$build SHARDPRESS_SLOW_TESTS=1 "$judge/bin/python" -m pytest tests/interop/test_vllm.py "$@"
+SHARDPRESS_BUILD=$build SHARDPRESS_SLOW_TESTS=1 "$judge/bin/python" -m pytest \
+  tests/interop/test_vllm.py tests/interop/test_sglang.py "$@"

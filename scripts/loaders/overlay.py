@@ -19,26 +19,32 @@ from typing import Any
 Json = dict[str, Any]
 
 TIMEOUT_SECONDS = 1200
-# One thread, since a process that has started OpenMP's threads cannot fork.
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # A process that has started OpenMP's threads cannot fork.
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+}
 # Set this to see the engine's log and the traceback of each error.
 VERBOSE = bool(os.environ.get("SHARDPRESS_JUDGE_VERBOSE"))
 
 
-def folder_of(overlay: str) -> Path:
-    return Path(sys.prefix) / overlay
-
-
 def run_batch(
-    overlay: str, command: Sequence[str], requests: Sequence[Json], environment: Mapping[str, str]
+    overlays: Sequence[str],
+    command: Sequence[str],
+    requests: Sequence[Json],
+    environment: Mapping[str, str],
 ) -> list[list[Json]]:
     """Runs `python -m COMMAND`, which calls `serve`. Returns each request's answers, by rank."""
-    if not (folder_of(overlay) / "pins.txt").exists():
-        raise RuntimeError(f"{folder_of(overlay)} is not installed; run scripts/engine-checks.sh")
+    folders = [Path(sys.prefix, overlay) for overlay in overlays]
+    for folder in folders:
+        if not (folder / "pins.txt").exists():
+            raise RuntimeError(f"{folder} is not installed; run scripts/engine-checks.sh")
     with tempfile.TemporaryDirectory() as temporary:
         batch = Path(temporary)
         (batch / "requests.json").write_text(json.dumps(requests))
-        path = os.pathsep.join(map(str, (Path(__file__).parents[1], folder_of(overlay))))
+        path = os.pathsep.join(map(str, (Path(__file__).parents[1], *folders)))
         worker = subprocess.run(
             [sys.executable, "-m", *command, batch],
             env={**os.environ, **ENVIRONMENT, **environment, "PYTHONPATH": path},
@@ -95,6 +101,10 @@ def _collect(pid: int, rank: int, folder: Path) -> Json:
         return {"crash": signal.Signals(-code).name if code < 0 else f"exit code {code}"}
     result: Json = json.loads((folder / f"{rank}.json").read_text())
     return result
+
+
+def summary(faults: Sequence[str]) -> str:
+    return faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
 
 
 def one_line(error: BaseException) -> str:

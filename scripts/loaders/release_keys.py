@@ -1,4 +1,4 @@
-"""Keys that released configs have and vLLM reads, but that transformers does not save.
+"""Keys that released configs have and engines read, but that transformers does not save.
 
 Their values repeat what the tiny model's config says in other words, so transformers builds the
 same model with or without them.
@@ -16,7 +16,7 @@ def _first_dense(config: Json) -> Json:
 
 
 def _biased_router(config: Json) -> Json:
-    return {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    return {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 
 
 def _head_dim(config: Json) -> Json:
@@ -54,7 +54,7 @@ STEP_FLAGS = ["need_fp32_gate", "norm_expert_weight", "use_head_wise_attn_gate",
 # By the `model_type` of a config, or of a part of one.
 KEYS: dict[str, Callable[[Json], Json]] = {
     "afmoe": lambda _: {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v2": lambda _: {"n_group": 1, "topk_group": 1},
+    "deepseek_v2": lambda _: {"moe_layer_freq": 1, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _biased_router,
     "deepseek_v32": _biased_router,
     "deepseek_v4": lambda _: {"topk_method": "noaux_tc"},

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from loaders.card import MULTIPROCESSORS, pretend_in_torch
 from loaders.stubs import is_within, stub, stub_modules
 
 GPU_LIBRARIES = (
@@ -24,21 +24,6 @@ GPU_LIBRARIES = (
     "vllm._moe_C_stable_libtorch",
     "vllm.vllm_flash_attn",
 )
-MEMORY_BYTES = 80 << 30
-MULTIPROCESSORS = 132
-
-
-class OnTheCpu(TorchFunctionMode):  # type: ignore[misc]
-    """Inside, a tensor that is asked for on a GPU is made on the CPU."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if function is torch.Tensor.cuda:
-            return args[0]
-        if str(kwargs.get("device")) not in ("None", "meta"):
-            kwargs["device"] = "cpu"
-        kwargs.pop("pin_memory", None)
-        return function(*args, **kwargs)
 
 
 class _CompiledOps:
@@ -62,7 +47,8 @@ class _CompiledOps:
 def pretend_card(sm: int) -> None:
     """Call once, before anything imports vLLM's layers, some of which look at the card then."""
     stub_modules(lambda name: is_within(name, GPU_LIBRARIES))
-    _pretend_in_torch(sm)
+    pretend_in_torch(sm)
+    torch.ops._C = _CompiledOps()
     _pretend_in_vllm(sm)
 
     _accept_any_latent_attention()
@@ -82,17 +68,6 @@ def _accept_any_latent_attention() -> None:
         self.supports_dense_mha_prefill = self.supports_quant_query_input = False
 
     TritonMLAImpl.__init__ = initialize
-
-
-def _pretend_in_torch(sm: int) -> None:
-    properties = SimpleNamespace(name="card", major=sm // 10, minor=sm % 10, is_integrated=False)
-    vars(properties).update(total_memory=MEMORY_BYTES, multi_processor_count=MULTIPROCESSORS)
-    torch.cuda.get_device_properties = lambda device=None: properties
-    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
-    torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = stub("Stream")
-    torch.ops._C = _CompiledOps()
-    # Only torch.compile needs these, and they can be registered only for kernels that exist.
-    torch.library.register_fake = stub("register_fake")
 
 
 def _pretend_in_vllm(sm: int) -> None:

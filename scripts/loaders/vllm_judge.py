@@ -24,9 +24,7 @@ MAX_KL = 2e-4
 CARDS = (80, 90, 100)
 TOKEN_IDS = [3 + (37 * position + position**2) % 90 for position in range(48)]
 ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "WARNING" if VERBOSE else "CRITICAL",
     "VLLM_NO_USAGE_STATS": "1",
@@ -76,7 +74,7 @@ class Description:
 
 
 def _run(task: str, sm: int, requests: Sequence[Json]) -> list[list[Json]]:
-    return run_batch("vllm", ["loaders.vllm_worker", task, str(sm)], requests, ENVIRONMENT)
+    return run_batch(["vllm"], ["loaders.vllm_worker", task, str(sm)], requests, ENVIRONMENT)
 
 
 def judge(cases: Sequence[Case]) -> list[Verdict]:

@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.model_executor.models.registry import _LazyRegisteredModel, _ModelInfo
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from loaders.vllm_card import OnTheCpu
+from loaders.card import OnTheCpu, poisoned_memory
 
 # vLLM would inspect each class in a new process, which has no card.
 _LazyRegisteredModel.inspect_model_cls = lambda entry: _ModelInfo.from_model_cls(
@@ -78,21 +78,13 @@ def join(config: Any, rank: Rank) -> None:
             initialize_model_parallel(rank.count)
 
 
-def create(config: Any) -> Any:
-    """The empty model. What vLLM leaves uninitialized holds NaN, or an integer's largest value."""
-    torch.use_deterministic_algorithms(True)
-    try:
-        with running(config):
-            return get_model_loader(config.load_config).create_model(config, config.model_config)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def load(config: Any, edit: Callable[[Any], Any] = lambda weights: weights) -> Model:
     """`edit` may change the stream of names and tensors on its way to the model."""
-    module = create(config)
+    loader = get_model_loader(config.load_config)
+    with running(config), poisoned_memory():
+        module = loader.create_model(config, config.model_config)
     load_weights = module.load_weights
     module.load_weights = lambda weights: load_weights(edit(weights))
     with running(config):
-        get_model_loader(config.load_config).load_weights(module, config.model_config)
+        loader.load_weights(module, config.model_config)
     return Model(config, module.eval())

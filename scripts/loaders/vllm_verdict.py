@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from loaders import vllm_forward, vllm_kernels, vllm_model, vllm_weights
-from loaders.overlay import Json, one_line
+from loaders.overlay import Json, one_line, summary
 from loaders.vllm_model import Model, Rank
 from loaders.vllm_weights import Tensors
 
@@ -44,10 +44,6 @@ def _load_control(request: Json, rank: Rank) -> tuple[str, Model, Tensors] | str
     return reasons[-1]
 
 
-def _summary(faults: list[str]) -> str:
-    return faults[0] + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
-
-
 def examine(request: Json, index: int, folder: Path) -> Json:
     """Returns the outcome, and saves the logits of both models in the file `request["logits"]`."""
     rank = Rank(index, request["ranks"], folder / "rendezvous")
@@ -76,7 +72,7 @@ def examine(request: Json, index: int, folder: Path) -> Json:
         ]
         findings |= {
             "outcome": "misreads" if faults else "loads",
-            "detail": _summary(faults) if faults else f"weights match the {kind}",
+            "detail": summary(faults) if faults else f"weights match the {kind}",
             "kernel": vllm_kernels.chosen_kernels(model),
         }
 
