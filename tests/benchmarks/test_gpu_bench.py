@@ -60,8 +60,10 @@ def test_both_programs_do_the_same_jobs(tmp_path):
     ("job", "cheaper"), [("gptq", "quantize.method=rtn"), ("wanda", "prune.method=magnitude")]
 )
 def test_a_program_that_ignores_the_data_is_caught(tmp_path, job, cheaper):
+    # The cache's scales keep the job reading its data, without which it would be refused.
+    settings = f"--set {cheaper} --set kv_cache.scheme=FP8"
     with pytest.raises(SystemExit, match=f"{job} differs from PyTorch's in model.layers.0"):
-        run_tiny(tmp_path, "--blocks", "1", "--jobs", job, last_arguments=f"--set {cheaper}")
+        run_tiny(tmp_path, "--blocks", "1", "--jobs", job, last_arguments=settings)
 
     assert "NOT THE SAME JOB" in (tmp_path / "results.md").read_text()
 

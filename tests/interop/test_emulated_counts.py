@@ -152,7 +152,7 @@ HUGE_JOBS = {
         | {"prune": {"method": "sparsegpt", "passes": 1}}
         | {"quantize": {"method": "gptq", "scales": "hessian", "passes": 1}},
     ),
-    "wanda-2:4": (1, [7, 100] * 40, {"prune": {"method": "wanda", "pattern": "2:4"}}),
+    "wanda-2:4": (1, [7, 500] * 40, {"prune": {"method": "wanda", "pattern": "2:4"}}),
 }
 
 

@@ -141,8 +141,8 @@ def assert_quantizes_as_transformers(program, folder, data, ranks=1):
     ],
 )
 def test_activations_and_cache_are_quantized(program, llama_bf16, short_rows, tmp_path, job):
-    # So few tokens leave static scales small enough for evaluation to saturate them.
-    data = write_rows(tmp_path / "ids.jsonl", random_rows([12], seed=5))
+    # So few different tokens leave static scales small enough for evaluation to saturate them.
+    data = write_rows(tmp_path / "ids.jsonl", random_rows([12], seed=5) * 11)
     model = program.compress(llama_bf16, job, data)
     assert_quantizes_as_transformers(program, model, short_rows)
 

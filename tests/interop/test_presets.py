@@ -117,7 +117,8 @@ def test_gptq_beats_rounding_on_any_ranks(program, model, data, scheme):
 def test_eval_quantizes_activations_as_transformers(program, model, tmp_path, scheme):
     """A value that noise carries over a tie spoils its row, so not every token has to match."""
     data = write_rows(tmp_path / "ids.jsonl", random_rows([3] * 20))
-    output = program.compress(model, job_for(scheme), data)
+    repeated = write_rows(tmp_path / "repeated.jsonl", read_rows(data) * 5)
+    output = program.compress(model, job_for(scheme), repeated)
     loaded, ours = judge.load(output), program.logits(output, data)
 
     def matching_tokens():
