@@ -16,7 +16,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
@@ -131,6 +133,11 @@ def _replace_kernels(model: Model, weights: Tensors) -> None:
             # With these, the norm or activation before the layer would quantize for it.
             for key in [key for key in vars(layer) if "input_quant_key" in key]:
                 delattr(layer, key)
+        elif isinstance(layer, RotaryEmbeddingBase):
+            # vLLM has rounded this table to the model's type, which a trained model notices.
+            layer.cos_sin_cache, layer.dtype = layer._compute_cos_sin_cache(), torch.float32
+        elif isinstance(layer, LogitsProcessor):
+            layer.head_dtype = torch.float32
         elif isinstance(layer, VocabParallelEmbedding):
             layer.quant_method.apply = _product
             layer.use_fused_embedding = False

@@ -133,7 +133,7 @@ def _verdict(case: Case, ranks: list[Json], logits_file: Path) -> Verdict:
         if kl.get("decoded", torch.inf) <= MAX_KL:
             detail = verdict.detail if verdict.outcome == "misreads" else "the logits differ"
             return replace(verdict, outcome="misreads", detail=detail, kl=kl["checkpoint"])
-        no_logits = "the dense copy does not give those of transformers either"
+        no_logits = f"their KL is {kl['checkpoint']:.0e}, and no dense copy does better"
     if verdict.outcome == "misreads":
         return verdict
     return replace(verdict, detail=f"{verdict.detail}; no logits: {no_logits}")
