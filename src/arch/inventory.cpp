@@ -28,9 +28,10 @@ Index count_or(const Fields& config, const std::string& key, Index fallback) {
 bool is_tiny_mixer(const FusedSet& set) {
   constexpr Index kLeastSide = 16;
   const LinearSpec& layer = set.layers.front();
+  const bool has_output_per_head = layer.rows < 128 && layer.columns >= 32 * layer.rows;
   return set.layers.size() == 1 && !is_customary(layer.module) &&
          experts_of(layer.module).empty() &&
-         (layer.rows < kLeastSide || layer.columns % kLeastSide != 0);
+         (layer.rows < kLeastSide || has_output_per_head || layer.columns % kLeastSide != 0);
 }
 
 // What the names start with in blocks that have no number, as a draft model's only one may.

@@ -36,8 +36,8 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
   try {
     Architecture described = describe_architecture(config, names);
     why_not_run_ = why_unusual(config, described, logical_.shapes());
-    by_names |= why_not_run_.has_value();
-    if (why_not_run_ && described.head == described.embedding) {
+    const bool is_unusual = why_not_run_.has_value();
+    if (is_unusual && described.head == described.embedding) {
       // With tied embeddings, a bare backbone is the whole model under other names.
       described = describe_bare_backbone(checkpoint(), names);
       why_not_run_ = why_unusual(config, described, logical_.shapes());
@@ -46,6 +46,7 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
       check_tensors(described);
       architecture_ = std::move(described);
     }
+    by_names |= is_unusual;
   } catch (const InputError& error) {
     if (!by_names) throw;
     why_not_run_ = error;

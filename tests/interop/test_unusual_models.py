@@ -48,6 +48,7 @@ def test_mixers_and_towers_stay_dense_unless_included(program: Program, tmp_path
     dense += [f"{BLOCK}mixer.fc1_latent_proj", "medusa_head.0.0.linear", "mtp.self_attn.o_proj"]
     dense += [f"{tower}.layers.0.fc1" for tower in ("vit", "vpm", "resampler", "model.sam_model")]
     small = {f"{BLOCK}mixer.few_outputs": (4, 128), f"{BLOCK}mixer.odd_width": (128, 20)}
+    small[f"{BLOCK}self_attn.g_proj"] = (64, 4096)
     model = write_layers(tmp_path / "model", dict.fromkeys(usual + dense, (128, 128)) | small)
 
     assert quantized(program.compress(model, W4A16, flags=ANY)) == {*usual}
@@ -125,6 +126,9 @@ def test_a_backbone_calibrates_as_its_whole_model(
     found, expected = (program.compress(m, GPTQ, calibration, flags=ANY) for m in (bare, whole))
 
     assert_same_tensors(read_tensors(found), renamed(read_tensors(expected), "model.", ""))
+    rest = {key: tensor for key, tensor in read_tensors(bare).items() if key != "norm.weight"}
+    damaged = write_checkpoint(tmp_path / "damaged", config, rest)
+    assert "has no tensor 'norm.weight'" in program.refusal(damaged, FP8, flags=ANY)
 
 
 @pytest.mark.parametrize("kind", ["backbone", "prefix", "head"])
