@@ -34,7 +34,7 @@ JOBS: dict[str, Json] = {
     },
 }
 
-# Each rank's part of a layer is a multiple of 128, as in real models.
+# Each rank's part of a layer is a multiple of 128, and of an expert 256, which W4AFP8 needs.
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 512,
@@ -46,7 +46,7 @@ SIZES = {
     "max_position_embeddings": 256,
     "initializer_range": 0.04,
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
 # The model type, its settings, and what the job leaves dense, so that only those layers are judged.
 LAYERS: dict[str, tuple[str, Json, list[str]]] = {
     "linear": ("llama", SIZES, ["lm_head"]),
