@@ -12,8 +12,6 @@ struct Family {
   std::string_view model_type;
   Architecture (*describe)(const Fields&, const TensorNames&);
   bool listed_by_names = true;
-  /// Null if it has no mixtures.
-  const ExpertNames* experts = nullptr;
 };
 
 constexpr std::array kFamilies{Family{"llama", describe_llama, false},
@@ -21,11 +19,11 @@ constexpr std::array kFamilies{Family{"llama", describe_llama, false},
                                Family{"qwen2", describe_qwen2, false},
                                Family{"qwen3", describe_qwen3, false},
                                Family{"gpt2", describe_gpt2, false},
-                               Family{"mixtral", describe_mixtral, true, &kMixtralNames},
-                               Family{"qwen3_moe", describe_qwen3_moe, true, &kUsualNames},
+                               Family{"mixtral", describe_mixtral},
+                               Family{"qwen3_moe", describe_qwen3_moe},
                                Family{"ernie4_5", describe_ernie},
-                               Family{"ernie4_5_moe", describe_ernie_moe, true, &kUsualNames},
-                               Family{"deepseek_v3", describe_deepseek, true, &kUsualNames},
+                               Family{"ernie4_5_moe", describe_ernie_moe},
+                               Family{"deepseek_v3", describe_deepseek},
                                Family{"glm", describe_glm},
                                Family{"glm4", describe_glm4},
                                Family{"chatglm", describe_chatglm}};
@@ -184,12 +182,6 @@ Architecture describe_architecture(const Fields& config, const TensorNames& tens
 
 bool is_listed_by_names(const Fields& config) {
   return why_undescribed(config) || family_of(config)->listed_by_names;
-}
-
-std::vector<TensorView> unfuse(const Fields& config, const TensorShape& tensor) {
-  const Family* family = family_of(config);
-  if (family == nullptr || family->experts == nullptr) return {};
-  return unfuse(*family->experts, tensor);
 }
 
 void describe_nonlinearity(const Fields& config, const std::string& key,

@@ -168,16 +168,6 @@ struct TensorNames {
 /// Its description then matters only to a job that runs it.
 [[nodiscard]] bool is_listed_by_names(const Fields& config);
 
-/// A tensor that is all or part of another.
-struct TensorView {
-  TensorShape view;
-  /// In elements.
-  Index offset;
-};
-/// transformers can save a mixture as it holds it: all experts in two 3-D tensors, and for some
-/// families under other names. Gives what such a tensor holds, as the family's releases have it.
-[[nodiscard]] std::vector<TensorView> unfuse(const Fields& config, const TensorShape& tensor);
-
 /// Why there is no description for the model of a config.json, if there is none.
 [[nodiscard]] std::optional<InputError> why_undescribed(const Fields& config);
 

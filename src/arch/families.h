@@ -94,7 +94,6 @@ MixtureSpec& describe_mixture(const Fields& config, const TensorNames& tensors,
                               BlockSpec& block);
 [[nodiscard]] Index count_shared_experts(const Fields& config, const std::string& key,
                                          Index fallback);
-[[nodiscard]] std::vector<TensorView> unfuse(const ExpertNames& names, const TensorShape& tensor);
 
 void describe_nonlinearity(const Fields& config, const std::string& key,
                            const std::string& fallback, Architecture& model);

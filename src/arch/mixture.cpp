@@ -6,11 +6,6 @@
 namespace shardpress {
 namespace {
 
-constexpr std::string_view kFusedGateAndUp = "mlp.experts.gate_up_proj";
-constexpr std::string_view kFusedDown = "mlp.experts.down_proj";
-constexpr std::string_view kFusedRouter = "mlp.gate.weight";
-constexpr std::string_view kFusedBias = "mlp.gate.moe_statics.e_score_correction_bias";
-
 std::string expert_prefix(const std::string& block, const ExpertNames& names, Index expert) {
   return fmt::format("{}{}.experts.{}.", block, names.mixture, expert);
 }
@@ -69,33 +64,6 @@ Index count_shared_experts(const Fields& config, const std::string& key, Index f
   const Index count = config.integer(key, fallback);
   config.check_limit(key, count, limits::kSharedExperts, "shared experts");
   return count;
-}
-
-std::vector<TensorView> unfuse(const ExpertNames& names, const TensorShape& tensor) {
-  const auto block_before = [&](std::string_view end) {
-    return tensor.name.substr(0, tensor.name.size() - end.size());
-  };
-  if (tensor.name.ends_with(kFusedRouter)) {
-    const std::string name = router_name(block_before(kFusedRouter), names);
-    if (name != tensor.name) return {{{name, tensor.shape}, 0}};
-  }
-  if (tensor.name.ends_with(kFusedBias))
-    return {{{block_before(kFusedBias) + kErnieBias, tensor.shape}, 0}};
-  const bool is_down = tensor.name.ends_with(kFusedDown);
-  if (tensor.shape.size() != 3 || !(is_down || tensor.name.ends_with(kFusedGateAndUp))) return {};
-  const std::vector layers = is_down ? std::vector{names.down} : std::vector{names.gate, names.up};
-  if (tensor.shape[1] % std::ssize(layers) != 0) return {};
-
-  const std::string block = block_before(is_down ? kFusedDown : kFusedGateAndUp);
-  const std::vector shape{tensor.shape[1] / std::ssize(layers), tensor.shape[2]};
-  std::vector<TensorView> views;
-  for (Index expert = 0; expert < tensor.shape[0]; ++expert) {
-    for (const char* layer : layers) {
-      views.push_back({{expert_prefix(block, names, expert) + layer + ".weight", shape},
-                       std::ssize(views) * shape[0] * shape[1]});
-    }
-  }
-  return views;
 }
 
 }  // namespace shardpress
