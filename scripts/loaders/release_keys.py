@@ -49,7 +49,12 @@ def _mimo(config: Json) -> Json:
     }
 
 
-STEP_FLAGS = ["need_fp32_gate", "norm_expert_weight", "use_head_wise_attn_gate", "use_moe_router_bias"]
+STEP_FLAGS = [
+    "need_fp32_gate",
+    "norm_expert_weight",
+    "use_head_wise_attn_gate",
+    "use_moe_router_bias",
+]
 
 # By the `model_type` of a config, or of a part of one.
 KEYS: dict[str, Callable[[Json], Json]] = {
@@ -62,12 +67,22 @@ KEYS: dict[str, Callable[[Json], Json]] = {
     "glm4_moe_lite": lambda config: _biased_router(config) | _first_dense(config),
     "glm4v_moe_text": lambda config: _head_dim(config) | {"use_qk_norm": False},
     "glm5_next_text": lambda config: (
-        _biased_router(config) | {"mhc": True, "mla_use_nope": True, "num_nextn_predict_layers": 0, "indexer_rope_interleave": True}
+        _biased_router(config)
+        | {
+            "mhc": True,
+            "mla_use_nope": True,
+            "num_nextn_predict_layers": 0,
+            "indexer_rope_interleave": True,
+        }
     ),
     "glm_moe_dsa": _biased_router,
     "hy_v3": lambda config: (
         _first_dense(config)
-        | {"expert_hidden_dim": config["moe_intermediate_size"], "route_norm": True, "qk_norm": True}
+        | {
+            "expert_hidden_dim": config["moe_intermediate_size"],
+            "route_norm": True,
+            "qk_norm": True,
+        }
     ),
     "kimi_linear": _kimi_linear,
     "lfm2": lambda config: dict.fromkeys(["block_dim", "conv_dim"], config["hidden_size"]),

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from loaders.release_keys import add_release_keys
 from loaders.tiny_config import FIRST_MARKER, Settings, tiny_config
 from loaders.tiny_layouts import NOISE, lay_out_as_released
 from loaders.tiny_settings import AUTO_CLASSES, NEED_MORE_THAN_TEXT, SETTINGS, VARIANTS
@@ -52,6 +53,7 @@ def build(name: str, folder: Path) -> None:
     variants = name.split("+")[1:]
     model.save_pretrained(folder, save_original_format="fused" not in variants)
     lay_out_as_released(Path(folder), model.config, variants)
+    add_release_keys(Path(folder))
 
 
 def inputs(name: str, config: Any) -> dict[str, torch.Tensor]:

@@ -54,6 +54,7 @@ SHARED_KV = layers(*2 * ["sliding_attention", "full_attention"]) | {"num_kv_shar
 GEMMA3N = SHARED_KV | {"intermediate_size": 256, "activation_sparsity_pattern": None}
 COMPASS: Settings = {"rope_parameters": {"full_attention": QWEN3_VL["rope_parameters"]}}
 MINIMAX_M3 = layers("full_attention", "minimax_m3_sparse") | FIRST_DENSE
+MINIMAX_M3 |= {"index_n_heads": 2, "head_dim": 128, "index_head_dim": 128}
 LLAMA4_ADAPTER = ["vision_output_dim", "projector_input_dim", "projector_output_dim"]
 EMU3_TOKENS = ["image", "|extra_200|", "|image token|", "|image start|", "|image end|"]
 
@@ -72,13 +73,19 @@ SETTINGS: dict[str, Settings] = {
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2": text(FIRST_DENSE) | tower(sam_config=SAM | {"downsample_channels": [64, 128]}),
     "deepseek_v2": {"first_k_dense_replace": 1},
-    "deepseek_v4": {"o_groups": 2, "partial_rotary_factor": 0.5},
+    "deepseek_v4": {
+        "o_groups": 2,
+        "partial_rotary_factor": 0.125,
+        "head_dim": 512,
+        "index_head_dim": 128,
+    },
     "deepseek_vl_hybrid": {"high_res_vision_config": SAM},
     "diffusion_gemma": text(GEMMA4 | GEMMA4_EXPERTS) | {"canvas_length": 8},
     "dots1": {"n_shared_experts": 1, "first_k_dense_replace": 1},
     "emu3": {"vocabulary_map": {f"<{t}>": FIRST_MARKER + n for n, t in enumerate(EMU3_TOKENS)}},
     "ernie4_5_vl_moe": text(mrope(11, 11, 10) | {"moe_intermediate_size": [256, 128]}),
     "exaone4_5": WINDOWED,
+    "falcon": {"ffn_hidden_size": 1024},
     "falcon_h1": {"mamba_d_ssm": 512},
     "flint": {"mlp_only_layers": [0]},
     "florence2": tower(
@@ -154,6 +161,7 @@ SETTINGS: dict[str, Settings] = {
     "recurrent_gemma": {"lru_width": 256, "block_types": ["recurrent", "attention"]},
     "reformer": {"is_decoder": True, "attn_layers": ["local", "lsh"]},
     "roc_bert": {"pronunciation_vocab_size": VOCABULARY, "shape_vocab_size": VOCABULARY},
+    "openai_privacy_filter": "AutoModelForTokenClassification",
     "shieldgemma2": {"yes_token_index": 3, "no_token_index": 4},
     "step3p7": text(SLIDING | FIRST_DENSE | NARROW) | tower(mlp_ratio=2.0, image_size=56),
     "unlimited_ocr": tower(sam_config=SAM | {"downsample_channels": [64, 128]}),

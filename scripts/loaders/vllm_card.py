@@ -52,6 +52,7 @@ def pretend_card(sm: int) -> None:
     _pretend_in_vllm(sm)
 
     _accept_any_latent_attention()
+    _accept_any_cache()
     card = SimpleNamespace(sm_version=sm, sm_major=sm // 10, sm_minor=sm % 10, is_ppu=False)
     vars(card).update(index=0, name="card", sm_count=MULTIPROCESSORS)
     extension = SimpleNamespace(_DeviceInfo=lambda index: card)
@@ -68,6 +69,19 @@ def _accept_any_latent_attention() -> None:
         self.supports_dense_mha_prefill = self.supports_quant_query_input = False
 
     TritonMLAImpl.__init__ = initialize
+
+
+def _accept_any_cache() -> None:
+    """Triton stands in for every back end. On sm80, vLLM takes FlashInfer for an FP8 cache."""
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+    initialize = TritonAttentionImpl.__init__
+
+    def without_fp8(self: Any, *arguments: Any, **settings: Any) -> None:
+        plain = ["auto" if str(each).startswith("fp8") else each for each in arguments]
+        initialize(self, *plain, **settings)
+
+    TritonAttentionImpl.__init__ = without_fp8
 
 
 def _pretend_in_vllm(sm: int) -> None:

@@ -1,0 +1,118 @@
+"""The table's rows for model types: first their names, then what became of each job."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from loaders import sweep_jobs, tiny_models, transformers_judge, transformers_names, vllm_judge
+from loaders.program import Job, Output, compress
+from loaders.table import ALL_JOBS, Row
+from loaders.transformers_names import Naming, matrices_in, starred
+from loaders.verdicts import Subject, Verdicts
+from loaders.vllm_section import section_of
+
+UNCHECKED = {"engine": "any"}
+# The probes cover the other cards, and two ranks.
+CARD = 90
+# vLLM is slow to start, and the outputs take room.
+BATCH = 40
+
+
+def built(name: str, work: Path) -> Path:
+    folder = work / "models" / name
+    if not (folder / "config.json").exists():
+        tiny_models.build(name, folder)
+    return folder
+
+
+def outputs_of(name: str, work: Path, settings: Job) -> Iterator[tuple[str, Output | str]]:
+    """For each job, its output or its refusal."""
+    source = built(name, work)
+    folder = work / "outputs" / name
+    first = compress(source, folder / "fp8", sweep_jobs.FIRST_JOB | UNCHECKED)
+    if isinstance(first, str):
+        yield from ((job, first) for job in sweep_jobs.MAIN_JOBS)
+        return
+    for job, keys in sweep_jobs.jobs_for(first):
+        is_first = keys | settings == sweep_jobs.FIRST_JOB | UNCHECKED
+        yield job, first if is_first else compress(source, folder / job, keys | settings)
+
+
+def split_mixtures(name: str, work: Path) -> tuple[set[str], bool]:
+    """Their starred paths in an output, and whether the source has them fused."""
+    source = built(name, work)
+    output = compress(source, work / "outputs" / name / "fp8", sweep_jobs.FIRST_JOB | UNCHECKED)
+    modules = [] if isinstance(output, str) else output.quantized_modules()
+    experts = [module for module in modules if sweep_jobs.is_expert(module)]
+    shutil.rmtree(work / "outputs" / name)
+    paths = {starred(module).rpartition(".experts.*.")[0] + ".experts" for module in experts}
+    return paths, bool(experts) and f"{experts[0]}.weight" not in matrices_in(source)
+
+
+def describe(names: list[str], work: Path) -> list[Row]:
+    rows: list[Row] = []
+    found: list[tuple[Row, dict[str, str], set[str]]] = []
+    for name in names:
+        print(f"describing {name}", file=sys.stderr)
+        try:
+            folder = built(name, work)
+            models = [each.model for each in transformers_judge.open_sources(name, folder)]
+        except Exception as error:  # Each model's code has its own errors.
+            rows.append({"model": name, "unbuilt": transformers_judge.one_line(error)})
+            continue
+        config = json.loads((folder / "config.json").read_text())
+        namings = [Naming(model, folder) for model in models]
+        mixtures, is_fused = split_mixtures(name, work)
+        classes = list(map(transformers_names.describe, models, namings))
+        rows.append(
+            {
+                "model": name,
+                "type": config["model_type"],
+                "text": (config.get("text_config") or {}).get("model_type", ""),
+                "class": config["architectures"][0],
+                "experts": bool(mixtures),
+                "fused": is_fused,
+                "transformers": {"classes": classes},
+            }
+        )
+        found.append((rows[-1], namings[0].names, mixtures))
+    descriptions = vllm_judge.describe([built(row["model"], work) for row, _, _ in found])
+    for (row, own_names, mixtures), description in zip(found, descriptions, strict=True):
+        row["vllm"] = section_of(description, own_names, mixtures)
+    return rows
+
+
+def run_jobs(rows: list[Row], work: Path, engines: list[str]) -> None:
+    """Adds the runs to the rows."""
+    verdicts = Verdicts(work / "verdicts")
+    pending = iter(row for row in rows if "unbuilt" not in row)
+    while batch := list(islice(pending, BATCH)):
+        runs: list[tuple[Row, str, Subject]] = []
+        for row in batch:
+            name = row["model"]
+            print(f"compressing {name}", file=sys.stderr)
+            for engine in engines:
+                row[engine].pop("runs", None)
+            for job, output in outputs_of(name, work, UNCHECKED):
+                if isinstance(output, Output):
+                    runs.append((row, job, Subject(name, built(name, work), output)))
+        for engine in engines:
+            # Where even the source does not load, one job shows why.
+            judged = [
+                (row, job if row[engine].get("classes") else ALL_JOBS, subject)
+                for row, job, subject in runs
+                if row[engine].get("classes") or job == "fp8"
+            ]
+            subjects = [subject for _, _, subject in judged]
+            results = (
+                verdicts.of_vllm(subjects, CARD, 1)
+                if engine == "vllm"
+                else verdicts.of_transformers(subjects)
+            )
+            for (row, job, _), result in zip(judged, results, strict=True):
+                if job != ALL_JOBS or (isinstance(result, dict) and "lacks_model" in result):
+                    row[engine].setdefault("runs", {})[job] = result
+        shutil.rmtree(work / "outputs")
