@@ -22,8 +22,8 @@ include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 # From the bottom up: a layer links only layers that come before it.
-foreach(layer base cluster scheme device arch container checkpoint text forward compress stream
-              job tools selftest api cli)
+foreach(layer base cluster scheme device arch engine container checkpoint text forward compress
+              stream job tools selftest api cli)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -21,6 +21,8 @@ constexpr std::array kOriginKeys{OriginKey{R"("_name_or_path")", true},
                                  OriginKey{R"("name_or_path")", true},
                                  OriginKey{R"("base_model_name_or_path")", true},
                                  OriginKey{R"("tokenizer_file")", false},
+                                 OriginKey{R"("vocab_file")", false},
+                                 OriginKey{R"("merges_file")", false},
                                  OriginKey{R"("special_tokens_map_file")", false},
                                  OriginKey{R"("cache_dir")", false}};
 

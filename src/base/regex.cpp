@@ -55,6 +55,23 @@ std::optional<Range> Regex::find(std::string_view text, Index from) const {
   return Range{static_cast<Index>(bounds[0]), static_cast<Index>(bounds[1])};
 }
 
+std::string Regex::replace(std::string_view text, const std::string& replacement) const {
+  // No group is longer than the text.
+  std::string result((text.size() + 1) * (replacement.size() + 1), '\0');
+  PCRE2_SIZE size = result.size();
+  const int status =
+      pcre2_substitute(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.empty() ? "" : text.data()),
+                       text.size(), 0, PCRE2_SUBSTITUTE_UNSET_EMPTY, nullptr, nullptr,
+                       reinterpret_cast<PCRE2_SPTR>(replacement.data()), replacement.size(),
+                       reinterpret_cast<PCRE2_UCHAR*>(result.data()), &size);
+  if (status < 0) {
+    throw InputError(where_, "a regular expression could not be replaced: " + describe(status),
+                     "simplify the expression");
+  }
+  result.resize(size);
+  return result;
+}
+
 std::string escape_regex(std::string_view text) {
   std::string expression;
   for (const char each : text) {

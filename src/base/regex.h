@@ -19,6 +19,8 @@ class Regex {
 
   /// The bytes of the first match at or after `from`. `text` must be valid UTF-8.
   [[nodiscard]] std::optional<Range> find(std::string_view text, Index from = 0) const;
+  /// With the first match replaced. In `replacement`, "${1}" stands for the first group.
+  [[nodiscard]] std::string replace(std::string_view text, const std::string& replacement) const;
 
  private:
   std::string where_;

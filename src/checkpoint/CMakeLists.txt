@@ -6,6 +6,6 @@ shardpress_layer(checkpoint
           quantization_config.cpp quantized_layout.cpp quantized_reading.cpp read_ledger.cpp
           shard_plan.cpp shard_writer.cpp side_files.cpp single_file.cpp stored_model.cpp
           transpose_bytes.cpp trtllm_config.cpp trtllm_layout.cpp trtllm_reader.cpp trtllm_writer.cpp
-  USES arch container device)
+  USES engine container device)
 set_source_files_properties(paddle_codes.cpp transpose_bytes.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -1,66 +1,150 @@
 #include "checkpoint/loader_names.h"
 
+#include <set>
+
 #include "arch/tensor_names.h"
-#include "base/regex.h"
 #include "base/strings.h"
+#include "checkpoint/module_pattern.h"
 
 namespace shardpress {
 namespace {
 
-constexpr const char* kAnyParents = R"((.*\.)?)";
 constexpr const char* kOutsideBlocks = R"(re:(?!.*\.\d+\.))";
+constexpr const char* kRouters = R"(re:.*\.(gate|router)$)";
+
+class Entries {
+ public:
+  void add(std::string entry) {
+    if (seen_.insert(entry).second) list_.push_back(std::move(entry));
+  }
+  [[nodiscard]] const std::vector<std::string>& list() const { return list_; }
+
+ private:
+  std::set<std::string> seen_;
+  std::vector<std::string> list_;
+};
+
+// transformers takes the first group with "experts" in an expression for that of the mixtures.
+std::string expression_for(const std::string& module) {
+  constexpr std::string_view kWord = "experts";
+  std::string text = escape_regex(module);
+  if (const std::size_t at = text.find(kWord); at != text.npos)
+    text.replace(at, kWord.size(), "expert[s]");
+  return "re:" + text + "$";
+}
+
+std::string expression_for_any_block(const std::string& starred) {
+  std::vector<std::string> parts;
+  for (const std::string_view part : parts_of(starred))
+    parts.push_back(part == "*" ? R"(\d+)" : escape_regex(part));
+  return "re:" + join(parts, R"(\.)") + "$";
+}
 
 }  // namespace
 
-LoaderNames::LoaderNames(const std::vector<std::string>& modules) : by_names_alone_(true) {
-  for (const std::string& module : modules) towers_.insert(escape_regex(tower_of(module)));
-  towers_.erase("");
-}
-
-std::string LoaderNames::entry_for(const std::string& module) const {
-  // vLLM looks a mixture up under the first expert's "gate_proj", whatever it is called on disk,
-  // and transformers finds its group by an expression with "experts" in it.
+bool is_representative(const std::string& module) {
   const std::string experts = experts_of(module);
-  const std::string& path = experts.empty() ? module : experts;
-  const char* end = experts.empty() ? "$" : R"(\.)";
-  const std::optional<NumberedBlock> block = block_of(path);
-  if (towers_.empty() || !block) return experts.empty() ? module : "re:" + escape_regex(path) + end;
-
-  // Both rearrange the parents of a multimodal model's blocks, but keep the towers' names.
-  const std::string_view tower = tower_of(path);
-  const std::string place = tower.empty()
-                                ? "(?!.*(" + join({towers_.begin(), towers_.end()}, "|") + "))"
-                                : "(?=.*" + escape_regex(tower) + ")";
-  const std::vector<std::string_view> parents = parts_of(block->prefix);
-  const std::string_view list = parents[parents.size() < 3 ? 0 : parents.size() - 3];
-  std::string tail = escape_regex(path.substr(list.data() - block->prefix.data()));
-  // Or transformers would take the group of "shared_experts" for that of the mixture.
-  constexpr std::string_view kWord = "experts";
-  if (const std::size_t at = tail.find(kWord); experts.empty() && at != tail.npos) {
-    tail.replace(at, kWord.size(), "expert[s]");
-  }
-  return "re:" + place + kAnyParents + tail + end;
+  return experts.empty() || module.compare(experts.size(), 3, ".0.") == 0;
 }
 
-std::vector<std::string> LoaderNames::targets(const std::vector<std::string>& modules) const {
-  std::vector<std::string> entries;
-  std::set<std::string> seen;
+std::string LoaderNames::View::mixture_of(const std::string& module) const {
+  const LoaderClass::Renamed renamed = rename(module);
+  // The name ends in the projection and, unless the experts are merged, the expert's number.
+  std::string name = renamed.modules.front();
+  for (int parts = renamed.converted ? 1 : 2; parts > 0; --parts)
+    name = name.substr(0, name.rfind('.'));
+  return name;
+}
+
+LoaderNames::LoaderNames(const std::vector<LoaderClass>& classes, const Modules& modules) {
+  for (const LoaderClass& each : classes) views_.push_back({each, each.lacks_base(modules)});
+}
+
+LoaderNames::Modules LoaderNames::entries(const Modules& modules, const char* after_mixture) const {
+  Entries entries;
   for (const std::string& module : modules) {
-    std::string entry = entry_for(module);
-    if (seen.insert(entry).second) entries.push_back(std::move(entry));
+    if (!is_representative(module)) continue;
+    // vLLM looks a mixture up under its first expert's "gate_proj", whatever that is called on
+    // disk.
+    if (const std::string experts = experts_of(module); !experts.empty()) {
+      entries.add("re:" + escape_regex(experts) + after_mixture);
+      for (const View& view : views_)
+        entries.add("re:" + escape_regex(view.mixture_of(module)) + after_mixture);
+      continue;
+    }
+    entries.add(module);
+    for (const View& view : views_) {
+      const LoaderClass::Renamed renamed = view.rename(module);
+      for (const std::string& name : renamed.modules) {
+        if (name == module || !view.loader.is_linear(name)) continue;
+        if (view.loader.engine() == Engine::kTransformers) {
+          entries.add(name);
+        } else if (!renamed.follows_entries) {
+          // vLLM would rename a plain entry once more.
+          entries.add(expression_for(name));
+        }
+      }
+    }
   }
-  return entries;
+  return entries.list();
 }
 
-std::vector<std::string> LoaderNames::ignore(const std::vector<std::string>& modules) const {
-  std::vector<std::string> entries = targets(modules);
-  if (!by_names_alone_) return entries;
-  // transformers renames some routers, such as Phi-MoE's, which are linear layers there.
-  const auto is_gate = [](const std::string& module) { return module.ends_with(".gate"); };
-  if (std::ranges::any_of(modules, is_gate)) entries.emplace_back(R"(re:.*\.(gate|router)$)");
-  // A tied head has no tensor to be listed by, and may have any name.
-  entries.emplace_back(kOutsideBlocks);
-  return entries;
+LoaderNames::Modules LoaderNames::targets(const Modules& modules) const {
+  return entries(modules, R"(\.)");
+}
+
+LoaderNames::Modules LoaderNames::ignore(const Modules& modules) const {
+  return entries(modules, R"((\.|$))");
+}
+
+LoaderNames::Modules LoaderNames::guards(const Modules& dense, const Modules& quantized) const {
+  Entries candidates;
+  candidates.add(kOutsideBlocks);
+  for (const std::string& module : dense) {
+    if (module.ends_with(".gate")) candidates.add(kRouters);
+    const std::string_view tower = tower_of(module);
+    if (!tower.empty() && block_of(module))
+      candidates.add(R"(re:(.*\.)?)" + escape_regex(tower) + R"(\.)");
+  }
+  for (const View& view : views_) {
+    for (const std::string& name : view.loader.unstored())
+      candidates.add(expression_for_any_block(name));
+  }
+
+  Modules names;
+  for (const std::string& module : quantized) {
+    if (!is_representative(module)) continue;
+    names.push_back(module);
+    for (const View& view : views_)
+      std::ranges::copy(view.rename(module).modules, std::back_inserter(names));
+  }
+  Modules guards = candidates.list();
+  std::erase_if(guards, [&](const std::string& text) {
+    const ModulePattern guard(text, "config.json");
+    return std::ranges::any_of(names, [&](const std::string& name) { return guard.matches(name); });
+  });
+  return guards;
+}
+
+LoaderNames::Modules LoaderNames::plain(const Modules& modules, Engine engine) const {
+  Entries entries;
+  for (const std::string& module : modules) {
+    if (!is_representative(module)) continue;
+    const std::string experts = experts_of(module);
+    entries.add(experts.empty() ? module : experts);
+    for (const View& view : views_) {
+      if (view.loader.engine() != engine) continue;
+      if (!experts.empty()) {
+        entries.add(view.mixture_of(module));
+        continue;
+      }
+      const LoaderClass::Renamed renamed = view.rename(module);
+      for (const std::string& name : renamed.modules) {
+        if (!renamed.follows_entries && view.loader.is_linear(name)) entries.add(name);
+      }
+    }
+  }
+  return entries.list();
 }
 
 }  // namespace shardpress

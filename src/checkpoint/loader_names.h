@@ -1,27 +1,49 @@
 #pragma once
 
-#include <set>
 #include <string>
 #include <vector>
 
+#include "engine/loader_class.h"
+
 namespace shardpress {
+
+/// Whether a module can stand for its like: any but an expert after the first of its mixture.
+[[nodiscard]] bool is_representative(const std::string& module);
 
 /// Writes modules as entries of `targets` or `ignore` that match them under the names that loaders
 /// give them, which are not always those on disk.
 class LoaderNames {
  public:
-  LoaderNames() = default;
-  /// For a model whose layers are known only by their names, these being all its matrices.
-  explicit LoaderNames(const std::vector<std::string>& modules);
+  using Modules = std::vector<std::string>;
 
-  [[nodiscard]] std::vector<std::string> targets(const std::vector<std::string>& modules) const;
-  [[nodiscard]] std::vector<std::string> ignore(const std::vector<std::string>& modules) const;
+  LoaderNames() = default;
+  /// `modules` are the representatives of all the checkpoint's matrices.
+  LoaderNames(const std::vector<LoaderClass>& classes, const Modules& modules);
+
+  struct View {
+    LoaderClass loader;
+    bool is_backbone;
+
+    [[nodiscard]] LoaderClass::Renamed rename(const std::string& module) const {
+      return loader.rename(module, is_backbone);
+    }
+    /// "model.layers.7.mlp.experts", for a module of one of those experts.
+    [[nodiscard]] std::string mixture_of(const std::string& module) const;
+  };
+  [[nodiscard]] const std::vector<View>& views() const { return views_; }
+
+  [[nodiscard]] Modules targets(const Modules& modules) const;
+  [[nodiscard]] Modules ignore(const Modules& modules) const;
+  /// Expressions for dense layers that no tensor names, such as a tied head, and for whole towers.
+  /// None matches any of `quantized`.
+  [[nodiscard]] Modules guards(const Modules& dense, const Modules& quantized) const;
+  /// For native FP8, whose lists hold no expressions: the names on disk, and the engine's own.
+  [[nodiscard]] Modules plain(const Modules& modules, Engine engine) const;
 
  private:
-  [[nodiscard]] std::string entry_for(const std::string& module) const;
+  [[nodiscard]] Modules entries(const Modules& modules, const char* after_mixture) const;
 
-  bool by_names_alone_ = false;
-  std::set<std::string> towers_;
+  std::vector<View> views_;
 };
 
 }  // namespace shardpress

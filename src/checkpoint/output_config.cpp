@@ -48,36 +48,43 @@ Json input_arguments(const std::optional<InputFormat>& format) {
   return arguments;
 }
 
-Json make_groups(const std::vector<QuantizationSummary::Group>& groups, const LoaderNames& names) {
-  if (groups.empty()) {  // transformers fails on a config without groups.
-    return {{"group_0", {{"targets", Json::array()}, {"format", "dense"}, {"weights", nullptr}}}};
-  }
+Json make_group(const QuantizationSummary::Group& group) {
+  return {{"targets", group.targets},
+          {"format", format_name(group.layout)},
+          {"weights", weight_arguments(group.layout.weights, group.activation_order)},
+          {"input_activations", input_arguments(group.layout.inputs)},
+          {"output_activations", nullptr}};
+}
+
+Json make_groups(const QuantizationSummary& summary) {
   Json all = Json::object();
-  for (const QuantizationSummary::Group& group : groups) {
-    // In vLLM the class would capture fused layers whose parts another group names, so with several
-    // groups each lists its modules.
-    const std::string name = "group_" + std::to_string(all.size());
-    all[name] = {{"targets", groups.size() == 1 ? Json::array({"Linear"})
-                                                : Json(names.targets(group.modules))},
-                 {"format", format_name(group.layout)},
-                 {"weights", weight_arguments(group.layout.weights, group.activation_order)},
-                 {"input_activations", input_arguments(group.layout.inputs)},
-                 {"output_activations", nullptr}};
+  const auto add = [&](const Json& group) { all["group_" + std::to_string(all.size())] = group; };
+  for (const QuantizationSummary::Group& group : summary.groups) add(make_group(group));
+  // transformers fails on a config without groups.
+  if (all.empty()) add({{"targets", Json::array()}, {"format", "dense"}, {"weights", nullptr}});
+  // It merges weights by the first group whose expression has "experts" in it, and only for an FP8
+  // group does it take dense ones. This one matches no layer.
+  if (summary.passes_dense_experts) {
+    add(make_group({.layout = QuantizedLayout::of(scheme_named("FP8_DYNAMIC")),
+                    .targets = {"re:experts_are_dense$"}}));
   }
   return all;
 }
 
+std::string top_format(const QuantizationSummary& summary) {
+  if (summary.top_format) return format_name(*summary.top_format);
+  if (summary.groups.empty()) return "dense";
+  const std::string first = format_name(summary.groups.front().layout);
+  const auto is_alike = [&](const auto& group) { return format_name(group.layout) == first; };
+  return std::ranges::all_of(summary.groups, is_alike) ? first : "mixed-precision";
+}
+
 Json make_compressed_tensors(const QuantizationSummary& summary) {
-  const Json groups = make_groups(summary.groups, summary.names);
-  Json format = groups.front().at("format");
-  for (const Json& group : groups) {
-    if (group.at("format") != format) format = "mixed-precision";
-  }
   return {{"quant_method", "compressed-tensors"},
-          {"format", format},
+          {"format", top_format(summary)},
           {"quantization_status", "compressed"},
-          {"config_groups", groups},
-          {"ignore", summary.names.ignore(summary.ignore)},
+          {"config_groups", make_groups(summary)},
+          {"ignore", summary.ignore},
           {"kv_cache_scheme", summary.fp8_kv_cache ? grid_arguments(fp8_grid(), "tensor") : Json()},
           {"sparsity_config", Json::object()},
           {"transform_config", Json::object()}};
@@ -85,13 +92,12 @@ Json make_compressed_tensors(const QuantizationSummary& summary) {
 
 Json make_native_fp8(const QuantizationSummary& summary) {
   const WeightFormat& format = summary.groups.front().layout.weights;
-  // transformers and vLLM each have their own name for the dense modules.
   return {{"quant_method", "fp8"},
           {"fmt", "e4m3"},
           {"activation_scheme", "dynamic"},
           {"weight_block_size", {format.block_rows, format.group_size}},
           {"modules_to_not_convert", summary.ignore},
-          {"ignored_layers", summary.ignore}};
+          {"ignored_layers", summary.ignored_layers}};
 }
 
 }  // namespace
@@ -117,10 +123,12 @@ std::string make_output_config(const Json& source, std::optional<FloatType> cast
                                const std::optional<QuantizationSummary>& quantization) {
   Json config = source;
   if (cast) declare_type(config, *cast);
-  if (!quantization) {
-    config.erase("quantization_config");
-    return pretty(config);
-  }
+  // It names the source's file of weights.
+  config.erase("transformers_weights");
+  config.erase("quantization_config");
+  if (config.contains("text_config") && config["text_config"].is_object())
+    config["text_config"].erase("quantization_config");
+  if (!quantization) return pretty(config);
   const bool native = !quantization->groups.empty() && quantization->groups.front().layout.native;
   config["quantization_config"] =
       native ? make_native_fp8(*quantization) : make_compressed_tensors(*quantization);

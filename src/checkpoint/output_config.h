@@ -4,24 +4,28 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/loader_names.h"
 #include "checkpoint/quantized_layout.h"
 
 namespace shardpress {
 
+/// What a config declares. Its lists hold entries as they will be written.
 struct QuantizationSummary {
   struct Group {
     QuantizedLayout layout;
     bool activation_order = false;
-    std::vector<std::string> modules;
+    std::vector<std::string> targets;
   };
 
   /// Empty if only the KV cache is quantized. Native FP8 has just one.
   std::vector<Group> groups;
-  /// Every linear module that stays dense.
   std::vector<std::string> ignore;
+  /// Native FP8 has a second list, for vLLM and SGLang.
+  std::vector<std::string> ignored_layers;
+  /// In place of the format that the groups imply.
+  std::optional<QuantizedLayout> top_format;
+  /// Whether to add the group that makes transformers merge dense experts as they are.
+  bool passes_dense_experts = false;
   bool fp8_kv_cache = false;
-  LoaderNames names;
 };
 
 /// Declares the type of a model and of its parts.

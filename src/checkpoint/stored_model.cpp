@@ -6,6 +6,7 @@
 #include "arch/unusual_tensors.h"
 #include "base/remedies.h"
 #include "checkpoint/open_checkpoint.h"
+#include "engine/measured_layers.h"
 
 namespace shardpress {
 namespace {
@@ -68,6 +69,7 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
     if (weight != nullptr && weight->form == LogicalTensor::Form::kUnfused)
       set.stored_in = weight->stored.front();
   }
+  if (by_names) correct_inventory(look_up_model(config, inventory_), inventory_);
 }
 
 const Architecture& StoredModel::architecture() const {

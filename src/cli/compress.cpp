@@ -28,6 +28,7 @@ void run(const CompressArguments& arguments, const Context& context) {
     text += fmt::format("largest error: {:.1f}%, in {}\n", 100 * summary.worst->error,
                         summary.worst->module);
   }
+  text += "engines: " + describe(summary.engines) + "\n";
   for (const std::string& note : summary.notes) text += note + "\n";
   if (!summary.left_behind.empty())
     text += "not copied: " + list_names(summary.left_behind) + " (the job key 'copy' adds files)\n";

@@ -26,6 +26,7 @@ std::string as_json(const Forecast& forecast) {
       {"source_bytes", forecast.source_bytes},
       {"output_bytes", forecast.output_bytes},
       {"serving_degrees", forecast.serving_degrees ? Json(*forecast.serving_degrees) : Json()},
+      {"engines", by_key(forecast.engines)},
       {"ranks", forecast.ranks},
       {"ranks_per_node", forecast.ranks_per_node},
       {"threads", forecast.threads},
@@ -95,6 +96,8 @@ std::string as_text(const Forecast& forecast, const PlanArguments& arguments) {
                              format_bytes(forecast.source_bytes)));
   if (forecast.serving_degrees)
     line("serving degrees", fmt::to_string(fmt::join(*forecast.serving_degrees, ", ")));
+  line("engines", describe(forecast.engines));
+  for (const std::string& note : forecast.notes) line("", note);
   line("allocation", fmt::format("{} of {} on {}, in {}", counted(forecast.ranks, "rank"),
                                  counted(forecast.threads, "thread"),
                                  counted(ceil_div(forecast.ranks, forecast.ranks_per_node), "node"),

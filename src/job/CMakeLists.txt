@@ -23,7 +23,7 @@ shardpress_layer(job
           foreign_output.cpp format_options.cpp history.cpp html.cpp identity.cpp job.cpp job_text.cpp
           journal.cpp kept_files.cpp layer_choice.cpp method_keys.cpp output_folder.cpp
           output_tensors.cpp passes.cpp plan.cpp quantization_limits.cpp
-          quantization_summary.cpp
+          declaration.cpp engine_check.cpp output_traits.cpp
           report.cpp report_charts.cpp
           report_page.cpp resolve.cpp resumption.cpp run.cpp schema.cpp snapshots.cpp sparse_output.cpp
           source_guard.cpp unwalked_layers.cpp

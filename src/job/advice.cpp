@@ -7,6 +7,7 @@
 #include "base/private_names.h"
 #include "base/regex.h"
 #include "base/strings.h"
+#include "job/engine_check.h"
 #include "job/foreign_output.h"
 #include "job/output_folder.h"
 
@@ -118,16 +119,42 @@ bool is_for_fastdeploy(const Job& job) {
   return job.layout == "paddle" || job.layout == "pdparams";
 }
 
-std::string serving_command(const Job& job, const std::string& output) {
+// Empty if no engine would load the output.
+std::string serving_command(const Job& job, const Plan& plan, const std::string& output) {
   if (!job.layout.empty()) return fmt::format("{} {}", foreign_serving_command(job), output);
   if (job.bitmask) return "shardpress convert " + output + " " + output + "-dense --to hf";
-  return fmt::format("vllm serve {} --tensor-parallel-size {}", output, job.serve_tp);
+  const std::optional<Engine> engine = serving_engine(job, plan.engines);
+  if (!engine) return "";
+  constexpr std::array kCommands{"transformers serve {0}",
+                                 "vllm serve {} --tensor-parallel-size {}",
+                                 "python -m sglang.launch_server --model-path {} --tp-size {}",
+                                 "trtllm-serve {} --tp_size {}"};
+  return fmt::format(fmt::runtime(kCommands.at(static_cast<std::size_t>(*engine))), output,
+                     job.serve_tp);
+}
+
+// The plan, with the layers that `spared` matches in more bits, or dense.
+Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spared,
+             bool overrides) {
+  Plan other{.method = plan.method, .format = plan.format, .packs_all = plan.packs_all};
+  Method& method = other.method;
+  if (overrides) method.overrides.push_back({scheme_named(kHigherScheme)});
+  for (const LinearSpec* linear : model.linears()) {
+    if (!spared.matches(linear->module)) continue;
+    if (overrides) {
+      method.overridden[linear->module] = method.overrides.size() - 1;
+    } else {
+      method.ignored.insert(linear->module);
+    }
+  }
+  return other;
 }
 
 }  // namespace
 
-Advice advise(const Job& job, const Inventory& model, const Plan& plan,
+Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
               const std::vector<LayerOutcome>& outcomes, Worker worker) {
+  const Inventory& model = source.inventory();
   // The page is published with the output, so it has base names only.
   const auto nearby = [](const Path& path) { return "./" + base_name(path); };
   const std::string folder = nearby(job.output);
@@ -146,9 +173,10 @@ Advice advise(const Job& job, const Inventory& model, const Plan& plan,
   };
   Advice advice{.name = base_name(job.output),
                 .commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
-                              serving_command(job, output)},
+                              serving_command(job, plan, output)},
                              {"Check its files", "shardpress verify " + output},
                              {"Make it again, on any number of ranks", rerun("-again")}}};
+  if (advice.commands.front().line.empty()) advice.commands.erase(advice.commands.begin());
   if (is_for_fastdeploy(job) && !job.format_options.later_names) {
     advice.commands.front() = {
         "Make it for FastDeploy 2, which silently skips tensors of these names",
@@ -158,17 +186,22 @@ Advice advise(const Job& job, const Inventory& model, const Plan& plan,
   const std::vector<std::string> sets = find_worst(model, outcomes, advice);
   // The other frameworks' formats take one scheme for all layers.
   if (sets.empty() || !job.layout.empty()) return advice;
-  const bool overrides = std::ranges::all_of(advice.worst, [&](const Advice::Loss& loss) {
-    return gains_from_more_bits(plan.method, loss.module);
-  });
   const Json match = "re:(" + join(sets, "|") + ")$";
+  const ModulePattern spared(match, job.name);
+  const auto works = [&](bool with_override) {
+    return loads_as_well(job, source, plan, sparing(plan, model, spared, with_override));
+  };
+  const auto gains = [&](const Advice::Loss& loss) {
+    return gains_from_more_bits(plan.method, loss.module);
+  };
+  const bool overrides = std::ranges::all_of(advice.worst, gains) && works(true);
+  if (!overrides && !works(false)) return advice;
   const Json entry =
       overrides ? Json{{"match", match}, {"quantize", {{"scheme", kHigherScheme}}}} : match;
   advice.job_key = overrides ? "overrides" : "ignore";
   advice.entry = entry.dump();
-  advice.commands.push_back(
-      {"Make it with the worst modules spared",
-       rerun("-spared") + sparing_flags(plan, advice, ModulePattern(match, job.name))});
+  advice.commands.push_back({"Make it with the worst modules spared",
+                             rerun("-spared") + sparing_flags(plan, advice, spared)});
   return advice;
 }
 

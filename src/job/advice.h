@@ -32,7 +32,7 @@ struct Advice {
   std::vector<Command> commands;
 };
 
-[[nodiscard]] Advice advise(const Job& job, const Inventory& model, const Plan& plan,
+[[nodiscard]] Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
                             const std::vector<LayerOutcome>& outcomes, Worker worker);
 
 }  // namespace shardpress

@@ -19,7 +19,7 @@ namespace {
 void check_enough_tokens(const Job& job, Index tokens, const Method& method,
                          const Architecture& model, Log& log) {
   const Path source = job.statistics.value_or(job.data.value_or(job.name));
-  if (tokens < model.hidden) {
+  if (tokens < model.hidden && !job.is_continued) {
     throw InputError(
         source,
         fmt::format("gives only {} for a hidden size of {}, and a model fitted to so few can be "
@@ -169,7 +169,7 @@ void check_unread_data(const Job& job, Plan& plan, Log& log) {
   const std::optional<Path>& unread = job.data ? job.data : job.statistics;
   if (!unread) return;
   // One command line may serve several recipes, and a recipe's record runs as the recipe did.
-  if (!job.is_recipe && !is_record_of_output(job.name)) {
+  if (!job.is_recipe && !job.is_continued && !is_record_of_output(job.name)) {
     throw InputError(
         *unread, "would not be read, since nothing in " + job.name + " needs calibration",
         "leave out --calibration, 'calibration.data' and 'calibration.statistics'; or choose a "

@@ -28,9 +28,9 @@ std::string ignore_entry(std::string_view tensor) {
 
 }  // namespace
 
-void check_experts(const Job& job, const StoredModel& model, const Plan& /*plan*/, Log& /*log*/) {
+void check_experts(const Job& job, const StoredModel& model) {
   for (const std::string& name : model.inventory().unsplit_experts) {
-    if (!is_asked_for(job, name)) continue;
+    if (job.is_continued || !is_asked_for(job, name)) continue;
     const SourceTensor& tensor = model.checkpoint().tensor(name);
     throw InputError(
         tensor.file,

@@ -5,6 +5,6 @@
 namespace shardpress {
 
 /// Throws `InputError` if the job would compress experts that are stored in an unknown way.
-void check_experts(const Job& job, const StoredModel& model, const Plan& plan, Log& log);
+void check_experts(const Job& job, const StoredModel& model);
 
 }  // namespace shardpress

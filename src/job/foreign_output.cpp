@@ -78,12 +78,12 @@ void check_every_layer(const Job& job, const StoredModel& model, const Method& m
   }
 }
 
-Plan plan_direct_job(const Job& job, const StoredModel& model, Format format, Log& log) {
+Plan plan_direct_job(const Job& job, const StoredModel& model, Format format) {
   Plan plan{
       .method = job.method, .format = format, .side_files = side_files_of(job, model.checkpoint())};
   Method& method = plan.method;
   method.type = model.cast().value_or(model.logical().model_type());
-  choose_layers(job, model.inventory(), false, method, log);
+  choose_layers(job, model, false, method);
   const auto by_row = [](Quantization& each) {
     if (each.scheme.weights.has_free_groups())
       each.scheme.weights.granularity = Granularity::kChannel;
@@ -124,7 +124,7 @@ Exported plan_paddle(const Job& job, const StoredModel& model, const Method& met
 Plan plan_paddle_job(const Job& job, const StoredModel& model,
                      const std::function<Plan()>& /*plan_shards*/, Log& log) {
   check_paddle_family(model.checkpoint().config());
-  Plan plan = plan_direct_job(job, model, Format::kCompressedTensors, log);
+  Plan plan = plan_direct_job(job, model, Format::kCompressedTensors);
   plan.exported = std::make_shared<const Exported>(plan_paddle(job, model, plan.method, log));
   return plan;
 }
@@ -193,7 +193,7 @@ Plan plan_trtllm_job(const Job& job, const StoredModel& model,
     plan.exported = plan_last_pass(job, model, plan);
     return plan;
   }
-  Plan plan = plan_direct_job(job, model, Format::kDense, log);
+  Plan plan = plan_direct_job(job, model, Format::kDense);
   check_every_layer(job, model, plan.method);
   log.warn(
       "the weights stay floats, so the output is no smaller; trtllm-build quantizes them for its "

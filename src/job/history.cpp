@@ -87,7 +87,8 @@ void add_shard(const Json& shard, History& history) {
     tallies[layer.key()] = {count_of(layer.value()),
                             optional_of<double>(errors.value(layer.key(), Json()))};
   }
-  for (const auto& [name, file] : files) history.shards[name] = {name, file, tallies};
+  for (const auto& [name, file] : files)
+    history.shards[name] = {name, file, tallies, !shard.contains("swept")};
 }
 
 void add_allocation(const Json& allocation, History& history) {
@@ -155,6 +156,7 @@ std::string encode(const ShardRecord& shard) {
     errors[module] = or_null(tally.weight_error);
   }
   return record_of("shard", {{"file", describe(FileRecords{{shard.name, shard.file}})},
+                             {"swept", true},
                              {"zeros", zeros},
                              {"weight_errors", errors}});
 }

@@ -33,6 +33,8 @@ struct ShardRecord {
   FileRecord file;
   /// For a shard that was streamed.
   Tallies tallies;
+  /// Release 0.2.0 wrote it. For a model known only by names, it chose other layers and fused sets.
+  bool predates_sweep = false;
 };
 
 struct AllocationRecord {

@@ -27,9 +27,13 @@ std::string describe_data(const Plan& plan) {
                      checksum_of(plan.calibration_rows()));
 }
 
-std::string checksum_of_headers(const Checkpoint& source) {
+// Stored identities count the single experts of fused tensors only in the described families.
+std::string checksum_of_headers(const StoredModel& model) {
   Checksum checksum;
-  for (const auto& [name, tensor] : source.tensors()) {
+  for (const auto& [name, tensor] : model.checkpoint().tensors()) {
+    const LogicalTensor* logical = model.logical().find(name);
+    const bool is_view = logical != nullptr && logical->form == LogicalTensor::Form::kUnfused;
+    if (is_view && !model.is_described()) continue;
     const std::string entry = name + std::string(tensor.dtype.name) + format_shape(tensor.shape);
     checksum.add(std::as_bytes(std::span(entry)));
   }
@@ -101,7 +105,7 @@ std::string identity_of(const Job& job, const StoredModel& model, const Plan& pl
   const Json identity{{"job", std::move(keys)},
                       {"data", describe_data(plan)},
                       {"config", std::move(config)},
-                      {"tensors", checksum_of_headers(model.checkpoint())}};
+                      {"tensors", checksum_of_headers(model)}};
   return without_origin_paths(identity.dump());
 }
 

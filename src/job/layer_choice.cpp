@@ -33,7 +33,54 @@ std::set<std::string> find_unrequested(const Job& job, const Inventory& model) {
   return left;
 }
 
-std::set<std::string> find_ignored(const Job& job, const Inventory& model, Log& log) {
+bool matches_parent(const ModulePattern& pattern, const std::string& name) {
+  for (std::size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+    if (pattern.matches(name.substr(0, dot))) return true;
+  }
+  return false;
+}
+
+// An entry that names no layer may name its weight, or a module that holds some, such as a block.
+std::vector<std::string> layers_named_by(const ModulePattern& pattern, const Inventory& model,
+                                         bool guesses) {
+  std::vector<std::string> named;
+  for (const FusedSet& set : model.sets) {
+    const std::string& fused = set.stored_in;
+    const bool names_fused = !fused.empty() && (pattern.matches(fused) ||
+                                                pattern.matches(fused.substr(0, fused.rfind('.'))));
+    for (const LinearSpec& linear : set.layers) {
+      if (names_fused || pattern.matches(linear.module)) named.push_back(linear.module);
+    }
+  }
+  if (!named.empty() || !guesses) return named;
+  for (const LinearSpec* linear : model.linears()) {
+    if (pattern.matches(linear->weight()) || matches_parent(pattern, linear->module))
+      named.push_back(linear->module);
+  }
+  return named;
+}
+
+// Recipes of other tools list heads, routers and tables, which stay as they are in any case.
+bool names_other_tensor(const ModulePattern& pattern, const LogicalCheckpoint& source) {
+  return pattern.matches("lm_head") || std::ranges::any_of(source.tensors(), [&](const auto& each) {
+           return pattern.matches(each.first) || matches_parent(pattern, each.first);
+         });
+}
+
+// Release 0.2.0 split fused experts only in the described families, and knew fewer fused sets.
+void keep_earlier_choice(const Job& job, const StoredModel& source,
+                         std::set<std::string>& ignored) {
+  if (source.is_described()) return;
+  const auto is_ignored = [&](const LinearSpec& each) { return ignored.contains(each.module); };
+  for (const FusedSet& set : source.inventory().sets) {
+    const bool is_divided = job.method.quantizes() && std::ranges::any_of(set.layers, is_ignored);
+    if (set.stored_in.empty() && !is_divided) continue;
+    for (const LinearSpec& linear : set.layers) ignored.insert(linear.module);
+  }
+}
+
+std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
+  const Inventory& model = source.inventory();
   const Layers linears = model.linears();
   std::set<std::string> ignored = find_unrequested(job, model);
   if (ignored.size() == linears.size()) {
@@ -43,23 +90,15 @@ std::set<std::string> find_ignored(const Job& job, const Inventory& model, Log& 
                          : "ask for layers such as " + linears.front()->module + " with 'include'");
   }
   for (const ModulePattern& pattern : job.ignore) {
-    bool used = pattern.matches("lm_head");
-    for (const FusedSet& set : model.sets) {
-      const std::string& fused = set.stored_in;
-      const bool names_fused =
-          !fused.empty() &&
-          (pattern.matches(fused) || pattern.matches(fused.substr(0, fused.rfind('.'))));
-      for (const LinearSpec& linear : set.layers) {
-        if (!names_fused && !pattern.matches(linear.module)) continue;
-        ignored.insert(linear.module);
-        used = true;
-      }
-    }
-    if (used) continue;
-    log.warn(fmt::format(
-        "ignore entry '{}' matches no linear layer that would be compressed; it must be {}",
-        pattern.text(), such_as(*linears.front())));
+    const std::vector<std::string> named = layers_named_by(pattern, model, !job.is_continued);
+    ignored.insert(named.begin(), named.end());
+    if (!named.empty() || job.is_continued || names_other_tensor(pattern, source.logical()))
+      continue;
+    throw InputError(job.name,
+                     "ignore entry '" + pattern.text() + "' matches no layer of the model",
+                     "remove it, or give " + such_as(*linears.front()));
   }
+  if (job.is_continued) keep_earlier_choice(job, source, ignored);
   if (ignored.size() == linears.size() &&
       (job.method.prunes() || job.method.quantizes() || job.method.smoothing)) {
     throw InputError(job.name, "'ignore' matches every linear layer", "narrow it");
@@ -81,7 +120,7 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers
     if (assigned.contains(linear->module)) used.insert(assigned[linear->module]);
   }
   for (std::size_t i = 0; i < matches.size(); ++i) {
-    if (used.contains(i)) continue;
+    if (used.contains(i) || job.is_continued) continue;
     throw InputError(
         job.name,
         fmt::format(
@@ -124,8 +163,9 @@ void check_treated_alike(const Job& job, const Layers& layers, const std::string
 
 }  // namespace
 
-void choose_layers(const Job& job, const Inventory& model, bool dense, Method& method, Log& log) {
-  method.ignored = find_ignored(job, model, log);
+void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method) {
+  const Inventory& model = source.inventory();
+  method.ignored = find_ignored(job, source);
   Layers chosen = model.linears();
   std::erase_if(chosen,
                 [&](const LinearSpec* each) { return method.ignored.contains(each->module); });

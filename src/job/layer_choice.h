@@ -1,7 +1,6 @@
 #pragma once
 
-#include "arch/inventory.h"
-#include "base/log.h"
+#include "checkpoint/stored_model.h"
 #include "job/job.h"
 
 namespace shardpress {
@@ -9,6 +8,6 @@ namespace shardpress {
 /// Fills in which layers the method leaves alone, and which take an override. Throws `InputError`
 /// if that leaves nothing to do, or divides what serving engines treat as one. A `dense` output has
 /// nothing fused.
-void choose_layers(const Job& job, const Inventory& model, bool dense, Method& method, Log& log);
+void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method);
 
 }  // namespace shardpress

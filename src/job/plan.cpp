@@ -2,16 +2,18 @@
 
 #include <fmt/core.h>
 
+#include <climits>
+
 #include "base/strings.h"
 #include "checkpoint/layouts.h"
 #include "checkpoint/paddle.h"
 #include "forward/checks.h"
 #include "job/calibration.h"
 #include "job/carried_files.h"
+#include "job/engine_check.h"
 #include "job/expert_limits.h"
 #include "job/foreign_output.h"
 #include "job/output_tensors.h"
-#include "job/quantization_summary.h"
 #include "job/resolve.h"
 #include "job/sparse_output.h"
 #include "job/unwalked_layers.h"
@@ -37,14 +39,22 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   const Resolution resolution = resolve(job, model, log);
   const Method& method = resolution.method;
   if (method.walks_blocks()) check_walkable(job, model, method, log);
+  const bool is_for_vllm = job.engine == "auto" || engine_named(job.engine) == Engine::kVllm;
   Plan plan{.method = method,
             .format = resolution.format,
+            // On a GPU, vLLM takes a byte for each code as packed codes.
+            .packs_all = is_for_vllm && job.layout.empty() && !job.bitmask,
             .side_files = side_files_of(job, model.checkpoint())};
   PlannedTensors tensors = plan_tensors(model, plan);
-  check_experts(job, model, plan, log);
+  check_experts(job, model);
   if (job.bitmask) check_maskable(job, model, plan, log);
-  plan.config = make_output_config(model.checkpoint().config_json(), model.cast(),
-                                   summarize_quantization(model, plan, tensors));
+  const Declaration declaration(job, model, plan, tensors);
+  plan.config =
+      make_output_config(model.checkpoint().config_json(), model.cast(), declaration.summary());
+  if (job.layout.empty()) {
+    plan.engines = check_engines(job, model, plan, declaration, log);
+    plan.notes = explain_engines(job, plan.engines);
+  }
   plan.shards =
       plan_shards(split_by_block(std::move(tensors), model.inventory()), job.max_shard_bytes);
   return plan;
@@ -64,6 +74,7 @@ std::optional<QuantizedLayout> Plan::layout_of(const std::string& module) const 
   const Quantization* quantization = method.quantization_of(module);
   if (quantization == nullptr || format == Format::kDense) return std::nullopt;
   QuantizedLayout layout = QuantizedLayout::of(quantization->scheme);
+  if (packs_all && layout.weights.grid.bits < CHAR_BIT) layout.packed = true;
   if (format == Format::kNativeFp8) layout.native = method.type;
   return layout;
 }
@@ -129,6 +140,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
     std::erase_if(plan.side_files.carried,
                   [&](const std::string& name) { return plan.exported->texts.contains(name); });
     log_warnings(*plan.exported, log);
+    plan.engines = check_foreign_engines(job);
   }
 
   const Method& method = plan.method;

@@ -9,6 +9,7 @@
 #include "checkpoint/side_files.h"
 #include "checkpoint/stored_model.h"
 #include "compress/saved_statistics.h"
+#include "engine/engine.h"
 #include "job/job.h"
 #include "stream/streamed_compression.h"
 #include "text/samples.h"
@@ -20,6 +21,8 @@ struct Plan {
   Method method;
   /// Never `kAuto`.
   Format format;
+  /// Whether integers of under 8 bits are packed even beside integer activations.
+  bool packs_all = false;
   std::optional<Samples> samples;
   /// How many of them no fit sees.
   Index held_out = 0;
@@ -34,6 +37,7 @@ struct Plan {
   SideFiles side_files;
   std::string config;
   std::string resolved_job;
+  EngineVerdicts engines;
   /// What the summary must tell the user, a sentence each.
   std::vector<std::string> notes;
 

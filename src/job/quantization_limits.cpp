@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "base/dtype.h"
+#include "arch/tensor_names.h"
 
 namespace shardpress {
 namespace {
@@ -20,32 +20,15 @@ std::optional<std::string> group_misfit(Index size, const std::vector<Target>& t
   return std::nullopt;
 }
 
-void check_blocks(const Job& job, const std::vector<Target>& targets, const WeightFormat& format,
-                  Log& log) {
-  const auto find_partial = [&](bool once_split) {
-    return std::ranges::find_if(targets, [&](const Target& target) {
-      return target.linear->rows / (once_split ? target.row_slices : 1) % format.block_rows != 0 ||
-             target.linear->columns / (once_split ? target.column_slices : 1) % format.group_size !=
-                 0;
-    });
-  };
-  auto partial = find_partial(false);
-  std::string trouble = ": vLLM refuses those in a fused or split layer, and transformers ";
-  trouble += job.format == Format::kNativeFp8 ? "silently gives them the wrong scales"
-                                              : "fails on partial columns";
-  if (partial == targets.end()) {
-    partial = find_partial(true);
-    trouble = fmt::format(" on {} serving devices, which vLLM refuses", job.serve_tp);
-  }
-  if (partial == targets.end()) return;
-  const LinearSpec& linear = *partial->linear;
-  warn_or_refuse(job,
-                 fmt::format("{} is {}x{}, which leaves partial blocks{}", linear.module,
-                             linear.rows, linear.columns, trouble),
-                 "FP8_DYNAMIC in compressed-tensors suits any shape", log);
-}
-
 }  // namespace
+
+Target served_as(const LinearSpec& linear, Index devices, Index kv_heads) {
+  const Split split = split_of(linear.module);
+  if (split == Split::kColumns) return {&linear, 1, devices};
+  if (split == Split::kRows) return {&linear, devices, 1};
+  // With more devices than key-value heads, those are repeated.
+  return {&linear, split == Split::kKeyValueHeads ? std::min(devices, kv_heads) : 1, 1};
+}
 
 void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
                     Log& log) {
@@ -83,30 +66,6 @@ void choose_group_size(const Job& job, const std::vector<Target>& targets,
   }
   log.info(fmt::format("{}; using groups of {}", *problem, fitting));
   format.group_size = fitting;
-}
-
-void check_loader_limits(const Job& job, const std::vector<Target>& targets, const Scheme& scheme,
-                         FloatType type, Log& log) {
-  constexpr std::array<Index, 3> kMarlinGroups{32, 64, 128};
-  const WeightFormat& format = scheme.weights;
-  if (scheme.name == "W4AFP8" && format != scheme_named("W4AFP8").weights) {
-    warn_or_refuse(job,
-                   "transformers loads W4AFP8 with any groups, but vLLM only with groups of 128",
-                   "use those, or W4A16", log);
-  } else if (format.has_free_groups() &&
-             std::ranges::count(kMarlinGroups, format.group_size) == 0) {
-    warn_or_refuse(job,
-                   fmt::format("transformers loads groups of {}, but vLLM's Marlin kernel does not",
-                               format.group_size),
-                   "it takes 32, 64, 128 or whole rows", log);
-  }
-  if (format.granularity == Granularity::kBlock) check_blocks(job, targets, format, log);
-  if (format.decoded_type(type) != type) {
-    warn_or_refuse(job,
-                   fmt::format("transformers decodes {} to bfloat16, and fails in a {} model",
-                               format.describe(), torch_name(type)),
-                   "remove 'dtype', or load the model as bfloat16", log);
-  }
 }
 
 }  // namespace shardpress

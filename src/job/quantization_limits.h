@@ -1,6 +1,6 @@
 #pragma once
 
-// Whether a quantization suits the layers that it is given, and the loaders that will read them.
+// Whether a quantization suits the layers that it is given.
 
 #include <vector>
 
@@ -17,6 +17,8 @@ struct Target {
   Index column_slices;
 };
 
+[[nodiscard]] Target served_as(const LinearSpec& linear, Index devices, Index kv_heads);
+
 /// Settles the group size. Throws `InputError`, with a setting that works, if none that the job
 /// allows divides every target's columns.
 void choose_group_size(const Job& job, const std::vector<Target>& targets,
@@ -25,9 +27,5 @@ void choose_group_size(const Job& job, const std::vector<Target>& targets,
 /// Warns, or throws `InputError` if the job is strict.
 void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
                     Log& log);
-
-/// Warns of what a loader is known to refuse or misread. A strict job throws `InputError` instead.
-void check_loader_limits(const Job& job, const std::vector<Target>& targets, const Scheme& scheme,
-                         FloatType type, Log& log);
 
 }  // namespace shardpress

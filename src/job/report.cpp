@@ -164,6 +164,7 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
           {"output_bytes", plan.tensor_bytes()},
           {"warnings", warnings},
           {"notes", plan.notes},
+          {"engines", by_key(plan.engines)},
           {"calibration", describe_calibration(plan)},
           {"modules", std::move(modules)},
           {"experts", std::move(experts)},

@@ -182,6 +182,13 @@ Html describe_notes(const Json& report) {
   return report.at("notes").empty() ? Html() : section("Notes", element("ul", notes));
 }
 
+Html describe_engines(const Json& report) {
+  Rows rows{{"Engine", "With this output"}};
+  for (const Engine engine : kEngines)
+    rows.push_back({key_of(engine), text_of(report.at("engines").at(key_of(engine)))});
+  return section("Engines", table_of(rows));
+}
+
 Html describe_files(const Json& report) {
   Html content;
   for (const auto& [key, label] : {std::pair("files_copied", "Copied from the source: "),
@@ -217,11 +224,11 @@ Html describe_run(const Json& report, const std::string& method) {
 
 std::string make_report_page(const Json& report, const Advice& advice, const std::string& method) {
   const std::string& title = advice.name;
-  const Html body = element("h1", title) + describe_run(report, method) + describe_notes(report) +
-                    describe_size(report) + describe_worst(advice) + describe_fallbacks(report) +
-                    describe_error(report, advice) + describe_sparsity(report) +
-                    describe_experts(report) + describe_time(report) + describe_memory(report) +
-                    describe_files(report) + describe_commands(advice);
+  const Html body = element("h1", title) + describe_run(report, method) + describe_engines(report) +
+                    describe_notes(report) + describe_size(report) + describe_worst(advice) +
+                    describe_fallbacks(report) + describe_error(report, advice) +
+                    describe_sparsity(report) + describe_experts(report) + describe_time(report) +
+                    describe_memory(report) + describe_files(report) + describe_commands(advice);
   return fmt::format(R"(<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -2,26 +2,36 @@
 
 #include <fmt/format.h>
 
-#include <array>
-
 #include "arch/tensor_parallel.h"
 #include "base/strings.h"
 #include "device/kernels/scale_search.h"
+#include "engine/engine.h"
 #include "job/layer_choice.h"
 #include "job/quantization_limits.h"
 
 namespace shardpress {
 namespace {
 
-void check_native_fp8(const Job& job) {
-  const Method& method = job.method;
+bool suits_native_fp8(const Method& method) {
   const auto has_blocks = [](const Quantization* each) { return each->scheme.name == "FP8_BLOCK"; };
-  if (method.quantizes() && std::ranges::all_of(method.quantizations(), has_blocks) &&
-      !method.fp8_kv_cache) {
-    return;
-  }
+  return method.quantizes() && std::ranges::all_of(method.quantizations(), has_blocks) &&
+         !method.fp8_kv_cache;
+}
+
+void check_native_fp8(const Job& job) {
+  if (suits_native_fp8(job.method)) return;
   throw InputError(job.name, "format 'fp8' holds FP8_BLOCK, and no other scheme or KV-cache scales",
                    "use --set quantize.scheme=FP8_BLOCK alone, or remove 'format'");
+}
+
+// transformers decodes blocks in experts only from native FP8.
+Format automatic_format(const Job& job, const Inventory& model) {
+  const bool has_experts = std::ranges::any_of(model.sets, [](const FusedSet& set) {
+    return !experts_of(set.layers.front().module).empty();
+  });
+  const bool is_native = engine_named(job.engine) == Engine::kTransformers && has_experts &&
+                         suits_native_fp8(job.method) && !job.bitmask && job.layout.empty();
+  return is_native ? Format::kNativeFp8 : Format::kCompressedTensors;
 }
 
 Format choose_format(const Job& job, const Inventory& model, Log& log) {
@@ -35,7 +45,7 @@ Format choose_format(const Job& job, const Inventory& model, Log& log) {
   }
   const bool conv1d = model.has_conv1d();
   if (!conv1d && job.format != Format::kDense) {
-    return job.format == Format::kAuto ? Format::kCompressedTensors : job.format;
+    return job.format == Format::kAuto ? automatic_format(job, model) : job.format;
   }
 
   const std::string reason =
@@ -118,33 +128,10 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
   std::vector<Target> targets;
   for (const LinearSpec* linear : model.linears()) {
     if (method.quantization_of(linear->module) != &quantization) continue;
-    Target& target = targets.emplace_back(Target{linear, 1, 1});
-    const Split split = split_of(linear->module);
-    if (split == Split::kColumns) target.column_slices = job.serve_tp;
-    if (split == Split::kRows) target.row_slices = job.serve_tp;
-    // With more devices than key-value heads, those are repeated.
-    if (split == Split::kKeyValueHeads) target.row_slices = std::min(job.serve_tp, model.kv_heads);
+    targets.push_back(served_as(*linear, job.serve_tp, model.kv_heads));
   }
   choose_group_size(job, targets, quantization, log);
   check_scale_search(job, quantization);
-  if (resolution.format == Format::kDense || !job.layout.empty()) return;
-  check_loader_limits(job, targets, quantization.scheme, method.type, log);
-  if (!quantization.negative_scales) return;
-  warn_or_refuse(job,
-                 "vLLM is reported to misread negative scales when VLLM_MARLIN_INPUT_DTYPE is int8",
-                 "serve with 16-bit activations, or set 'negative_scales' to false", log);
-}
-
-// transformers initializes these families through each layer's `weight`, even as it loads them.
-void check_packing_loads(const Job& job, const Inventory& model, const Method& method, Log& log) {
-  constexpr std::array<std::string_view, 4> kFamilies{"falcon", "gpt_bigcode", "mamba", "t5"};
-  const auto packs = [](const Quantization* each) {
-    return QuantizedLayout::of(each->scheme).packed;
-  };
-  if (std::ranges::count(kFamilies, model.family) == 0) return;
-  if (std::ranges::none_of(method.quantizations(), packs)) return;
-  warn_or_refuse(job, "transformers cannot load packed weights into a '" + model.family + "' model",
-                 "it reads FP8_DYNAMIC", log);
 }
 
 }  // namespace
@@ -166,19 +153,19 @@ StoredModel open_source(const Job& job, Log& log) {
 }
 
 Resolution resolve(const Job& job, const StoredModel& model, Log& log) {
-  if (model.checkpoint().config().has("quantization_config")) {
+  if (model.logical().quantization() != nullptr ||
+      model.checkpoint().config().has("quantization_config")) {
     log.info("the source is quantized or masked, so its weights are decoded as they are read");
   }
   const Inventory& layers = model.inventory();
   Resolution resolution{job.method, choose_format(job, layers, log)};
   Method& method = resolution.method;
-  choose_layers(job, layers, resolution.format == Format::kDense, method, log);
+  choose_layers(job, model, resolution.format == Format::kDense, method);
   method.type = choose_type(model, resolution.format != Format::kDense);
   check_serving_degree(job, layers);
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, resolution, log);
   for (Quantization& each : method.overrides) settle(each, job, layers, resolution, log);
-  if (resolution.format != Format::kDense) check_packing_loads(job, layers, method, log);
   return resolution;
 }
 

@@ -219,7 +219,7 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
       if (!output) return;
       inputs.check();
       if (!plan.exported) check_coverage(plan, shards, staging);
-      const Advice advice = advise(job, model.inventory(), plan, work.outcomes, worker);
+      const Advice advice = advise(job, model, plan, work.outcomes, worker);
       write_reports(
           job, plan,
           make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()),
@@ -234,6 +234,7 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
     throw;
   }
   summary.output_bytes = plan.tensor_bytes();
+  summary.engines = plan.engines;
   summary.notes = plan.notes;
   summary.left_behind = plan.side_files.left_behind;
   summary.seconds = watch.seconds();

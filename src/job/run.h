@@ -24,6 +24,7 @@ struct RunSummary {
   /// Only rank 0 has these.
   std::optional<Advice::Loss> worst;
   Index fallbacks = 0;
+  EngineVerdicts engines;
   /// What the user must be told, a sentence each.
   std::vector<std::string> notes;
   std::vector<std::string> left_behind;

@@ -127,6 +127,8 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
           .source_bytes = model.logical().stored_bytes(),
           .output_bytes = plan.tensor_bytes(),
           .serving_degrees = degrees_of(model, plan),
+          .engines = plan.engines,
+          .notes = plan.notes,
           .ranks = allocation.ranks,
           .ranks_per_node = per_node,
           .threads = threads,

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "engine/engine.h"
 #include "job/job.h"
 #include "tools/effort.h"
 
@@ -41,6 +42,8 @@ struct Forecast {
   /// For a masked format, before masking.
   Index output_bytes;
   std::optional<std::vector<Index>> serving_degrees;
+  EngineVerdicts engines;
+  std::vector<std::string> notes;
 
   int ranks;
   int ranks_per_node;

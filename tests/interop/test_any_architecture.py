@@ -148,17 +148,17 @@ def test_what_is_written_without_a_warning_loads(program, saved, family, job):
     "job",
     [
         *map(quantize, ["W4A16_ASYM", "W8A8", "W4A8", "FP8_BLOCK", "MXFP8A16", "NVFP4A16"]),
-        quantize("W4A16", ignore=[EXPERTS]),
-        quantize("W8A8", ignore=[EXPERTS]),
         quantize("W4A16") | override("re:.*layers.1.mlp", "FP8_DYNAMIC"),
     ],
 )
 def test_experts_that_transformers_gets_wrong_are_announced(program, saved, job):
     source = saved / "qwen3_moe"
-    output = program.compress(source, job)
-    (warning,) = report_of(output)["warnings"]
-    assert "transformers" in warning and "experts" in warning
-    assert "strict" in program.refusal(source, job | {"strict": True})
+    output = program.compress(source, job | {"engine": "any"})
+    assert report_of(output)["engines"]["transformers"] in ("fails", "misreads")
+    assert "experts" in program.refusal(
+        source, job | {"engine": "transformers", "format": "compressed-tensors"}
+    )
+    program.refusal(source, job | {"strict": True})
     convert(program, output, "hf")
     with pytest.raises((AssertionError, RuntimeError)):
         assert_loads_as_decoded(program, output, "qwen3_moe")
@@ -195,7 +195,8 @@ def test_shared_experts_beside_a_tower_are_not_taken_for_the_mixture(program, sa
 
 def test_siblings_share_a_global_scale_within_one_parent(program, saved):
     source = read_tensors(saved / "deepseek_v3")
-    written = read_tensors(program.compress(saved / "deepseek_v3", quantize("NVFP4A16"), ranks=2))
+    job = quantize("NVFP4A16", engine="vllm")
+    written = read_tensors(program.compress(saved / "deepseek_v3", job, ranks=2))
     sets = [[f"model.layers.1.self_attn.{name}" for name in ("q_a_proj", "kv_a_proj_with_mqa")]]
     for expert in range(4):
         sets.append([f"model.layers.1.mlp.experts.{expert}.{n}_proj" for n in ("gate", "up")])

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 import torch
-from loaders import tiny_models as families
 
+from loaders import tiny_models as families
 from program import Program, assert_same_checkpoint, report_of, succeeded
 from tiny_models import read_json, read_tensors, write_checkpoint, write_json
 from tools import assert_same_tensors, convert, inspect

@@ -28,6 +28,7 @@ CONFIG = decoder_config(
     hidden_size=256, intermediate_size=384, num_hidden_layers=1, num_attention_heads=4
 )
 BLOCK = "model.layers.0"
+FOR_TRANSFORMERS = {"engine": "transformers"}
 
 
 def job_for(scheme, **more):
@@ -74,13 +75,21 @@ def data(tmp_path_factory):
 
 @pytest.mark.parametrize("scheme", INTEGERS + FLOATS)
 def test_rounding_gives_the_tensors_of_llm_compressor(program, model, tmp_path, scheme):
-    ours = program.compress(model, job_for(scheme))
+    ours = program.compress(model, job_for(scheme) | FOR_TRANSFORMERS)
     stored_as = "pack-quantized" if scheme == "W4AFP8" else None
     theirs = peer.quantize(model, tmp_path / "peer", scheme, stored_as=stored_as)
     assert_same_tensors(ours, theirs)
     assert arguments_of(ours) == arguments_of(theirs)
     assert_decodes_as_transformers(program, ours)
     torch.testing.assert_close(program.weights(theirs), program.weights(ours), rtol=0, atol=0)
+
+
+def test_w4a8_is_packed_for_vllm(program, model):
+    packed = program.compress(model, job_for("W4A8"))
+    assert f"{BLOCK}.mlp.up_proj.weight_packed" in read_tensors(packed)
+    assert_decodes_as_transformers(program, packed)
+    plain = program.compress(model, job_for("W4A8") | FOR_TRANSFORMERS)
+    torch.testing.assert_close(program.weights(packed), program.weights(plain), rtol=0, atol=0)
 
 
 def test_nvfp4_stores_the_global_scales_of_its_inputs(program, model, data, tmp_path):
@@ -98,13 +107,13 @@ def test_nvfp4_stores_the_global_scales_of_its_inputs(program, model, data, tmp_
 
 @pytest.mark.parametrize("scheme", ["W3A16", "W4AFP8", "FP8_BLOCK", "NVFP4", "MXFP4A16", "MXFP8"])
 def test_gptq_beats_rounding_on_any_ranks(program, model, data, scheme):
-    job = job_for(scheme, method="gptq")
+    job = job_for(scheme, method="gptq") | FOR_TRANSFORMERS
     output = program.compress(model, job, data)
     assert_same_checkpoint(output, program.compress(model, job, data, ranks=3))
     assert_decodes_as_transformers(program, output)
 
     dense, found = program.weights(model), program.weights(output)
-    rounded = program.weights(program.compress(model, job_for(scheme), data))
+    rounded = program.weights(program.compress(model, job_for(scheme) | FOR_TRANSFORMERS))
     for name, inputs in judge.activations(model, found, read_rows(data)).items():
         if name in dense:
             errors = [
@@ -139,8 +148,9 @@ def test_partial_blocks_are_written_with_a_warning(program, tmp_path):
     scales = written[f"{name}.weight_scale"].repeat_interleave(128, 0).repeat_interleave(128, 1)
     expected = written[f"{name}.weight"].bfloat16() * scales[:192, :200]
     assert torch.equal(program.weights(output)[name], expected.float())
-    (warning,) = report_of(output)["warnings"]
-    assert "partial blocks" in warning and "vLLM" in warning
+    theirs, vllm = report_of(output)["warnings"]
+    assert "transformers fails on FP8_BLOCK with an even partial block of columns" in theirs
+    assert "vLLM fails on FP8_BLOCK with an even partial block of fused rows" in vllm
     assert "FP8_DYNAMIC" in program.refusal(source, job_for("FP8_BLOCK") | {"strict": True})
 
 
@@ -148,24 +158,27 @@ def test_transformers_reads_partial_rows_of_blocks(program, llama_bf16):
     assert_decodes_as_transformers(program, program.compress(llama_bf16, job_for("FP8_BLOCK")))
 
 
-def test_native_partial_blocks_are_announced_as_misread(program, tmp_path):
+def test_native_partial_blocks_are_refused(program, tmp_path):
     config = decoder_config(hidden_size=384, intermediate_size=128, num_hidden_layers=1)
     source = write_model(tmp_path / "model", config, torch.bfloat16)
-    output = program.compress(source, job_for("FP8_BLOCK") | {"format": "fp8"})
-    assert "transformers silently" in report_of(output)["warnings"][0]
+    job = job_for("FP8_BLOCK") | {"format": "fp8"}
+    assert "transformers silently" in program.refusal(source, job)
+    output = program.compress(source, job | {"engine": "any"})
     ours, theirs = program.weights(output), judge.weights_of(output)
     misread = {name.split(".")[-1] for name in ours if not torch.equal(ours[name], theirs[name])}
-    assert misread == {"k_proj", "v_proj"}, "transformers has changed, and so should the warning"
+    assert misread == {"k_proj", "v_proj"}, "transformers has changed, and so should the table"
 
 
 @pytest.mark.parametrize(
     ("job", "words"),
     [
-        (job_for("FP8_BLOCK") | {"serve_tp": 2, "ignore": ["re:.*mlp"]}, "k_proj is 128x256"),
-        (job_for("W4AFP8", group_size=32), "groups of 128"),
-        (job_for("W4A16", group_size=16), "Marlin"),
+        (
+            job_for("FP8_BLOCK") | {"serve_tp": 2, "ignore": ["re:.*mlp"]},
+            "blocks that serving splits",
+        ),
+        (job_for("W4AFP8", group_size=32), "W4AFP8 in groups of 32"),
     ],
-    ids=["split-blocks", "w4afp8", "marlin"],
+    ids=["split-blocks", "w4afp8"],
 )
 def test_what_vllm_refuses_is_announced(program, model, job, words):
     (warning,) = report_of(program.compress(model, job))["warnings"]
@@ -177,9 +190,9 @@ def test_fp4_makes_the_model_bfloat16(program, llama):
     output = program.compress(llama, job_for("NVFP4A16"))
     assert read_json(output / "config.json")["dtype"] == "bfloat16"
     assert_decodes_as_transformers(program, output)
-    insisted = job_for("MXFP4A16") | {"dtype": "float16"}
+    insisted = job_for("NVFP4A16") | {"dtype": "float16"}
     assert "bfloat16" in report_of(program.compress(llama, insisted))["warnings"][0]
-    assert "remove 'dtype'" in program.refusal(llama, insisted | {"strict": True})
+    assert "outside bfloat16" in program.refusal(llama, insisted | {"strict": True})
 
 
 def test_fixed_groups_that_do_not_fit_are_refused(program, tmp_path):

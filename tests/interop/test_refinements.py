@@ -122,7 +122,7 @@ def test_held_out_samples_choose_the_share_of_the_step(program, llama, calibrati
         assert ((miss * gain).sum() / gain.square().sum()).item() == pytest.approx(1, abs=2e-3)
 
 
-def test_negative_scales_help_and_are_announced(program, llama_bf16, calibration, tmp_path):
+def test_negative_scales_help(program, llama_bf16, calibration, tmp_path):
     settings = {"scheme": "W3A16", "scales": "importance"}
     plain, turned = (
         quantized(program, llama_bf16, calibration, **settings, negative_scales=allowed)
@@ -132,7 +132,7 @@ def test_negative_scales_help_and_are_announced(program, llama_bf16, calibration
     assert (read_tensors(plain)[f"{name}.weight_scale"] > 0).all()
     assert (read_tensors(turned)[f"{name}.weight_scale"] < 0).any()
     assert modules_of(turned)[name]["output_error"] < modules_of(plain)[name]["output_error"]
-    assert any("vLLM" in warning for warning in report_of(turned)["warnings"])
+    assert report_of(turned)["warnings"] == []
     succeeded(program.run("verify", turned))
     succeeded(program.run("convert", turned, tmp_path / "dense", "--to", "hf"))
     decoded = read_tensors(tmp_path / "dense")[f"{name}.weight"]

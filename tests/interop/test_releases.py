@@ -12,6 +12,7 @@ import judge
 from interruptions import STOPPED, Job, fault, journal_folder, staging
 from paddle_layout import declare_ernie
 from program import assert_same_checkpoint, files_in, report_of, succeeded, the_error
+from swept import tiny
 from tiny_models import read_json, read_tensors, write_json
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("releases/*/job.json"))
@@ -136,6 +137,24 @@ def test_its_paddle_job_goes_on_with_the_old_scripts_names(program, build, llama
     assert "resuming" in succeeded(job.run()).stderr
     expected = program.compress(source, "paddle-int8", flags=[*job.arguments[2], *early])
     assert_same_checkpoint(job.output, expected)
+    assert "already finished" in succeeded(job.run()).stdout
+
+
+def test_its_job_on_fused_experts_goes_on_and_leaves_them_fused(program, build):
+    source = tiny(program, "granitemoe")
+    job = Job(program, build, source, "fp8", flags=["--set", "max_shard_size=100KB"])
+    assert job.with_fault("fsync", "warn", "model-00003-", "--engine", "any").returncode == STOPPED
+
+    def forget_new_keys(record):
+        if "start" in record:
+            del record["start"]["identity"]["job"]["engine"]
+        record.get("shard", {}).pop("swept", None)
+        record.get("lengths", {}).clear()
+
+    rewrite_journal(journal_folder(job.output) / "000001-000000.log", forget_new_keys)
+    assert "resuming, with 0 of" in succeeded(job.run()).stderr
+    flags = [*job.arguments[2], "--set", 'ignore=["re:.*experts"]']
+    assert_same_checkpoint(job.output, program.compress(source, "fp8", flags=flags))
     assert "already finished" in succeeded(job.run()).stdout
 
 

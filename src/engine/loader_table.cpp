@@ -1,0 +1,149 @@
+#include "engine/loader_table.h"
+
+#include <nlohmann/json.hpp>
+
+#include "engine/table_rows.h"
+
+namespace shardpress {
+namespace {
+
+using Rows = std::vector<const Json*>;
+
+// The wrapper whose names most others have copied.
+constexpr const char* kUsualWrapper = "llava";
+
+const std::vector<Json>& table() {
+  static const std::vector<Json> kRows = [] {
+    std::vector<Json> rows;
+    for (const std::string_view line : table_rows()) rows.push_back(Json::parse(line));
+    return rows;
+  }();
+  return kRows;
+}
+
+Rows rows_with(const char* key, const std::string& value) {
+  Rows rows;
+  for (const Json& row : table()) {
+    if (row.contains(key) && row[key] == value) rows.push_back(&row);
+  }
+  return rows;
+}
+
+// Keeps the rows that have this value, unless none has.
+bool narrow(Rows& rows, const char* key, const Json& value) {
+  Rows kept = rows;
+  std::erase_if(kept, [&](const Json* row) { return row->at(key) != value; });
+  if (kept.empty()) return false;
+  rows = std::move(kept);
+  return true;
+}
+
+// A result is "loads", or an object.
+EngineVerdict read_result(const Json& result) {
+  if (result.is_string()) return {loading_named(result.get<std::string>())};
+  return {.loading = loading_named(result.value("outcome", "")),
+          .reason = result.value("detail", ""),
+          .loads_somewhere = result.value("loads_somewhere", false),
+          .lacks_model = result.value("lacks_model", false)};
+}
+
+SweptModel read_runs(const Json& row) {
+  SweptModel swept;
+  for (const Engine engine : kEngines) {
+    const Json runs = row.value(key_of(engine), Json::object()).value("runs", Json::object());
+    for (const auto& [job, result] : runs.items()) swept.runs[engine][job] = read_result(result);
+  }
+  return swept;
+}
+
+std::vector<LoaderClass> read_classes(const Json& row) {
+  std::vector<LoaderClass> classes;
+  for (const Engine engine : kEngines) {
+    const Json section = row.value(key_of(engine), Json::object());
+    for (const Json& each : section.value("classes", Json::array()))
+      classes.emplace_back(engine, each);
+  }
+  return classes;
+}
+
+void add_fused_sets(const Json& row, ModelFacts& facts) {
+  for (const Json& set : row.value("vllm", Json::object()).value("fused", Json::array()))
+    facts.fused.push_back(set);
+}
+
+void add_language_model(const Json& row, ModelFacts& facts) {
+  add_fused_sets(row, facts);
+  const std::vector<LoaderClass> inner = read_classes(row);
+  if (inner.empty()) return;
+  for (LoaderClass& outer : facts.classes) {
+    if (outer.engine() == inner.front().engine()) outer.wrap(inner.front());
+  }
+}
+
+// For a type that was not swept: its language model, or a wrapper that it is the language model of.
+ModelFacts look_up_relatives(const std::string& type, const std::string& text, bool has_experts) {
+  ModelFacts facts{.type = type, .difference = "the model type '" + type + "'"};
+  if (type.empty()) return facts;
+  Rows relatives = text.empty() ? rows_with("text", type) : rows_with("type", text);
+  narrow(relatives, "experts", has_experts);
+  for (const Json* row : relatives) facts.swept.push_back(read_runs(*row));
+
+  const Rows wrappers = text.empty() ? Rows() : rows_with("type", kUsualWrapper);
+  if (wrappers.empty()) return facts;
+  facts.classes = read_classes(*wrappers.front());
+  std::erase_if(facts.classes,
+                [](const LoaderClass& each) { return each.engine() != Engine::kTransformers; });
+  if (!relatives.empty()) add_language_model(*relatives.front(), facts);
+  return facts;
+}
+
+}  // namespace
+
+ModelFacts look_up_model(const Fields& config, const Inventory& model) {
+  const auto is_mixture = [](const FusedSet& set) {
+    return !set.on_request && !experts_of(set.layers.front().module).empty();
+  };
+  const auto is_stored_fused = [](const FusedSet& set) { return !set.stored_in.empty(); };
+  const bool has_experts = std::ranges::any_of(model.sets, is_mixture);
+  const Fields text_part = config.object("text_config");
+  const std::string text = text_part.is_text("model_type") ? text_part.text("model_type") : "";
+  Rows rows = rows_with("type", model.family);
+  if (rows.empty()) return look_up_relatives(model.family, text, has_experts);
+
+  ModelFacts facts{.type = model.family};
+  const bool has_usual_text = text.empty() || narrow(rows, "text", text);
+  Rows inner = has_usual_text ? Rows() : rows_with("type", text);
+  const bool has_usual_experts = narrow(rows, "experts", has_experts);
+  narrow(inner, "experts", has_experts);
+  narrow(rows, "fused", std::ranges::any_of(model.sets, is_stored_fused));
+
+  const std::vector<std::string> classes = config.is_text("architectures")
+                                               ? std::vector{config.text("architectures")}
+                                               : config.texts("architectures");
+  if (!has_usual_text) {
+    facts.difference = "'" + facts.type + "' around a '" + text + "' model";
+  } else if (!has_usual_experts) {
+    facts.difference = "'" + facts.type + (has_experts ? "' with experts" : "' without experts");
+  } else if (!classes.empty() && !narrow(rows, "class", classes.front())) {
+    facts.difference = "the class " + classes.front();
+  }
+
+  facts.classes = read_classes(*rows.front());
+  add_fused_sets(*rows.front(), facts);
+  if (!inner.empty()) add_language_model(*inner.front(), facts);
+  for (const Rows* each : {&rows, &inner}) {
+    for (const Json* row : *each) facts.swept.push_back(read_runs(*row));
+  }
+  return facts;
+}
+
+std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engine, bool is_split) {
+  const Rows rows = rows_with("probe", name);
+  if (rows.empty()) return std::nullopt;
+  const Json& row = *rows.front();
+  const std::string key = key_of(engine);
+  if (is_split && row.contains(key + " split")) return read_result(row[key + " split"]);
+  return row.contains(key) ? read_result(row[key]) : EngineVerdict();
+}
+
+}  // namespace shardpress

@@ -1,0 +1,66 @@
+"""The table that the program is built with still holds, on a sample."""
+
+from collections import Counter
+
+import pytest
+
+from loaders import probes, sweep_check, sweep_probes, table, table_docs, tiny_models
+from loaders.sweep_jobs import MAIN_JOBS
+from loaders.table import outcome_of
+from loaders.transformers_judge import quieten
+from loaders.verdicts import Verdicts
+
+MODELS = ["falcon", "gemma3", "gpt_oss", "mixtral", "nemotron_h"]
+PROBES = [
+    "W8A8 experts",
+    "NVFP4A16 experts",
+    "format fp8 with an even partial block of rows",
+    "3-D experts beside packed ones",
+]
+
+
+@pytest.fixture(autouse=True)
+def sweep_environment(build, monkeypatch):
+    from program import MPI_ENVIRONMENT
+
+    for name, value in (MPI_ENVIRONMENT | {"SHARDPRESS_BUILD": str(build)}).items():
+        monkeypatch.setenv(name, value)
+    quieten()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_loads_as_the_table_says(name, tmp_path):
+    findings = sweep_check.Findings()
+    sweep_check.check(name, tmp_path, findings)
+    assert findings.faults == []
+    runs = table.read("model")[name]["transformers"]["runs"]
+    assert findings.counts["loads"] == sum(runs[job] == "loads" for job in MAIN_JOBS)
+
+
+@pytest.mark.parametrize("name", PROBES)
+def test_a_probe_loads_as_the_table_says(name, tmp_path):
+    probe = next(each for each in probes.all_probes() if each.name == name)
+    (found,) = Verdicts(tmp_path).of_transformers([sweep_probes.subject_of(probe, tmp_path)])
+    assert outcome_of(found) == outcome_of(table.read("probe")[name]["transformers"])
+
+
+def test_the_table_is_of_the_pinned_loaders_and_covers_them():
+    from loaders.sweep import pinned_versions
+
+    assert next(iter(table.read("versions").values()))["versions"] == pinned_versions()
+    assert list(table.read("model")) == tiny_models.names()
+    assert list(table.read("probe")) == [probe.name for probe in probes.all_probes()]
+
+
+def test_most_runs_load_right():
+    rows = table_docs.swept()
+    counts = Counter(
+        each for row in rows for each in table_docs.main_runs(row, "transformers").values()
+    )
+    assert len({row["type"] for row in rows}) >= 100
+    assert counts["loads"] >= 0.7 * counts.total()
+
+
+def test_the_manual_has_the_tables_results():
+    for file, text in table_docs.pages().items():
+        assert file.read_text() == text
