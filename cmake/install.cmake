@@ -20,7 +20,7 @@ install(PROGRAMS ${PROJECT_BINARY_DIR}/bin/shardpress-ids DESTINATION bin)
 install(DIRECTORY jobs slurm DESTINATION share/shardpress USE_SOURCE_PERMISSIONS)
 install(PROGRAMS scripts/generate_model.py DESTINATION share/shardpress/scripts)
 install(DIRECTORY scripts/generator DESTINATION share/shardpress/scripts PATTERN __pycache__ EXCLUDE)
-install(FILES README.md CONTRIBUTING.md DESTINATION share/doc/shardpress)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md DESTINATION share/doc/shardpress)
 install(DIRECTORY docs DESTINATION share/doc/shardpress)
 install(FILES ${PROJECT_BINARY_DIR}/shardpress.1 DESTINATION share/man/man1)
 install(FILES ${PROJECT_BINARY_DIR}/shardpress.bash DESTINATION share/bash-completion/completions
