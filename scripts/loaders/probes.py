@@ -108,7 +108,9 @@ def combinations() -> Iterator[Probe]:
         yield Probe(f"mixed precision in a mixture{form}", with_four_bits(EXPERTS) | keys, MIXTURE)
     yield Probe("ungated experts in unpacked integers", quantize("W8A8"), UNGATED)
     # The other way round, transformers raises an error.
-    several = quantize("W4A16") | {"overrides": [{"match": FIRST_EXPERTS} | quantize("FP8_DYNAMIC")]}
+    several = quantize("W4A16") | {
+        "overrides": [{"match": FIRST_EXPERTS} | quantize("FP8_DYNAMIC")]
+    }
     yield Probe("experts in several schemes", several, MIXTURE)
     for dense in ("dense", "3-D"):
         for kind, scheme in (("packed", "W4A16"), ("8-bit", "FP8_DYNAMIC")):
@@ -130,7 +132,6 @@ def all_probes() -> list[Probe]:
     return [*schemes(), *partial_blocks(), *combinations(), *others()]
 
 
-@torch.no_grad()
 def build(probe: Probe, folder: Path) -> None:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**probe.model)
@@ -139,7 +140,7 @@ def build(probe: Probe, folder: Path) -> None:
         if weight.ndim > 1:
             # Scales that differ from block to block show when one is taken for another.
             rows, columns = (torch.linspace(0.5, 1.5, side) for side in weight.shape[-2:])
-            weight.copy_(torch.randn(weight.shape) * 0.03 * rows[:, None] * columns)
+            weight.data.copy_(torch.randn(weight.shape) * 0.03 * rows[:, None] * columns)
     model.save_pretrained(folder, save_original_format=not probe.is_fused)
 
 

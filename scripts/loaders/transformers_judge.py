@@ -83,11 +83,11 @@ class Source:
         except Exception:  # Some models do not run on text alone.
             self.inputs = None
 
-    @torch.no_grad()
     def run(self, model: Any) -> None:
         """The first forward pass decodes the weights."""
         if self.inputs is not None:
-            model(**self.inputs)
+            with torch.no_grad():
+                model(**self.inputs)
         elif hasattr(getattr(model, "hf_quantizer", None), "compressor"):
             model.hf_quantizer.compressor.decompress_model(model)
 
