@@ -107,10 +107,8 @@ def combinations() -> Iterator[Probe]:
         yield Probe(f"mixed precision{form}", with_four_bits(r"re:.*\.0\.") | keys)
         yield Probe(f"mixed precision in a mixture{form}", with_four_bits(EXPERTS) | keys, MIXTURE)
     yield Probe("ungated experts in unpacked integers", quantize("W8A8"), UNGATED)
-    # The other way round, transformers raises an error.
-    several = quantize("W4A16") | {
-        "overrides": [{"match": FIRST_EXPERTS} | quantize("FP8_DYNAMIC")]
-    }
+    # With FP8 for one of the two, transformers would at least raise an error.
+    several = quantize("W4A16") | {"overrides": [{"match": FIRST_EXPERTS} | quantize("W8A16")]}
     yield Probe("experts in several schemes", several, MIXTURE)
     for dense in ("dense", "3-D"):
         for kind, scheme in (("packed", "W4A16"), ("8-bit", "FP8_DYNAMIC")):
