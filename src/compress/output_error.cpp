@@ -70,7 +70,13 @@ double relative_output_error(Worker worker, const InputStatistics& inputs, bool 
   const Matrix rows = original.view();
   const RowSums sums(worker, rows.rows, 2);
   Buffer<float> squares;
-  if (!by_hessian) squares = Buffer(device, relative_squares(inputs.features));
+  if (inputs.hessian.size() == 0) {
+    squares = Buffer(device, relative_squares(inputs.features));
+  } else if (!by_hessian) {
+    // The diagonal has the same sums of squares, and is on the device already.
+    squares = Buffer<float>(device, rows.columns);
+    device.launch(ReadDiagonal{inputs.hessian_view(), squares.data()});
+  }
   const auto add_squared_output = [&](Index sum) {
     if (squares.size() > 0) return sums.add(sum, rows, rows, squares.data());
     add_quadratic_form(device, inputs.hessian_view(), rows, linear.partition.tile(), sums, sum);

@@ -15,7 +15,9 @@ auto severity(const EngineVerdict& verdict) {
 
 EngineVerdict about(const std::string& subject, EngineVerdict result) {
   if (result.loading == Loading::kLoads) return {Loading::kLoads};
-  result.reason = result.reason.empty() ? subject : subject + " (" + result.reason + ")";
+  // The detail names the layers of the model that was run, and not the user's.
+  const char* lead = result.reason.ends_with("source") ? " (" : " (with a tiny model, ";
+  result.reason = result.reason.empty() ? subject : subject + lead + result.reason + ")";
   return result;
 }
 

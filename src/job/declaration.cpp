@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/remedies.h"
 #include "checkpoint/quantization_config.h"
 #include "engine/measured_layers.h"
 
@@ -203,7 +204,7 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
 EngineVerdicts Declaration::read_back(const Job& job, const std::string& config) const {
   EngineVerdicts verdicts;
   if (!summary_) return verdicts;
-  const Json json = Json::parse(config);
+  const Json json = parse_json(config, kConfigName, kWrongConfig);
   const QuantizationConfig declared(Fields(json.at("quantization_config"), kConfigName),
                                     kConfigName);
   for (const auto& [module, layout] : layers_) {

@@ -32,7 +32,7 @@ LAYOUTS = [(2, "eager"), (3, "random:1")]
 SCHEMA = read_json(Path(__file__).parents[2] / "jobs" / "job.schema.json")
 SCHEMES = SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
 WITHOUT_DATA = {
-    f"rtn-{name}": {"quantize": {"scheme": name}}
+    f"rtn-{name}": {"quantize": {"scheme": name}, "engine": "any"}
     for name in SCHEMES
     if name not in ("FP8", "NVFP4")
 }
@@ -41,7 +41,10 @@ WITHOUT_DATA |= {
     "magnitude-matrix": {"prune": {"method": "magnitude", "sparsity": 0.4, "scope": "matrix"}},
     "magnitude-2:4": {"prune": {"method": "magnitude", "pattern": "2:4"}},
 }
-GPTQ = {f"gptq-{name}": {"quantize": {"scheme": name, "method": "gptq"}} for name in SCHEMES}
+GPTQ = {
+    f"gptq-{name}": {"quantize": {"scheme": name, "method": "gptq"}, "engine": "any"}
+    for name in SCHEMES
+}
 WANDA = {
     "wanda-row": {"prune": {"method": "wanda"}, "calibration": {"inputs": "dense"}},
     "wanda-matrix": {"prune": {"method": "wanda", "sparsity": 0.6, "scope": "matrix"}},

@@ -23,7 +23,7 @@ def test_every_command_has_an_example_that_works(program, tmp_path):
     tokenizer.train_from_iterator([PROSE], vocab_size=300, show_progress=False)
     tokenizer.save(str(model / "tokenizer.json"))
     for name in ("text.txt", "test.txt"):
-        (tmp_path / name).write_text(PROSE)
+        (tmp_path / name).write_text(" ".join([PROSE] * 4))
     environment = {
         "PATH": f"{program.executable.parent}:{os.environ['PATH']}",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",

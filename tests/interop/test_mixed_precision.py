@@ -15,6 +15,7 @@ MIXED = {
         {"match": "model.layers.0.self_attn.o_proj", "quantize": {"scheme": "W4A16"}},
     ],
     "ignore": ["lm_head", "model.layers.0.mlp.down_proj"],
+    "engine": "transformers",
 }
 
 

@@ -27,7 +27,7 @@ JOBS = {
     "static": ("dense", STATIC | {"kv_cache": {}}, 2, 2),
     "mixed": ("mixture", MIXED, 3, 1),
     "refined": ("mixture", EVERY_REFINEMENT, 1, 1),
-    "fused-without-data": ("fused", {"quantize": {"scheme": "MXFP4A16"}}, 2, 1),
+    "fused-without-data": ("fused", {"quantize": {"scheme": "MXFP4A16"}, "engine": "any"}, 2, 1),
 }
 
 

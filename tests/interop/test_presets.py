@@ -113,7 +113,7 @@ def test_gptq_beats_rounding_on_any_ranks(program, model, data, scheme):
     assert_decodes_as_transformers(program, output)
 
     dense, found = program.weights(model), program.weights(output)
-    rounded = program.weights(program.compress(model, job_for(scheme) | FOR_TRANSFORMERS))
+    rounded = program.weights(program.compress(model, job_for(scheme) | FOR_TRANSFORMERS, data))
     for name, inputs in judge.activations(model, found, read_rows(data)).items():
         if name in dense:
             errors = [

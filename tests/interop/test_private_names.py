@@ -132,6 +132,6 @@ def test_notes_reach_the_summary_and_the_report(program, home):
     result = succeeded(
         program.try_compress(home / "llama", home / "out", "fp8", home / "ids.jsonl")
     )
-    assert "ids.jsonl is not read" in result.stdout and "not copied: token" in result.stdout
-    assert any("ids.jsonl is not read" in note for note in report_of(home / "out")["notes"])
-    assert "ids.jsonl is not read" in (home / "out/shardpress/report.html").read_text()
+    assert "ids.jsonl was not read" in result.stdout and "not copied: token" in result.stdout
+    assert any("ids.jsonl was not read" in note for note in report_of(home / "out")["notes"])
+    assert "ids.jsonl was not read" in (home / "out/shardpress/report.html").read_text()

@@ -70,7 +70,8 @@ def test_old_activation_and_cache_scales_are_dropped(program, llama_bf16, calibr
 
 
 def test_fp4_is_stored_decoded_in_the_models_type(program, llama):
-    source = program.compress(llama, {"quantize": {"scheme": "MXFP4A16"}, "dtype": "float32"})
+    job = {"quantize": {"scheme": "MXFP4A16"}, "dtype": "float32", "engine": "any"}
+    source = program.compress(llama, job)
     pruned = program.compress(source, {"prune": {"method": "magnitude"}})
     assert {tensor.dtype for tensor in read_tensors(pruned).values()} == {torch.float32}
 

@@ -12,7 +12,8 @@ DENSE = {"calibration": {"inputs": "dense"}}
 
 
 def quantized(program, llama, calibration, **settings):
-    return program.compress(llama, DENSE | {"quantize": settings}, calibration)
+    job = DENSE | {"quantize": settings, "engine": "transformers"}
+    return program.compress(llama, job, calibration)
 
 
 @pytest.mark.parametrize(

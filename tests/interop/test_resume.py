@@ -73,8 +73,8 @@ CALIBRATED = {
     "2of4": ("half", "2of4-best"),
     "static": ("float", "fp8-static"),
     "asymmetric": ("half", with_gptq("W4A16_ASYM", calibration={"inputs": "block"})),
-    "native fp8": ("llama", with_gptq("FP8_BLOCK", format="fp8")),
-    "mxfp4": ("float", with_gptq("MXFP4A16")),
+    "native fp8": ("llama", with_gptq("FP8_BLOCK", format="fp8", engine="transformers")),
+    "mxfp4": ("float", with_gptq("MXFP4A16", engine="transformers")),
     "dense inputs": (
         "float",
         with_gptq("W8A8", calibration={"inputs": "dense"}, smooth={"method": "smoothquant"}),
