@@ -67,7 +67,7 @@ def exception_table() -> str:
             types = defaultdict(set)
             for row in swept():
                 jobs = tuple(job for job, each in main_runs(row, engine).items() if each == outcome)
-                types[jobs].add(f"`{row['type']}`")
+                types[jobs].add(f"`{row['model']}`")
             rows += [
                 [
                     f"{title} {outcome}",
@@ -77,7 +77,7 @@ def exception_table() -> str:
                 for jobs, names in sorted(types.items())
                 if jobs
             ]
-    return markdown(["Result", "Jobs", "Model types"], rows)
+    return markdown(["Result", "Jobs", "Models"], rows)
 
 
 def pages() -> dict[Path, str]:

@@ -164,7 +164,7 @@ std::optional<InputError> why_unusual_decoder(const Fields& config) {
   const std::string classes = classes_of(config);
   for (const char* mark : {"Bidirectional", "BiModel", "BiFor", "MaskedLM"}) {
     if (classes.find(mark) != classes.npos)
-      return error("architectures", "is " + classes + both_ways);
+      return error("architectures", fmt::format("is {}{}", classes, both_ways));
   }
   if (config.has_content("per_layer_config"))
     return error("per_layer_config", "gives layers settings of their own");

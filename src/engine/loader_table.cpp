@@ -142,7 +142,7 @@ std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engin
   if (rows.empty()) return std::nullopt;
   const Json& row = *rows.front();
   const std::string key = key_of(engine);
-  const EngineVerdict whole = row.contains(key) ? read_result(row[key]) : EngineVerdict();
+  EngineVerdict whole = row.contains(key) ? read_result(row[key]) : EngineVerdict();
   // Nothing stops a user from serving on one device after all.
   if (!is_split || whole.loading == Loading::kMisreads || !row.contains(key + " split"))
     return whole;

@@ -116,6 +116,30 @@ void adapt_to_sglang(QuantizationSummary& summary) {
   }
 }
 
+bool declares(const QuantizationConfig& config, const std::string& name,
+              const std::optional<QuantizedLayout>& layout) {
+  const QuantizedLayout* found = config.layout_of(name);
+  // Native FP8 is read by what is stored.
+  if (found != nullptr && found->native) return true;
+  if (found == nullptr || !layout) return found == nullptr && !layout;
+  return found->describe() == layout->describe() && found->packed == layout->packed;
+}
+
+// Empty if the loader takes the module as it is stored.
+std::string why_misread(const QuantizationConfig& config, const LoaderNames::View& view,
+                        const std::string& module, const std::optional<QuantizedLayout>& layout) {
+  if (layout && needs_dense(view.loader, module, view.is_backbone))
+    return module + ", which it cannot take quantized";
+  const LoaderClass::Renamed renamed = view.rename(module);
+  // vLLM renames the config's entries itself, and merged experts are no linear layers.
+  if (view.loader.engine() != Engine::kTransformers || (renamed.converted && is_expert(module)))
+    return "";
+  const bool is_right = std::ranges::all_of(renamed.modules, [&](const std::string& name) {
+    return !view.loader.is_linear(name) || declares(config, name, layout);
+  });
+  return is_right ? "" : module + ", which it calls " + renamed.modules.front();
+}
+
 }  // namespace
 
 Declaration::Declaration(const Job& job, const StoredModel& model, const Plan& plan,
@@ -208,30 +232,12 @@ EngineVerdicts Declaration::read_back(const Job& job, const std::string& config)
   const QuantizationConfig declared(Fields(json.at("quantization_config"), kConfigName),
                                     kConfigName);
   for (const auto& [module, layout] : layers_) {
-    // Native FP8 is read by what is stored.
-    const auto is_right = [&](const std::string& name) {
-      const QuantizedLayout* found = declared.layout_of(name);
-      if (found != nullptr && found->native) return true;
-      if (found == nullptr || !layout) return found == nullptr && !layout;
-      return found->describe() == layout->describe() && found->packed == layout->packed;
-    };
-    if (!is_right(module)) {
+    if (!declares(declared, module, layout)) {
       throw InputError(job.name, "no config can declare how " + module + " would be stored",
                        "treat it as the job treats the layers beside it");
     }
     for (const LoaderNames::View& view : names_.views()) {
-      const LoaderClass::Renamed renamed = view.rename(module);
-      const auto is_read_right = [&](const std::string& name) {
-        return !view.loader.is_linear(name) || is_right(name);
-      };
-      std::string reason;
-      if (layout && needs_dense(view.loader, module, view.is_backbone)) {
-        reason = module + ", which it cannot take quantized";
-      } else if (!(renamed.converted && is_expert(module)) &&
-                 view.loader.engine() == Engine::kTransformers &&
-                 !std::ranges::all_of(renamed.modules, is_read_right)) {
-        reason = module + ", which it calls " + renamed.modules.front();
-      }
+      const std::string reason = why_misread(declared, view, module, layout);
       if (!reason.empty()) verdicts.try_emplace(view.loader.engine(), Loading::kMisreads, reason);
     }
   }

@@ -21,7 +21,11 @@ bool is_asked_for(const Job& job, const std::string& tensor) {
 std::string ignore_entry(std::string_view tensor) {
   std::string entry = "re:.*";
   for (const std::string_view part : parts_of(tensor.substr(0, tensor.rfind('.')))) {
-    entry = is_number(part) ? "re:.*" : entry + escape_regex(part) + "[.]";
+    if (is_number(part)) {
+      entry = "re:.*";
+    } else {
+      entry.append(escape_regex(part)).append("[.]");
+    }
   }
   return entry;
 }

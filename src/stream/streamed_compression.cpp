@@ -238,21 +238,8 @@ class Streamer {
             pieces_.push_back({shard, &tensor, -1, range, range.size()});
           }
         } else if (const auto fused = fused_.find(tensor.name); fused != fused_.end()) {
-          for (const std::string& part : fused->second->parts()) {
-            const auto layer = layer_named.find(part);
-            if (layer != layer_named.end()) {
-              list_rows({.shard = shard,
-                         .tensor = &tensor,
-                         .layer = layer->second,
-                         .fused = fused->second});
-            } else {
-              list_part({.shard = shard,
-                         .tensor = &tensor,
-                         .layer = -1,
-                         .fused = fused->second,
-                         .part = job_.model.logical().find(part)});
-            }
-          }
+          list_experts({.shard = shard, .tensor = &tensor, .layer = -1, .fused = fused->second},
+                       layer_named);
         } else if (const auto first_part = layer_named.extract(tensor.whole)) {
           list_rows({.shard = shard, .tensor = &tensor, .layer = first_part.mapped()});
         }
@@ -260,7 +247,20 @@ class Streamer {
     }
   }
 
-  // These two take a piece without its range.
+  // These three take a piece without its range.
+  void list_experts(const Piece& whole, const std::map<std::string, Index>& layer_named) {
+    for (const std::string& part : whole.fused->parts()) {
+      Piece piece = whole;
+      if (const auto layer = layer_named.find(part); layer != layer_named.end()) {
+        piece.layer = layer->second;
+        list_rows(piece);
+      } else {
+        piece.part = job_.model.logical().find(part);
+        list_part(piece);
+      }
+    }
+  }
+
   void list_rows(Piece piece) {
     const LinearSpec& linear = *layers_[piece.layer].spec;
     for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear), [&](Range rows) {
