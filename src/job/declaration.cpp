@@ -86,6 +86,21 @@ void add_fused_names(Modules& modules) {
   }
 }
 
+// Its Mixtral names layers without the base model's prefix.
+void add_bare_names(Modules& modules) {
+  constexpr std::string_view kBase = "model.";
+  for (const std::string& module : Modules(modules)) {
+    if (module.starts_with(kBase)) modules.push_back(module.substr(kBase.size()));
+  }
+}
+
+// It reads latent attention in blocks only from a group that targets the class.
+bool has_latent_blocks(const QuantizationSummary::Group& group) {
+  return group.layout.weights.granularity == Granularity::kBlock &&
+         std::ranges::any_of(group.targets,
+                             [](const std::string& each) { return each.ends_with(".kv_b_proj"); });
+}
+
 // For DeepSeek and its relatives.
 Modules list_sglang_entries(const StoredModel& model, const Plan& plan) {
   const Fields config = model.checkpoint().config();
@@ -107,12 +122,15 @@ Modules list_sglang_entries(const StoredModel& model, const Plan& plan) {
   return {entries.begin(), entries.end()};
 }
 
-void adapt_to_sglang(QuantizationSummary& summary) {
+void adapt_to_sglang(const Inventory& model, QuantizationSummary& summary, Modules& dense) {
+  const bool is_mixtral = model.family == "mixtral";
+  if (is_mixtral) add_bare_names(dense);
   for (QuantizationSummary::Group& group : summary.groups) {
     // It changes no stored byte, and bars the Triton kernel for experts.
     group.activation_order = false;
     if (std::ranges::any_of(group.targets, is_expert)) summary.top_format = group.layout;
     add_fused_names(group.targets);
+    if (is_mixtral) add_bare_names(group.targets);
   }
 }
 
@@ -201,15 +219,17 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
   }
 
   const std::optional<Engine> engine = engine_named(job.engine);
-  if (engine == Engine::kSglang) adapt_to_sglang(summary);
+  if (engine == Engine::kSglang) adapt_to_sglang(model.inventory(), summary, dense);
   // TensorRT-LLM refuses a target that matches nothing.
   const bool is_exact = engine == Engine::kTrtllm;
   // In vLLM the class would capture fused layers whose parts another group names, so with several
   // groups each lists its modules.
   for (QuantizationSummary::Group& group : summary.groups) {
-    group.targets = summary.groups.size() == 1 ? Modules{"Linear"}
-                    : is_exact                 ? LoaderNames().targets(group.targets)
-                                               : names_.targets(group.targets);
+    const bool takes_class =
+        summary.groups.size() == 1 || (engine == Engine::kSglang && has_latent_blocks(group));
+    group.targets = takes_class ? Modules{"Linear"}
+                    : is_exact  ? LoaderNames().targets(group.targets)
+                                : names_.targets(group.targets);
   }
   summary.ignore = names_.ignore(dense);
   std::ranges::move(list_unnamed_layers(model, dense), std::back_inserter(summary.ignore));

@@ -10,6 +10,13 @@ namespace {
 
 using Probe = OutputTraits::Probe;
 
+// In an engine's order. A set may be in the alphabet's, which puts q_a_proj after kv_a_proj.
+const LinearSpec* last_of(const FusedSet& set) {
+  const LinearSpec& back = set.layers.back();
+  const bool leads = set.layers.size() > 1 && fused_name(set.layers.front().module) == back.module;
+  return leads ? &back - 1 : &back;
+}
+
 class TraitFinder {
  public:
   TraitFinder(const Job& job, const StoredModel& model, const Plan& plan)
@@ -132,8 +139,7 @@ class TraitFinder {
         }
       };
       const Target target = served_as(linear, job_.serve_tp, model_.inventory().kv_heads);
-      const bool is_last = &linear == &set.layers.back();
-      check(linear.rows, target.row_slices, is_last ? "rows" : "fused rows");
+      check(linear.rows, target.row_slices, &linear == last_of(set) ? "rows" : "fused rows");
       check(linear.columns, target.column_slices, "columns");
     }
   }

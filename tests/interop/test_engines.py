@@ -10,7 +10,7 @@ import pytest
 from judge import quantization_config
 from program import report_of, succeeded
 from swept import assert_loads_right, judged, scheme, tiny
-from tiny_models import read_json, write_json
+from tiny_models import read_json, read_tensors, write_json
 
 W4A16 = scheme("W4A16")
 ANY = ["--engine", "any"]
@@ -137,6 +137,14 @@ def test_transformers_gets_blocks_of_experts_in_native_fp8(program):
     job = scheme("FP8_BLOCK", engine="transformers")
     output = assert_loads_right(program, "qwen3_moe", job)
     assert quantization_config(output)["quant_method"] == "fp8"
+
+
+def test_a_partial_block_may_end_a_fused_layer(program):
+    source = tiny(program, "deepseek_v3")
+    rows = read_tensors(source)["model.layers.0.self_attn.kv_a_proj_with_mqa.weight"].shape[0]
+    assert rows % 128
+    job = scheme("FP8_BLOCK", format="fp8", engine="vllm", ignore=["re:(?!.*_a_proj)"])
+    assert report_of(program.compress(source, job))["engines"]["vllm"] == "loads"
 
 
 def test_the_flag_beats_the_key(program):
