@@ -1,6 +1,5 @@
 """Measures where vLLM puts each matrix of a checkpoint, and the names that it looks up for it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,14 +16,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from loaders import vllm_model
 from loaders.overlay import Json
+from loaders.transformers_names import starred
 
 # The bits of the first tag, as bfloat16. Tags count up from 2, clear of any default value.
 FIRST_TAG = 0x4000
 WEIGHTS = {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": True}
-
-
-def starred(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def _matrices(folder: str) -> list[str]:

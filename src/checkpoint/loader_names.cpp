@@ -79,7 +79,7 @@ LoaderNames::Modules LoaderNames::entries(const Modules& modules, const char* af
         if (name == module || !view.loader.is_linear(name)) continue;
         if (view.loader.engine() == Engine::kTransformers) {
           entries.add(name);
-        } else if (!renamed.follows_entries) {
+        } else if (renamed.by_rule) {
           // vLLM would rename a plain entry once more.
           entries.add(expression_for(name));
         }
@@ -140,7 +140,7 @@ LoaderNames::Modules LoaderNames::plain(const Modules& modules, Engine engine) c
       }
       const LoaderClass::Renamed renamed = view.rename(module);
       for (const std::string& name : renamed.modules) {
-        if (!renamed.follows_entries && view.loader.is_linear(name)) entries.add(name);
+        if (renamed.by_rule && view.loader.is_linear(name)) entries.add(name);
       }
     }
   }

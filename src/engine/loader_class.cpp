@@ -25,8 +25,7 @@ LoaderClass::LoaderClass(Engine engine, const Json& description)
   for (const Json& each : description.value("rules", Json::array())) {
     Rule rule{.within = each.value("within", std::vector<std::string>{""}),
               .to = each.at("to"),
-              .converts = each.value("converts", false),
-              .follows_entries = each.value("follows_entries", false)};
+              .converts = each.value("converts", false)};
     for (const Json& pattern : each.at("from")) rule.from.emplace_back(pattern, "loaders.jsonl");
     rules_.push_back(std::move(rule));
   }
@@ -57,7 +56,7 @@ LoaderClass::Renamed LoaderClass::rename(const std::string& module, bool is_back
       if (rule.converts != converts || renamed.converted) continue;
       std::vector<std::string> keys = rule.apply(renamed.modules.front());
       if (keys.empty()) continue;
-      renamed = {std::move(keys), converts, renamed.follows_entries && rule.follows_entries};
+      renamed = {std::move(keys), converts, true};
     }
   }
   for (std::string& name : renamed.modules) {

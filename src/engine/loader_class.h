@@ -20,8 +20,8 @@ class LoaderClass {
     std::vector<std::string> modules;
     /// It reshapes, splits or merges the weight as it loads.
     bool converted = false;
-    /// It also renames a plain entry of the config in this way.
-    bool follows_entries = true;
+    /// A rule applied, and not only the base model's prefix.
+    bool by_rule = false;
   };
   /// With `is_backbone`, the checkpoint was saved without the prefix of its base model.
   [[nodiscard]] Renamed rename(const std::string& module, bool is_backbone) const;
@@ -45,7 +45,6 @@ class LoaderClass {
     std::vector<Regex> from;
     std::vector<std::string> to;
     bool converts;
-    bool follows_entries;
 
     /// Empty if it does not match.
     [[nodiscard]] std::vector<std::string> apply(const std::string& key) const;

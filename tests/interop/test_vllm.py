@@ -11,7 +11,6 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save_file
 
 from loaders import schemes
-from loaders.release_keys import add_release_keys
 from loaders.tiny_models import build as build_tiny
 from loaders.vllm_judge import CARDS, MAX_KL, Case, describe, judge
 from program import started, succeeded
@@ -133,7 +132,6 @@ def test_the_source_is_the_control_where_the_decoded_copy_does_not_load(program,
 
 def tiny_source(name, parent):
     build_tiny(name, parent / name)
-    add_release_keys(parent / name)
     return parent / name
 
 
