@@ -3,7 +3,7 @@
 # on the whole allocation, and requeues the job if a warning or pre-emption stops the program.
 # `shardpress plan --sbatch` copies it into its script, and sets `planned_program`.
 
-readonly stopped_by_warning=75
+readonly stopped_by_warning=75 segmentation_fault=139 startup_seconds=90
 program=${planned_program:-${SHARDPRESS_BUILD:-$SHARDPRESS_CHECKOUT/build}/bin/shardpress}
 # In an installation, these scripts are in share/shardpress.
 if [[ -z ${planned_program:-}${SHARDPRESS_BUILD:-} && ${SHARDPRESS_CHECKOUT%/} == */share/shardpress ]]; then
@@ -90,21 +90,32 @@ is_preempted() {
   [[ $(scontrol show job "$job") == *" PreemptTime="[0-9]* ]]
 }
 
-# run_shardpress COMMAND ARGUMENT...: returns only if the command succeeds.
-run_shardpress() {
-  (($# > 0)) || fail "no command was given" "put shardpress's arguments after the script's name"
-  ((warnings == 0)) || requeue_if_useful "$1"
+# launch COMMAND ARGUMENT...: sets `status` to the launcher's exit code.
+launch() {
   say "${launcher[*]} $program ${*@Q}"
   # A shell runs its traps during `wait`, but not during a command in the foreground.
   "${launcher[@]}" "$program" "$@" &
   launcher_pid=$!
-  local status seen=-1
+  local seen=-1
   while ((seen != warnings)); do
     seen=$warnings status=0
     wait "$launcher_pid" || status=$?
   done
   launcher_pid=
   say "$1 ended with exit code $status"
+}
+
+# run_shardpress COMMAND ARGUMENT...: returns only if the command succeeds.
+run_shardpress() {
+  (($# > 0)) || fail "no command was given" "put shardpress's arguments after the script's name"
+  ((warnings == 0)) || requeue_if_useful "$1"
+  local status started=$SECONDS
+  launch "$@"
+  # A rank can crash while MPI starts. That is rare, but a long job starts many times.
+  if ((status == segmentation_fault && warnings == 0 && SECONDS - started <= startup_seconds)); then
+    say "a rank crashed as it started, so trying once more"
+    launch "$@"
+  fi
   ((status != 0)) || return 0
   if is_preempted; then
     say "the job is being pre-empted"

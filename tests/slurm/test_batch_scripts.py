@@ -53,6 +53,27 @@ def test_ranks_get_cores_gpus_modules_and_arguments(slurm, reporter, launcher, s
     assert given(job.ends()) == [f"{host} {expected}" for host in hosts]
 
 
+@LAUNCHERS
+@pytest.mark.parametrize(("crashes", "exit_code"), [(1, 0), (2, 139)])
+def test_a_crash_at_the_start_is_tried_once_more(slurm, tmp_path, launcher, crashes, exit_code):
+    program, launches = tmp_path / "bin/shardpress", tmp_path / "launches"
+    program.parent.mkdir()
+    program.write_text(
+        "#!/bin/bash\n"
+        "((PMIX_RANK == 0)) || exit 0\n"
+        f"echo >>'{launches}'\n"
+        f"(($(wc -l <'{launches}') > {crashes})) || {{ ulimit -c 0; kill -SEGV $$; }}\n"
+    )
+    program.chmod(0o755)
+
+    job = slurm.submit(
+        "one-node.sbatch", "compress", SHARDPRESS_BUILD=tmp_path, SHARDPRESS_LAUNCHER=launcher
+    )
+
+    assert job.ends(exit_code).count("trying once more") == 1
+    assert len(launches.read_text()) == 2
+
+
 def test_the_gpu_script_runs_on_emulated_gpus(slurm, workload, build):
     module = build / "test-bin/libshardpress_cuda_emulated.so"
     if not module.exists():
