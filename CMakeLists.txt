@@ -15,6 +15,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 option(SHARDPRESS_WERROR "Treat compiler warnings as errors" OFF)
+option(SHARDPRESS_UNITY "Compile each layer as one file, which is five times as fast" ON)
 
 include(cmake/instrumentation.cmake)
 include(cmake/dependencies.cmake)
@@ -22,8 +23,9 @@ include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 # From the bottom up: a layer links only layers that come before it.
-foreach(layer base cluster scheme device arch engine container checkpoint text forward compress
-              stream job tools selftest api cli)
+foreach(layer base cluster quant models engine device io tensors formats checkpoint data runtime
+              methods calibrate stream output recipe plan resume report run forecast tools selftest
+              api cli)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -1,5 +1,10 @@
 #!/usr/bin/env python3
-"""Fail if a folder of src/ includes one that is not below it, in the order of CMakeLists.txt."""
+"""Checks what no compiler does in src/.
+
+A folder may include only those below it, in the order of CMakeLists.txt. No two files may define
+one type name in one namespace, since the linker would silently merge their functions. No two files
+of a layer may have local functions of one name: compiled as one file, they would be overloads.
+"""
 
 import re
 import sys
@@ -7,9 +12,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh", ".in"}
+NAMESPACE = re.compile(r"namespace ([\w:]*) ?\{$")
+FUNCTION = re.compile(r"(?!constexpr .* k[A-Z]|static_assert)[\w\[][^(=]* [*&]?([a-z_0-9]+)\(")
+TYPE = re.compile(r"(?:struct|class|union|enum(?: class)?) (?:alignas\(\w+\) )?([\w:]+)[^;<]*?\{")
+
+
+def names_defined(lines: list[str], layer: str) -> Iterator[tuple[int, str]]:
+    """Those that must be unique. clang-format starts each definition at the left margin."""
+    namespaces: list[str] = []
+    for number, line in enumerate(lines, start=1):
+        if found := NAMESPACE.match(line):
+            namespaces.append(found[1])
+        elif line.startswith("}  // namespace"):
+            namespaces.pop()
+        elif all(namespaces) and (found := TYPE.match(line)):
+            yield number, "::".join([*namespaces, found[1]])
+        elif not all(namespaces) and (found := FUNCTION.match(line)):
+            yield number, f"a local {found[1]}() in {layer}/"
 
 
 def faults_in(checkout: Path) -> Iterator[str]:
+    definers: dict[str, Path] = {}
     (order,) = re.findall(r"foreach\(layer ([^)]*)\)", (checkout / "CMakeLists.txt").read_text())
     layers = order.split()
     for file in sorted((checkout / "src").rglob("*")):
@@ -20,7 +43,11 @@ def faults_in(checkout: Path) -> Iterator[str]:
             yield f"{name}: is in no layer that CMakeLists.txt lists"
             continue
         above = layers[layers.index(name.parts[1]) + 1 :]
-        for number, line in enumerate(file.read_text().splitlines(), start=1):
+        lines = file.read_text().splitlines()
+        for number, defined in names_defined(lines, name.parts[1]):
+            if (first := definers.setdefault(defined, name)) != name:
+                yield f"{name}:{number}: defines {defined}, as {first} does; rename one"
+        for number, line in enumerate(lines, start=1):
             found = re.match(r'\s*#\s*include\s*["<]([^/">]+)/', line)
             if found and (found[1] in above or found[1] == ".."):
                 yield f"{name}:{number}: includes {found[1]}/, which is not below {name.parts[1]}/"

@@ -15,7 +15,7 @@ library_packages=(
 build_packages=("${tool_packages[@]}" "${library_packages[@]}" libgtest-dev libgmock-dev)
 
 # The unit tests that can run on a GPU.
-gpu_tests=(device_test forward_test compress_test)
+gpu_tests=(device_test runtime_test methods_test)
 
 say() {
   printf '\n==> %s\n' "$*" >&2

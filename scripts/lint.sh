@@ -31,7 +31,7 @@ check() {
 
 cd "$checkout"
 # Configuring writes the compile commands that clang-tidy reads.
-configure -DBUILD_TESTING=ON
+configure -DBUILD_TESTING=ON -DSHARDPRESS_UNITY=OFF
 has_command shellcheck || install_packages shellcheck
 find_clang_tools
 linters=$cache/lint

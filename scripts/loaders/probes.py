@@ -1,6 +1,6 @@
 """Each way of storing, as a job on a tiny Llama or Qwen3-MoE.
 
-src/job/output_traits.cpp finds the probes that an output is like, by these names.
+src/plan/output_traits.cpp finds the probes that an output is like, by these names.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The jobs that the sweep runs on each model. src/job/output_traits.cpp knows them by name."""
+"""The jobs that the sweep runs on each model. src/plan/output_traits.cpp knows them by name."""
 
 import re
 from collections.abc import Iterator

@@ -5,7 +5,7 @@
 #include "cluster/watchdog.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/select.h"
-#include "job/run.h"
+#include "run/run.h"
 
 namespace shardpress {
 namespace {

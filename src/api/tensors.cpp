@@ -73,8 +73,8 @@ void save_tensors(std::span<const Tensor> tensors, const Path& file, const SaveO
       plan_conversion({alone, 1, log}, request_for(file, options), source);
   PlannedShard shard = plan_files(conversion, std::numeric_limits<Index>::max()).front();
   shard.name = file.filename();
-  Pace pace(log, "writing", shard.tensor_bytes());
-  write_shard(source, conversion, shard, folder, 1, pace);
+  PassProgress progress(log, "writing", shard.tensor_bytes());
+  write_shard(source, conversion, shard, folder, 1, progress);
   sync_folder(folder);
 }
 

@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "arch/tensor_names.h"
 #include "base/remedies.h"
-#include "checkpoint/expert_views.h"
-#include "checkpoint/open_checkpoint.h"
+#include "formats/open_checkpoint.h"
+#include "models/tensor_names.h"
+#include "tensors/expert_views.h"
 
 namespace shardpress {
 namespace {
@@ -17,7 +17,6 @@ namespace {
 constexpr Index kPieceElements = Index{1} << 20;
 /// This many rows are whole bytes in any type.
 constexpr Index kRowStep = 4;
-constexpr std::string_view kWeightSuffix = ".weight";
 
 // The last parts of names that only a compressed weight has.
 constexpr std::array<std::string_view, 8> kCompressedParts{

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "arch/fused_experts.h"
-#include "checkpoint/bitmask.h"
-#include "checkpoint/quantization_config.h"
+#include "formats/bitmask/bitmask.h"
+#include "formats/compressed_tensors/quantization_config.h"
+#include "models/fused_experts.h"
 
 namespace shardpress {
 

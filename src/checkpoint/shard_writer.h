@@ -4,9 +4,9 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/shard_plan.h"
 #include "checkpoint/stored_model.h"
 #include "cluster/cluster.h"
+#include "tensors/shard_plan.h"
 
 namespace shardpress {
 

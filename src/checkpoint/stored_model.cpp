@@ -3,10 +3,10 @@
 #include <atomic>
 #include <nlohmann/json.hpp>
 
-#include "arch/unusual_tensors.h"
 #include "base/remedies.h"
-#include "checkpoint/open_checkpoint.h"
 #include "engine/measured_layers.h"
+#include "formats/open_checkpoint.h"
+#include "models/unusual_tensors.h"
 
 namespace shardpress {
 namespace {

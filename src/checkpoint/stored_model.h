@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "arch/inventory.h"
 #include "checkpoint/logical_checkpoint.h"
+#include "models/inventory.h"
 
 namespace shardpress {
 

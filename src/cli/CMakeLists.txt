@@ -1,7 +1,7 @@
 shardpress_layer(cli
   SOURCES arguments.cpp command.cpp compress.cpp convert.cpp diff.cpp eval.cpp help.cpp inspect.cpp
           plan.cpp selftest.cpp strip.cpp verify.cpp
-  USES selftest tools
+  USES selftest tools forecast
   LIBRARIES CLI11::CLI11)
 # Parsing arguments needs no speed, and optimizing CLI11 takes long.
 set_source_files_properties(arguments.cpp PROPERTIES COMPILE_OPTIONS -O1)

@@ -6,7 +6,7 @@
 
 #include "base/strings.h"
 #include "device/module.h"
-#include "job/built_in.h"
+#include "recipe/built_in.h"
 
 namespace shardpress {
 namespace {

@@ -7,8 +7,8 @@
 #include "base/log.h"
 #include "cluster/watchdog.h"
 #include "device/backend.h"
-#include "forward/budget.h"
-#include "stream/crew.h"
+#include "runtime/budget.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -35,7 +35,7 @@ struct Context {
   Log& log;
   const Placement& placement;
 
-  [[nodiscard]] Crew crew() const { return {worker.cluster, threads, log}; }
+  [[nodiscard]] HostContext host() const { return {worker.cluster, threads, log}; }
   /// Writes a result to standard output, once and as it is.
   void print(const std::string& text) const;
   /// The same for text that is for people, and may hold a checkpoint's names.

@@ -4,8 +4,8 @@
 
 #include "base/strings.h"
 #include "cluster/launch.h"
-#include "job/output_folder.h"
-#include "job/run.h"
+#include "output/output_folder.h"
+#include "run/run.h"
 
 namespace shardpress {
 

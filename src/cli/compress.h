@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "job/job.h"
+#include "recipe/job.h"
 
 namespace shardpress {
 

@@ -9,9 +9,9 @@
 namespace shardpress {
 
 void run(const DiffArguments& arguments, const Context& context) {
-  const LogicalCheckpoint a = open_on_all_ranks(context.crew(), arguments.a);
-  const LogicalCheckpoint b = open_on_all_ranks(context.crew(), arguments.b);
-  const Comparison comparison = compare(context.crew(), a, b);
+  const LogicalCheckpoint a = open_on_all_ranks(context.host(), arguments.a);
+  const LogicalCheckpoint b = open_on_all_ranks(context.host(), arguments.b);
+  const Comparison comparison = compare(context.host(), a, b);
   std::string text;
   for (const auto& [tensor, how] : comparison.differences) {
     text += fmt::format("{}: {}\n", tensor, how);

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "forward/checks.h"
-#include "forward/evaluation.h"
+#include "runtime/checks.h"
+#include "runtime/evaluation.h"
 
 namespace shardpress {
 namespace {
@@ -50,7 +50,7 @@ Setup prepare(const EvalArguments& arguments, Log& log) {
   return setup;
 }
 
-std::string as_json(const Scores& scores, Index samples) {
+std::string scores_json(const Scores& scores, Index samples) {
   Json result{{"perplexity", scores.perplexity}, {"tokens", scores.tokens}, {"samples", samples}};
   if (scores.comparison) {
     result["reference_perplexity"] = scores.comparison->reference_perplexity;
@@ -60,7 +60,7 @@ std::string as_json(const Scores& scores, Index samples) {
   return pretty(result);
 }
 
-std::string as_text(const Scores& scores, Index samples) {
+std::string scores_text(const Scores& scores, Index samples) {
   std::string text = fmt::format("tokens scored         {} in {}\nperplexity            {:.4f}\n",
                                  scores.tokens, counted(samples, "sample"), scores.perplexity);
   if (const auto& comparison = scores.comparison) {
@@ -86,7 +86,7 @@ void run(const EvalArguments& arguments, const Context& context) {
   const Scores scores = evaluate(worker, setup.model, setup.reference ? &*setup.reference : nullptr,
                                  setup.samples, context.placement.budget, context.log);
   const Index samples = std::ssize(setup.samples);
-  context.print(arguments.json ? as_json(scores, samples) : as_text(scores, samples));
+  context.print(arguments.json ? scores_json(scores, samples) : scores_text(scores, samples));
 }
 
 }  // namespace shardpress

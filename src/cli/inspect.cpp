@@ -4,10 +4,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "arch/tensor_names.h"
 #include "base/strings.h"
+#include "forecast/serving.h"
+#include "models/tensor_names.h"
 #include "tools/inspect.h"
-#include "tools/serving.h"
 #include "tools/source.h"
 
 namespace shardpress {
@@ -72,7 +72,7 @@ struct Findings {
   }
 };
 
-Json describe(const LogicalTensor& tensor, const Census& census) {
+Json tensor_json(const LogicalTensor& tensor, const Census& census) {
   Total total;
   total.add(tensor, census);
   Json entry = total.json();
@@ -84,7 +84,7 @@ Json describe(const LogicalTensor& tensor, const Census& census) {
   return entry;
 }
 
-std::string as_json(const Findings& findings) {
+std::string findings_json(const Findings& findings) {
   Json result = findings.all.json();
   result["version"] = 1;
   result["serving_degrees"] = findings.degrees ? Json(*findings.degrees) : Json();
@@ -115,7 +115,7 @@ std::string table(Row heads, const std::map<Row, Total>& totals) {
   return text + "\n";
 }
 
-std::string as_text(const Findings& findings) {
+std::string findings_text(const Findings& findings) {
   std::map<Row, Total> schemes = findings.schemes;
   schemes[{"(all)"}] = findings.all;
   Row degrees;
@@ -132,17 +132,17 @@ std::string as_text(const Findings& findings) {
 
 void run(const InspectArguments& arguments, const Context& context) {
   const Cluster& cluster = context.worker.cluster;
-  const LogicalCheckpoint source = open_on_all_ranks(context.crew(), arguments.checkpoint);
+  const LogicalCheckpoint source = open_on_all_ranks(context.host(), arguments.checkpoint);
   Findings findings;
   findings.degrees = cluster.agreed([&] { return serving_degrees(source); });
-  const std::vector<Census> censuses = take_census(context.crew(), source);
+  const std::vector<Census> censuses = take_census(context.host(), source);
   auto census = censuses.begin();
   for (const auto& [name, tensor] : source.tensors()) {
     if (!cluster.is_root()) break;
-    if (arguments.json) findings.tensors.push_back(describe(tensor, *census));
+    if (arguments.json) findings.tensors.push_back(tensor_json(tensor, *census));
     findings.add(tensor, *census++);
   }
-  context.print(arguments.json ? as_json(findings) : printable(as_text(findings)));
+  context.print(arguments.json ? findings_json(findings) : printable(findings_text(findings)));
 }
 
 }  // namespace shardpress

@@ -6,8 +6,8 @@
 #include "base/dtype.h"
 #include "base/strings.h"
 #include "cli/arguments.h"
-#include "job/built_in.h"
-#include "job/schema.h"
+#include "recipe/built_in.h"
+#include "recipe/schema.h"
 
 namespace shardpress {
 namespace {

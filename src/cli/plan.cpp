@@ -8,8 +8,8 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "device/gpu_evidence.h"
-#include "tools/forecast.h"
-#include "tools/sbatch.h"
+#include "forecast/forecast.h"
+#include "forecast/sbatch.h"
 
 namespace shardpress {
 namespace {
@@ -18,8 +18,8 @@ constexpr int kPlanVersion = 1;
 
 Json if_any(Index bytes) { return bytes > 0 ? Json(bytes) : Json(); }
 
-std::string as_json(const Forecast& forecast) {
-  const Allotment& allotment = forecast.arrangement.allotment;
+std::string forecast_json(const Forecast& forecast) {
+  const MemoryPlan& memory_plan = forecast.arrangement.memory_plan;
   Json result{
       {"version", kPlanVersion},
       {"schemes", Json::array()},
@@ -31,12 +31,12 @@ std::string as_json(const Forecast& forecast) {
       {"ranks_per_node", forecast.ranks_per_node},
       {"threads", forecast.threads},
       {"groups", forecast.arrangement.groups},
-      {"peak_memory_bytes", allotment.peak_memory},
-      {"least_memory_bytes", allotment.least_memory},
-      {"peak_device_bytes", if_any(allotment.peak_device_memory)},
-      {"least_device_bytes", if_any(allotment.least_device_memory)},
-      {"scratch_bytes", allotment.scratch},
-      {"most_scratch_bytes", allotment.most_scratch},
+      {"peak_memory_bytes", memory_plan.peak_memory},
+      {"least_memory_bytes", memory_plan.least_memory},
+      {"peak_device_bytes", if_any(memory_plan.peak_device_memory)},
+      {"least_device_bytes", if_any(memory_plan.least_device_memory)},
+      {"scratch_bytes", memory_plan.scratch},
+      {"most_scratch_bytes", memory_plan.most_scratch},
       {"traffic_bytes", std::llround(forecast.effort.traffic)},
       {"seconds", forecast.effort.total()},
       {"smallest", nullptr}};
@@ -74,7 +74,7 @@ std::string describe_time(const Forecast& forecast, const PlanArguments& argumen
     const double percent = 100 * forecast.effort.seconds[i] / forecast.effort.total();
     if (percent >= 1) shares.push_back(fmt::format("{} {:.0f}%", kTaskNames[i], percent));
   }
-  const char* basis = forecast.arrangement.allotment.peak_device_memory > 0
+  const char* basis = forecast.arrangement.memory_plan.peak_device_memory > 0
                           ? "rates assumed for an H100"
                           : "this machine's cores, and assumed disks and network";
   return fmt::format("about {} ({})\n{:<17}from {}{}", format_duration(forecast.effort.total()),
@@ -82,8 +82,8 @@ std::string describe_time(const Forecast& forecast, const PlanArguments& argumen
                      arguments.rates.empty() ? "" : arguments.rates + ", and else from ", basis);
 }
 
-std::string as_text(const Forecast& forecast, const PlanArguments& arguments) {
-  const Allotment& allotment = forecast.arrangement.allotment;
+std::string forecast_text(const Forecast& forecast, const PlanArguments& arguments) {
+  const MemoryPlan& memory_plan = forecast.arrangement.memory_plan;
   std::string text = list_modules(forecast.modules) + "\n";
   const auto line = [&](const char* label, const std::string& value) {
     text += fmt::format("{:<17}{}\n", label, value);
@@ -102,14 +102,15 @@ std::string as_text(const Forecast& forecast, const PlanArguments& arguments) {
                                  counted(forecast.threads, "thread"),
                                  counted(ceil_div(forecast.ranks, forecast.ranks_per_node), "node"),
                                  counted(forecast.arrangement.groups, "group")));
-  line("memory", memory(allotment.peak_memory, allotment.least_memory));
-  if (allotment.peak_device_memory > 0)
-    line("GPU memory", memory(allotment.peak_device_memory, allotment.least_device_memory));
-  line("scratch", (allotment.scratch > 0 ? format_bytes(allotment.scratch) + " a rank" : "none") +
-                      (allotment.most_scratch > allotment.scratch
-                           ? "; up to " + format_bytes(allotment.most_scratch) +
-                                 " on one, if all tokens go to one expert"
-                           : ""));
+  line("memory", memory(memory_plan.peak_memory, memory_plan.least_memory));
+  if (memory_plan.peak_device_memory > 0)
+    line("GPU memory", memory(memory_plan.peak_device_memory, memory_plan.least_device_memory));
+  line("scratch",
+       (memory_plan.scratch > 0 ? format_bytes(memory_plan.scratch) + " a rank" : "none") +
+           (memory_plan.most_scratch > memory_plan.scratch
+                ? "; up to " + format_bytes(memory_plan.most_scratch) +
+                      " on one, if all tokens go to one expert"
+                : ""));
   line("traffic", format_bytes(std::llround(forecast.effort.traffic)) + " between all ranks");
   line("time", describe_time(forecast, arguments));
   if (const auto& smallest = forecast.smallest) {
@@ -140,7 +141,7 @@ std::vector<std::string> compress_arguments(const PlanArguments& arguments,
   add("--engine", request.engine);
   for (const std::string& setting : request.settings) add("--set", setting);
   if (arguments.job.overwrite) words.emplace_back("--overwrite");
-  add("--device", forecast.arrangement.allotment.peak_device_memory > 0 ? "cuda" : "cpu");
+  add("--device", forecast.arrangement.memory_plan.peak_device_memory > 0 ? "cuda" : "cpu");
   add("--threads", std::to_string(forecast.threads));
   add("--groups", text_of(placement.groups));
   add("--memory", text_of(placement.budget.memory));
@@ -165,7 +166,7 @@ std::string answer(const PlanArguments& arguments, Log& log) {
                     .rates = arguments.rates},
                    log);
   if (!arguments.sbatch)
-    return arguments.json ? as_json(forecast) : printable(as_text(forecast, arguments));
+    return arguments.json ? forecast_json(forecast) : printable(forecast_text(forecast, arguments));
   if (!forecast.is_complete) {
     throw InputError("--sbatch",
                      "needs a job that can run, and this one lacks its output or its data",

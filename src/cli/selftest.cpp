@@ -14,7 +14,7 @@ using selftest::Outcome;
 using selftest::Rate;
 using selftest::Results;
 
-std::string as_json(const Results& results, const Context& context, bool quick) {
+std::string results_json(const Results& results, const Context& context, bool quick) {
   Json report{{"device", context.worker.device.describe()},
               {"ranks", context.worker.cluster.size()},
               {"threads", context.threads},
@@ -41,7 +41,7 @@ std::string format_rate(double value, const std::string& unit) {
   return fmt::format("{:.2f} {}{}/s", value / (tera ? 1e12 : 1e9), tera ? "T" : "G", unit);
 }
 
-std::string describe(const Rate& rate) {
+std::string rate_text(const Rate& rate) {
   const auto slowest = std::ranges::min_element(rate.by_rank);
   std::string text =
       fmt::format("  {:<22}{:>16}  {}", rate.label, format_rate(*slowest, rate.unit), rate.shape);
@@ -52,7 +52,7 @@ std::string describe(const Rate& rate) {
   return text + "\n";
 }
 
-std::string as_text(const Results& results, const Context& context, bool quick) {
+std::string results_text(const Results& results, const Context& context, bool quick) {
   const int ranks = context.worker.cluster.size();
   std::string text =
       fmt::format("{} of {} ({})\n\n", counted(ranks, "rank"), counted(context.threads, "thread"),
@@ -64,7 +64,7 @@ std::string as_text(const Results& results, const Context& context, bool quick) 
   text += fmt::format("\nrates{}{}\n", ranks > 1 ? " of the slowest rank, with all at work" : "",
                       quick ? ", which mean little at the sizes of --quick" : "");
   for (const Rate& rate : results.rates) {
-    if (!rate.by_rank.empty()) text += describe(rate);
+    if (!rate.by_rank.empty()) text += rate_text(rate);
   }
   const std::size_t failed = results.failures().size();
   const std::string checks = counted(std::ssize(results.checks), "check");
@@ -76,7 +76,9 @@ std::string as_text(const Results& results, const Context& context, bool quick) 
 
 void run(const SelftestArguments& arguments, const Context& context) {
   const Results results = selftest::run(context.worker, arguments.options, context.log);
-  context.print((arguments.json ? as_json : as_text)(results, context, arguments.options.quick));
+  const bool quick = arguments.options.quick;
+  context.print(arguments.json ? results_json(results, context, quick)
+                               : results_text(results, context, quick));
   context.worker.cluster.together([&] {
     if (results.failures().empty()) return;
     throw RunError("selftest", "these checks failed: " + join(results.failures(), ", "),

@@ -8,7 +8,7 @@
 namespace shardpress {
 
 void run(const VerifyArguments& arguments, const Context& context) {
-  const Verdict verdict = verify_output(context.crew(), arguments.output);
+  const Verdict verdict = verify_output(context.host(), arguments.output);
   std::string text;
   for (const std::string& fault : verdict.faults) text += fault + "\n";
   for (const std::string& note : verdict.notes) text += "note: " + note + "\n";

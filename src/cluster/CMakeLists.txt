@@ -1,4 +1,1 @@
-shardpress_layer(cluster
-  SOURCES cluster.cpp host_memory.cpp launch.cpp partition.cpp stop.cpp watchdog.cpp
-  USES base
-  LIBRARIES MPI::MPI_CXX)
+shardpress_layer(cluster USES base LIBRARIES MPI::MPI_CXX)

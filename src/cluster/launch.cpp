@@ -14,7 +14,7 @@
 namespace shardpress {
 namespace {
 
-std::optional<int> number_in(const char* variable) {
+std::optional<int> number_in_variable(const char* variable) {
   const char* text = std::getenv(variable);
   int number = 0;
   if (text == nullptr || std::from_chars(text, text + std::strlen(text), number).ec != std::errc())
@@ -40,20 +40,22 @@ int allocated_cores() {
     return allowed_cores();
   };
   const int cores = std::async(std::launch::async, ask_for_all).get();
-  return std::min(cores, number_in("SLURM_CPUS_ON_NODE").value_or(cores));
+  return std::min(cores, number_in_variable("SLURM_CPUS_ON_NODE").value_or(cores));
 }
 
 }  // namespace
 
 bool started_by_launcher() {
   constexpr std::array kSigns{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PALS_RANKID"};
-  return std::ranges::any_of(kSigns, is_set) || number_in("SLURM_STEP_NUM_TASKS").value_or(1) > 1;
+  return std::ranges::any_of(kSigns, is_set) ||
+         number_in_variable("SLURM_STEP_NUM_TASKS").value_or(1) > 1;
 }
 
 // Only a warning, since a site can build Open MPI for Slurm's older interfaces.
 void warn_if_mpi_may_not_start() {
-  if (!is_set("SLURM_STEP_NUM_TASKS") || number_in("SLURM_PROCID") != 0 || is_set("PMIX_RANK") ||
-      is_set("OMPI_COMM_WORLD_SIZE") || !Cluster::library().starts_with("Open MPI")) {
+  if (!is_set("SLURM_STEP_NUM_TASKS") || number_in_variable("SLURM_PROCID") != 0 ||
+      is_set("PMIX_RANK") || is_set("OMPI_COMM_WORLD_SIZE") ||
+      !Cluster::library().starts_with("Open MPI")) {
     return;
   }
   Log(true).warn(
@@ -64,7 +66,7 @@ void warn_if_mpi_may_not_start() {
 void check_ranks_are_joined(const Cluster& cluster) {
   // The innermost launcher comes first.
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    const std::optional<int> started = number_in(variable);
+    const std::optional<int> started = number_in_variable(variable);
     if (!started) continue;
     if (*started <= 1 || cluster.size() > 1) return;
     throw InputError(
@@ -101,7 +103,7 @@ void warn_of_idle_cores(const Cluster& cluster, int threads, Log& log) {
 }
 
 void warn_of_idle_tasks(Log& log) {
-  const int tasks = number_in("SLURM_NTASKS").value_or(1);
+  const int tasks = number_in_variable("SLURM_NTASKS").value_or(1);
   if (tasks <= 1 || started_by_launcher()) return;
   log.warn(
       fmt::format("Slurm has made room for {} tasks, and this runs as one; start it with `srun "

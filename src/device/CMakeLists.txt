@@ -4,12 +4,12 @@ shardpress_layer(processor SOURCES backend.cpp gpu_shapes.cpp USES cluster)
 shardpress_layer(device
   SOURCES cpu/attention.cpp cpu/blas.cpp cpu/cholesky.cpp cpu/cpu_backend.cpp cpu/launch.cpp
           cpu/pool.cpp gpu_evidence.cpp module.cpp phase_clock.cpp select.cpp transfer.cpp
-  USES processor scheme
+  USES processor quant
   LIBRARIES oneDNN OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 set_source_files_properties(cpu/attention.cpp cpu/launch.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 # The program refuses a module that was built from other headers.
-file(GLOB shared_headers CONFIGURE_DEPENDS *.h kernels/*.h ../base/*.h ../cluster/*.h ../scheme/*.h)
+file(GLOB shared_headers CONFIGURE_DEPENDS *.h kernels/*.h ../base/*.h ../cluster/*.h ../quant/*.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shared_headers})
 foreach(header ${shared_headers})
   file(SHA1 ${header} header_hash)

@@ -10,18 +10,18 @@ Completion Worker::exchange(Messages messages) const {
   return device.exchange(messages);
 }
 
-void Worker::agree(std::span<Index> values, Agreement agreement) const {
+void Worker::all_reduce(std::span<Index> values, Reduction reduction) const {
   if (cluster.size() == 1) return;
-  if (cluster.size() == cluster.whole().size()) return device.agree(values, agreement);
-  agree_on_host(cluster, device, values, agreement);
+  if (cluster.size() == cluster.whole().size()) return device.all_reduce(values, reduction);
+  all_reduce_on_host(cluster, device, values, reduction);
 }
 
-void agree_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
-                   Agreement agreement) {
+void all_reduce_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
+                        Reduction reduction) {
   std::vector<Index> own(values.size());
   device.download(values.data(), std::as_writable_bytes(std::span(own)));
   const std::vector<Index> agreed =
-      agreement == Agreement::kSum ? cluster.sum(own) : cluster.max(own);
+      reduction == Reduction::kSum ? cluster.sum(own) : cluster.max(own);
   device.upload(std::as_bytes(std::span(agreed)), values.data());
 }
 

@@ -14,7 +14,7 @@ namespace shardpress {
 struct Kernel;
 
 /// c = alpha * a * b + beta * c, with a and b in one precision. With `beta == 0`, c is not read.
-struct Product {
+struct Gemm {
   Operand a;
   Operand b;
   Matrix c;
@@ -46,7 +46,7 @@ struct Attention {
 
 /// The sizes in which a processor works well. They fix the shape of every product and the order of
 /// every sum, so they follow from the model and the kind of processor alone.
-struct Grain {
+struct TileSizes {
   /// The rows of weights that are dealt and multiplied together: a multiple of 16.
   Index tile_rows;
   /// The same for a Hessian.
@@ -79,7 +79,7 @@ class Event {
 };
 using Mark = std::shared_ptr<Event>;
 
-enum class Agreement : std::uint8_t { kSum, kMax };
+enum class Reduction : std::uint8_t { kSum, kMax };
 
 /// What planning needs to know of a processor, which need not be present.
 class Processor {
@@ -88,7 +88,7 @@ class Processor {
 
   /// The kind of processor and the libraries: whatever besides the job decides the output's bytes.
   [[nodiscard]] virtual std::string describe() const = 0;
-  [[nodiscard]] virtual Grain grain(Index hidden_size) const = 0;
+  [[nodiscard]] virtual TileSizes tile_sizes(Index hidden_size) const = 0;
   /// Products take float32 operands, and these.
   [[nodiscard]] virtual Precision fastest_precision() const = 0;
   /// Nothing if it works in the host's memory.
@@ -134,7 +134,7 @@ class Backend : public Processor {
                                             const Mark& after) = 0;
 
   /// Products whose results do not overlap.
-  virtual void multiply(std::span<const Product> products) = 0;
+  virtual void gemm(std::span<const Gemm> gemms) = 0;
   /// Replaces the lower triangle of a symmetric matrix by L, where L * L' is the matrix, and leaves
   /// the rest undefined. `*failed`, in the back end's memory, becomes 0 only if that succeeded.
   virtual void cholesky(Matrix matrix, std::int32_t* failed) = 0;
@@ -151,7 +151,7 @@ class Backend : public Processor {
   /// Collective. `Cluster::exchange` for messages in this back end's memory.
   [[nodiscard]] virtual Completion exchange(const Messages& messages) = 0;
   /// Collective. Replaces each integer, in this back end's memory, by the ranks' sum or maximum.
-  virtual void agree(std::span<Index> values, Agreement agreement) = 0;
+  virtual void all_reduce(std::span<Index> values, Reduction reduction) = 0;
 };
 
 /// What a rank works with.
@@ -162,22 +162,22 @@ struct Worker {
   /// Of the forward pass's products, and of Hessians.
   Precision precision = Precision::kFloat32;
   /// If the samples are dealt to groups, the rank in each group that has the same rows as this one.
-  const Cluster* counterparts = nullptr;
+  const Cluster* data_parallel = nullptr;
 
-  [[nodiscard]] int group() const { return counterparts != nullptr ? counterparts->rank() : 0; }
-  [[nodiscard]] int groups() const { return counterparts != nullptr ? counterparts->size() : 1; }
+  [[nodiscard]] int group() const { return data_parallel != nullptr ? data_parallel->rank() : 0; }
+  [[nodiscard]] int groups() const { return data_parallel != nullptr ? data_parallel->size() : 1; }
   /// The same rank among those of all groups, which follow each other.
   [[nodiscard]] Worker among_all() const { return {cluster.whole(), device, precision}; }
-  [[nodiscard]] Worker among_counterparts() const { return {*counterparts, device, precision}; }
+  [[nodiscard]] Worker among_data_parallel() const { return {*data_parallel, device, precision}; }
 
   /// `Backend::exchange`, with the peers numbered as in `cluster`.
   [[nodiscard]] Completion exchange(Messages messages) const;
-  /// Collective. `Backend::agree` within `cluster`.
-  void agree(std::span<Index> values, Agreement agreement) const;
+  /// Collective. `Backend::all_reduce` within `cluster`.
+  void all_reduce(std::span<Index> values, Reduction reduction) const;
 };
 
-/// `Backend::agree` by way of the host's memory.
-void agree_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
-                   Agreement agreement);
+/// `Backend::all_reduce` by way of the host's memory.
+void all_reduce_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
+                        Reduction reduction);
 
 }  // namespace shardpress

@@ -10,7 +10,7 @@
 namespace shardpress {
 namespace {
 
-std::optional<std::string> variable(const char* name) {
+std::optional<std::string> variable_text(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? std::nullopt : std::optional<std::string>(value);
 }
@@ -48,13 +48,13 @@ bool can_open(const Path& file) {
 }
 
 std::optional<GpuEvidence> from_environment() {
-  const std::optional<std::string> visible = variable("CUDA_VISIBLE_DEVICES");
+  const std::optional<std::string> visible = variable_text("CUDA_VISIBLE_DEVICES");
   // Older versions of Slurm say "NoDevFiles" to a job without GPUs.
   if (visible && (visible->empty() || visible->starts_with('-') || visible == "NoDevFiles")) {
     return {{false, "CUDA_VISIBLE_DEVICES hides every GPU"}};
   }
-  const bool counted = variable("SLURM_GPUS_ON_NODE").value_or("0") != "0";
-  if (counted || variable("SLURM_STEP_GPUS") || variable("SLURM_JOB_GPUS")) {
+  const bool counted = variable_text("SLURM_GPUS_ON_NODE").value_or("0") != "0";
+  if (counted || variable_text("SLURM_STEP_GPUS") || variable_text("SLURM_JOB_GPUS")) {
     return {{true, "Slurm gave this job GPUs"}};
   }
   if (visible) return {{true, "CUDA_VISIBLE_DEVICES is " + *visible}};
@@ -68,7 +68,7 @@ GpuEvidence find_gpu_evidence(const Path& root) {
 
   const std::vector<Path> files = device_files(root);
   // Slurm shuts a job out of the GPUs that it did not ask for.
-  if (variable("SLURM_JOB_ID") && std::ranges::none_of(files, can_open)) {
+  if (variable_text("SLURM_JOB_ID") && std::ranges::none_of(files, can_open)) {
     return {false, "this Slurm job has no GPU"};
   }
   if (!files.empty()) return {true, "there is a /dev/" + files.front().filename().string()};

@@ -10,7 +10,9 @@ class ImaginedGpu final : public Processor {
   explicit ImaginedGpu(Index budget) : budget_(budget) {}
 
   [[nodiscard]] std::string describe() const override { return "an assumed H100"; }
-  [[nodiscard]] Grain grain(Index hidden_size) const override { return gpu_grain(hidden_size); }
+  [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
+    return gpu_tile_sizes(hidden_size);
+  }
   [[nodiscard]] Precision fastest_precision() const override { return Precision::kBfloat16; }
   [[nodiscard]] std::optional<DeviceMemory> memory() const override {
     constexpr Index kUsed = kGpuQueues * blas_workspace_bytes(9);
@@ -28,7 +30,7 @@ class ImaginedGpu final : public Processor {
 
 }  // namespace
 
-Grain gpu_grain(Index hidden_size) {
+TileSizes gpu_tile_sizes(Index hidden_size) {
   constexpr Index kTallest = 512;
   // An eighth of the hidden size gives each GPU of a node a tile. Large tiles are whole numbers of
   // cuBLAS's own.

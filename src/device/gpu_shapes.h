@@ -6,7 +6,7 @@
 
 namespace shardpress {
 
-[[nodiscard]] Grain gpu_grain(Index hidden_size);
+[[nodiscard]] TileSizes gpu_tile_sizes(Index hidden_size);
 
 /// What cuBLAS's manual recommends for each stream: 32 MiB from Hopper on, and 4 MiB before.
 constexpr Index blas_workspace_bytes(int generation) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/buffer.h"
-#include "scheme/quantized_matrix.h"
+#include "quant/quantized_matrix.h"
 
 namespace shardpress {
 

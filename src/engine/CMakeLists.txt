@@ -5,7 +5,4 @@ string(STRIP "${table}" table)
 string(REPLACE "\n" ")json\",\nR\"json(" ROWS "${table}")
 configure_file(table_rows.cpp.in table_rows.cpp @ONLY)
 
-shardpress_layer(engine
-  SOURCES ${CMAKE_CURRENT_BINARY_DIR}/table_rows.cpp engine.cpp loader_class.cpp loader_table.cpp
-          measured_layers.cpp verdict.cpp
-  USES arch)
+shardpress_layer(engine GENERATED ${CMAKE_CURRENT_BINARY_DIR}/table_rows.cpp USES models)

@@ -2,12 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "arch/tensor_names.h"
+#include "models/tensor_names.h"
 
 namespace shardpress {
 namespace {
-
-constexpr std::string_view kWeightSuffix = ".weight";
 
 using Names = std::set<std::string>;
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "arch/inventory.h"
 #include "engine/loader_class.h"
+#include "models/inventory.h"
 
 namespace shardpress {
 

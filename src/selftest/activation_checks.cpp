@@ -101,7 +101,7 @@ void check_rotate(Trial& trial) {
   const DeviceTable heads = trial.matrix(x);
   const DeviceTable cosines = trial.array(cosine);
   const DeviceTable sines = trial.array(sine);
-  trial.device.launch(Rotate{heads.matrix(), cosines.matrix(), sines.matrix()});
+  trial.device.launch(ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix()});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
     const double turned =
         row % (2 * kHalf) < kHalf ? -x(row + kHalf, token) : x(row - kHalf, token);
@@ -123,7 +123,7 @@ void check_rotate_part(Trial& trial) {
   const DeviceTable cosines = trial.array(cosine);
   const DeviceTable sines = trial.array(sine);
   trial.device.launch(
-      Rotate{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kTurning.begin, true});
+      ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kTurning.begin, true});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
     if (!kTurning.contains(row % kHead)) return x(row, token);
     const Index place = row % kHead - kTurning.begin;
@@ -153,19 +153,19 @@ void check_copy_runs(Trial& trial) {
 void check_activate(Trial& trial) {
   struct Case {
     const char* name;
-    Nonlinearity function;
+    Activation function;
     double (*plain)(double);
   };
   const std::array cases{
-      Case{"SiLU", Nonlinearity::kSilu, [](double x) { return x / (1 + std::exp(-x)); }},
-      Case{"GELU by tanh", Nonlinearity::kGeluTanh,
+      Case{"SiLU", Activation::kSilu, [](double x) { return x / (1 + std::exp(-x)); }},
+      Case{"GELU by tanh", Activation::kGeluTanh,
            [](double x) {
              const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
              return x / 2 * (1 + std::tanh(inner));
            }},
-      Case{"GELU", Nonlinearity::kGelu,
+      Case{"GELU", Activation::kGelu,
            [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }},
-      Case{"ReLU", Nonlinearity::kRelu, [](double x) { return std::max(x, 0.0); }}};
+      Case{"ReLU", Activation::kRelu, [](double x) { return std::max(x, 0.0); }}};
   Table x = trial.random(kFeatures, kTokens, -8, 8);
   x(0, 0) = -200;  // Beyond the range of exp in float32.
   x(0, 1) = 200;
@@ -240,7 +240,7 @@ void add_activation_checks(Checks& checks, bool quick) {
        {"kernel/LookUp", check_look_up},
        {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
        {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
-       {"kernel/Rotate",
+       {"kernel/ApplyRope",
         [](Trial& trial) {
           check_rotate(trial);
           check_rotate_part(trial);

@@ -6,12 +6,12 @@
 #include <cmath>
 
 #include <numeric>
-#include "compress/gptq.h"
-#include "compress/rounding.h"
-#include "compress/shared_cholesky.h"
 #include "device/kernels/kernel.h"
-#include "forward/observers.h"
-#include "forward/sharding.h"
+#include "methods/quantize/gptq.h"
+#include "methods/quantize/rounding.h"
+#include "methods/solver/shared_cholesky.h"
+#include "runtime/observers.h"
+#include "runtime/sharding.h"
 #include "selftest/bits.h"
 #include "selftest/checks.h"
 #include "selftest/noise.h"
@@ -79,7 +79,7 @@ void compare_some_sums(Trial& trial, const std::string& what, const Bits& found,
 
 Bits deal_products(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
-  const Index tile = load.grain.tile_rows;
+  const Index tile = load.tile_sizes.tile_rows;
   const Noise weights(trial, 5 * tile + 7, load.hidden, precision);
   const Noise input(trial, load.hidden, load.tokens, precision);
   const std::string what =
@@ -87,9 +87,9 @@ Bits deal_products(Trial& trial, const Workload& load, Precision precision) {
   Bits whole = compare_deals(trial, what, weights.operand().rows, tile, [&](Range rows) {
     const Share own(device, weights.operand().row_range(rows));
     const Share outputs(device, rows.size(), load.tokens);
-    std::vector<Product> products;
-    add_tile_products(own.operand(), input.operand(), outputs.matrix(), tile, 0, products);
-    device.multiply(products);
+    std::vector<Gemm> gemms;
+    add_tile_gemms(own.operand(), input.operand(), outputs.matrix(), tile, 0, gemms);
+    device.gemm(gemms);
     return Bits(device, outputs.operand());
   });
   compare_some_sums(trial, what, whole, load.hidden,
@@ -98,14 +98,14 @@ Bits deal_products(Trial& trial, const Workload& load, Precision precision) {
 }
 
 Buffer<float> observe_hessian(Worker alone, const Workload& load, const Noise& input) {
-  HessianObserver observer(alone, load.hidden, load.grain.hessian_rows);
+  HessianObserver observer(alone, load.hidden, load.tile_sizes.hessian_rows);
   observer.add(input.operand());
   return std::move(observer).finish();
 }
 
 Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
-  const Index strip = load.grain.hessian_rows;
+  const Index strip = load.tile_sizes.hessian_rows;
   const Noise input(trial, load.hidden, load.tokens, precision);
   const std::string what = fmt::format("strips of {} x {} over {} tokens in {}", strip, load.hidden,
                                        load.tokens, name_of(precision));
@@ -114,7 +114,7 @@ Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
   for (const int ranks : kRankCounts) {
     const Share sums(device, load.hidden, load.hidden);
     std::vector<Share> strips;
-    std::vector<std::vector<Product>> calls(ranks);
+    std::vector<std::vector<Gemm>> calls(ranks);
     for_each_piece({0, load.hidden}, strip, [&](Range rows) {
       const Matrix own = strips.emplace_back(device, rows.size(), rows.end).matrix();
       device.launch(Fill{own, 0});
@@ -124,7 +124,7 @@ Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
                                                    .transpose_b = true,
                                                    .beta = 1});
     });
-    for (const std::vector<Product>& products : calls) device.multiply(products);
+    for (const std::vector<Gemm>& gemms : calls) device.gemm(gemms);
     for (const Share& each : strips) {
       const Matrix own = each.matrix();
       device.launch(Convert{own, sums.matrix()
@@ -169,11 +169,11 @@ Bits deal_solve(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
   const Cluster lone;
   const Worker alone{lone, device};
-  const Index tile = load.grain.tile_rows;
+  const Index tile = load.tile_sizes.tile_rows;
   const Buffer<float> hessian =
       observe_hessian(alone, load, Noise(trial, load.hidden, load.tokens, precision));
   const auto factor = [&] {
-    auto solver = Factorization::of(alone, padded_view(hessian, load.hidden, load.hidden), {});
+    auto solver = CholeskyFactor::of(alone, padded_view(hessian, load.hidden, load.hidden), {});
     if (solver) return std::move(*solver);
     throw RunError("GPTQ", "a damped Hessian could not be factored", "see the checks of cholesky");
   };
@@ -185,7 +185,7 @@ Bits deal_solve(Trial& trial, const Workload& load, Precision precision) {
     const Share own(device, weights.operand().row_range(rows));
     const std::vector<QuantizedRows> scales =
         choose_scales(alone, {own.matrix()}, scheme_named("W4A16").weights, FloatType::kBF16);
-    compensate(device, solvers[rows.size() == weights.operand().rows ? 0 : 1], own.matrix(), tile,
+    apply_gptq(device, solvers[rows.size() == weights.operand().rows ? 0 : 1], own.matrix(), tile,
                scales.front());
     return Bits(device, own.operand());
   });

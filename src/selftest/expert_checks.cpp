@@ -9,8 +9,8 @@ namespace shardpress::selftest {
 namespace {
 
 constexpr Index kExperts = 12;
-constexpr Index kFeatures = 37;
-constexpr Index kTokens = 131;
+constexpr Index kRoutedFeatures = 37;
+constexpr Index kRoutedTokens = 131;
 
 // The indices of the largest values, ties going to the lower.
 std::vector<Index> best_of(const std::vector<double>& values, Index count) {
@@ -26,24 +26,24 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
   double mass = 0;
   for (Index i = 0; i < kExperts; ++i) mass += std::exp(logits(i, token));
   std::vector<double> scores;
-  std::vector<double> merits;
+  std::vector<double> biased_scores;
   for (Index i = 0; i < kExperts; ++i) {
     scores.push_back(rule.sigmoid ? 1 / (1 + std::exp(-logits(i, token)))
                                   : std::exp(logits(i, token)) / mass);
-    merits.push_back(scores.back() + bias(0, i));
+    biased_scores.push_back(scores.back() + bias(0, i));
   }
   const Index size = kExperts / rule.groups;
   std::vector<double> worths;
   for (Index first = 0; first < kExperts; first += size) {
-    const std::vector group(merits.begin() + first, merits.begin() + first + size);
+    const std::vector group(biased_scores.begin() + first, biased_scores.begin() + first + size);
     const std::vector<Index> two = best_of(group, 2);
     worths.push_back(group[two[0]] + group[two[1]]);
   }
   const std::vector<Index> kept = best_of(worths, rule.kept_groups);
   for (Index i = 0; i < kExperts; ++i) {
-    if (std::ranges::count(kept, i / size) == 0) merits[i] = -HUGE_VAL;
+    if (std::ranges::count(kept, i / size) == 0) biased_scores[i] = -HUGE_VAL;
   }
-  const std::vector<Index> chosen = best_of(merits, rule.chosen);
+  const std::vector<Index> chosen = best_of(biased_scores, rule.top_k);
   double sum = 0;
   for (const Index expert : chosen) sum += scores[expert];
   std::vector<Choice> choices;
@@ -58,17 +58,18 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
 
 void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
   // Whole logits tie often, and differ clearly where they do not.
-  const Table logits = trial.integers(kExperts, kTokens, -3, 3);
+  const Table logits = trial.integers(kExperts, kRoutedTokens, -3, 3);
   const Table offsets = rule.sigmoid ? trial.random(1, kExperts, -0.2, 0.2) : Table(1, kExperts);
   const DeviceTable scores = trial.matrix(logits);
-  const DeviceTable merits = trial.matrix({kExperts + rule.groups, kTokens, kUnwritten});
+  const DeviceTable biased_scores =
+      trial.matrix({kExperts + rule.groups, kRoutedTokens, kUnwritten});
   const DeviceTable bias = trial.array(offsets);
-  const Buffer<Choice> choices(trial.device, kTokens * rule.chosen);
-  trial.device.launch(ChooseExperts{scores.matrix(), merits.matrix(),
+  const Buffer<Choice> choices(trial.device, kRoutedTokens * rule.top_k);
+  trial.device.launch(ChooseExperts{scores.matrix(), biased_scores.matrix(),
                                     rule.sigmoid ? bias.as<float>() : nullptr, rule,
                                     choices.data()});
   std::vector<Choice> expected;
-  for (Index token = 0; token < kTokens; ++token) {
+  for (Index token = 0; token < kRoutedTokens; ++token) {
     std::ranges::copy(plain_choice(logits, offsets, token, rule), std::back_inserter(expected));
   }
   const auto as_table = [&](const std::vector<Choice>& all) {
@@ -78,46 +79,47 @@ void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
   };
   trial.compare("experts and weights by " + name, as_table(expected), as_table(choices.download()),
                 {0, 1e-5});
-  static_cast<void>(trial.download("merits", merits));
+  static_cast<void>(trial.download("merits", biased_scores));
 }
 
 void check_choose_experts(Trial& trial) {
-  check_rule(trial, "softmax", {.chosen = 3});
-  check_rule(trial, "softmax, as they are", {.chosen = 2, .normalizes = false});
+  check_rule(trial, "softmax", {.top_k = 3});
+  check_rule(trial, "softmax, as they are", {.top_k = 2, .normalizes = false});
   check_rule(trial, "groups",
-             {.chosen = 4, .sigmoid = true, .groups = 4, .kept_groups = 2, .scale = 2.5F});
+             {.top_k = 4, .sigmoid = true, .groups = 4, .kept_groups = 2, .scale = 2.5F});
 }
 
 void check_gather_columns(Trial& trial) {
-  const Table picks = trial.integers(1, 75, 0, kTokens - 1);
+  const Table picks = trial.integers(1, 75, 0, kRoutedTokens - 1);
   const DeviceTable columns = trial.array(picks, Element::kUint32);
   for (const Precision precision : kPrecisions) {
-    const Table x = trial.random(kFeatures, kTokens).rounded(precision);
+    const Table x = trial.random(kRoutedFeatures, kRoutedTokens).rounded(precision);
     const DeviceTable input = trial.matrix(x, precision);
-    const DeviceTable output = trial.matrix({kFeatures, picks.columns, kUnwritten}, precision);
+    const DeviceTable output =
+        trial.matrix({kRoutedFeatures, picks.columns, kUnwritten}, precision);
     trial.device.launch(
         GatherColumns{input.operand(), columns.as<std::int32_t>(), output.operand()});
-    trial.compare(
-        name_of(precision),
-        {kFeatures, picks.columns, [&](Index row, Index i) { return x(row, picks.index(i)); }},
-        output);
+    trial.compare(name_of(precision),
+                  {kRoutedFeatures, picks.columns,
+                   [&](Index row, Index i) { return x(row, picks.index(i)); }},
+                  output);
   }
 }
 
 void check_add_columns(Trial& trial) {
   constexpr Index kAdded = 75;
-  const Table places = trial.permutation(kTokens);
+  const Table places = trial.permutation(kRoutedTokens);
   const Table factors = trial.random(1, kAdded);
   const DeviceTable columns = trial.array(places, Element::kUint32);
   const DeviceTable weights = trial.array(factors);
   for (const Precision precision : kPrecisions) {
-    const Table x = trial.random(kFeatures, kAdded).rounded(precision);
-    Table expected = trial.random(kFeatures, kTokens);
+    const Table x = trial.random(kRoutedFeatures, kAdded).rounded(precision);
+    Table expected = trial.random(kRoutedFeatures, kRoutedTokens);
     const DeviceTable input = trial.matrix(x, precision);
     const DeviceTable sums = trial.matrix(expected);
     trial.device.launch(AddColumns{input.operand(), columns.as<std::int32_t>(), weights.as<float>(),
                                    sums.matrix()});
-    for (Index row = 0; row < kFeatures; ++row) {
+    for (Index row = 0; row < kRoutedFeatures; ++row) {
       for (Index i = 0; i < kAdded; ++i) {
         double& sum = expected(row, places.index(i));
         sum = single(sum + single(factors(0, i) * x(row, i)));

@@ -6,14 +6,14 @@
 namespace shardpress::selftest {
 namespace {
 
-constexpr Index kInputs = 135;
-constexpr Index kTile = 80;
-constexpr Index kOutputs = kTile + 23;
+constexpr Index kGptqInputs = 135;
+constexpr Index kGptqTile = 80;
+constexpr Index kGptqOutputs = kGptqTile + 23;
 
 // NaN above the diagonal, which no kernel may use.
 Table random_triangle(Trial& trial) {
-  const Table x = trial.random(kInputs, kInputs, -0.3, 0.3);
-  return {kInputs, kInputs, [&](Index row, Index column) {
+  const Table x = trial.random(kGptqInputs, kGptqInputs, -0.3, 0.3);
+  return {kGptqInputs, kGptqInputs, [&](Index row, Index column) {
             return column > row ? NAN : single(x(row, column) + (row == column ? 1 : 0));
           }};
 }
@@ -21,29 +21,29 @@ Table random_triangle(Trial& trial) {
 void check_read_diagonal(Trial& trial) {
   const Table x = random_triangle(trial);
   const DeviceTable matrix = trial.matrix(x);
-  const DeviceTable diagonal = trial.array({1, kInputs, kUnwritten});
+  const DeviceTable diagonal = trial.array({1, kGptqInputs, kUnwritten});
   trial.device.launch(ReadDiagonal{matrix.matrix(), diagonal.as<float>()});
-  trial.compare("diagonal", {1, kInputs, [&](Index /*row*/, Index i) { return x(i, i); }},
+  trial.compare("diagonal", {1, kGptqInputs, [&](Index /*row*/, Index i) { return x(i, i); }},
                 diagonal);
 }
 
 void check_permute_symmetric(Trial& trial) {
   constexpr Index kFirst = 48;
   const Table lower = random_triangle(trial);
-  const Table x(kInputs, kInputs,
+  const Table x(kGptqInputs, kGptqInputs,
                 [&](Index i, Index j) { return lower(std::max(i, j), std::min(i, j)); });
-  const Table shuffled = trial.permutation(kInputs);
-  const Table middle = trial.random(1, kInputs);
+  const Table shuffled = trial.permutation(kGptqInputs);
+  const Table middle = trial.random(1, kGptqInputs);
   const DeviceTable input = trial.matrix(x);
-  const DeviceTable output = trial.matrix({kInputs, kInputs, kUnwritten});
+  const DeviceTable output = trial.matrix({kGptqInputs, kGptqInputs, kUnwritten});
   const DeviceTable order = trial.array(shuffled, Element::kUint32);
   const DeviceTable diagonal = trial.array(middle);
-  for (const Range rows : {Range{0, kFirst}, Range{kFirst, kInputs}}) {
+  for (const Range rows : {Range{0, kFirst}, Range{kFirst, kGptqInputs}}) {
     trial.device.launch(PermuteSymmetric{input.matrix(), output.matrix().row_range(rows),
                                          order.as<std::int32_t>(), diagonal.as<float>(),
                                          rows.begin});
   }
-  const Table expected(kInputs, kInputs, [&](Index row, Index column) {
+  const Table expected(kGptqInputs, kGptqInputs, [&](Index row, Index column) {
     if (column >= row) return column == row ? middle(0, row) : 0;
     return x(shuffled.index(row), shuffled.index(column));
   });
@@ -51,7 +51,7 @@ void check_permute_symmetric(Trial& trial) {
 }
 
 void check_check_pivots(Trial& trial) {
-  const DeviceTable diagonal = trial.array({1, kInputs, 4.0});
+  const DeviceTable diagonal = trial.array({1, kGptqInputs, 4.0});
   const auto judge = [&](const char* what, Index place, double pivot, double failed, double bad) {
     Table x = random_triangle(trial);
     x(place, place) = pivot;
@@ -63,24 +63,26 @@ void check_check_pivots(Trial& trial) {
     trial.compare(what, row_of({bad}), unsound);
   };
   judge("a small pivot", 50, 0.0021, 0, 0);
-  judge("a pivot that is all rounding", kInputs - 1, 0.0019, 0, 1);
+  judge("a pivot that is all rounding", kGptqInputs - 1, 0.0019, 0, 1);
   judge("a pivot of NaN", 41, NAN, 0, 1);
   judge("a failed factorization", 0, 1, 9, 1);
 }
 
 void check_transpose_tiles(Trial& trial) {
-  const Table x = trial.random(kOutputs, kInputs);
-  const Table shuffled = trial.permutation(kInputs);
-  Table tiled(2 * kInputs, kTile);
-  for (Index row = 0; row < kOutputs; ++row) {
-    for (Index i = 0; i < kInputs; ++i) {
-      tiled(row / kTile * kInputs + i, row % kTile) = x(row, shuffled.index(i));
+  const Table x = trial.random(kGptqOutputs, kGptqInputs);
+  const Table shuffled = trial.permutation(kGptqInputs);
+  Table tiled(2 * kGptqInputs, kGptqTile);
+  for (Index row = 0; row < kGptqOutputs; ++row) {
+    for (Index i = 0; i < kGptqInputs; ++i) {
+      tiled(row / kGptqTile * kGptqInputs + i, row % kGptqTile) = x(row, shuffled.index(i));
     }
   }
   const DeviceTable order = trial.array(shuffled, Element::kUint32);
   for (const bool to_tiles : {true, false}) {
-    const DeviceTable weights = trial.matrix(to_tiles ? x : Table(kOutputs, kInputs, kUnwritten));
-    const DeviceTable tiles = trial.array(to_tiles ? Table(tiled.rows, kTile, kUnwritten) : tiled);
+    const DeviceTable weights =
+        trial.matrix(to_tiles ? x : Table(kGptqOutputs, kGptqInputs, kUnwritten));
+    const DeviceTable tiles =
+        trial.array(to_tiles ? Table(tiled.rows, kGptqTile, kUnwritten) : tiled);
     trial.device.launch(
         TransposeTiles{weights.matrix(), tiles.matrix(), order.as<std::int32_t>(), to_tiles});
     trial.compare(to_tiles ? "weights, going" : "weights, returning", x, weights);
@@ -88,14 +90,15 @@ void check_transpose_tiles(Trial& trial) {
   }
 }
 
-void check_compensation(Trial& trial, const Grid& grid, FloatType type, bool keep_zeros) {
+void check_gptq(Trial& trial, const Grid& grid, FloatType type, bool keep_zeros) {
   constexpr Index kGroups = 3;
   constexpr Range kBlock{37, 101};
-  const Table w = trial.random(2 * kInputs, kTile).map([](double v) { return v > 0.7 ? 0 : v; });
-  const Table carried = trial.random(w.rows, kTile, -0.1, 0.1);
+  const Table w =
+      trial.random(2 * kGptqInputs, kGptqTile).map([](double v) { return v > 0.7 ? 0 : v; });
+  const Table carried = trial.random(w.rows, kGptqTile, -0.1, 0.1);
   const Table l = random_triangle(trial);
-  const Table shuffled = trial.permutation(kInputs);
-  Table pairs = trial.integers(kOutputs * kGroups, 2, 0, grid.floating ? 0 : 2);
+  const Table shuffled = trial.permutation(kGptqInputs);
+  Table pairs = trial.integers(kGptqOutputs * kGroups, 2, 0, grid.floating ? 0 : 2);
   const Table scales = trial.random(pairs.rows, 1, 1 / grid.max, 2 / grid.max);
   for (Index i = 0; i < pairs.rows; ++i) pairs(i, 0) = stored(type, scales(i, 0));
 
@@ -105,29 +108,29 @@ void check_compensation(Trial& trial, const Grid& grid, FloatType type, bool kee
   const DeviceTable order = trial.array(shuffled, Element::kUint32);
   const DeviceTable affines = trial.array(pairs);
   trial.device.launch(
-      CompensateBlock{tiles.matrix(),
-                      errors.matrix(),
-                      factor.matrix(),
-                      kBlock,
-                      order.as<std::int32_t>(),
-                      {affines.as<Affine>(), kOutputs, kGroups, kInputs / kGroups, grid, type},
-                      keep_zeros,
-                      true});
+      GptqBlock{tiles.matrix(),
+                errors.matrix(),
+                factor.matrix(),
+                kBlock,
+                order.as<std::int32_t>(),
+                {affines.as<Affine>(), kGptqOutputs, kGroups, kGptqInputs / kGroups, grid, type},
+                keep_zeros,
+                true});
 
   // The reference rounds the targets that were found, since one near a tie may go either way.
   const std::string what = " for " + name_of(grid) + " in " + name_of(type);
   const Table found = trial.download("targets" + what, tiles);
   Table targets = w;
   Table misses = carried;
-  for (Index row = 0; row < 2 * kTile; ++row) {
-    const Index top = row / kTile * kInputs;
-    const Index lane = row % kTile;
+  for (Index row = 0; row < 2 * kGptqTile; ++row) {
+    const Index top = row / kGptqTile * kGptqInputs;
+    const Index lane = row % kGptqTile;
     for (Index j = kBlock.end - 1; j >= kBlock.begin; --j) {
       double sum = carried(top + j, lane);
       for (Index i = j + 1; i < kBlock.end; ++i) sum += misses(top + i, lane) * l(i, j);
       if (!keep_zeros || w(top + j, lane) != 0) targets(top + j, lane) += sum / l(j, j);
       const Index group =
-          std::min(row, kOutputs - 1) * kGroups + shuffled.index(j) / (kInputs / kGroups);
+          std::min(row, kGptqOutputs - 1) * kGroups + shuffled.index(j) / (kGptqInputs / kGroups);
       const double scale = pairs(group, 0);
       const double zero_point = pairs(group, 1);
       const double code = code_of(grid, found(top + j, lane), scale, zero_point, FloatType::kF32);
@@ -138,10 +141,10 @@ void check_compensation(Trial& trial, const Grid& grid, FloatType type, bool kee
   trial.compare("errors" + what, misses, errors);
 }
 
-void check_compensate_block(Trial& trial) {
-  check_compensation(trial, integer_grid(4), FloatType::kBF16, false);
-  check_compensation(trial, integer_grid(8), FloatType::kF32, true);
-  check_compensation(trial, fp8_grid(), FloatType::kF16, false);
+void check_gptq_block(Trial& trial) {
+  check_gptq(trial, integer_grid(4), FloatType::kBF16, false);
+  check_gptq(trial, integer_grid(8), FloatType::kF32, true);
+  check_gptq(trial, fp8_grid(), FloatType::kF16, false);
 }
 
 }  // namespace
@@ -151,7 +154,7 @@ void add_gptq_checks(Checks& checks) {
                                {"kernel/PermuteSymmetric", check_permute_symmetric},
                                {"kernel/CheckPivots", check_check_pivots},
                                {"kernel/TransposeTiles", check_transpose_tiles},
-                               {"kernel/CompensateBlock", check_compensate_block}});
+                               {"kernel/GptqBlock", check_gptq_block}});
 }
 
 }  // namespace shardpress::selftest

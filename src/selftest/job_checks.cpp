@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "device/cpu/cpu_backend.h"
-#include "forward/evaluation.h"
-#include "job/run.h"
+#include "run/run.h"
+#include "runtime/evaluation.h"
 #include "selftest/checks.h"
 #include "selftest/tiny_model.h"
 
@@ -20,11 +20,11 @@ Settings four_bits(const std::string& method) {
 }
 
 // A check's own copy of the model, and its outputs. All methods are collective.
-class Workshop {
+class CompressContext {
  public:
-  enum class Crew : std::uint8_t { kAllRanks, kOneRank, kOneCpu };
+  enum class HostContext : std::uint8_t { kAllRanks, kOneRank, kOneCpu };
 
-  Workshop(Trial& trial, const char* name, Index experts = 0)
+  CompressContext(Trial& trial, const char* name, Index experts = 0)
       : trial_(trial), folder_(trial.folder / name), cpu_(make_cpu_backend(lone_, 1)) {
     trial.cluster.together([&] {
       if (!trial.cluster.is_root()) return;
@@ -36,9 +36,9 @@ class Workshop {
 
   [[nodiscard]] Path source() const { return folder_ / "model"; }
 
-  Path compress(const Settings& settings, Crew crew) {
+  Path compress(const Settings& settings, HostContext context) {
     Path output = folder_ / fmt::format("output-{}", ++outputs_);
-    as(crew, [&](Worker worker) {
+    as(context, [&](Worker worker) {
       Log quiet(false);
       const Path calibration = settings == four_bits("rtn") ? Path() : data();
       static_cast<void>(run_job(
@@ -50,11 +50,11 @@ class Workshop {
   }
 
   // On all ranks, and again by another crew, whose bytes must be the same.
-  Path compress_twice(const Settings& settings, Crew other = Crew::kOneRank) {
-    Path output = compress(settings, Crew::kAllRanks);
+  Path compress_twice(const Settings& settings, HostContext other = HostContext::kOneRank) {
+    Path output = compress(settings, HostContext::kAllRanks);
     const Path expected = compress(settings, other);
     const std::string against =
-        std::string(other == Crew::kOneCpu ? "the CPU's" : "one rank's") +
+        std::string(other == HostContext::kOneCpu ? "the CPU's" : "one rank's") +
         (trial_.cluster.all_equal(trial_.device.describe()) ? ""
                                                             : " (the ranks differ in processor)");
     inspect([&] {
@@ -71,9 +71,9 @@ class Workshop {
   }
 
   // Against the source. A crew of one gives the scores to rank 0 alone.
-  Scores::Comparison score(const Path& output, Crew crew, Precision precision) {
+  Scores::Comparison score(const Path& output, HostContext context, Precision precision) {
     Scores::Comparison scores{};
-    as(crew, [&](Worker worker) {
+    as(context, [&](Worker worker) {
       const StoredModel model = worker.cluster.agreed([&] { return StoredModel(output); });
       const StoredModel reference = worker.cluster.agreed([&] { return StoredModel(source()); });
       const Samples samples = worker.cluster.agreed([&] {
@@ -91,7 +91,7 @@ class Workshop {
   }
 
   double kl(const Path& output) {
-    return score(output, Crew::kAllRanks, trial_.device.fastest_precision()).kl;
+    return score(output, HostContext::kAllRanks, trial_.device.fastest_precision()).kl;
   }
 
   // Runs on rank 0.
@@ -104,11 +104,11 @@ class Workshop {
  private:
   [[nodiscard]] Path data() const { return folder_ / "samples.jsonl"; }
 
-  void as(Crew crew, const std::function<void(Worker)>& work) const {
-    if (crew == Crew::kAllRanks) {
+  void as(HostContext context, const std::function<void(Worker)>& work) const {
+    if (context == HostContext::kAllRanks) {
       work({trial_.cluster, trial_.device});
     } else {
-      inspect([&] { work({lone_, crew == Crew::kOneCpu ? *cpu_ : trial_.device}); });
+      inspect([&] { work({lone_, context == HostContext::kOneCpu ? *cpu_ : trial_.device}); });
     }
   }
 
@@ -119,20 +119,21 @@ class Workshop {
   int outputs_ = 0;
 };
 
-using Crew = Workshop::Crew;
+using HostContext = CompressContext::HostContext;
 
 void check_rounding_job(Trial& trial) {
-  Workshop(trial, "rtn").compress_twice(four_bits("rtn"), Crew::kOneCpu);
+  CompressContext(trial, "rtn").compress_twice(four_bits("rtn"), HostContext::kOneCpu);
 }
 
 void check_evaluation(Trial& trial) {
-  Workshop shop(trial, "eval");
-  const Path output = shop.compress(four_bits("rtn"), Crew::kOneCpu);
-  const Scores::Comparison expected = shop.score(output, Crew::kOneCpu, Precision::kFloat32);
+  CompressContext context(trial, "eval");
+  const Path output = context.compress(four_bits("rtn"), HostContext::kOneCpu);
+  const Scores::Comparison expected =
+      context.score(output, HostContext::kOneCpu, Precision::kFloat32);
   for (const Precision precision : trial.product_precisions()) {
-    const Scores::Comparison found = shop.score(output, Crew::kAllRanks, precision);
+    const Scores::Comparison found = context.score(output, HostContext::kAllRanks, precision);
     const bool full = precision == Precision::kFloat32;
-    shop.inspect([&] {
+    context.inspect([&] {
       const std::string what = " in " + name_of(precision) + " against the CPU's";
       trial.compare("perplexity" + what, row_of({expected.reference_perplexity}),
                     row_of({found.reference_perplexity}), {0, full ? 1e-5 : 5e-3});
@@ -143,9 +144,9 @@ void check_evaluation(Trial& trial) {
 }
 
 void check_gptq_job(Trial& trial) {
-  Workshop shop(trial, "gptq");
-  const double solved = shop.kl(shop.compress_twice(four_bits("gptq")));
-  const double rounded = shop.kl(shop.compress(four_bits("rtn"), Crew::kOneCpu));
+  CompressContext context(trial, "gptq");
+  const double solved = context.kl(context.compress_twice(four_bits("gptq")));
+  const double rounded = context.kl(context.compress(four_bits("rtn"), HostContext::kOneCpu));
   const std::string scores = fmt::format("KL {:.3g} against {:.3g} for rounding", solved, rounded);
   if (!(solved < rounded / 2))
     trial.fail("expected at most half the KL of rounding, found " + scores);
@@ -153,13 +154,14 @@ void check_gptq_job(Trial& trial) {
 }
 
 void check_mixture_job(Trial& trial) {
-  Workshop shop(trial, "mixture", 3);
-  const Path output = shop.compress_twice(four_bits("gptq"));
-  const double solved = shop.score(output, Crew::kOneCpu, Precision::kFloat32).kl;
-  const double rounded =
-      shop.score(shop.compress(four_bits("rtn"), Crew::kOneCpu), Crew::kOneCpu, Precision::kFloat32)
-          .kl;
-  shop.inspect([&] {
+  CompressContext context(trial, "mixture", 3);
+  const Path output = context.compress_twice(four_bits("gptq"));
+  const double solved = context.score(output, HostContext::kOneCpu, Precision::kFloat32).kl;
+  const double rounded = context
+                             .score(context.compress(four_bits("rtn"), HostContext::kOneCpu),
+                                    HostContext::kOneCpu, Precision::kFloat32)
+                             .kl;
+  context.inspect([&] {
     const std::string scores =
         fmt::format("KL {:.3g} against {:.3g} for rounding", solved, rounded);
     if (!(solved < rounded)) trial.fail("expected less KL than from rounding, found " + scores);
@@ -168,13 +170,13 @@ void check_mixture_job(Trial& trial) {
 }
 
 void check_refined_job(Trial& trial) {
-  Workshop shop(trial, "refined");
+  CompressContext context(trial, "refined");
   Settings settings = four_bits("gptq");
   settings.insert(settings.end(), {"quantize.scales=hessian", "quantize.passes=1", "correct={}",
                                    "smooth.method=awq", "calibration.held_out=0.125",
                                    "prune.method=sparsegpt", "prune.sparsity=0.2"});
-  const double kl = shop.kl(shop.compress_twice(settings));
-  const double peer = shop.kl(shop.compress(settings, Crew::kOneCpu));
+  const double kl = context.kl(context.compress_twice(settings));
+  const double peer = context.kl(context.compress(settings, HostContext::kOneCpu));
   trial.compare("KL against the CPU's", row_of({peer}), row_of({kl}), {0, 0.3});
 }
 
@@ -183,11 +185,11 @@ void check_refined_job(Trial& trial) {
 void check_wanda_job(Trial& trial) {
   const Settings settings{"prune.method=wanda", "prune.sparsity=0.5", "prune.scope=matrix",
                           "calibration.inputs=dense"};
-  Workshop shop(trial, "wanda");
-  const Path output = shop.compress_twice(settings);
-  const Path on_cpu = shop.compress(settings, Crew::kOneCpu);
-  shop.inspect([&] {
-    const StoredModel source(shop.source());
+  CompressContext context(trial, "wanda");
+  const Path output = context.compress_twice(settings);
+  const Path on_cpu = context.compress(settings, HostContext::kOneCpu);
+  context.inspect([&] {
+    const StoredModel source(context.source());
     const StoredModel pruned(output);
     const StoredModel peer(on_cpu);
     for (const LinearSpec* linear : source.architecture().linears()) {
@@ -211,10 +213,10 @@ void check_wanda_job(Trial& trial) {
 
 void check_static_job(Trial& trial) {
   const Settings settings{"quantize.scheme=FP8", "quantize.method=rtn", "kv_cache.scheme=FP8"};
-  Workshop shop(trial, "fp8");
-  const Path output = shop.compress_twice(settings);
-  const Path on_cpu = shop.compress(settings, Crew::kOneCpu);
-  shop.inspect([&] {
+  CompressContext context(trial, "fp8");
+  const Path output = context.compress_twice(settings);
+  const Path on_cpu = context.compress(settings, HostContext::kOneCpu);
+  context.inspect([&] {
     const StoredModel found(output);
     const StoredModel expected(on_cpu);
     // An input that rounds the other way moves by an eighth, and the largest output with it.
@@ -224,9 +226,9 @@ void check_static_job(Trial& trial) {
                     row_of({found.input_quantizer(*linear)->static_scale}), {0, 0.25});
     }
   });
-  const double kl = shop.kl(output);
-  const double peer = shop.score(on_cpu, Crew::kOneCpu, Precision::kFloat32).kl;
-  shop.inspect(
+  const double kl = context.kl(output);
+  const double peer = context.score(on_cpu, HostContext::kOneCpu, Precision::kFloat32).kl;
+  context.inspect(
       [&] { trial.compare("KL against the CPU's", row_of({peer}), row_of({kl}), {0, 0.5}); });
 }
 

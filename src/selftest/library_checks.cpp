@@ -22,14 +22,14 @@ Table plain_product(const Table& a, const Table& b) {
 void check_products(Trial& trial, Precision precision, Index rows, Index columns, Index depth) {
   std::vector<DeviceTable> operands;
   std::vector<DeviceTable> results;
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   std::vector<Table> expected;
   for (const auto& [alpha, beta] : {std::pair{1.0F, 0.0F}, {-0.75F, 1.0F}, {0.5F, -1.5F}}) {
     for (const int transposes : {0, 1, 2, 3}) {
-      Product& product = products.emplace_back(Product{.transpose_a = transposes % 2 == 1,
-                                                       .transpose_b = transposes >= 2,
-                                                       .alpha = alpha,
-                                                       .beta = beta});
+      Gemm& product = gemms.emplace_back(Gemm{.transpose_a = transposes % 2 == 1,
+                                              .transpose_b = transposes >= 2,
+                                              .alpha = alpha,
+                                              .beta = beta});
       const Table a = trial.random(rows, depth).rounded(precision);
       const Table b = trial.random(columns, depth).rounded(precision);
       const Table c = trial.random(rows, columns);
@@ -45,9 +45,9 @@ void check_products(Trial& trial, Precision precision, Index rows, Index columns
       }
     }
   }
-  trial.device.multiply(products);
-  for (std::size_t i = 0; i < products.size(); ++i) {
-    const Product& product = products[i];
+  trial.device.gemm(gemms);
+  for (std::size_t i = 0; i < gemms.size(); ++i) {
+    const Gemm& product = gemms[i];
     trial.compare(fmt::format("{} A{} B{} + {} C in {}, of depth {}", product.alpha,
                               product.transpose_a ? "'" : "", product.transpose_b ? "'" : "",
                               product.beta, name_of(precision), depth),
@@ -56,7 +56,7 @@ void check_products(Trial& trial, Precision precision, Index rows, Index columns
 }
 
 void check_multiply(Trial& trial) {
-  trial.device.multiply({});
+  trial.device.gemm({});
   for (const Precision precision : trial.product_precisions()) {
     check_products(trial, precision, 37, 75, 131);
     check_products(trial, precision, 1, 3, 1);
@@ -74,7 +74,7 @@ void check_full_precision(Trial& trial) {
       trial.matrix({size, size, [&](Index i, Index j) { return i == j ? d(0, i) : 0; }});
   const DeviceTable b = trial.matrix(x);
   const DeviceTable c = trial.matrix({size, size, kUnwritten});
-  trial.device.multiply(std::array{Product{a.operand(), b.operand(), c.matrix()}});
+  trial.device.gemm(std::array{Gemm{a.operand(), b.operand(), c.matrix()}});
   trial.compare("a diagonal matrix times another",
                 {size, size, [&](Index i, Index j) { return d(0, i) * x(i, j); }}, c, {0, 1e-6});
 }

@@ -28,13 +28,13 @@ Noise::Noise(Trial& trial, Index rows, Index columns, Precision precision)
 
 Workload::Workload(const Trial& trial)
     : hidden(trial.quick ? 128 : 4096),
-      grain(trial.device.grain(hidden)),
-      tokens(trial.quick ? 150 : grain.batch_tokens) {
+      tile_sizes(trial.device.tile_sizes(hidden)),
+      tokens(trial.quick ? 150 : tile_sizes.batch_tokens) {
   // No check holds more than six matrices of either shape.
   const Index room = -trial.cluster.max({-trial.free_bytes()}).front();
   while (hidden > 128 && 6 * padded_bytes(hidden, hidden) > room) hidden /= 2;
   while (tokens > 256 && 6 * padded_bytes(hidden, tokens) > room) tokens /= 2;
-  grain = trial.device.grain(hidden);
+  tile_sizes = trial.device.tile_sizes(hidden);
 }
 
 }  // namespace shardpress::selftest

@@ -28,7 +28,7 @@ struct Workload {
   explicit Workload(const Trial& trial);
 
   Index hidden;
-  Grain grain;
+  TileSizes tile_sizes;
   Index tokens;
 };
 

@@ -8,8 +8,8 @@
 namespace shardpress::selftest {
 namespace {
 
-constexpr Index kRows = 37;
-constexpr Index kColumns = 335;
+constexpr Index kPackedRows = 37;
+constexpr Index kPackedColumns = 335;
 
 // Each row's codes, offset to be positive, as a stream of bits.
 Table plain_words(const Table& codes, int bits) {
@@ -29,12 +29,13 @@ Table random_codes(Trial& trial, Index rows, Index columns, int bits) {
 
 void check_pack_codes(Trial& trial) {
   for (const int bits : {2, 3, 4, 5, 6, 7, 8}) {
-    const Table x = random_codes(trial, kRows, kColumns, bits);
+    const Table x = random_codes(trial, kPackedRows, kPackedColumns, bits);
     const Table expected = plain_words(x, bits);
     const DeviceTable codes = trial.array(x, Element::kByte);
-    const DeviceTable words = trial.array({kRows, expected.columns, kUnwritten}, Element::kUint32);
-    trial.device.launch(
-        PackCodes{codes.as<std::uint8_t>(), kRows, kColumns, {bits}, words.as<std::uint32_t>()});
+    const DeviceTable words =
+        trial.array({kPackedRows, expected.columns, kUnwritten}, Element::kUint32);
+    trial.device.launch(PackCodes{
+        codes.as<std::uint8_t>(), kPackedRows, kPackedColumns, {bits}, words.as<std::uint32_t>()});
     trial.compare(std::to_string(bits) + " bits", expected, words);
   }
 }
@@ -42,15 +43,15 @@ void check_pack_codes(Trial& trial) {
 void check_pack_zero_points(Trial& trial) {
   constexpr Index kManyGroups = 67;
   for (const int bits : {4, 8}) {
-    const Table x = random_codes(trial, kRows, kManyGroups, bits);
+    const Table x = random_codes(trial, kPackedRows, kManyGroups, bits);
     const Table expected = plain_words(x.transposed(), bits).transposed();
-    const DeviceTable affines = trial.array({kRows * kManyGroups, 2, [&](Index i, Index side) {
-                                               return side == 0 ? 0.5 : x.values[i];
-                                             }});
+    const DeviceTable affines =
+        trial.array({kPackedRows * kManyGroups, 2,
+                     [&](Index i, Index side) { return side == 0 ? 0.5 : x.values[i]; }});
     const DeviceTable words =
         trial.array({expected.rows, kManyGroups, kUnwritten}, Element::kUint32);
-    trial.device.launch(PackZeroPoints{affines.as<Affine>(), kRows, kManyGroups, integer_grid(bits),
-                                       words.as<std::uint32_t>()});
+    trial.device.launch(PackZeroPoints{affines.as<Affine>(), kPackedRows, kManyGroups,
+                                       integer_grid(bits), words.as<std::uint32_t>()});
     trial.compare(std::to_string(bits) + " bits", expected, words);
   }
 }
@@ -82,7 +83,7 @@ void check_store_scales(Trial& trial) {
   constexpr Index kGroups = 67;
   constexpr float kGlobal = 700;
   // Every third row is stored.
-  const Table sizes = trial.random(3 * kRows * kGroups, 1, 0, 3);
+  const Table sizes = trial.random(3 * kPackedRows * kGroups, 1, 0, 3);
   for (const ScaleKind kind : kScaleKinds) {
     for (const FloatType type : kTypes) {
       const Table pairs(sizes.rows, 2, [&](Index i, Index side) {
@@ -90,14 +91,14 @@ void check_store_scales(Trial& trial) {
       });
       const Element wide = type == FloatType::kF32 ? Element::kUint32 : Element::kUint16;
       const DeviceTable affines = trial.array(pairs);
-      const DeviceTable output = trial.array({kRows, kGroups, kUnwritten},
+      const DeviceTable output = trial.array({kPackedRows, kGroups, kUnwritten},
                                              kind == ScaleKind::kFloat ? wide : Element::kByte);
-      trial.device.launch(StoreScales{affines.as<Affine>(), kRows, kGroups, 3 * kGroups, kind, type,
-                                      kGlobal, output.as<std::byte>()});
+      trial.device.launch(StoreScales{affines.as<Affine>(), kPackedRows, kGroups, 3 * kGroups, kind,
+                                      type, kGlobal, output.as<std::byte>()});
       const auto bits = [&](Index row, Index group) {
         return scale_bits(pairs(3 * row * kGroups + group, 0), kind, type, kGlobal);
       };
-      trial.compare("scales for " + name_of(type), {kRows, kGroups, bits}, output);
+      trial.compare("scales for " + name_of(type), {kPackedRows, kGroups, bits}, output);
     }
   }
 }

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "device/operand.h"
-#include "scheme/grid.h"
+#include "quant/grid.h"
 
 namespace shardpress::selftest {
 

@@ -8,15 +8,15 @@
 namespace shardpress::selftest {
 namespace {
 
-constexpr Index kRows = 19;
-constexpr Index kColumns = 280;
-constexpr Index kBins = Selection::kBins;
+constexpr Index kPrunedRows = 19;
+constexpr Index kPrunedColumns = 280;
+constexpr Index kBins = RadixSelection::kBins;
 constexpr int kRanks = 3;
 
 // Even rows are full of ties, and the first is nothing else.
 Table random_scores(Trial& trial) {
-  const Table fine = trial.random(kRows, kColumns, 0, 4);
-  return {kRows, kColumns, [&](Index row, Index column) {
+  const Table fine = trial.random(kPrunedRows, kPrunedColumns, 0, 4);
+  return {kPrunedRows, kPrunedColumns, [&](Index row, Index column) {
             if (row == 0) return 1.5;
             return row % 2 == 0 ? std::floor(fine(row, column) * 2) / 2 : fine(row, column);
           }};
@@ -31,9 +31,9 @@ std::vector<Index> pruning_order(const Table& scores, Index row, Range columns) 
 }
 
 Table plain_thresholds(const Table& scores, Index count) {
-  Table thresholds(kRows, 2);
-  for (Index row = 0; row < kRows; ++row) {
-    const std::vector<Index> order = pruning_order(scores, row, {0, kColumns});
+  Table thresholds(kPrunedRows, 2);
+  for (Index row = 0; row < kPrunedRows; ++row) {
+    const std::vector<Index> order = pruning_order(scores, row, {0, kPrunedColumns});
     const double first_kept = scores(row, order[count]);
     thresholds(row, 0) = kFloat32Format.bits(first_kept);
     for (Index i = 0; i < count; ++i) thresholds(row, 1) += scores(row, order[i]) == first_kept;
@@ -42,8 +42,8 @@ Table plain_thresholds(const Table& scores, Index count) {
 }
 
 Table plain_pruned(Table weights, const Table& scores, Index count, Index period) {
-  for (Index row = 0; row < kRows; ++row) {
-    for_each_piece({0, kColumns}, period, [&](Range columns) {
+  for (Index row = 0; row < kPrunedRows; ++row) {
+    for_each_piece({0, kPrunedColumns}, period, [&](Range columns) {
       const std::vector<Index> order = pruning_order(scores, row, columns);
       for (Index i = 0; i < count; ++i) weights(row, order[i]) = 0;
     });
@@ -52,21 +52,21 @@ Table plain_pruned(Table weights, const Table& scores, Index count, Index period
 }
 
 void check_score_weights(Trial& trial) {
-  const Table w = trial.random(kRows, kColumns);
-  const Table norms = trial.random(1, kColumns, 0, 9);
+  const Table w = trial.random(kPrunedRows, kPrunedColumns);
+  const Table norms = trial.random(1, kPrunedColumns, 0, 9);
   const DeviceTable weights = trial.matrix(w);
   const DeviceTable importance = trial.array(norms);
-  const DeviceTable scores = trial.array({kRows, kColumns, kUnwritten});
+  const DeviceTable scores = trial.array({kPrunedRows, kPrunedColumns, kUnwritten});
   trial.device.launch(ScoreWeights{weights.matrix(), importance.as<float>(), scores.matrix()});
   const auto score = [&](Index row, Index i) { return single(std::abs(w(row, i)) * norms(0, i)); };
-  trial.compare("scores", {kRows, kColumns, score}, scores);
+  trial.compare("scores", {kPrunedRows, kPrunedColumns, score}, scores);
 }
 
 void check_find_row_thresholds(Trial& trial) {
   const Table x = random_scores(trial);
   const DeviceTable scores = trial.matrix(x);
   for (const std::int32_t count : {0, 141, 279}) {
-    const DeviceTable thresholds = trial.array({kRows, 2, kUnwritten}, Element::kUint32);
+    const DeviceTable thresholds = trial.array({kPrunedRows, 2, kUnwritten}, Element::kUint32);
     trial.device.launch(FindRowThresholds{scores.matrix(), count, thresholds.as<Threshold>()});
     trial.compare("bits and ties to prune " + std::to_string(count), plain_thresholds(x, count),
                   thresholds);
@@ -82,13 +82,13 @@ void check_count_score_bytes(Trial& trial) {
     const Index prefix = bits.index(0) >> (shift + 8);
     const DeviceTable selection =
         trial.array(row_of({std::ldexp(prefix, shift + 8), 5}), Element::kInt64);
-    const DeviceTable counts = trial.array({kRows, kBins, kUnwritten}, Element::kUint32);
-    trial.device.launch(CountScoreBytes{scores.matrix(), selection.as<Selection>(), shift,
+    const DeviceTable counts = trial.array({kPrunedRows, kBins, kUnwritten}, Element::kUint32);
+    trial.device.launch(CountScoreBytes{scores.matrix(), selection.as<RadixSelection>(), shift,
                                         counts.as<std::int32_t>()});
-    Table expected(kRows, kBins);
-    for (Index i = 0; i < kRows * kColumns; ++i) {
+    Table expected(kPrunedRows, kBins);
+    for (Index i = 0; i < kPrunedRows * kPrunedColumns; ++i) {
       const Index leading = bits.index(i) >> shift;
-      if (leading / kBins == prefix) ++expected(i / kColumns, leading % kBins);
+      if (leading / kBins == prefix) ++expected(i / kPrunedColumns, leading % kBins);
     }
     trial.compare("counts at bit " + std::to_string(shift), expected, counts);
   }
@@ -102,7 +102,8 @@ void check_settle_byte(Trial& trial) {
     double left = extra;
     for (Index i = 0; i < kRanks * kBins; ++i) left += i % kBins < bin ? counts.values[i] : 0;
     const DeviceTable selection = trial.array(row_of({kSettled, left}), Element::kInt64);
-    trial.device.launch(SettleByte{histograms.as<Index>(), kRanks, 16, selection.as<Selection>()});
+    trial.device.launch(
+        SettleByte{histograms.as<Index>(), kRanks, 16, selection.as<RadixSelection>()});
     trial.compare("bits and rest for bin " + std::to_string(bin),
                   row_of({kSettled + std::ldexp(bin, 16), extra}), selection);
   }
@@ -111,10 +112,10 @@ void check_settle_byte(Trial& trial) {
 void check_deal_ties(Trial& trial) {
   constexpr Index kBits = 0x3F8000A5;
   constexpr Index kBin = kBits % kBins;
-  const Table all_counts = trial.integers(kRanks * kRows, kBins, 0, 9);
+  const Table all_counts = trial.integers(kRanks * kPrunedRows, kBins, 0, 9);
   Table totals(kRanks, kBins);
   for (Index i = 0; i < std::ssize(all_counts.values); ++i) {
-    totals(i / kBins / kRows, i % kBins) += all_counts.values[i];
+    totals(i / kBins / kPrunedRows, i % kBins) += all_counts.values[i];
   }
   // They run out in the middle rank.
   double left = totals(0, kBin) + std::floor(totals(1, kBin) / 2);
@@ -122,13 +123,13 @@ void check_deal_ties(Trial& trial) {
   const DeviceTable histograms = trial.array(totals, Element::kInt64);
   const DeviceTable counts = trial.array(all_counts, Element::kUint32);
   for (int rank = 0; rank < kRanks; ++rank) {
-    const DeviceTable thresholds = trial.array({kRows, 2, kUnwritten}, Element::kUint32);
-    trial.device.launch(DealTies{selection.as<Selection>(), histograms.as<Index>(), rank,
-                                 counts.as<std::int32_t>() + rank * kRows * kBins, kRows,
-                                 thresholds.as<Threshold>()});
-    Table expected(kRows, 2, kBits);
-    for (Index row = 0; row < kRows; ++row) {
-      expected(row, 1) = std::min(left, all_counts(rank * kRows + row, kBin));
+    const DeviceTable thresholds = trial.array({kPrunedRows, 2, kUnwritten}, Element::kUint32);
+    trial.device.launch(DealTies{selection.as<RadixSelection>(), histograms.as<Index>(), rank,
+                                 counts.as<std::int32_t>() + rank * kPrunedRows * kBins,
+                                 kPrunedRows, thresholds.as<Threshold>()});
+    Table expected(kPrunedRows, 2, kBits);
+    for (Index row = 0; row < kPrunedRows; ++row) {
+      expected(row, 1) = std::min(left, all_counts(rank * kPrunedRows + row, kBin));
       left -= expected(row, 1);
     }
     trial.compare("bits and ties of share " + std::to_string(rank), expected, thresholds);
@@ -137,20 +138,21 @@ void check_deal_ties(Trial& trial) {
 
 void check_apply_thresholds(Trial& trial) {
   const Table x = random_scores(trial);
-  const Table w = trial.random(kRows, kColumns);
+  const Table w = trial.random(kPrunedRows, kPrunedColumns);
   const DeviceTable scores = trial.array(x);
   for (const Index count : {0, 141, 279}) {
     const DeviceTable weights = trial.matrix(w);
     const DeviceTable thresholds = trial.array(plain_thresholds(x, count), Element::kUint32);
     trial.device.launch(
         ApplyThresholds{weights.matrix(), scores.matrix(), thresholds.as<Threshold>()});
-    trial.compare("pruning " + std::to_string(count), plain_pruned(w, x, count, kColumns), weights);
+    trial.compare("pruning " + std::to_string(count), plain_pruned(w, x, count, kPrunedColumns),
+                  weights);
   }
 }
 
 void check_apply_pattern(Trial& trial) {
   const Table x = random_scores(trial);
-  const Table w = trial.random(kRows, kColumns);
+  const Table w = trial.random(kPrunedRows, kPrunedColumns);
   const DeviceTable scores = trial.array(x);
   for (const auto& [kept, period] : {std::pair{2, 4}, {4, 8}, {3, 7}}) {
     const DeviceTable weights = trial.matrix(w);

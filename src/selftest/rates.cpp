@@ -7,8 +7,8 @@
 #include "base/strings.h"
 #include "device/kernels/kernel.h"
 #include "device/transfer.h"
-#include "forward/observers.h"
-#include "forward/sharding.h"
+#include "runtime/observers.h"
+#include "runtime/sharding.h"
 #include "selftest/noise.h"
 
 namespace shardpress::selftest {
@@ -70,14 +70,14 @@ double gemm_seconds(Trial& trial, Index size, Precision precision) {
   double best = INFINITY;
   for (const auto& [transpose_a, transpose_b] :
        {std::pair{false, false}, {false, true}, {true, false}}) {
-    std::vector<Product> products;
+    std::vector<Gemm> gemms;
     for (Index top = 0; top < size; top += piece) {
       const Range rows{top, std::min(size, top + piece)};
-      products.push_back(
-          {transpose_a ? a.operand().column_range(rows) : a.operand().row_range(rows), b.operand(),
-           padded_view(c, size, size).row_range(rows), transpose_a, transpose_b});
+      gemms.push_back({transpose_a ? a.operand().column_range(rows) : a.operand().row_range(rows),
+                       b.operand(), padded_view(c, size, size).row_range(rows), transpose_a,
+                       transpose_b});
     }
-    best = std::min(best, best_seconds(trial, [&] { device.multiply(products); }));
+    best = std::min(best, best_seconds(trial, [&] { device.gemm(gemms); }));
   }
   return best;
 }
@@ -97,13 +97,13 @@ std::optional<Reading> measure_tiles(Trial& trial) {
     const Noise weights(trial, load.hidden, load.hidden, precision);
     const Noise input(trial, load.hidden, load.tokens, precision);
     const Buffer<float> outputs = padded_buffer(trial.device, load.hidden, load.tokens);
-    std::vector<Product> products;
-    add_tile_products(weights.operand(), input.operand(),
-                      padded_view(outputs, load.hidden, load.tokens), load.grain.tile_rows, 0,
-                      products);
-    const double seconds = best_seconds(trial, [&] { trial.device.multiply(products); });
+    std::vector<Gemm> gemms;
+    add_tile_gemms(weights.operand(), input.operand(),
+                   padded_view(outputs, load.hidden, load.tokens), load.tile_sizes.tile_rows, 0,
+                   gemms);
+    const double seconds = best_seconds(trial, [&] { trial.device.gemm(gemms); });
     return Reading{static_cast<double>(2 * load.hidden * load.hidden * load.tokens) / seconds,
-                   fmt::format("{} of {} x {} x {} in {}", products.size(), load.grain.tile_rows,
+                   fmt::format("{} of {} x {} x {} in {}", gemms.size(), load.tile_sizes.tile_rows,
                                load.hidden, load.tokens, name_of(precision))};
   });
 }
@@ -113,7 +113,7 @@ std::optional<Reading> measure_hessian(Trial& trial) {
   const Workload load(trial);
   return trial.cluster.agreed([&] {
     const Precision precision = trial.device.fastest_precision();
-    const Index strip = load.grain.hessian_rows;
+    const Index strip = load.tile_sizes.hessian_rows;
     const Noise input(trial, load.hidden, load.tokens, precision);
     const Cluster lone;
     HessianObserver observer({lone, trial.device}, load.hidden, strip);
@@ -182,7 +182,7 @@ std::optional<Reading> measure_gather(Trial& trial) {
   const Noise all =
       cluster.agreed([&] { return Noise(trial, owners.rows(), load.tokens, precision); });
   const auto gather = [&] {
-    gather_rows({cluster, trial.device}, owners, own.operand(), all.operand())();
+    all_gather_rows({cluster, trial.device}, owners, own.operand(), all.operand())();
   };
   // The count of repeats is fixed, since all ranks must make the same.
   seconds_of(trial.device, gather);

@@ -8,14 +8,16 @@
 namespace shardpress::selftest {
 namespace {
 
-constexpr Index kRows = 37;
-constexpr Index kGroups = 5;
+constexpr Index kRoundedRows = 37;
+constexpr Index kRoundedGroups = 5;
 constexpr Index kGroupSize = 67;
-constexpr Index kColumns = kGroups * kGroupSize - 4;  // The last group is short.
-constexpr Index kSpans = kRows * kGroups;
+constexpr Index kRoundedColumns = kRoundedGroups * kGroupSize - 4;  // The last group is short.
+constexpr Index kSpans = kRoundedRows * kRoundedGroups;
 
 // The group of an element of a matrix.
-Index group_at(Index i) { return i / kColumns * kGroups + i % kColumns / kGroupSize; }
+Index group_at(Index i) {
+  return i / kRoundedColumns * kRoundedGroups + i % kRoundedColumns / kGroupSize;
+}
 
 Table random_spans(Trial& trial, FloatType type) {
   const Table sizes = trial.random(kSpans, 2, 0.01, 3);
@@ -25,8 +27,8 @@ Table random_spans(Trial& trial, FloatType type) {
 }
 
 void check_measure_groups(Trial& trial) {
-  Table x = trial.random(kRows, kColumns);
-  for (Index column = 0; column < kColumns; ++column) {
+  Table x = trial.random(kRoundedRows, kRoundedColumns);
+  for (Index column = 0; column < kRoundedColumns; ++column) {
     x(1, column) = std::abs(x(1, column));
     x(2, column) = -std::abs(x(2, column));
   }
@@ -34,7 +36,7 @@ void check_measure_groups(Trial& trial) {
   const DeviceTable spans = trial.array({kSpans, 2, kUnwritten});
   trial.device.launch(MeasureGroups{weights.matrix(), kGroupSize, spans.as<Span>()});
   Table expected(kSpans, 2);
-  for (Index i = 0; i < kRows * kColumns; ++i) {
+  for (Index i = 0; i < kRoundedRows * kRoundedColumns; ++i) {
     expected(group_at(i), 0) = std::min(expected(group_at(i), 0), x.values[i]);
     expected(group_at(i), 1) = std::max(expected(group_at(i), 1), x.values[i]);
   }
@@ -57,21 +59,23 @@ void check_find_largest(Trial& trial) {
 }
 
 // These rows are the end of one block, a whole one and the start of a third, of four.
-constexpr Range kOwnRows{9, 9 + kRows};
+constexpr Range kOwnRows{9, 9 + kRoundedRows};
 constexpr Index kBlockRows = 20;
 constexpr Index kBlocks = 4;
 
 Index block_at(Index span) {
-  return (kOwnRows.begin + span / kGroups) / kBlockRows * kGroups + span % kGroups;
+  return (kOwnRows.begin + span / kRoundedGroups) / kBlockRows * kRoundedGroups +
+         span % kRoundedGroups;
 }
 
 void check_find_block_largest(Trial& trial) {
   const Table x = random_spans(trial, FloatType::kF32);
   const DeviceTable spans = trial.array(x);
-  const DeviceTable largest = trial.array({kBlocks * kGroups, 1, kUnwritten}, Element::kInt64);
-  trial.device.launch(FindBlockLargest{spans.as<Span>(), kOwnRows, kGroups, kBlockRows, kBlocks,
-                                       largest.as<Index>()});
-  Table expected(kBlocks * kGroups, 1);
+  const DeviceTable largest =
+      trial.array({kBlocks * kRoundedGroups, 1, kUnwritten}, Element::kInt64);
+  trial.device.launch(FindBlockLargest{spans.as<Span>(), kOwnRows, kRoundedGroups, kBlockRows,
+                                       kBlocks, largest.as<Index>()});
+  Table expected(kBlocks * kRoundedGroups, 1);
   for (Index i = 0; i < kSpans; ++i) {
     double& bits = expected(block_at(i), 0);
     bits = std::max(bits, kFloat32Format.bits(std::max(std::abs(x(i, 0)), x(i, 1))));
@@ -80,12 +84,12 @@ void check_find_block_largest(Trial& trial) {
 }
 
 void check_widen_spans(Trial& trial) {
-  const Table sizes = trial.random(kBlocks * kGroups, 1, 0.1, 5);
+  const Table sizes = trial.random(kBlocks * kRoundedGroups, 1, 0.1, 5);
   const DeviceTable largest = trial.array(
       sizes.map([](double size) { return kFloat32Format.bits(size); }), Element::kInt64);
   const DeviceTable spans = trial.array({kSpans, 2, kUnwritten});
   trial.device.launch(
-      WidenSpans{largest.as<Index>(), kOwnRows, kGroups, kBlockRows, spans.as<Span>()});
+      WidenSpans{largest.as<Index>(), kOwnRows, kRoundedGroups, kBlockRows, spans.as<Span>()});
   const auto expected = [&](Index i, Index side) {
     return (side == 0 ? -1 : 1) * sizes(block_at(i), 0);
   };
@@ -131,8 +135,8 @@ void check_fit_affines(Trial& trial) {
 void check_rounding(Trial& trial, const Grid& grid, FloatType type, FloatType steps) {
   constexpr Index kFewRows = 7;
   const auto in_type = [&](double value) { return stored(type, value); };
-  Table x = trial.random(kFewRows, kColumns).map(in_type);
-  const Table scales = trial.random(kFewRows * kGroups, 1, 0.7 / grid.max, 1.2 / grid.max);
+  Table x = trial.random(kFewRows, kRoundedColumns).map(in_type);
+  const Table scales = trial.random(kFewRows * kRoundedGroups, 1, 0.7 / grid.max, 1.2 / grid.max);
   const Table offsets = trial.integers(scales.rows, 1, -3, 3);
   Table pairs(scales.rows, 2, [&](Index i, Index side) {
     return side == 0 ? in_type(scales(i, 0)) : grid.floating ? 0 : offsets(i, 0);
@@ -142,12 +146,12 @@ void check_rounding(Trial& trial, const Grid& grid, FloatType type, FloatType st
 
   const DeviceTable weights = trial.matrix(x);
   const DeviceTable affines = trial.array(pairs);
-  const DeviceTable codes = trial.array({kFewRows, kColumns, kUnwritten}, Element::kByte);
+  const DeviceTable codes = trial.array({kFewRows, kRoundedColumns, kUnwritten}, Element::kByte);
   trial.device.launch(RoundToGrid{weights.matrix(), kGroupSize, affines.as<Affine>(), grid, type,
                                   steps, codes.as<std::uint8_t>()});
   Table bytes = x;
   Table decoded = x;
-  for (Index i = 0; i < kFewRows * kColumns; ++i) {
+  for (Index i = 0; i < kFewRows * kRoundedColumns; ++i) {
     const double scale = pairs(group_at(i), 0);
     const double zero_point = pairs(group_at(i), 1);
     const double code = code_of(grid, x.values[i], scale, zero_point, steps);

@@ -10,8 +10,8 @@ namespace shardpress::selftest {
 namespace {
 
 constexpr Index kInputs = 72;
-constexpr Index kTile = 80;
-constexpr Index kOutputs = kTile + 7;
+constexpr Index kSolverTile = 80;
+constexpr Index kOutputs = kSolverTile + 7;
 constexpr Index kGroup = 24;
 constexpr Index kGroups = kInputs / kGroup;
 constexpr Range kBlock{kGroup, 2 * kGroup};
@@ -20,8 +20,8 @@ constexpr Tolerance kRounding{1e-5, 1e-5};
 // Two tiles of weights, the sums carried into them, and a factor with NaN above its diagonal.
 struct Problem {
   explicit Problem(Trial& trial)
-      : w(trial.random(2 * kInputs, kTile)),
-        carried(trial.random(2 * kInputs, kTile, -0.1, 0.1)),
+      : w(trial.random(2 * kInputs, kSolverTile)),
+        carried(trial.random(2 * kInputs, kSolverTile, -0.1, 0.1)),
         l(kInputs, kInputs,
           [x = trial.random(kInputs, kInputs, -0.2, 0.2)](Index i, Index j) {
             return j > i ? NAN : single(x(i, j) + (i == j ? 1 : 0));
@@ -38,10 +38,10 @@ struct Problem {
   }
 
   static double& entry(Table& tiled, Index row, Index column) {
-    return tiled(row / kTile * kInputs + column, row % kTile);
+    return tiled(row / kSolverTile * kInputs + column, row % kSolverTile);
   }
   static double entry(const Table& tiled, Index row, Index column) {
-    return tiled(row / kTile * kInputs + column, row % kTile);
+    return tiled(row / kSolverTile * kInputs + column, row % kSolverTile);
   }
 
   Table w;
@@ -63,7 +63,7 @@ void check_substitute_block(Trial& trial) {
         SubstituteBlock{p.tiles.matrix(), p.tiles.matrix(), p.factor.matrix(), kBlock, transposed});
     const Table x = trial.download("solution", p.tiles);
     Table product = x;
-    for (Index row = 0; row < 2 * kTile; ++row) {
+    for (Index row = 0; row < 2 * kSolverTile; ++row) {
       for (Index j = kBlock.begin; j < kBlock.end; ++j) {
         double sum = 0;
         const Range terms = transposed ? Range{kBlock.begin, j + 1} : Range{j, kBlock.end};
@@ -115,7 +115,7 @@ void check_pruning(Trial& trial, int kept, int period) {
                                  marks.matrix(), kept, period});
   Table values = p.w;
   Table misses = p.carried;
-  for (Index row = 0; row < 2 * kTile; ++row) {
+  for (Index row = 0; row < 2 * kSolverTile; ++row) {
     std::vector<bool> stays;
     for (Index j = kBlock.end - 1; j >= kBlock.begin; --j) {
       const Index visit = kBlock.end - 1 - j;
@@ -146,8 +146,8 @@ void check_descent(Trial& trial, bool quantized) {
   const Problem p(trial);
   const Table h(kInputs, kInputs,
                 [&](Index i, Index j) { return p.l(std::max(i, j), std::min(i, j)); });
-  const Table given = trial.random(2 * kInputs, kTile, -0.5, 0.5);
-  const Table free = trial.integers(2 * kInputs, kTile, 0, 3);
+  const Table given = trial.random(2 * kInputs, kSolverTile, -0.5, 0.5);
+  const Table free = trial.integers(2 * kInputs, kSolverTile, 0, 3);
   const DeviceTable hessian = trial.matrix(h);
   const DeviceTable slopes = trial.array(given);
   const DeviceTable pruned = trial.array(free);
@@ -163,7 +163,7 @@ void check_descent(Trial& trial, bool quantized) {
   const Table found = trial.download("weights", p.tiles);
   Table best = p.w;
   Table misses = p.carried;
-  for (Index row = 0; row < 2 * kTile; ++row) {
+  for (Index row = 0; row < 2 * kSolverTile; ++row) {
     const auto change = [&](Index i) {
       return Problem::entry(p.w, row, i) - Problem::entry(found, row, i);
     };
@@ -264,22 +264,22 @@ void check_weigh_scales(Trial& trial) {
 
 void check_rehearsal(Trial& trial, bool moves) {
   const Problem p(trial);
-  const Table moved = trial.random(2 * kInputs, kTile, -0.1, 0.1);
+  const Table moved = trial.random(2 * kInputs, kSolverTile, -0.1, 0.1);
   const DeviceTable shifts = trial.array(moved);
   const DeviceTable order = trial.array(
       {1, kInputs,
        [](Index /*row*/, Index i) { return static_cast<double>((i + kGroup) % kInputs); }},
       Element::kUint32);
   const Candidates candidates(trial);
-  const CompensateBlock step{p.tiles.matrix(),
-                             p.errors.matrix(),
-                             p.factor.matrix(),
-                             kBlock,
-                             order.as<std::int32_t>(),
-                             candidates.scales(),
-                             false,
-                             moves};
-  trial.device.launch(RehearseScales{step, shifts.matrix(), candidates.list()});
+  const GptqBlock step{p.tiles.matrix(),
+                       p.errors.matrix(),
+                       p.factor.matrix(),
+                       kBlock,
+                       order.as<std::int32_t>(),
+                       candidates.scales(),
+                       false,
+                       moves};
+  trial.device.launch(SearchGptqScales{step, shifts.matrix(), candidates.list()});
   const Table chosen = candidates.chosen(trial);
   Table misses = p.carried;
   double bettered = 0;
@@ -307,7 +307,7 @@ void check_rehearsal(Trial& trial, bool moves) {
   trial.compare("rows without the least loss", row_of({0}), row_of({bettered}), {1});
 }
 
-void check_rehearse_scales(Trial& trial) {
+void check_search_gptq_scales(Trial& trial) {
   check_rehearsal(trial, true);
   check_rehearsal(trial, false);
 }
@@ -320,7 +320,7 @@ void add_solver_checks(Checks& checks) {
                                {"kernel/PruneBlock", check_prune_block},
                                {"kernel/DescendBlock", check_descend_block},
                                {"kernel/WeighScales", check_weigh_scales},
-                               {"kernel/RehearseScales", check_rehearse_scales}});
+                               {"kernel/SearchGptqScales", check_search_gptq_scales}});
 }
 
 }  // namespace shardpress::selftest

@@ -6,22 +6,22 @@
 namespace shardpress::selftest {
 namespace {
 
-constexpr Index kRows = 37;
-constexpr Index kColumns = 131;
+constexpr Index kObservedRows = 37;
+constexpr Index kObservedColumns = 131;
 
 void check_fill(Trial& trial) {
   // Narrow rows share a block of threads.
-  for (const Index columns : {Index{1}, Index{5}, kColumns, Index{1801}}) {
-    const DeviceTable values = trial.matrix({kRows, columns, kUnwritten});
+  for (const Index columns : {Index{1}, Index{5}, kObservedColumns, Index{1801}}) {
+    const DeviceTable values = trial.matrix({kObservedRows, columns, kUnwritten});
     trial.device.launch(Fill{values.matrix().row_range({0, 0}), 1});
-    trial.device.launch(Fill{values.matrix().row_range({1, kRows}), -2.5F});
+    trial.device.launch(Fill{values.matrix().row_range({1, kObservedRows}), -2.5F});
     const auto filled = [](Index row, Index /*column*/) { return row == 0 ? kUnwritten : -2.5; };
-    trial.compare("values", {kRows, columns, filled}, values);
+    trial.compare("values", {kObservedRows, columns, filled}, values);
   }
 }
 
 void check_sum_columns(Trial& trial) {
-  const Table x = trial.integers(kColumns, kRows, 0, Index{1} << 30);
+  const Table x = trial.integers(kObservedColumns, kObservedRows, 0, Index{1} << 30);
   const DeviceTable counts = trial.array(x, Element::kUint32);
   const DeviceTable sums = trial.array({1, x.columns, kUnwritten}, Element::kInt64);
   trial.device.launch(SumColumns{counts.as<std::int32_t>(), x.rows, x.columns, sums.as<Index>()});
@@ -51,14 +51,14 @@ void check_count_weights(Trial& trial, Index rows, Index columns) {
 
 void check_observe_features(Trial& trial) {
   for (const Precision precision : kPrecisions) {
-    const Buffer statistics(trial.device, std::vector<FeatureStatistic>(kRows));
-    Table squares(kRows, 1);
-    Table largest(kRows, 1);
-    for (const Index tokens : {kColumns, Index{7}}) {
-      const Table x = trial.random(kRows, tokens, -3, 3).rounded(precision);
+    const Buffer statistics(trial.device, std::vector<FeatureStatistic>(kObservedRows));
+    Table squares(kObservedRows, 1);
+    Table largest(kObservedRows, 1);
+    for (const Index tokens : {kObservedColumns, Index{7}}) {
+      const Table x = trial.random(kObservedRows, tokens, -3, 3).rounded(precision);
       const DeviceTable input = trial.matrix(x, precision);
       trial.device.launch(ObserveFeatures{input.operand(), statistics.data()});
-      for (Index row = 0; row < kRows; ++row) {
+      for (Index row = 0; row < kObservedRows; ++row) {
         for (Index token = 0; token < tokens; ++token) {
           squares(row, 0) += x(row, token) * x(row, token);
           largest(row, 0) = std::max(largest(row, 0), std::abs(x(row, token)));
@@ -67,24 +67,26 @@ void check_observe_features(Trial& trial) {
     }
     const std::vector<FeatureStatistic> found = statistics.download();
     trial.compare("sums of squares of " + name_of(precision), squares,
-                  Table(kRows, 1, [&](Index row, Index) { return found[row].squares; }), {0, 1e-6});
+                  Table(kObservedRows, 1, [&](Index row, Index) { return found[row].squares; }),
+                  {0, 1e-6});
     trial.compare("largest magnitudes of " + name_of(precision), largest,
-                  Table(kRows, 1, [&](Index row, Index) { return found[row].largest; }));
+                  Table(kObservedRows, 1, [&](Index row, Index) { return found[row].largest; }));
   }
 }
 
 void check_summarize_logits(Trial& trial) {
   constexpr Index kTile = 16;
-  constexpr Index kTiles = ceil_div(kRows, kTile);
+  constexpr Index kTiles = ceil_div(kObservedRows, kTile);
   constexpr Index kFirstId = 1000;
   // Coarse, so that the largest logit is often tied.
-  const Table x = trial.integers(kRows, kColumns, -12, 12).map([](double v) { return v / 2; });
-  const Table y = trial.random(kRows, kColumns, -6, 6);
-  const Table ids = trial.integers(1, kColumns, kFirstId - 5, kFirstId + kRows + 5);
+  const Table x =
+      trial.integers(kObservedRows, kObservedColumns, -12, 12).map([](double v) { return v / 2; });
+  const Table y = trial.random(kObservedRows, kObservedColumns, -6, 6);
+  const Table ids = trial.integers(1, kObservedColumns, kFirstId - 5, kFirstId + kObservedRows + 5);
   const DeviceTable logits = trial.matrix(x);
   const DeviceTable other = trial.array(y);
   const DeviceTable targets = trial.array(ids, Element::kUint32);
-  const Buffer summaries(trial.device, std::vector<LogitSummary>(kTiles * kColumns));
+  const Buffer summaries(trial.device, std::vector<LogitSummary>(kTiles * kObservedColumns));
   trial.device.launch(SummarizeLogits{logits.matrix(), other.matrix(), kTile, kFirstId,
                                       targets.as<std::int32_t>(), summaries.data()});
   const std::vector<LogitSummary> found = summaries.download();
@@ -93,8 +95,9 @@ void check_summarize_logits(Trial& trial) {
   Table choices(std::ssize(found), 3);
   Table sums(std::ssize(found), 2);
   for (Index i = 0; i < std::ssize(found); ++i) {
-    const Index token = i % kColumns;
-    const Range rows = Range{0, kTile}.shifted(i / kColumns * kTile).overlap({0, kRows});
+    const Index token = i % kObservedColumns;
+    const Range rows =
+        Range{0, kTile}.shifted(i / kObservedColumns * kTile).overlap({0, kObservedRows});
     Index best = rows.begin;
     for (Index row = rows.begin; row < rows.end; ++row) {
       if (x(row, token) > x(best, token)) best = row;
@@ -121,12 +124,14 @@ void check_summarize_logits(Trial& trial) {
 }  // namespace
 
 void add_statistics_checks(Checks& checks, bool quick) {
-  checks.insert(checks.end(), {{"kernel/Fill", check_fill},
-                               {"kernel/SumColumns", check_sum_columns},
-                               {"kernel/CountWeights",
-                                [](Trial& trial) { check_count_weights(trial, kRows, kColumns); }},
-                               {"kernel/ObserveFeatures", check_observe_features},
-                               {"kernel/SummarizeLogits", check_summarize_logits}});
+  checks.insert(
+      checks.end(),
+      {{"kernel/Fill", check_fill},
+       {"kernel/SumColumns", check_sum_columns},
+       {"kernel/CountWeights",
+        [](Trial& trial) { check_count_weights(trial, kObservedRows, kObservedColumns); }},
+       {"kernel/ObserveFeatures", check_observe_features},
+       {"kernel/SummarizeLogits", check_summarize_logits}});
   if (quick) return;
   checks.push_back({"kernel/CountWeights, large",
                     [](Trial& trial) { check_count_weights(trial, kRowsBeyondGrid, 5); }});

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "base/strings.h"
-#include "container/safetensors.h"
+#include "io/safetensors.h"
 
 namespace shardpress::selftest {
 namespace {

@@ -118,7 +118,7 @@ void check_exchange(Trial& trial, std::initializer_list<Index> sizes) {
   }
 }
 
-void check_agree(Trial& trial, Agreement agreement) {
+void check_all_reduce(Trial& trial, Reduction reduction) {
   for (const Index count : {1, 777}) {
     // Beyond 32 bits, of both signs, and largest on a different rank from one entry to the next.
     std::vector<Table> shares;
@@ -133,10 +133,10 @@ void check_agree(Trial& trial, Agreement agreement) {
         sum += share(0, i);
         largest = std::max(largest, share(0, i));
       }
-      return agreement == Agreement::kSum ? sum : largest;
+      return reduction == Reduction::kSum ? sum : largest;
     });
     const DeviceTable values = trial.array(shares[trial.cluster.rank()], Element::kInt64);
-    trial.device.agree({values.as<Index>(), static_cast<std::size_t>(count)}, agreement);
+    trial.device.all_reduce({values.as<Index>(), static_cast<std::size_t>(count)}, reduction);
     trial.compare("integers", expected, values);
   }
 }
@@ -150,17 +150,17 @@ void add_copy_checks(Checks& checks) {
 }
 
 void add_collective_checks(Checks& checks) {
-  checks.insert(checks.end(),
-                {{"exchange/small and empty",
-                  [](Trial& trial) { check_exchange(trial, {1, 0, 1001}); }, true},
-                 {"exchange/large",
-                  [](Trial& trial) {
-                    check_exchange(trial,
-                                   {large_size(trial) / std::max(1, trial.cluster.size() - 1)});
-                  },
-                  true},
-                 {"agree/sum", [](Trial& trial) { check_agree(trial, Agreement::kSum); }, true},
-                 {"agree/max", [](Trial& trial) { check_agree(trial, Agreement::kMax); }, true}});
+  checks.insert(
+      checks.end(),
+      {{"exchange/small and empty", [](Trial& trial) { check_exchange(trial, {1, 0, 1001}); },
+        true},
+       {"exchange/large",
+        [](Trial& trial) {
+          check_exchange(trial, {large_size(trial) / std::max(1, trial.cluster.size() - 1)});
+        },
+        true},
+       {"agree/sum", [](Trial& trial) { check_all_reduce(trial, Reduction::kSum); }, true},
+       {"agree/max", [](Trial& trial) { check_all_reduce(trial, Reduction::kMax); }, true}});
 }
 
 }  // namespace shardpress::selftest

@@ -4,13 +4,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "arch/tensor_names.h"
 #include "base/remedies.h"
 #include "base/strings.h"
-#include "checkpoint/layouts.h"
-#include "checkpoint/output_config.h"
-#include "checkpoint/paddle.h"
-#include "container/tensor_file.h"
+#include "formats/compressed_tensors/output_config.h"
+#include "formats/layouts.h"
+#include "formats/paddle/paddle.h"
+#include "io/tensor_file.h"
+#include "models/tensor_names.h"
 #include "stream/masking.h"
 
 namespace shardpress {
@@ -179,23 +179,23 @@ void check_conversion_format(const std::string& format, const std::string& where
                    suggest(format, format_names()) + "use one of " + conversion_formats());
 }
 
-Conversion plan_conversion(const Crew& crew, const ConvertRequest& request,
+Conversion plan_conversion(const HostContext& context, const ConvertRequest& request,
                            const LogicalCheckpoint& source) {
   Conversion conversion;
   std::vector<Converted> tensors;
-  crew.cluster.together([&] {
+  context.cluster.together([&] {
     check_request(request, source);
     conversion.logical = std::make_shared<const LogicalTensors>(arrange_experts(request, source));
     tensors = list_tensors(request, source, conversion);
-    warn_of_narrowing(tensors, source.checkpoint().config(), crew.log);
+    warn_of_narrowing(tensors, source.checkpoint().config(), context.log);
     for (const std::string& rule : request.renames) rename(rule, tensors);
   });
   Json config = make_config(request, source);
   if (const std::optional<BitmaskFormat> format = bitmask_format_named(request.format)) {
-    declare_masks(mask_linear_layers(crew, *format, request, source, tensors), *format, config);
+    declare_masks(mask_linear_layers(context, *format, request, source, tensors), *format, config);
   }
   conversion.config = pretty(config);
-  crew.cluster.together([&] {
+  context.cluster.together([&] {
     for (const Converted& tensor : tensors) add(tensor, conversion.tensors);
   });
   return conversion;

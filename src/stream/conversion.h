@@ -8,7 +8,7 @@
 
 #include "stream/convert_request.h"
 #include "stream/converted.h"
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -25,7 +25,7 @@ struct Conversion {
 
 /// Collective. Throws at a request that cannot be met. Reads data only for a sparse format, whose
 /// sizes depend on it. The result points into `source`.
-[[nodiscard]] Conversion plan_conversion(const Crew& crew, const ConvertRequest& request,
+[[nodiscard]] Conversion plan_conversion(const HostContext& context, const ConvertRequest& request,
                                          const LogicalCheckpoint& source);
 
 }  // namespace shardpress

@@ -44,7 +44,8 @@ ShardGroup plan_files(const Conversion& conversion, Index max_bytes) {
 }
 
 FileRecord write_shard(const LogicalCheckpoint& source, const Conversion& conversion,
-                       const PlannedShard& shard, const Path& folder, int threads, Pace& pace) {
+                       const PlannedShard& shard, const Path& folder, int threads,
+                       PassProgress& progress) {
   std::vector<std::pair<const Converted*, Range>> pieces;
   for (const PlannedTensor& planned : shard.tensors) {
     const Converted& tensor = conversion.tensors.at(planned.name);
@@ -65,7 +66,7 @@ FileRecord write_shard(const LogicalCheckpoint& source, const Conversion& conver
         if (elements.begin == 0) offset = 0;
         if (tensor->content == kRowOffsets) counts_to_offsets(bytes, offset);
         file.append(bytes);
-        pace.advance(std::ssize(bytes));
+        progress.advance(std::ssize(bytes));
       });
   FileRecord record = file.commit();
   if (record.bytes == std::ssize(header) + shard.tensor_bytes()) return record;
@@ -73,15 +74,15 @@ FileRecord write_shard(const LogicalCheckpoint& source, const Conversion& conver
                  "run the command again once nothing writes to it");
 }
 
-FileRecords write_shards(const Crew& crew, const LogicalCheckpoint& source,
+FileRecords write_shards(const HostContext& context, const LogicalCheckpoint& source,
                          const Conversion& conversion, const ShardGroup& shards,
                          const Path& folder) {
   std::vector<const PlannedShard*> files;
   for (const PlannedShard& shard : shards) files.push_back(&shard);
-  const auto write = [&](const PlannedShard& shard, Pace& pace) {
-    return write_shard(source, conversion, shard, folder, crew.threads, pace);
+  const auto write = [&](const PlannedShard& shard, PassProgress& progress) {
+    return write_shard(source, conversion, shard, folder, context.threads, progress);
   };
-  return gather_records(crew.cluster, deal_files(crew, files, write));
+  return gather_records(context.cluster, deal_files(context, files, write));
 }
 
 }  // namespace shardpress

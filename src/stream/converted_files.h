@@ -11,10 +11,11 @@ namespace shardpress {
 
 /// Streams one shard into the folder, and commits it.
 FileRecord write_shard(const LogicalCheckpoint& source, const Conversion& conversion,
-                       const PlannedShard& shard, const Path& folder, int threads, Pace& pace);
+                       const PlannedShard& shard, const Path& folder, int threads,
+                       PassProgress& progress);
 
 /// Collective. The ranks take the shards in turn, and all get the records of all.
-[[nodiscard]] FileRecords write_shards(const Crew& crew, const LogicalCheckpoint& source,
+[[nodiscard]] FileRecords write_shards(const HostContext& context, const LogicalCheckpoint& source,
                                        const Conversion& conversion, const ShardGroup& shards,
                                        const Path& folder);
 

@@ -5,21 +5,21 @@
 
 namespace shardpress {
 
-/// Collective. The ranks take `files` in turn, and `write(file, pace)` gives each one's record.
+/// Collective. The ranks take `files` in turn, and `write(file, progress)` gives each one's record.
 /// Returns this rank's records.
 template <class File, class Write>
-[[nodiscard]] FileRecords deal_files(const Crew& crew, const std::vector<const File*>& files,
-                                     const Write& write) {
+[[nodiscard]] FileRecords deal_files(const HostContext& context,
+                                     const std::vector<const File*>& files, const Write& write) {
   std::vector<const File*> own;
   Index bytes = 0;
-  for (Index i = crew.cluster.rank(); i < std::ssize(files); i += crew.cluster.size()) {
+  for (Index i = context.cluster.rank(); i < std::ssize(files); i += context.cluster.size()) {
     own.push_back(files[i]);
     bytes += files[i]->tensor_bytes();
   }
-  Pace pace(crew.log, "writing", bytes);
+  PassProgress progress(context.log, "writing", bytes);
   FileRecords records;
-  crew.cluster.together([&] {
-    for (const File* file : own) records[file->name] = write(*file, pace);
+  context.cluster.together([&] {
+    for (const File* file : own) records[file->name] = write(*file, progress);
   });
   return records;
 }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "checkpoint/transpose_bytes.h"
+#include "tensors/transpose_bytes.h"
 
 namespace shardpress {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "arch/fused_experts.h"
+#include "models/fused_experts.h"
 #include "stream/shard_assembler.h"
 
 namespace shardpress {

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
-#include "container/mindspore_file.h"
-#include "container/pdparams_file.h"
-#include "container/torch_file.h"
+#include "io/mindspore_file.h"
+#include "io/pdparams_file.h"
+#include "io/torch_file.h"
 #include "stream/deal_files.h"
 
 namespace shardpress {
@@ -13,7 +13,8 @@ namespace {
 
 constexpr Index kPieceElements = Index{1} << 20;
 
-void feed_tensor(const LazyTensor& tensor, int threads, Pace& pace, const ByteSink& sink) {
+void feed_tensor(const LazyTensor& tensor, int threads, PassProgress& progress,
+                 const ByteSink& sink) {
   const Index size = round_up(kPieceElements, tensor.step);
   const Index count = ceil_div(tensor.elements(), size);
   const auto read = [&](Index i) {
@@ -21,7 +22,7 @@ void feed_tensor(const LazyTensor& tensor, int threads, Pace& pace, const ByteSi
   };
   const auto write = [&](const Bytes& bytes) {
     sink(bytes);
-    pace.advance(std::ssize(bytes));
+    progress.advance(std::ssize(bytes));
   };
   if (count == 1) return write(read(0));
   pipeline(count, threads, read, write);
@@ -35,11 +36,11 @@ Index exporting_bytes(int threads) {
   return kPerThread * (std::min(threads, kMostPipelineThreads) + 1);
 }
 
-FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads, Pace& pace,
-                               const std::function<void()>& before_commit) {
+FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads,
+                               PassProgress& progress, const std::function<void()>& before_commit) {
   const std::vector<TensorSpec> specs = file.specs();
   const TensorFeed feed = [&](std::size_t i, const ByteSink& sink) {
-    feed_tensor(file.tensors[i].second, threads, pace, sink);
+    feed_tensor(file.tensors[i].second, threads, progress, sink);
   };
   OutputFile output(path);
   switch (file.container) {
@@ -63,10 +64,11 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
   return output.commit();
 }
 
-FileRecords write_exported_files(const Crew& crew, const std::vector<const ExportedFile*>& files,
-                                 const Path& folder, const FileCommitted& committed) {
-  return deal_files(crew, files, [&](const ExportedFile& file, Pace& pace) {
-    FileRecord record = write_exported_file(file, folder / file.name, crew.threads, pace);
+FileRecords write_exported_files(const HostContext& context,
+                                 const std::vector<const ExportedFile*>& files, const Path& folder,
+                                 const FileCommitted& committed) {
+  return deal_files(context, files, [&](const ExportedFile& file, PassProgress& progress) {
+    FileRecord record = write_exported_file(file, folder / file.name, context.threads, progress);
     if (committed) committed(file.name, record);
     return record;
   });

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "checkpoint/exported.h"
 #include "checkpoint/shard_writer.h"
 #include "stream/work.h"
+#include "tensors/exported.h"
 
 namespace shardpress {
 
@@ -10,13 +10,14 @@ namespace shardpress {
 [[nodiscard]] Index exporting_bytes(int threads);
 
 /// Streams one file to `path`, and commits it unless `before_commit` throws.
-FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads, Pace& pace,
+FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads,
+                               PassProgress& progress,
                                const std::function<void()>& before_commit = nullptr);
 
 using FileCommitted = std::function<void(const std::string& name, const FileRecord&)>;
 
 /// Collective. The ranks take the files in turn. Returns this rank's records.
-[[nodiscard]] FileRecords write_exported_files(const Crew& crew,
+[[nodiscard]] FileRecords write_exported_files(const HostContext& context,
                                                const std::vector<const ExportedFile*>& files,
                                                const Path& folder,
                                                const FileCommitted& committed = nullptr);

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
-#include "arch/tensor_names.h"
 #include "base/strings.h"
+#include "models/tensor_names.h"
 #include "stream/work.h"
 
 namespace shardpress {
@@ -13,8 +13,7 @@ namespace {
 
 using enum Converted::Content;
 
-constexpr Index kPieceElements = Index{1} << 20;
-constexpr std::string_view kWeightSuffix = ".weight";
+constexpr Index kMaskedElements = Index{1} << 20;
 
 struct Count {
   Index values = 0;
@@ -108,29 +107,31 @@ std::string unread_by_loaders(BitmaskFormat format) {
 
 std::vector<Range> pieces_of(const BitmaskLayout& mask) {
   std::vector<Range> pieces;
-  for_each_piece({0, mask.rows * mask.columns}, round_up(kPieceElements, mask.columns),
+  for_each_piece({0, mask.rows * mask.columns}, round_up(kMaskedElements, mask.columns),
                  [&](Range piece) { pieces.push_back(piece); });
   return pieces;
 }
 
-Masking mask_linear_layers(const Crew& crew, BitmaskFormat format, const ConvertRequest& request,
-                           const LogicalCheckpoint& source, std::vector<Converted>& tensors) {
-  const std::vector<Converted*> chosen = crew.cluster.agreed(
-      [&] { return choose(format, request, source.checkpoint().has_config(), tensors, crew.log); });
+Masking mask_linear_layers(const HostContext& context, BitmaskFormat format,
+                           const ConvertRequest& request, const LogicalCheckpoint& source,
+                           std::vector<Converted>& tensors) {
+  const std::vector<Converted*> chosen = context.cluster.agreed([&] {
+    return choose(format, request, source.checkpoint().has_config(), tensors, context.log);
+  });
   if (!request.modules) {
-    crew.log.warn(unread_by_loaders(format) + ", and `shardpress convert` turns it back");
+    context.log.warn(unread_by_loaders(format) + ", and `shardpress convert` turns it back");
   }
 
   std::vector<std::vector<Range>> pieces;
   pieces.reserve(chosen.size());
   for (const Converted* tensor : chosen) pieces.push_back(pieces_of(*tensor->mask));
   const std::vector<Count> counts =
-      measure_pieces(crew, "counting zeros", pieces, [&](Index item, Range piece) {
+      measure_pieces(context, "counting zeros", pieces, [&](Index item, Range piece) {
         const MaskedRows rows = chosen[item]->mask->encode(chosen[item]->read(source, piece));
         return Count{std::reduce(rows.counts.begin(), rows.counts.end()), rows.zeros,
                      rows.crowded ? piece.begin + *rows.crowded : -1};
       });
-  crew.cluster.together([&] { refuse_crowded(chosen, counts, request.input); });
+  context.cluster.together([&] { refuse_crowded(chosen, counts, request.input); });
 
   Masking masking{};
   std::vector<Converted> parts;

@@ -16,7 +16,7 @@ struct Masking {
 /// Collective. Replaces the weights of the blocks' linear layers, among `tensors`, with the parts
 /// of their masked form; without a config, every matrix named *.weight. Reads them all, and throws
 /// if the format cannot hold one.
-[[nodiscard]] Masking mask_linear_layers(const Crew& crew, BitmaskFormat format,
+[[nodiscard]] Masking mask_linear_layers(const HostContext& context, BitmaskFormat format,
                                          const ConvertRequest& request,
                                          const LogicalCheckpoint& source,
                                          std::vector<Converted>& tensors);

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "checkpoint/shard_plan.h"
+#include "tensors/shard_plan.h"
 
 namespace shardpress {
 

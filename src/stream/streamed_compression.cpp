@@ -126,9 +126,9 @@ std::vector<const PlannedShard*> own_shards(const Cluster& cluster,
 
 class Streamer {
  public:
-  Streamer(const Crew& crew, Backend& device, const StreamedJob& job, Path folder,
+  Streamer(const HostContext& context, Backend& device, const StreamedJob& job, Path folder,
            const StreamHooks& hooks)
-      : crew_(crew),
+      : context_(context),
         job_(job),
         folder_(std::move(folder)),
         hooks_(hooks),
@@ -147,9 +147,9 @@ class Streamer {
       total += piece.weights;
       largest = std::max(largest, piece.weights);
     }
-    threads_ = threads_for(largest, crew_.threads);
-    const Index votes = crew_.cluster.max({total / kWeightsPerVote + 1}).front();
-    Pace pace(crew_.log, "writing", total);
+    threads_ = threads_for(largest, context_.threads);
+    const Index votes = context_.cluster.max({total / kWeightsPerVote + 1}).front();
+    PassProgress progress(context_.log, "writing", total);
     Range turn;
     Index done = 0;
     for (Index vote = 1; vote <= votes; ++vote) {
@@ -157,7 +157,7 @@ class Streamer {
         if (vote < votes && done >= total / votes * vote) break;
         done += pieces_[turn.end].weights;
       }
-      crew_.cluster.together([&] { work_through(turn, pace); });
+      context_.cluster.together([&] { work_through(turn, progress); });
     }
     return {std::move(records_), gather_outcomes()};
   }
@@ -168,7 +168,7 @@ class Streamer {
     std::vector<Index> own;
     for (const Tally& tally : tallies_)
       own.insert(own.end(), {tally.zeros, std::bit_cast<Index>(tally.weight_error.value_or(0))});
-    const std::vector<Index> all = crew_.cluster.sum(own);
+    const std::vector<Index> all = context_.cluster.sum(own);
     std::vector<LayerOutcome> outcomes;
     outcomes.reserve(layers_.size());
     for (std::size_t i = 0; i < layers_.size(); ++i) {
@@ -216,8 +216,8 @@ class Streamer {
     }
     largest_.resize(job_.model.inventory().sets.size());
     if (!any) return;
-    const std::vector<Largest> found =
-        measure_pieces(crew_, "finding the largest weights", pieces, [&](Index i, Range weights) {
+    const std::vector<Largest> found = measure_pieces(
+        context_, "finding the largest weights", pieces, [&](Index i, Range weights) {
           const LinearSpec& linear = *layers_[i].spec;
           const Range rows{weights.begin / linear.columns, weights.end / linear.columns};
           return Largest{largest_magnitude(job_.model.read_weights(linear, rows))};
@@ -229,7 +229,7 @@ class Streamer {
   void list_pieces() {
     std::map<std::string, Index> layer_named;
     for (Index i = 0; i < std::ssize(layers_); ++i) layer_named[layers_[i].spec->weight()] = i;
-    for (const PlannedShard* shard : own_shards(crew_.cluster, shards_)) {
+    for (const PlannedShard* shard : own_shards(context_.cluster, shards_)) {
       for (const PlannedTensor& tensor : shard->tensors) {
         if (!tensor.is_computed()) {
           std::vector<Range> ranges = pieces_of(tensor.shape);
@@ -296,7 +296,7 @@ class Streamer {
 
   // Threads read ahead while this one writes. They also compress, unless there is a GPU, which only
   // this thread may use.
-  void work_through(Range turn, Pace& pace) {
+  void work_through(Range turn, PassProgress& progress) {
     const std::vector<Range> tasks = tasks_of(turn);
     const auto produce = [&](Index task) {
       std::vector<Load> loads;
@@ -313,7 +313,7 @@ class Streamer {
         const Piece& piece = pieces_[next++];
         if (gpu_ != nullptr) compress(*gpu_, piece, load);
         write(piece, load, next == std::ssize(pieces_) || pieces_[next].shard != piece.shard);
-        pace.advance(piece.weights);
+        progress.advance(piece.weights);
       }
     };
     try {
@@ -388,7 +388,7 @@ class Streamer {
     if (committing_.valid()) records_.insert(committing_.get());
   }
 
-  const Crew& crew_;
+  const HostContext& context_;
   const StreamedJob& job_;
   Path folder_;
   const StreamHooks& hooks_;
@@ -415,7 +415,7 @@ class Streamer {
 
 }  // namespace
 
-Demand streaming_demand(const StreamedJob& job, const Processor& processor, int threads) {
+MemoryEstimate streaming_memory(const StreamedJob& job, const Processor& processor, int threads) {
   // Measured: for 16-bit weights that are only rounded, and more if they are scored, decoded or
   // cast.
   constexpr Index kPerWeight = 12;
@@ -444,9 +444,9 @@ Demand streaming_demand(const StreamedJob& job, const Processor& processor, int 
           .host = threads_for(largest, threads) * piece + waiting + expert_buffer_bytes(job)};
 }
 
-StreamedResult stream_shards(const Crew& crew, Backend& device, const StreamedJob& job,
+StreamedResult stream_shards(const HostContext& context, Backend& device, const StreamedJob& job,
                              const Path& folder, const StreamHooks& hooks) {
-  return Streamer(crew, device, job, folder, hooks).run();
+  return Streamer(context, device, job, folder, hooks).run();
 }
 
 }  // namespace shardpress

@@ -5,10 +5,10 @@
 #include <functional>
 
 #include "checkpoint/shard_writer.h"
-#include "compress/data_free.h"
-#include "compress/outcome.h"
-#include "forward/budget.h"
-#include "stream/crew.h"
+#include "methods/data_free.h"
+#include "methods/outcome.h"
+#include "runtime/budget.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -41,11 +41,11 @@ struct StreamedResult {
 };
 
 /// What a rank needs for it with this many threads, besides `resting_bytes`.
-[[nodiscard]] Demand streaming_demand(const StreamedJob& job, const Processor& processor,
-                                      int threads);
+[[nodiscard]] MemoryEstimate streaming_memory(const StreamedJob& job, const Processor& processor,
+                                              int threads);
 
 /// Collective. No rank is still writing when it throws an `AgreedError`.
-[[nodiscard]] StreamedResult stream_shards(const Crew& crew, Backend& device,
+[[nodiscard]] StreamedResult stream_shards(const HostContext& context, Backend& device,
                                            const StreamedJob& job, const Path& folder,
                                            const StreamHooks& hooks);
 

@@ -22,7 +22,7 @@ Range share_of(const std::vector<Index>& sizes, int rank, int ranks) {
   return own;
 }
 
-void Pace::advance(Index amount) {
+void PassProgress::advance(Index amount) {
   constexpr double kSecondsBetweenReports = 5;
   stop_if_asked();
   done_ += amount;

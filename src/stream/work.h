@@ -6,7 +6,7 @@
 #include <future>
 #include <vector>
 
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -37,9 +37,9 @@ void pipeline(Index count, int threads, const Produce& produce, const Consume& c
 [[nodiscard]] Range share_of(const std::vector<Index>& sizes, int rank, int ranks);
 
 /// Logs how far rank 0 is with its share, and the time left, once a pass has proved to be slow.
-class Pace {
+class PassProgress {
  public:
-  Pace(Log& log, std::string what, Index total)
+  PassProgress(Log& log, std::string what, Index total)
       : log_(log), what_(std::move(what)), total_(total) {}
 
   /// This is also where a pass stops if it is asked to.
@@ -57,31 +57,31 @@ class Pace {
 /// Collective. Runs `task(i)` once for each size, on some rank, and gives every rank all the
 /// results in order. They must be plain data.
 template <class Task>
-[[nodiscard]] auto share_out(const Crew& crew, const std::string& what,
+[[nodiscard]] auto share_out(const HostContext& context, const std::string& what,
                              const std::vector<Index>& sizes, const Task& task) {
   using Result = decltype(task(Index{0}));
   static_assert(std::is_trivially_copyable_v<Result>);
-  const Range own = share_of(sizes, crew.cluster.rank(), crew.cluster.size());
+  const Range own = share_of(sizes, context.cluster.rank(), context.cluster.size());
   Index total = 0;
   for (Index i = own.begin; i < own.end; ++i) total += sizes[i];
-  Pace pace(crew.log, what, total);
+  PassProgress progress(context.log, what, total);
   std::vector<Result> results;
-  crew.cluster.together([&] {
+  context.cluster.together([&] {
     pipeline(
-        own.size(), crew.threads, [&](Index i) { return task(own.begin + i); },
+        own.size(), context.threads, [&](Index i) { return task(own.begin + i); },
         [&](const Result& result) {
-          pace.advance(sizes[own.begin + std::ssize(results)]);
+          progress.advance(sizes[own.begin + std::ssize(results)]);
           results.push_back(result);
         });
   });
-  return crew.cluster.concatenate(results);
+  return context.cluster.concatenate(results);
 }
 
 /// Collective. `share_out` for the pieces of several items. `measure(item, piece)` runs for each
 /// range of `pieces[item]`, and an item's results are merged with `add` in the order of its pieces,
 /// so that floating-point sums do not depend on the ranks.
 template <class Measure>
-[[nodiscard]] auto measure_pieces(const Crew& crew, const std::string& what,
+[[nodiscard]] auto measure_pieces(const HostContext& context, const std::string& what,
                                   const std::vector<std::vector<Range>>& pieces,
                                   const Measure& measure) {
   std::vector<std::pair<Index, Range>> tasks;
@@ -92,7 +92,7 @@ template <class Measure>
       sizes.push_back(piece.size());
     }
   }
-  const auto parts = share_out(crew, what, sizes,
+  const auto parts = share_out(context, what, sizes,
                                [&](Index i) { return measure(tasks[i].first, tasks[i].second); });
   std::remove_const_t<decltype(parts)> totals(pieces.size());
   for (std::size_t i = 0; i < tasks.size(); ++i) totals[tasks[i].first].add(parts[i]);

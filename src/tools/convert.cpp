@@ -6,8 +6,8 @@
 
 #include "base/remedies.h"
 #include "base/strings.h"
-#include "checkpoint/layouts.h"
-#include "job/format_options.h"
+#include "formats/layouts.h"
+#include "recipe/format_options.h"
 #include "stream/converted_files.h"
 #include "stream/exported_files.h"
 #include "tools/publish.h"
@@ -95,7 +95,7 @@ Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
                       Path(request.output).filename(), request.max_shard_bytes});
 }
 
-void fill_with_shards(const Crew& crew, const LogicalCheckpoint& source,
+void fill_with_shards(const HostContext& context, const LogicalCheckpoint& source,
                       const Conversion& conversion, Index max_bytes, Publication& publication) {
   const ShardGroup shards = plan_files(conversion, max_bytes);
   for (const PlannedShard& shard : shards) {
@@ -104,7 +104,7 @@ void fill_with_shards(const Crew& crew, const LogicalCheckpoint& source,
   }
   publication.tensors = std::ssize(conversion.tensors);
   publication.write = [&, shards](const Path& folder) {
-    return write_shards(crew, source, conversion, shards, folder);
+    return write_shards(context, source, conversion, shards, folder);
   };
   if (shards.size() > 1) publication.texts[kIndexName] = make_index({shards});
   publication.config = conversion.config;
@@ -112,14 +112,14 @@ void fill_with_shards(const Crew& crew, const LogicalCheckpoint& source,
 
 }  // namespace
 
-ConvertSummary convert(const Crew& crew, const ConvertRequest& request) {
-  crew.cluster.together([&] { refuse_one_shard(locate_model(request.input)); });
-  return convert(crew, request, open_on_all_ranks(crew, request.input));
+ConvertSummary convert(const HostContext& context, const ConvertRequest& request) {
+  context.cluster.together([&] { refuse_one_shard(locate_model(request.input)); });
+  return convert(context, request, open_on_all_ranks(context, request.input));
 }
 
-ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
+ConvertSummary convert(const HostContext& context, const ConvertRequest& request,
                        const LogicalCheckpoint& source) {
-  const Cluster& cluster = crew.cluster;
+  const Cluster& cluster = context.cluster;
   check_same_view(cluster, "the command line", pretty(describe(request)));
   Publication publication{request.output, request.overwrite, source.checkpoint().folder()};
   publication.input = request.input;
@@ -127,33 +127,33 @@ ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
     check_conversion_format(request.format, "--to");
     if (cluster.is_root()) {
       publication.watch.add(source.checkpoint());
-      publication.side_files = check_output(request, source.checkpoint(), crew.log);
+      publication.side_files = check_output(request, source.checkpoint(), context.log);
       publication.source_files = files_of_source(source.checkpoint(), publication.side_files);
     }
     return parse_format_options(request.options, request.format);
   });
-  const Conversion conversion = plan_conversion(crew, as_plain(request), source);
-  log_what_is_left(conversion, publication.side_files, crew.log);
-  if (has_shards(request.format)) warn_of_tiny_shards(request.max_shard_bytes, crew.log);
+  const Conversion conversion = plan_conversion(context, as_plain(request), source);
+  log_what_is_left(conversion, publication.side_files, context.log);
+  if (has_shards(request.format)) warn_of_tiny_shards(request.max_shard_bytes, context.log);
   Exported exported;
   if (find_layout(request.format) != nullptr) {
     exported = cluster.agreed([&] { return lay_out(request, options, source, conversion); });
-    log_warnings(exported, crew.log);
-    publication.fill_from(crew, exported);
+    log_warnings(exported, context.log);
+    publication.fill_from(context, exported);
   } else {
-    fill_with_shards(crew, source, conversion, request.max_shard_bytes, publication);
+    fill_with_shards(context, source, conversion, request.max_shard_bytes, publication);
   }
 
   if (is_single_file(request)) {
     cluster.together([&] {
-      if (cluster.is_root()) publish_file(exported, publication, crew.threads, crew.log);
+      if (cluster.is_root()) publish_file(exported, publication, context.threads, context.log);
     });
   } else {
     Json report = describe(request);
     report["source_bytes"] = source.stored_bytes();
     report["dropped_tensors"] = conversion.dropped;
     for (const std::string& name : exported.dropped) report["dropped_tensors"].push_back(name);
-    publish_folder(crew, publication, std::move(report));
+    publish_folder(context, publication, std::move(report));
   }
   return {source.stored_bytes(), publication.tensor_bytes, std::ssize(publication.weight_files)};
 }

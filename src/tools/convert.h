@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stream/convert_request.h"
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -14,9 +14,9 @@ struct ConvertSummary {
 };
 
 /// Collective. Checks a request, writes its output and publishes it. Each file has one writer.
-[[nodiscard]] ConvertSummary convert(const Crew& crew, const ConvertRequest& request);
+[[nodiscard]] ConvertSummary convert(const HostContext& context, const ConvertRequest& request);
 /// The same from a source that is open already, and may be in memory. `request.input` names it.
-ConvertSummary convert(const Crew& crew, const ConvertRequest& request,
+ConvertSummary convert(const HostContext& context, const ConvertRequest& request,
                        const LogicalCheckpoint& source);
 
 }  // namespace shardpress

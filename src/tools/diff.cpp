@@ -91,9 +91,10 @@ LogicalTensors comparable_tensors(const LogicalCheckpoint& own, const LogicalChe
 
 }  // namespace
 
-Comparison compare(const Crew& crew, const LogicalCheckpoint& a, const LogicalCheckpoint& b) {
-  const LogicalTensors of_a = crew.cluster.agreed([&] { return comparable_tensors(a, b); });
-  const LogicalTensors of_b = crew.cluster.agreed([&] { return comparable_tensors(b, a); });
+Comparison compare(const HostContext& context, const LogicalCheckpoint& a,
+                   const LogicalCheckpoint& b) {
+  const LogicalTensors of_a = context.cluster.agreed([&] { return comparable_tensors(a, b); });
+  const LogicalTensors of_b = context.cluster.agreed([&] { return comparable_tensors(b, a); });
   std::map<std::string_view, Pair> by_name;
   for (const auto& [name, tensor] : of_a) by_name[name].a = &tensor;
   for (const auto& [name, tensor] : of_b) by_name[name].b = &tensor;
@@ -115,7 +116,7 @@ Comparison compare(const Crew& crew, const LogicalCheckpoint& a, const LogicalCh
   comparison.tensors = std::ssize(by_name) - comparison.unmatched_scales;
 
   const std::vector<Distance> distances =
-      measure_pieces(crew, "comparing", pieces, [&](Index item, Range piece) {
+      measure_pieces(context, "comparing", pieces, [&](Index item, Range piece) {
         const Pair& pair = pairs[item];
         return pair.are_floats()
                    ? between_floats(a.read_floats(*pair.a, piece), b.read_floats(*pair.b, piece))

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/logical_checkpoint.h"
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -26,7 +26,7 @@ struct Comparison {
 };
 
 /// Collective. Compares decoded values. Zeros of either sign are equal, and so are NaNs.
-[[nodiscard]] Comparison compare(const Crew& crew, const LogicalCheckpoint& a,
+[[nodiscard]] Comparison compare(const HostContext& context, const LogicalCheckpoint& a,
                                  const LogicalCheckpoint& b);
 
 }  // namespace shardpress

@@ -30,14 +30,14 @@ void Census::add(const Census& other) {
   crowded += other.crowded;
 }
 
-std::vector<Census> take_census(const Crew& crew, const LogicalCheckpoint& source) {
+std::vector<Census> take_census(const HostContext& context, const LogicalCheckpoint& source) {
   std::vector<const LogicalTensor*> tensors;
   std::vector<std::vector<Range>> pieces;
   for (const auto& [name, tensor] : source.tensors()) {
     tensors.push_back(&tensor);
     pieces.push_back(float_type_of(tensor.dtype) ? pieces_of(tensor.shape) : std::vector<Range>());
   }
-  return measure_pieces(crew, "reading", pieces, [&](Index item, Range piece) {
+  return measure_pieces(context, "reading", pieces, [&](Index item, Range piece) {
     const LogicalTensor& tensor = *tensors[item];
     return count(source.read_floats(tensor, piece),
                  tensor.shape.size() == 2 && tensor.shape[1] % kQuad == 0);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/logical_checkpoint.h"
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -23,6 +23,7 @@ struct Census {
 
 /// Collective. One for each of the checkpoint's tensors, in their order; empty for other types than
 /// floats.
-[[nodiscard]] std::vector<Census> take_census(const Crew& crew, const LogicalCheckpoint& source);
+[[nodiscard]] std::vector<Census> take_census(const HostContext& context,
+                                              const LogicalCheckpoint& source);
 
 }  // namespace shardpress

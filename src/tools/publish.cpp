@@ -5,12 +5,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/single_file.h"
-#include "forward/budget.h"
-#include "job/built_in.h"
-#include "job/output_folder.h"
-#include "job/report.h"
-#include "job/resumption.h"
+#include "formats/single_file.h"
+#include "output/output_folder.h"
+#include "recipe/built_in.h"
+#include "report/report.h"
+#include "resume/resumption.h"
+#include "runtime/budget.h"
 #include "stream/exported_files.h"
 
 namespace shardpress {
@@ -70,7 +70,7 @@ void check_listing_may_go(const Path& file, bool overwrite) {
 
 }  // namespace
 
-void Publication::fill_from(const Crew& crew, const Exported& exported) {
+void Publication::fill_from(const HostContext& context, const Exported& exported) {
   std::vector<const ExportedFile*> files;
   for (const ExportedFile& file : exported.files) {
     files.push_back(&file);
@@ -78,15 +78,15 @@ void Publication::fill_from(const Crew& crew, const Exported& exported) {
     tensors += std::ssize(file.tensors);
   }
   tensor_bytes = exported.tensor_bytes();
-  write = [&crew, files](const Path& folder) {
-    return gather_records(crew.cluster, write_exported_files(crew, files, folder));
+  write = [&context, files](const Path& folder) {
+    return gather_records(context.cluster, write_exported_files(context, files, folder));
   };
   texts = exported.texts;
   config = exported.config;
 }
 
-void publish_folder(const Crew& crew, const Publication& publication, Json report) {
-  const Cluster& cluster = crew.cluster;
+void publish_folder(const HostContext& context, const Publication& publication, Json report) {
+  const Cluster& cluster = context.cluster;
   const Path& folder = publication.output;
   const SideFiles& side_files = publication.side_files;
   std::vector<std::string> names = side_files.carried;
@@ -107,23 +107,23 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
     output.emplace(
         folder, publication.overwrite, names,
         with_slack(publication.tensor_bytes + side_files.carried_bytes, publication.tensors),
-        crew.log);
+        context.log);
     check_work_may_go(folder, publication.overwrite, "this is a conversion");
     output->clear();
   });
   try {
-    const Path desk = open_desk(cluster, folder, output, crew.log);
+    const Path temp_folder = open_temp_folder(cluster, folder, output, context.log);
     complete_private_names(cluster, folder, private_names);
     cluster.together([&] {
       if (!output) return;
       for (const std::string& name : side_files.carried)
         files[name] = copy_side_file(publication.source / name, staging / name);
     });
-    FileRecords written = publication.write(desk);
+    FileRecords written = publication.write(temp_folder);
     cluster.together([&] {
       if (!output) return;
       publication.watch.check();
-      move_files(written, desk, staging);
+      move_files(written, temp_folder, staging);
     });
     files.merge(written);
   } catch (const AgreedError&) {
@@ -138,7 +138,7 @@ void publish_folder(const Crew& crew, const Publication& publication, Json repor
          {"source",
           publication.source.empty() ? Json() : Json(public_model_name(publication.input))},
          {"output_bytes", publication.tensor_bytes},
-         {"warnings", crew.log.warnings()},
+         {"warnings", context.log.warnings()},
          {"files_copied", side_files.carried},
          {"files_left_behind", side_files.left_behind}});
     conceal_in_report(report, private_names);
@@ -171,8 +171,8 @@ void publish_file(const Exported& exported, const Publication& publication, int 
     fs::resize_file(incomplete_path(file), 0);
     check_free_space(folder, with_slack(content.tensor_bytes(), std::ssize(content.tensors)),
                      "the output needs", "free some space, or choose another output");
-    Pace pace(log, "writing", content.tensor_bytes());
-    write_exported_file(content, file, threads, pace, [&] { publication.watch.check(); });
+    PassProgress progress(log, "writing", content.tensor_bytes());
+    write_exported_file(content, file, threads, progress, [&] { publication.watch.check(); });
   } catch (const std::exception&) {
     fs::remove(incomplete_path(file), ignored);
     throw;

@@ -2,11 +2,11 @@
 
 // The outputs of `convert` and `strip`, which are whole or absent, and do not resume.
 
-#include "checkpoint/exported.h"
-#include "checkpoint/side_files.h"
-#include "job/output_folder.h"
-#include "job/source_guard.h"
-#include "stream/crew.h"
+#include "output/output_folder.h"
+#include "output/source_guard.h"
+#include "stream/host_context.h"
+#include "tensors/exported.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
 
@@ -32,11 +32,11 @@ struct Publication {
   std::string config;
 
   /// Sets the six above. `exported` must outlive this.
-  void fill_from(const Crew& crew, const Exported& exported);
+  void fill_from(const HostContext& context, const Exported& exported);
 };
 
 /// Collective. Adds what all reports have to `report`.
-void publish_folder(const Crew& crew, const Publication& publication, Json report);
+void publish_folder(const HostContext& context, const Publication& publication, Json report);
 
 /// Throws `InputError` unless the file is ours to write. Changes nothing.
 void check_single_output(const Path& file, const Checkpoint& source, bool overwrite);

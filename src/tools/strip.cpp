@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "checkpoint/trtllm.h"
+#include "formats/trtllm/trtllm.h"
 #include "stream/work.h"
 #include "tools/publish.h"
 
@@ -93,22 +93,22 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Publicat
 
 }  // namespace
 
-StripSummary strip(const Crew& crew, const StripRequest& request) {
+StripSummary strip(const HostContext& context, const StripRequest& request) {
   StripSummary summary{request.output};
   Publication publication{
       .overwrite = request.overwrite, .source = request.checkpoint, .input = request.checkpoint};
-  const Exported exported = crew.cluster.agreed([&] {
-    Exported planned = plan_strip(request, summary, publication, crew.log);
+  const Exported exported = context.cluster.agreed([&] {
+    Exported planned = plan_strip(request, summary, publication, context.log);
     if (summary.output.empty()) summary.output = default_output(request.checkpoint);
-    if (crew.cluster.is_root())
+    if (context.cluster.is_root())
       OutputFolder::check(summary.output, request.checkpoint, request.overwrite);
     return planned;
   });
-  check_same_view(crew.cluster, request.checkpoint,
+  check_same_view(context.cluster, request.checkpoint,
                   exported.config + std::to_string(summary.output_bytes));
   publication.output = summary.output;
-  publication.fill_from(crew, exported);
-  publish_folder(crew, publication,
+  publication.fill_from(context, exported);
+  publish_folder(context, publication,
                  {{"format", "trtllm"},
                   {"prune_all", request.everything},
                   {"source_bytes", summary.source_bytes}});

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -22,6 +22,6 @@ struct StripSummary {
 };
 
 /// Collective. Copies a TensorRT-LLM checkpoint with some tensors emptied, as trtllm-prune does.
-[[nodiscard]] StripSummary strip(const Crew& crew, const StripRequest& request);
+[[nodiscard]] StripSummary strip(const HostContext& context, const StripRequest& request);
 
 }  // namespace shardpress

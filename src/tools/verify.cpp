@@ -4,13 +4,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "arch/unusual_tensors.h"
-#include "checkpoint/layouts.h"
 #include "checkpoint/logical_checkpoint.h"
-#include "checkpoint/side_files.h"
-#include "job/output_folder.h"
+#include "formats/layouts.h"
+#include "models/unusual_tensors.h"
+#include "output/output_folder.h"
 #include "stream/convert_request.h"
 #include "stream/work.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
 namespace {
@@ -44,7 +44,7 @@ FileState examine(const Path& path, const FileRecord& record) {
   return {static_cast<Index>(fs::file_size(path)), matches(path, record)};
 }
 
-std::string describe(const std::string& name, const FileRecord& record, FileState state) {
+std::string describe_entry(const std::string& name, const FileRecord& record, FileState state) {
   if (state.bytes < 0) return name + ": is missing";
   if (state.bytes == record.bytes) return name + ": does not match its checksum";
   return fmt::format("{}: has {} bytes, but {} were written", name, state.bytes, record.bytes);
@@ -157,8 +157,8 @@ void check_contents(const Path& folder, Verdict& verdict) {
 
 }  // namespace
 
-Verdict verify_output(const Crew& crew, const Path& folder) {
-  const FileRecords records = crew.cluster.agreed([&] { return listed_files(folder); });
+Verdict verify_output(const HostContext& context, const Path& folder) {
+  const FileRecords records = context.cluster.agreed([&] { return listed_files(folder); });
   const std::vector<std::pair<std::string, FileRecord>> files(records.begin(), records.end());
   Verdict verdict{.files = std::ssize(files)};
   std::vector<Index> sizes;
@@ -168,24 +168,24 @@ Verdict verify_output(const Crew& crew, const Path& folder) {
     verdict.bytes += sizes.back();
     view += name + record.checksum;
   }
-  check_same_view(crew.cluster, folder, view);
-  const std::vector<FileState> states = share_out(crew, "reading", sizes, [&](Index i) {
+  check_same_view(context.cluster, folder, view);
+  const std::vector<FileState> states = share_out(context, "reading", sizes, [&](Index i) {
     return examine(folder / files[i].first, files[i].second);
   });
 
-  crew.cluster.together([&] {
-    if (!crew.cluster.is_root()) return;
+  context.cluster.together([&] {
+    if (!context.cluster.is_root()) return;
     bool whole = true;
     for (std::size_t i = 0; i < files.size(); ++i) {
       const auto& [name, record] = files[i];
-      if (!states[i].matches) verdict.faults.push_back(describe(name, record, states[i]));
+      if (!states[i].matches) verdict.faults.push_back(describe_entry(name, record, states[i]));
       if (name.ends_with(".safetensors") && states[i].bytes != record.bytes) whole = false;
     }
     check_unlisted(folder, records, verdict);
     if (whole) return check_contents(folder, verdict);
     verdict.notes.emplace_back("the index and config were not checked, for want of whole weights");
   });
-  verdict.intact = crew.cluster.sum({std::ssize(verdict.faults)}).front() == 0;
+  verdict.intact = context.cluster.sum({std::ssize(verdict.faults)}).front() == 0;
   return verdict;
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "stream/crew.h"
+#include "stream/host_context.h"
 
 namespace shardpress {
 
@@ -20,6 +20,6 @@ struct Verdict {
 
 /// Collective. Checks an output's files against its checksums, and its index and config against
 /// the files. Throws `InputError` if the folder is no output.
-[[nodiscard]] Verdict verify_output(const Crew& crew, const Path& folder);
+[[nodiscard]] Verdict verify_output(const HostContext& context, const Path& folder);
 
 }  // namespace shardpress

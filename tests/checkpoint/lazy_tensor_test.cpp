@@ -1,4 +1,4 @@
-#include "checkpoint/lazy_tensor.h"
+#include "tensors/lazy_tensor.h"
 
 #include <gtest/gtest.h>
 

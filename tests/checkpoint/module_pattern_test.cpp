@@ -1,4 +1,4 @@
-#include "checkpoint/module_pattern.h"
+#include "tensors/module_pattern.h"
 
 #include "support/helpers.h"
 

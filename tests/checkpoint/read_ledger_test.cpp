@@ -1,4 +1,4 @@
-#include "checkpoint/read_ledger.h"
+#include "tensors/read_ledger.h"
 
 #include <gtest/gtest.h>
 

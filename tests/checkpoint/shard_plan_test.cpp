@@ -1,4 +1,4 @@
-#include "checkpoint/shard_plan.h"
+#include "tensors/shard_plan.h"
 
 #include <gtest/gtest.h>
 

@@ -51,14 +51,14 @@ TEST_F(Kernels, VectorAndScalarRoundingAgreeOnEveryBfloat16) {
 }
 
 TEST_F(Kernels, NonlinearitiesFollowTheirDefinitions) {
-  const std::vector<std::pair<Nonlinearity, std::function<double(double)>>> definitions{
-      {Nonlinearity::kSilu, [](double x) { return x / (1 + std::exp(-x)); }},
-      {Nonlinearity::kGelu, [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }},
-      {Nonlinearity::kGeluTanh,
+  const std::vector<std::pair<Activation, std::function<double(double)>>> definitions{
+      {Activation::kSilu, [](double x) { return x / (1 + std::exp(-x)); }},
+      {Activation::kGelu, [](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; }},
+      {Activation::kGeluTanh,
        [](double x) {
          return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
        }},
-      {Nonlinearity::kRelu, [](double x) { return std::max(x, 0.0); }}};
+      {Activation::kRelu, [](double x) { return std::max(x, 0.0); }}};
   std::vector<float> inputs = random_values(999, 3);
   inputs.insert(inputs.end(), {-1e6F, -200, 200, 1e6F});
   for (const auto& definition : definitions) {
@@ -99,8 +99,8 @@ TEST_F(Kernels, EveryBackEndGivesTheBitsOfPlainScalarCode) {
   };
   // Runs this short are added in the same order by any team.
   compare([](Matrix x, const float* gain) { return Normalize{x, x, 3, gain, gain, 1e-5F}; });
-  compare([](Matrix x, const float*) { return Activate{x, {}, x, Nonlinearity::kSilu}; });
-  compare([](Matrix x, const float*) { return Activate{x, {}, x, Nonlinearity::kGelu}; });
+  compare([](Matrix x, const float*) { return Activate{x, {}, x, Activation::kSilu}; });
+  compare([](Matrix x, const float*) { return Activate{x, {}, x, Activation::kGelu}; });
   compare([](Matrix x, const float*) { return QuantizeActivations{x, x, {fp8_grid()}}; });
 }
 

@@ -24,12 +24,12 @@ TEST_F(LinearAlgebra, ProductsMatchPlainSumsAcrossCalls) {
   const Buffer left(device, a);
   const Buffer right(device, b);
   const Buffer result(device, c);
-  device.multiply(std::vector{Product{.a = dense_view(left, kRows, kDepth),
-                                      .b = dense_view(right, kColumns, kDepth),
-                                      .c = dense_view(result, kRows, kColumns),
-                                      .transpose_b = true,
-                                      .alpha = -2,
-                                      .beta = 1}});
+  device.gemm(std::vector{Gemm{.a = dense_view(left, kRows, kDepth),
+                               .b = dense_view(right, kColumns, kDepth),
+                               .c = dense_view(result, kRows, kColumns),
+                               .transpose_b = true,
+                               .alpha = -2,
+                               .beta = 1}});
   const std::vector<float> found = result.download();
   for (Index i = 0; i < kRows * kColumns; ++i) {
     double sum = 0;

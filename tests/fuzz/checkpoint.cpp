@@ -7,8 +7,8 @@
 #include <sstream>
 
 #include "checkpoint/stored_model.h"
-#include "container/shape.h"
 #include "fuzz/fuzz.h"
+#include "io/shape.h"
 
 namespace shardpress {
 namespace {

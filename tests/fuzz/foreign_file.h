@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
 #include "fuzz/fuzz.h"
+#include "tensors/checkpoint.h"
 
 namespace shardpress {
 

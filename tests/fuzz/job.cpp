@@ -1,6 +1,6 @@
 // A job. Sections: its file, and a line for each --set.
 
-#include "job/job.h"
+#include "recipe/job.h"
 
 #include "base/strings.h"
 #include "fuzz/fuzz.h"

@@ -1,8 +1,8 @@
 // A journal. Sections: records, which are given their checksums, and then the rest of the file.
 
-#include "container/record_log.h"
 #include "fuzz/fuzz.h"
-#include "job/history.h"
+#include "io/record_log.h"
+#include "resume/history.h"
 
 namespace shardpress {
 namespace {

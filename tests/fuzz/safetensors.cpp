@@ -1,7 +1,7 @@
 // A safetensors file. Sections: the header, which is given its length, and the data. With only one
 // section, that is the whole file.
 
-#include "container/safetensors.h"
+#include "io/safetensors.h"
 
 #include "fuzz/fuzz.h"
 

@@ -1,12 +1,12 @@
 // Calibration data. Sections: the file's extension, and its content.
 
-#include "text/samples.h"
+#include "data/samples/samples.h"
 
 #include "base/unicode.h"
-#include "container/hdf5.h"
+#include "data/samples/text_reader.h"
+#include "data/tokenizer_fixture.h"
 #include "fuzz/fuzz.h"
-#include "text/text_reader.h"
-#include "text/tokenizer_fixture.h"
+#include "io/hdf5.h"
 
 namespace shardpress {
 namespace {

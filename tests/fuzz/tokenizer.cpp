@@ -1,7 +1,7 @@
 // A tokenizer. Sections: tokenizer.json, and a text to encode; or, if the first is empty, also
 // vocab.json, merges.txt and tokenizer_config.json.
 
-#include "text/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 #include "base/unicode.h"
 #include "fuzz/fuzz.h"

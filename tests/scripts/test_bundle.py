@@ -80,5 +80,5 @@ def test_its_check_passes_under_emulation_despite_a_hosts_own_mpi(root, tmp_path
     summary = [line.split() for line in (tmp_path / "summary.txt").read_text().splitlines()]
     passed = [words[1] for words in summary if words[:1] == ["passed"]]
     selftests = ["selftest-1-rank", "selftest-2-ranks"]
-    assert passed == [*selftests, "device_test", "forward_test", "compress_test", "benchmark"]
+    assert passed == [*selftests, "device_test", "runtime_test", "methods_test", "benchmark"]
     assert (tmp_path / "results.md").read_text().count("The same job") == 2

@@ -99,7 +99,7 @@ def test_a_toolkit_serves_where_there_are_no_wheels(host):
 def test_a_failure_or_a_hang_fails_the_check_and_the_rest_still_runs(host):
     host.play("bin/shardpress", "exit 3")
     host.play("bin/mpirun", "sleep 50")
-    for name in ("device_test", "forward_test", "compress_test"):
+    for name in ("device_test", "runtime_test", "methods_test"):
         host.play(f"test-bin/{name}", 'test "$SHARDPRESS_TEST_REQUIRE_DEVICE" = 1')
 
     result = host.check("--seconds", "12", "selftest", "tests", "benchmark")
@@ -111,8 +111,8 @@ def test_a_failure_or_a_hang_fails_the_check_and_the_rest_still_runs(host):
         "selftest-1-rank": "FAILED",
         "selftest-2-ranks": "FAILED",
         "device_test": "passed",
-        "forward_test": "passed",
-        "compress_test": "passed",
+        "runtime_test": "passed",
+        "methods_test": "passed",
         "benchmark": "skipped",
     }
 

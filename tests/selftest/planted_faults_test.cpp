@@ -75,12 +75,12 @@ TEST_F(Selftest, NamesTheElementThatIsOneBitOff) {
     using Relay::Relay;
     void launch(const Kernel& kernel) override {
       Relay::launch(kernel);
-      if (const auto* rotate = std::get_if<Rotate>(&kernel.functor)) {
+      if (const auto* rotate = std::get_if<ApplyRope>(&kernel.functor)) {
         flip_last_bit(rotate->heads.at(40, 130));
       }
     }
   };
-  EXPECT_THAT(the_failure<Faulty>("kernel/R", "kernel/Rotate"),
+  EXPECT_THAT(the_failure<Faulty>("kernel/R", "kernel/ApplyRope"),
               AllOf(StartsWith("rank 0 on "), HasSubstr("at [40, 130] expected "),
                     HasSubstr(", found "), HasSubstr("(1 of 66 x 131 differ)")));
 }
@@ -100,8 +100,8 @@ TEST_F(Selftest, FindsAWritePastARow) {
 TEST_F(Selftest, FindsTf32) {
   struct Faulty : Relay {
     using Relay::Relay;
-    void multiply(std::span<const Product> products) override {
-      for (const Product& product : products) {
+    void gemm(std::span<const Gemm> gemms) override {
+      for (const Gemm& product : gemms) {
         // As a library would, only where the sizes suit tensor cores.
         const Matrix b = product.b.floats();
         for (Index i = 0; b.columns % 128 == 0 && i < b.rows * b.columns; ++i) {
@@ -109,7 +109,7 @@ TEST_F(Selftest, FindsTf32) {
           *value = float_from((bits_of(*value) + 0x1000U) & ~0x1FFFU);
         }
       }
-      Relay::multiply(products);
+      Relay::gemm(gemms);
     }
   };
   the_failure<Faulty>("multiply/", "multiply/float32 is not TF32");
@@ -118,10 +118,10 @@ TEST_F(Selftest, FindsTf32) {
 TEST_F(Selftest, FindsAProductThatReadsItsResult) {
   struct Faulty : Relay {
     using Relay::Relay;
-    void multiply(std::span<const Product> products) override {
-      for (Product product : products) {
+    void gemm(std::span<const Gemm> gemms) override {
+      for (Gemm product : gemms) {
         if (product.beta == 0) product.beta = 1e-30F;
-        Relay::multiply({&product, 1});
+        Relay::gemm({&product, 1});
       }
     }
   };
@@ -155,10 +155,10 @@ TEST_F(Selftest, FindsAWindowThatIsOneTooLong) {
 TEST_F(Selftest, FindsBitsThatDependOnTheCompany) {
   struct Faulty : Relay {
     using Relay::Relay;
-    void multiply(std::span<const Product> products) override {
-      Relay::multiply(products);
-      for (std::size_t i = 3; i < products.size(); i += 4) {
-        for (Index row = 0; row < products[i].c.rows; ++row) flip_last_bit(products[i].c.at(row));
+    void gemm(std::span<const Gemm> gemms) override {
+      Relay::gemm(gemms);
+      for (std::size_t i = 3; i < gemms.size(); i += 4) {
+        for (Index row = 0; row < gemms[i].c.rows; ++row) flip_last_bit(gemms[i].c.at(row));
       }
     }
   };
@@ -189,8 +189,8 @@ TEST_F(Selftest, FindsLostBytes) {
       for (Message& send : cut.sends) send.bytes = send.bytes.first(send.bytes.size() % 65536);
       return Relay::exchange(cut);
     }
-    void agree(std::span<Index> values, Agreement agreement) override {
-      if (agreement == Agreement::kSum) values.back() = static_cast<std::int32_t>(values.back());
+    void all_reduce(std::span<Index> values, Reduction agreement) override {
+      if (agreement == Reduction::kSum) values.back() = static_cast<std::int32_t>(values.back());
     }
   };
   the_failure<Faulty>("exchange/", "exchange/large");
@@ -201,7 +201,7 @@ TEST_F(Selftest, FindsGptqThatOnlyRounds) {
   struct Faulty : Relay {
     using Relay::Relay;
     void launch(const Kernel& kernel) override {
-      if (!std::holds_alternative<CompensateBlock>(kernel.functor)) Relay::launch(kernel);
+      if (!std::holds_alternative<GptqBlock>(kernel.functor)) Relay::launch(kernel);
     }
   };
   EXPECT_THAT(the_failure<Faulty>("job/GPTQ", "job/GPTQ"), HasSubstr("KL"));

@@ -10,7 +10,9 @@ class Relay : public Backend {
   explicit Relay(const Cluster& cluster) : cpu_(make_cpu_backend(cluster, 1)) {}
 
   [[nodiscard]] std::string describe() const override { return cpu_->describe(); }
-  [[nodiscard]] Grain grain(Index hidden_size) const override { return cpu_->grain(hidden_size); }
+  [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
+    return cpu_->tile_sizes(hidden_size);
+  }
   [[nodiscard]] Precision fastest_precision() const override { return cpu_->fastest_precision(); }
 
   [[nodiscard]] std::optional<DeviceMemory> memory() const override { return cpu_->memory(); }
@@ -32,7 +34,7 @@ class Relay : public Backend {
     return cpu_->start_download(from, pinned, after);
   }
 
-  void multiply(std::span<const Product> products) override { cpu_->multiply(products); }
+  void gemm(std::span<const Gemm> gemms) override { cpu_->gemm(gemms); }
   void cholesky(Matrix matrix, std::int32_t* failed) override { cpu_->cholesky(matrix, failed); }
   void attend(const Attention& attention) override { cpu_->attend(attention); }
   void launch(const Kernel& kernel) override { cpu_->launch(kernel); }
@@ -45,8 +47,8 @@ class Relay : public Backend {
   }
 
   Completion exchange(const Messages& messages) override { return cpu_->exchange(messages); }
-  void agree(std::span<Index> values, Agreement agreement) override {
-    cpu_->agree(values, agreement);
+  void all_reduce(std::span<Index> values, Reduction agreement) override {
+    cpu_->all_reduce(values, agreement);
   }
 
  private:

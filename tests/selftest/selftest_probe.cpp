@@ -10,9 +10,9 @@ namespace {
 
 struct OneBitOff : Relay {
   using Relay::Relay;
-  void multiply(std::span<const Product> products) override {
-    Relay::multiply(products);
-    for (const Product& product : products) flip_last_bit(product.c.at(2, 5));
+  void gemm(std::span<const Gemm> gemms) override {
+    Relay::gemm(gemms);
+    for (const Gemm& product : gemms) flip_last_bit(product.c.at(2, 5));
   }
 };
 

@@ -97,16 +97,16 @@ void run_task(const Attention& attention, const Task& task) {
   for_each_piece(visible, kKeys, [&](Range keys) {
     const bool first = keys.begin == visible.begin;
     const Matrix scores{score_values, keys.size(), task.queries.size(), kQueries};
-    multiply({.a = head_of(attention.keys, shared_head, attention.head_size).column_range(keys),
-              .b = queries,
-              .c = scores,
-              .transpose_a = true,
-              .alpha = attention.score_scale});
+    gemm({.a = head_of(attention.keys, shared_head, attention.head_size).column_range(keys),
+          .b = queries,
+          .c = scores,
+          .transpose_a = true,
+          .alpha = attention.score_scale});
     run_vectorized([&] { softmax.absorb(scores, keys, output, first); });
-    multiply({.a = head_of(attention.values, shared_head, attention.value_size).column_range(keys),
-              .b = scores,
-              .c = output,
-              .beta = first ? 0.0F : 1.0F});
+    gemm({.a = head_of(attention.values, shared_head, attention.value_size).column_range(keys),
+          .b = scores,
+          .c = output,
+          .beta = first ? 0.0F : 1.0F});
   });
   run_vectorized([&] { softmax.finish(output); });
 }

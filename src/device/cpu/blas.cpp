@@ -31,7 +31,7 @@ std::string describe_blas() {
                      instructions);
 }
 
-void multiply(const Product& product) {
+void gemm(const Gemm& product) {
   const auto& [left, right, c, transpose_a, transpose_b, alpha, beta] = product;
   const Matrix a = left.floats();
   const Matrix b = right.floats();
@@ -45,16 +45,16 @@ void multiply(const Product& product) {
   }
 }
 
-void multiply(std::span<const Product> products, int threads) {
-  std::vector<Product> calls;
-  for (const Product& product : products) {
+void gemm(std::span<const Gemm> gemms, int threads) {
+  std::vector<Gemm> calls;
+  for (const Gemm& product : gemms) {
     for_each_piece({0, product.c.columns}, kColumnsPerCall, [&](Range columns) {
-      Product& call = calls.emplace_back(product);
+      Gemm& call = calls.emplace_back(product);
       call.b = product.transpose_b ? product.b.row_range(columns) : product.b.column_range(columns);
       call.c = product.c.column_range(columns);
     });
   }
-  parallel_for(std::ssize(calls), threads, [&](Index i) { multiply(calls[i]); });
+  parallel_for(std::ssize(calls), threads, [&](Index i) { gemm(calls[i]); });
 }
 
 }  // namespace shardpress::cpu

@@ -52,12 +52,12 @@ bool cholesky(Matrix matrix, int threads) {
     const auto subtract_earlier_panels = [&](Range rows) {
       const Matrix part = matrix.row_range(rows).column_range(panel);
       if (begin > 0) {
-        multiply({.a = done.row_range(rows),
-                  .b = done.row_range(panel),
-                  .c = part,
-                  .transpose_b = true,
-                  .alpha = -1,
-                  .beta = 1});
+        gemm({.a = done.row_range(rows),
+              .b = done.row_range(panel),
+              .c = part,
+              .transpose_b = true,
+              .alpha = -1,
+              .beta = 1});
       }
       return part;
     };
@@ -74,7 +74,7 @@ bool cholesky(Matrix matrix, int threads) {
       Tile copy_values;
       const Matrix copy{copy_values.values, part.rows, part.columns, kPanel};
       for (Index i = 0; i < part.rows; ++i) std::copy_n(part.at(i), part.columns, copy.at(i));
-      multiply({.a = copy, .b = inverse, .c = part, .transpose_b = true});
+      gemm({.a = copy, .b = inverse, .c = part, .transpose_b = true});
     });
   }
   return true;

@@ -35,7 +35,7 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::string describe() const override { return "CPU, " + cpu::describe_blas(); }
-  [[nodiscard]] Grain grain(Index hidden_size) const override {
+  [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
     // A sixth of the hidden size lets a small model spread over several ranks. Half tiles waste
     // less above a Hessian's diagonal. A batch fills a product, and a layer's input stays in cache.
     constexpr Index kTallest = 256;
@@ -76,7 +76,7 @@ class CpuBackend final : public Backend {
     return mark();
   }
 
-  void multiply(std::span<const Product> products) override { cpu::multiply(products, threads_); }
+  void gemm(std::span<const Gemm> gemms) override { cpu::gemm(gemms, threads_); }
   void cholesky(Matrix matrix, std::int32_t* failed) override {
     *failed = cpu::cholesky(matrix, threads_) ? 0 : 1;
   }
@@ -93,8 +93,8 @@ class CpuBackend final : public Backend {
   [[nodiscard]] Index attention_bytes(const Attention& /*attention*/) const override { return 0; }
 
   Completion exchange(const Messages& messages) override { return cluster_.exchange(messages); }
-  void agree(std::span<Index> values, Agreement agreement) override {
-    agree_on_host(cluster_, *this, values, agreement);
+  void all_reduce(std::span<Index> values, Reduction reduction) override {
+    all_reduce_on_host(cluster_, *this, values, reduction);
   }
 
  private:

@@ -11,8 +11,8 @@ void make_blas_single_threaded();
 [[nodiscard]] std::string describe_blas();
 
 /// One BLAS call, on the calling thread.
-void multiply(const Product& product);
-void multiply(std::span<const Product> products, int threads);
+void gemm(const Gemm& product);
+void gemm(std::span<const Gemm> gemms, int threads);
 [[nodiscard]] bool cholesky(Matrix matrix, int threads);
 void attend(const Attention& attention, int threads);
 void launch(const Kernel& kernel, int threads);

@@ -14,7 +14,7 @@ constexpr Index kLengthStep = SampleGroup::kLengthStep;
 class GroupAttention {
  public:
   GroupAttention(const Attention& attention, const SampleGroup& group, Backend& device,
-                 const Multiplier& multiplier)
+                 const GemmQueue& multiplier)
       : attention_(attention),
         group_(group),
         device_(device),
@@ -29,7 +29,7 @@ class GroupAttention {
         output_(allocate(heads_ * value_layout_.pitch, group.columns(), Precision::kFloat32)),
         masses_(allocate(heads_, group.columns(), Precision::kFloat32).floats()) {
     const Index rows = group.count * std::min<Index>(kQueries, group.length);
-    for (Index queue = 0; queue < std::min(Multiplier::kQueues, masses_.rows); ++queue) {
+    for (Index queue = 0; queue < std::min(GemmQueue::kQueues, masses_.rows); ++queue) {
       scratch_.push_back({allocate(rows, group.length, Precision::kFloat32).data,
                           allocate(rows, group.length, precision_).data});
     }
@@ -75,7 +75,7 @@ class GroupAttention {
   }
 
   void run_block(Index head, Range queries, const Blas& blas) const {
-    const Scratch scratch = scratch_[head % Multiplier::kQueues];
+    const Scratch scratch = scratch_[head % GemmQueue::kQueues];
     const Index shared_head = (head + attention_.first_in_group) / attention_.group_size;
     const Index length = group_.length;
     const Index window = attention_.window > 0 ? attention_.window : length;
@@ -87,26 +87,26 @@ class GroupAttention {
     const Range one_sample{0, queries.size()};
     const Index sample_scores = queries.size() * keys.size();
 
-    blas.multiply({.a = part(queries_, key_layout_, head, queries),
-                   .b = part(keys_, key_layout_, shared_head, keys),
-                   .c = scores.row_range(one_sample).floats(),
-                   .transpose_a = true,
-                   .alpha = attention_.score_scale},
-                  {group_.count, length, length, sample_scores});
+    blas.gemm({.a = part(queries_, key_layout_, head, queries),
+               .b = part(keys_, key_layout_, shared_head, keys),
+               .c = scores.row_range(one_sample).floats(),
+               .transpose_a = true,
+               .alpha = attention_.score_scale},
+              {group_.count, length, length, sample_scores});
     run(WeighKeys{scores.floats(), weights, Matrix{masses_.at(head), group_.count, length, length},
                   queries, keys.begin, window},
         blas.stream());
-    blas.multiply({.a = part(values_, value_layout_, shared_head, keys),
-                   .b = weights.row_range(one_sample),
-                   .c = part(output_, value_layout_, head, queries).floats(),
-                   .transpose_b = true},
-                  {group_.count, length, sample_scores, length});
+    blas.gemm({.a = part(values_, value_layout_, shared_head, keys),
+               .b = weights.row_range(one_sample),
+               .c = part(output_, value_layout_, head, queries).floats(),
+               .transpose_b = true},
+              {group_.count, length, sample_scores, length});
   }
 
   const Attention& attention_;
   const SampleGroup& group_;
   Backend& device_;
-  const Multiplier& multiplier_;
+  const GemmQueue& multiplier_;
   Precision precision_;
   GroupLayout key_layout_;
   GroupLayout value_layout_;
@@ -124,7 +124,7 @@ class GroupAttention {
 
 }  // namespace
 
-void attend(const Attention& attention, Backend& device, const Multiplier& multiplier) {
+void attend(const Attention& attention, Backend& device, const GemmQueue& multiplier) {
   if (attention.queries.rows == 0) return;
   for (const SampleGroup& group : group_samples(attention.samples)) {
     GroupAttention(attention, group, device, multiplier).run_all();

@@ -5,6 +5,6 @@
 namespace shardpress::cuda {
 
 /// As in `Backend`.
-void attend(const Attention& attention, Backend& device, const Multiplier& multiplier);
+void attend(const Attention& attention, Backend& device, const GemmQueue& multiplier);
 
 }  // namespace shardpress::cuda

@@ -20,7 +20,7 @@ void check_blas(cublasStatus_t status, const char* what) {
 
 // cuBLAS reads a row-major matrix as its transpose, so it is asked for c' = b' * a'.
 struct Call {
-  explicit Call(const Product& product)
+  explicit Call(const Gemm& product)
       : first_operation(product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N),
         second_operation(product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N),
         m(as_int(product.c.columns, kMultiplying)),
@@ -53,7 +53,7 @@ std::array<Range, 2> bulk_and_tail(Index size) {
   return {Range{0, bulk}, Range{bulk, size}};
 }
 
-Product part_of(Product whole, Range columns, Range terms) {
+Gemm part_of(Gemm whole, Range columns, Range terms) {
   whole.a = whole.transpose_a ? whole.a.row_range(terms) : whole.a.column_range(terms);
   whole.b = whole.transpose_b ? whole.b.row_range(columns).column_range(terms)
                               : whole.b.row_range(terms).column_range(columns);
@@ -87,7 +87,7 @@ std::string Blas::describe() {
                      number(PATCH_LEVEL));
 }
 
-void Blas::multiply(const Product& product) const {
+void Blas::gemm(const Gemm& product) const {
   if (product.a.precision == Precision::kFloat32) return call_once(product);
   // A batch may have any number of tokens. They are a result's columns, or what a Hessian sums
   // over.
@@ -99,7 +99,7 @@ void Blas::multiply(const Product& product) const {
   }
 }
 
-void Blas::call_once(const Product& product) const {
+void Blas::call_once(const Gemm& product) const {
   const Call call(product);
   check_blas(cublasGemmEx(handle_.get(), call.first_operation, call.second_operation, call.m,
                           call.n, call.k, &product.alpha, product.b.data, call.first_type,
@@ -109,7 +109,7 @@ void Blas::call_once(const Product& product) const {
              kMultiplying);
 }
 
-void Blas::multiply(const Product& first, Repeats repeats) const {
+void Blas::gemm(const Gemm& first, Repeats repeats) const {
   const Call call(first);
   check_blas(cublasGemmStridedBatchedEx(
                  handle_.get(), call.first_operation, call.second_operation, call.m, call.n, call.k,
@@ -120,22 +120,22 @@ void Blas::multiply(const Product& first, Repeats repeats) const {
              kMultiplying);
 }
 
-Multiplier::Multiplier(Backend& device, const Queue& main, Index workspace_bytes) : main_(main) {
+GemmQueue::GemmQueue(Backend& device, const Queue& main, Index workspace_bytes) : main_(main) {
   while (std::ssize(blas_) < kQueues) {
     const Queue& queue = blas_.empty() ? main : side_queues_.emplace_back();
     blas_.emplace_back(queue, Buffer<std::byte>(device, workspace_bytes));
   }
 }
 
-void Multiplier::spread(Index count, const std::function<void(Index, const Blas&)>& task) const {
+void GemmQueue::spread(Index count, const std::function<void(Index, const Blas&)>& task) const {
   const Index sides = std::min(kQueues, count) - 1;
   for (Index i = 0; i < sides; ++i) side_queues_[i].follow(main_);
   for (Index i = 0; i < count; ++i) task(i, blas_[i % kQueues]);
   for (Index i = 0; i < sides; ++i) main_.follow(side_queues_[i]);
 }
 
-void Multiplier::multiply(std::span<const Product> products) const {
-  spread(std::ssize(products), [&](Index i, const Blas& blas) { blas.multiply(products[i]); });
+void GemmQueue::gemm(std::span<const Gemm> gemms) const {
+  spread(std::ssize(gemms), [&](Index i, const Blas& blas) { blas.gemm(gemms[i]); });
 }
 
 }  // namespace shardpress::cuda

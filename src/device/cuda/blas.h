@@ -30,11 +30,11 @@ class Blas {
 
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
-  void multiply(const Product& product) const;
-  void multiply(const Product& first, Repeats repeats) const;
+  void gemm(const Gemm& product) const;
+  void gemm(const Gemm& first, Repeats repeats) const;
 
  private:
-  void call_once(const Product& product) const;
+  void call_once(const Gemm& product) const;
 
   cudaStream_t stream_;
   Buffer<std::byte> workspace_;
@@ -42,17 +42,17 @@ class Blas {
 };
 
 /// Runs products side by side, since one tile alone does not fill a GPU.
-class Multiplier {
+class GemmQueue {
  public:
   static constexpr Index kQueues = kGpuQueues;
 
-  Multiplier(Backend& device, const Queue& main, Index workspace_bytes);
+  GemmQueue(Backend& device, const Queue& main, Index workspace_bytes);
 
   [[nodiscard]] const Queue& main() const { return main_; }
   /// Has `task` queue its work for each index, at this place in the main queue's order. Indices
   /// that are equal modulo `kQueues` share a queue, and the others may run at the same time.
   void spread(Index count, const std::function<void(Index, const Blas&)>& task) const;
-  void multiply(std::span<const Product> products) const;
+  void gemm(std::span<const Gemm> gemms) const;
 
  private:
   const Queue& main_;

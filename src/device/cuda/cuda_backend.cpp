@@ -39,7 +39,9 @@ class CudaBackend final : public Backend {
     return fmt::format("{}, {} multiprocessors, {}, {}", gpu_.name, gpu_.multiprocessors,
                        Blas::describe(), Cholesky::describe());
   }
-  [[nodiscard]] Grain grain(Index hidden_size) const override { return gpu_grain(hidden_size); }
+  [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
+    return gpu_tile_sizes(hidden_size);
+  }
   [[nodiscard]] Precision fastest_precision() const override { return Precision::kBfloat16; }
 
   [[nodiscard]] std::optional<DeviceMemory> memory() const override { return pool_.usage(); }
@@ -71,7 +73,7 @@ class CudaBackend final : public Backend {
     return downloads_.mark(main_);
   }
 
-  void multiply(std::span<const Product> products) override { multiplier_.multiply(products); }
+  void gemm(std::span<const Gemm> gemms) override { multiplier_.gemm(gemms); }
   void cholesky(Matrix matrix, std::int32_t* failed) override { cholesky_.factor(matrix, failed); }
   void attend(const Attention& attention) override { cuda::attend(attention, *this, multiplier_); }
   void launch(const Kernel& kernel) override { cuda::launch(kernel, main_.get()); }
@@ -87,8 +89,8 @@ class CudaBackend final : public Backend {
     if (cluster_.size() == 1 && messages.sends.empty()) return [] {};
     return links().exchange(messages);
   }
-  void agree(std::span<Index> values, Agreement agreement) override {
-    links().agree(values, agreement);
+  void all_reduce(std::span<Index> values, Reduction reduction) override {
+    links().all_reduce(values, reduction);
   }
 
  private:
@@ -105,7 +107,7 @@ class CudaBackend final : public Backend {
   Queue downloads_;
   DevicePool pool_;
   PinnedPool pinned_;
-  Multiplier multiplier_;
+  GemmQueue multiplier_;
   Cholesky cholesky_;
   std::unique_ptr<Links> links_;
 };

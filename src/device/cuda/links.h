@@ -11,7 +11,7 @@ class Links {
  public:
   virtual ~Links() = default;
   [[nodiscard]] virtual Completion exchange(const Messages& messages) = 0;
-  virtual void agree(std::span<Index> values, Agreement agreement) = 0;
+  virtual void all_reduce(std::span<Index> values, Reduction reduction) = 0;
 };
 
 /// Collective. From GPU to GPU, beside the main queue's work. No two ranks may share a GPU.

@@ -75,10 +75,10 @@ class NcclLinks final : public Links {
     return [done] { done->hold_later_work(); };
   }
 
-  void agree(std::span<Index> values, Agreement agreement) override {
+  void all_reduce(std::span<Index> values, Reduction reduction) override {
     enqueue([&] {
       check_nccl(ncclAllReduce(values.data(), values.data(), values.size(), ncclInt64,
-                               agreement == Agreement::kSum ? ncclSum : ncclMax, communicator_,
+                               reduction == Reduction::kSum ? ncclSum : ncclMax, communicator_,
                                queue_.get()),
                  "an agreement");
     })->hold_later_work();

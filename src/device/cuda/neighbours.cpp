@@ -53,7 +53,7 @@ void try_links(Worker worker) {
     messages.receives.push_back({peer, std::as_writable_bytes(all.span().subspan(peer, 1))});
   }
   worker.device.exchange(messages)();
-  worker.agree(all.span(), Agreement::kSum);
+  worker.all_reduce(all.span(), Reduction::kSum);
   worker.device.mark()->wait();
 }
 

@@ -32,8 +32,8 @@ class StagedLinks final : public Links {
     };
   }
 
-  void agree(std::span<Index> values, Agreement agreement) override {
-    agree_on_host(cluster_, device_, values, agreement);
+  void all_reduce(std::span<Index> values, Reduction reduction) override {
+    all_reduce_on_host(cluster_, device_, values, reduction);
   }
 
  private:

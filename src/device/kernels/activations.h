@@ -2,8 +2,9 @@
 
 // Kernels of the forward pass. Matrices are [features, tokens].
 
+#include "base/op_settings.h"
 #include "device/kernels/teams.h"
-#include "scheme/grid.h"
+#include "quant/grid.h"
 
 namespace shardpress {
 
@@ -117,7 +118,7 @@ struct AddBias {
 };
 
 /// Rotary embedding of one sample's heads.
-struct Rotate {
+struct ApplyRope {
   Matrix heads;
   /// [pairs, positions]
   Matrix cosines;
@@ -149,14 +150,12 @@ struct Rotate {
   }
 };
 
-enum class Nonlinearity { kSilu, kGeluTanh, kGelu, kRelu };
-
 /// output = f(input), times `multiplier` if that has data. May run in place.
 struct Activate {
   Matrix input;
   Matrix multiplier;
   Operand output;
-  Nonlinearity function;
+  Activation function;
 
   [[nodiscard]] Extent extent() const { return {input.rows, input.columns}; }
 
@@ -164,16 +163,16 @@ struct Activate {
     const float* x = input.at(row, token);
     Strip y;
     switch (function) {
-      case Nonlinearity::kSilu:
+      case Activation::kSilu:
         SHARDPRESS_EACH_LANE(l, lanes) { y[l] = x[l] / (1 + exponential(-x[l])); }
         break;
-      case Nonlinearity::kGeluTanh:
+      case Activation::kGeluTanh:
         SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu_tanh(x[l]); }
         break;
-      case Nonlinearity::kGelu:
+      case Activation::kGelu:
         SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu(x[l]); }
         break;
-      case Nonlinearity::kRelu:
+      case Activation::kRelu:
         SHARDPRESS_EACH_LANE(l, lanes) { y[l] = larger(0, x[l]); }
         break;
     }

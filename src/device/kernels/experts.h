@@ -6,22 +6,6 @@
 
 namespace shardpress {
 
-/// How a router's logits become a choice of experts.
-struct RouterRule {
-  /// For each token.
-  std::int32_t chosen = 0;
-  /// Else a softmax over all experts.
-  bool sigmoid = false;
-  /// Only the experts of the best groups are considered. A group's worth is that of its best two.
-  std::int32_t groups = 1;
-  std::int32_t kept_groups = 1;
-  /// Whether the chosen experts' weights are divided by their sum, or by `least_sum` if larger.
-  bool normalizes = true;
-  float least_sum = 1e-20F;
-  /// Multiplies them last.
-  float scale = 1;
-};
-
 struct Choice {
   std::int32_t expert;
   float weight;
@@ -35,7 +19,7 @@ struct ChooseExperts {
   /// [experts, tokens]: the logits, which are spoilt.
   Matrix scores;
   /// Room for [experts + groups, tokens].
-  Matrix merits;
+  Matrix biased_scores;
   /// Added to the scores for choosing, and not for weighing. May be null.
   const float* bias;
   RouterRule rule;
@@ -48,15 +32,15 @@ struct ChooseExperts {
     score(first, lanes);
     for (Index token = first; token < first + lanes; ++token) {
       if (rule.kept_groups < rule.groups) rule_out_groups(token);
-      Choice* own = choices + token * rule.chosen;
+      Choice* own = choices + token * rule.top_k;
       float sum = 0;
-      for (int i = 0; i < rule.chosen; ++i) {
+      for (int i = 0; i < rule.top_k; ++i) {
         const Index expert = take_best(token, 0, scores.rows);
         own[i] = {static_cast<std::int32_t>(expert), *scores.at(expert, token)};
         sum += own[i].weight;
       }
       const float divisor = rule.normalizes ? larger(rule.least_sum, sum) : 1;
-      for (int i = 0; i < rule.chosen; ++i) own[i].weight = own[i].weight / divisor * rule.scale;
+      for (int i = 0; i < rule.top_k; ++i) own[i].weight = own[i].weight / divisor * rule.scale;
     }
   }
 
@@ -76,7 +60,7 @@ struct ChooseExperts {
     }
     for (Index expert = 0; expert < scores.rows; ++expert) {
       float* x = scores.at(expert, token);
-      float* merit = merits.at(expert, token);
+      float* merit = biased_scores.at(expert, token);
       const float offset = bias != nullptr ? bias[expert] : 0;
       SHARDPRESS_EACH_LANE(l, lanes) {
         x[l] = rule.sigmoid ? 1 / (1 + x[l]) : x[l] / mass[l];
@@ -88,15 +72,15 @@ struct ChooseExperts {
   /// Of the rows from `begin` to `end`, of which one must be left.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Index take_best(Index token, Index begin, Index end) const {
     Index best = begin;
-    float most = *merits.at(begin, token);
+    float most = *biased_scores.at(begin, token);
     for (Index row = begin + 1; row < end; ++row) {
-      const float merit = *merits.at(row, token);
+      const float merit = *biased_scores.at(row, token);
       if (most == kTaken || merit > most) {
         best = row;
         most = merit;
       }
     }
-    *merits.at(best, token) = kTaken;
+    *biased_scores.at(best, token) = kTaken;
     return best;
   }
 
@@ -107,17 +91,18 @@ struct ChooseExperts {
       float top = -3e37F;
       float second = top;
       for (Index expert = group * size; expert < (group + 1) * size; ++expert) {
-        const float merit = *merits.at(expert, token);
+        const float merit = *biased_scores.at(expert, token);
         if (merit > second) second = merit > top ? top : merit;
         if (merit > top) top = merit;
       }
-      *merits.at(experts + group, token) = top + second;
+      *biased_scores.at(experts + group, token) = top + second;
     }
     for (int i = 0; i < rule.kept_groups; ++i) {
       static_cast<void>(take_best(token, experts, experts + rule.groups));
     }
     for (Index expert = 0; expert < experts; ++expert) {
-      if (*merits.at(experts + expert / size, token) != kTaken) *merits.at(expert, token) = kTaken;
+      if (*biased_scores.at(experts + expert / size, token) != kTaken)
+        *biased_scores.at(expert, token) = kTaken;
     }
   }
 };

@@ -3,7 +3,7 @@
 // Kernels of GPTQ. Weights are [outputs, inputs].
 
 #include "device/kernels/teams.h"
-#include "scheme/grid.h"
+#include "quant/grid.h"
 
 namespace shardpress {
 
@@ -181,7 +181,7 @@ struct SubstituteBlock {
 ///
 /// With the Hessian H = L L', column j is rounded from w_j + sum over i > j of (w_i - q_i) L_ij /
 /// L_jj. That equals the textbook update, and needs no inverse.
-struct CompensateBlock {
+struct GptqBlock {
   /// Laid out by `TransposeTiles`. Each weight becomes the value to round in its place.
   Matrix tiles;
   /// The same layout. The block holds the sum over later blocks on entry, and w - q on return.

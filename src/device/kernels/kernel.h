@@ -20,12 +20,12 @@ struct Kernel {
   template <class Functor>
   Kernel(const Functor& chosen) : functor(chosen) {}  // Implicit, so that `launch` takes a functor.
 
-  std::variant<Convert, LookUp, Normalize, AddBias, Rotate, Activate, QuantizeActivations, Fill,
+  std::variant<Convert, LookUp, Normalize, AddBias, ApplyRope, Activate, QuantizeActivations, Fill,
                SumColumns, CountWeights, ObserveFeatures, SummarizeLogits, MeasureGroups,
                FindLargest, FindBlockLargest, WidenSpans, FitAffines, RoundToGrid, ReadDiagonal,
-               PermuteSymmetric, CheckPivots, TransposeTiles, SubstituteBlock, CompensateBlock,
-               DescendBlock, WeighScales, RehearseScales, ScoreBlock, PruneBlock, Combine, Rescale,
-               AddRowProducts, MeasureColumns, Symmetrize, ScoreWeights, FindRowThresholds,
+               PermuteSymmetric, CheckPivots, TransposeTiles, SubstituteBlock, GptqBlock,
+               DescendBlock, WeighScales, SearchGptqScales, ScoreBlock, PruneBlock, Combine,
+               Rescale, AddRowProducts, MeasureColumns, Symmetrize, ScoreWeights, FindRowThresholds,
                CountScoreBytes, SettleByte, DealTies, ApplyThresholds, ApplyPattern, PackCodes,
                PackZeroPoints, StoreFloats, StoreScales, CopyRuns, ChooseExperts, GatherColumns,
                AddColumns>

@@ -3,8 +3,8 @@
 // Kernels that turn weights and their codes into the bytes of a file.
 
 #include "device/kernels/lanes.h"
-#include "scheme/grid.h"
-#include "scheme/packing.h"
+#include "quant/grid.h"
+#include "quant/packing.h"
 
 namespace shardpress {
 

@@ -56,7 +56,7 @@ struct FindRowThresholds {
 };
 
 /// The state of a radix selection, which settles a threshold's bits a byte at a time.
-struct Selection {
+struct RadixSelection {
   static constexpr Index kBins = 256;
 
   Index bits;
@@ -69,7 +69,7 @@ struct CountScoreBytes {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
 
   Matrix scores;
-  const Selection* selection;
+  const RadixSelection* selection;
   int shift;
   /// [rows, kBins]
   std::int32_t* counts;
@@ -78,13 +78,13 @@ struct CountScoreBytes {
 
   template <class Team>
   SHARDPRESS_HOST_DEVICE void operator()(Index row, Team team) const {
-    std::int32_t* bins = counts + row * Selection::kBins;
-    for (Index bin = team.member(); bin < Selection::kBins; bin += Team::kSize) bins[bin] = 0;
+    std::int32_t* bins = counts + row * RadixSelection::kBins;
+    for (Index bin = team.member(); bin < RadixSelection::kBins; bin += Team::kSize) bins[bin] = 0;
     team.meet();
     const auto prefix = static_cast<std::uint32_t>(selection->bits);
     for (Index i = team.member(); i < scores.columns; i += Team::kSize) {
       const std::uint32_t bin = (bits_of(*scores.at(row, i)) ^ prefix) >> shift;
-      if (bin < Selection::kBins) team.increment(bins[bin]);
+      if (bin < RadixSelection::kBins) team.increment(bins[bin]);
     }
   }
 };
@@ -95,16 +95,17 @@ struct SettleByte {
   const Index* histograms;
   int ranks;
   int shift;
-  Selection* selection;
+  RadixSelection* selection;
 
   [[nodiscard]] static Extent extent() { return {1, 1}; }
 
   SHARDPRESS_HOST_DEVICE void operator()(Index /*row*/, Index /*lane*/, int /*lanes*/) const {
     Index left = selection->left;
     Index bin = 0;
-    for (; bin + 1 < Selection::kBins; ++bin) {
+    for (; bin + 1 < RadixSelection::kBins; ++bin) {
       Index count = 0;
-      for (int rank = 0; rank < ranks; ++rank) count += histograms[rank * Selection::kBins + bin];
+      for (int rank = 0; rank < ranks; ++rank)
+        count += histograms[rank * RadixSelection::kBins + bin];
       if (count > left) break;
       left -= count;
     }
@@ -115,7 +116,7 @@ struct SettleByte {
 /// Turns a finished selection into a threshold for each row. Its ties are pruned from the first
 /// rank's first row on. The counts and histograms are those of the last byte.
 struct DealTies {
-  const Selection* selection;
+  const RadixSelection* selection;
   const Index* histograms;
   int rank;
   const std::int32_t* counts;
@@ -126,11 +127,11 @@ struct DealTies {
 
   SHARDPRESS_HOST_DEVICE void operator()(Index /*row*/, Index /*lane*/, int /*lanes*/) const {
     const auto bits = static_cast<std::uint32_t>(selection->bits);
-    const Index bin = bits % Selection::kBins;
+    const Index bin = bits % RadixSelection::kBins;
     Index left = selection->left;
-    for (int peer = 0; peer < rank; ++peer) left -= histograms[peer * Selection::kBins + bin];
+    for (int peer = 0; peer < rank; ++peer) left -= histograms[peer * RadixSelection::kBins + bin];
     for (Index row = 0; row < rows; ++row) {
-      const Index ties = counts[row * Selection::kBins + bin];
+      const Index ties = counts[row * RadixSelection::kBins + bin];
       const Index wanted = left > 0 ? left : 0;
       thresholds[row] = {bits, static_cast<std::int32_t>(wanted < ties ? wanted : ties)};
       left -= ties;

@@ -3,7 +3,7 @@
 // Kernels that quantize weights, which are [outputs, inputs].
 
 #include "device/kernels/teams.h"
-#include "scheme/grid.h"
+#include "quant/grid.h"
 
 namespace shardpress {
 

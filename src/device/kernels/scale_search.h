@@ -98,14 +98,14 @@ struct WeighScales {
   }
 };
 
-/// Gives each row the scale for one group with which `CompensateBlock` will add least to the error
+/// Gives each row the scale for one group with which `GptqBlock` will add least to the error
 /// of its output, by rehearsing that kernel with every candidate.
-struct RehearseScales {
+struct SearchGptqScales {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
   static constexpr int kLargestGroup = 128;
 
   /// As it will be launched. Its block is one whole group.
-  CompensateBlock step;
+  GptqBlock step;
   /// Laid out as its tiles: how far the earlier blocks' errors move each weight of this one.
   Matrix shifts;
   ScaleCandidates candidates;

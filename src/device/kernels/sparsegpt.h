@@ -35,7 +35,7 @@ struct ScoreBlock {
 struct PruneBlock {
   static constexpr int kLongestPeriod = 32;
 
-  /// As in `CompensateBlock`.
+  /// As in `GptqBlock`.
   Matrix tiles;
   Matrix errors;
   Matrix factor;

@@ -9,7 +9,7 @@ set_target_properties(shardpress_cuda_emulated PROPERTIES
 shardpress_emulate(shardpress_cuda_emulated)
 
 # The unit tests that take a device. Without a GPU, the real module's runs are skipped.
-foreach(layer device forward compress)
+foreach(layer device runtime methods)
   add_test(NAME emulated_${layer} COMMAND ${layer}_test)
   set_tests_properties(emulated_${layer} PROPERTIES ENVIRONMENT
     "SHARDPRESS_TEST_DEVICE=cuda;SHARDPRESS_TEST_REQUIRE_DEVICE=1;SHARDPRESS_CUDA_MODULE=$<TARGET_FILE:shardpress_cuda_emulated>")

@@ -1,0 +1,1 @@
+shardpress_layer(calibrate USES methods)

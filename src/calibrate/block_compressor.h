@@ -1,0 +1,84 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+#include "calibrate/expert_compressor.h"
+#include "runtime/snapshot.h"
+
+namespace shardpress {
+
+/// Where statistics come from: samples, a file, or nowhere if the method needs none.
+struct Calibration {
+  /// This group's.
+  const CalibrationBatches& batches;
+  const SavedStatistics* saved = nullptr;
+  /// Else the caller fills `BlockCompressor::carried`.
+  bool starts_at_embedding = true;
+};
+
+struct CacheScales {
+  float keys;
+  float values;
+};
+
+/// It is the same on every rank.
+struct BlockOutcome {
+  std::vector<LayerOutcome> layers;
+  /// Empty unless the job is calibrated.
+  std::vector<ExpertOutcome> experts;
+  std::optional<CacheScales> cache_scales;
+};
+
+/// Compresses a model's blocks, which must come in order, and carries the calibration samples
+/// along. Everything is collective.
+class BlockCompressor {
+ public:
+  BlockCompressor(const CompressContext& context, const Calibration& calibration,
+                  MemoryPools& pools);
+
+  /// Changes the block's weights in place.
+  BlockOutcome compress(Block& block, const BlockSink& sink);
+  /// Takes the samples through a block that is already compressed, just as `compress` did.
+  void replay(Block& block, const CommittedBlock& committed);
+
+  /// All that passes from one block to the next. Not collective.
+  [[nodiscard]] NamedStores carried();
+
+ private:
+  /// The samples in one state of the model.
+  struct Track {
+    ActivationStore residual;
+    /// What the experts read, and which tokens go to each.
+    ActivationStore mixed;
+    Routing routing;
+  };
+
+  [[nodiscard]] Track make_track(ActivationStore residual, bool reaches_experts);
+  /// The one that the sites are observed in.
+  [[nodiscard]] Track& observed();
+  [[nodiscard]] Smoothed smooth_block(const Block& block);
+  void route_track(Track& track, const Block& block, Lending lending = {});
+  /// Takes the samples through the compressed block, but for its experts.
+  void sweep_again(const Block& block);
+  void compress_mixture(const BlockSpec& block, bool feeds_another, const BlockSink& sink,
+                        BlockOutcome& outcome);
+  [[nodiscard]] ExpertFlows expert_flows(bool feeds_another);
+  [[nodiscard]] std::optional<CacheScales> finish_cache(const BlockSpec& block,
+                                                        const CacheObserver* cache,
+                                                        const BlockSink& sink) const;
+
+  CompressContext context_;
+  const Method& method_;
+  Calibration calibration_;
+  MemoryPools& pools_;
+  // None of these exists without samples.
+  std::optional<Track> real_;
+  /// A copy that goes through the dense block, for smoothing and for `Inputs::kBlock`.
+  std::optional<Track> trial_;
+  std::optional<BlockExecutor> executor_;
+  /// The twin's.
+  std::optional<Track> dense_;
+  std::optional<ReferenceModel> reference_;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+
+#include "checkpoint/stored_model.h"
+#include "methods/method.h"
+#include "runtime/block.h"
+
+namespace shardpress {
+
+/// The files that an earlier run has made of a block.
+class CommittedBlock {
+ public:
+  using LayoutOf = std::function<std::optional<QuantizedLayout>(const std::string& module)>;
+
+  CommittedBlock(const std::vector<Path>& files, const Method& method, LayoutOf layout_of);
+
+  /// Gives a layer the values that it had once it was compressed. Several threads may be in it.
+  void load(Backend& device, const Linear& linear) const;
+
+  /// Whether the files hold those values exactly. They do not if codes are stored decoded, in a
+  /// type other than their own.
+  [[nodiscard]] static bool is_exact(const StoredModel& model, const Method& method,
+                                     const LayoutOf& layout_of);
+
+ private:
+  [[nodiscard]] std::vector<float> read(const LinearSpec& linear, Range rows) const;
+
+  Checkpoint files_;
+  FloatType type_;
+  LayoutOf layout_of_;
+};
+
+}  // namespace shardpress

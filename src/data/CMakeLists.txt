@@ -1,0 +1,1 @@
+shardpress_layer(data USES io LIBRARIES PkgConfig::SENTENCEPIECE)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "data/samples/samples.h"
+
+namespace shardpress {
+
+struct RowIds {
+  /// Less those that a mask hides.
+  Sample ids;
+  bool had_mask = false;
+};
+
+/// What one line of JSON Lines holds: text, or token ids.
+using JsonRow = std::variant<std::string, RowIds>;
+
+/// Throws an `InputError` that names the line by its `number`.
+[[nodiscard]] JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request);
+/// The same for an element of an array, which may also be a bare text or a list of ids.
+[[nodiscard]] JsonRow parse_element(std::string_view text, Index number, Index line,
+                                    const SampleRequest& request);
+
+}  // namespace shardpress

@@ -1,0 +1,253 @@
+#include "data/samples/samples.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "data/samples/data_format.h"
+#include "data/samples/hdf5_ids.h"
+#include "data/samples/json_array.h"
+#include "data/samples/json_row.h"
+#include "data/samples/padding.h"
+#include "data/samples/selection.h"
+#include "data/samples/text_reader.h"
+#include "data/tokenizer/tokenizer.h"
+
+namespace shardpress {
+namespace {
+
+// Plain text is tokenized this much at a time, which bounds the memory.
+constexpr Index kPassageBytes = 16 << 20;
+
+// Several times what real text needs, so that a passage this long per token fills a window.
+constexpr Index kAmpleBytesPerToken = 16;
+// The memory that a byte takes on its way to token ids.
+constexpr Index kBytesPerTextByte = 12;
+
+/// Which ends of a document a text reaches.
+struct Ends {
+  bool start = true;
+  bool end = true;
+};
+
+Tokenizer load_tokenizer(const SampleRequest& request) {
+  if (std::optional<Tokenizer> tokenizer = Tokenizer::of_model(request.model))
+    return std::move(*tokenizer);
+  throw InputError(request.model / "tokenizer.json",
+                   fmt::format("is missing, but {} holds text", request.data.string()),
+                   "add it, or tokenizer.model, or vocab.json and merges.txt; or give JSON Lines "
+                   R"(of token ids: {"input_ids": [...]})");
+}
+
+class SampleReader {
+ public:
+  SampleReader(const SampleRequest& request, const InputFile& file)
+      : request_(request), file_(file), reader_(file), selection_(request), padding_(request) {}
+
+  Samples read() && {
+    const DataFormat format = detect_format(file_, request_);
+    if (format == DataFormat::kHdf5) {
+      read_hdf5();
+    } else if (format == DataFormat::kJsonLines) {
+      read_rows();
+    } else if (format == DataFormat::kJsonArray) {
+      read_array();
+    } else if (is_far_more_than_needed()) {
+      read_chosen_passages();
+    } else {
+      read_stream();
+    }
+    padding_.finish();
+    Samples samples = std::move(selection_).finish();
+    samples.reading_bytes = kBytesPerTextByte * std::max(reader_.longest(), longest_element_) +
+                            (tokenizer_ ? tokenizer_->memory_bytes() : 0);
+    if (tokenizer_ && !tokenizer_->start_tokens().empty()) {
+      samples.lack_start_token = std::ranges::none_of(samples.rows, [&](const Sample& row) {
+        return row.front() == tokenizer_->start_tokens().front();
+      });
+    }
+    return samples;
+  }
+
+ private:
+  [[nodiscard]] Index ample_bytes() const { return kAmpleBytesPerToken * request_.length; }
+
+  // By its text, so that the way it was saved does not change the samples.
+  [[nodiscard]] bool is_far_more_than_needed() const {
+    if (request_.purpose != Purpose::kCalibration || !request_.count) return false;
+    constexpr Index kStep = Index{64} << 10;
+    Index bytes = 0;
+    for (TextReader reader(file_); const auto passage = reader.next_passage(kStep);) {
+      bytes += std::ssize(*passage);
+      // A passage can be twice as long as asked for.
+      if (bytes > kPassageBytes && bytes / (4 * ample_bytes()) > *request_.count) return true;
+    }
+    return false;
+  }
+
+  void read_rows() {
+    while (const auto line = reader_.next_line()) {
+      if (line->find_first_not_of(" \t\n") == std::string_view::npos) continue;
+      offer(parse_row(*line, reader_.line(), request_));
+    }
+  }
+
+  void read_array() {
+    Index number = 0;
+    for (ArrayReader array(reader_); const auto element = array.next_element();) {
+      longest_element_ = std::max(longest_element_, std::ssize(*element));
+      element_line_ = array.line();
+      offer(parse_element(*element, ++number, array.line(), request_));
+    }
+  }
+
+  void offer(JsonRow row) {
+    if (selection_.is_complete()) return;
+    if (const auto* text = std::get_if<std::string>(&row)) {
+      offer_text(*text);
+    } else {
+      auto& [ids, had_mask] = std::get<RowIds>(row);
+      if (!had_mask) padding_.add(ids, true);
+      offer_row(std::move(ids));
+    }
+  }
+
+  /// Gives what `offer_row` would, without holding all of a long row.
+  void read_hdf5() {
+    Sample pending;
+    Index row_length = 0;
+    read_hdf5_ids(request_, [&](const IdRun& run) {
+      if (row_length == 0 && selection_.is_complete()) return;
+      if (!run.had_mask) padding_.add(run.ids, run.ends_row, run.is_stream);
+      row_length += std::ssize(run.ids);
+      pending.insert(pending.end(), run.ids.begin(), run.ids.end());
+      const bool is_split = run.is_stream || request_.purpose == Purpose::kEvaluation;
+      if (is_split) {
+        offer_whole_windows(pending);
+      } else if (std::ssize(pending) > request_.length) {
+        pending.resize(request_.length + 1);  // One more, so that the row counts as cut.
+      }
+      if (!run.ends_row) return;
+      if (!pending.empty() || row_length == 0) selection_.offer(pending);
+      pending.clear();
+      row_length = 0;
+    });
+  }
+
+  void read_chosen_passages() {
+    for (bool first = true; const auto passage = reader_.next_passage(ample_bytes());
+         first = false) {
+      if (!selection_.wants_next()) {
+        selection_.skip();
+        continue;
+      }
+      Sample window = encode(*passage, {.start = first, .end = false});
+      window.resize(std::min(std::ssize(window), request_.length));
+      selection_.offer(std::move(window));
+    }
+  }
+
+  void read_stream() {
+    Sample pending;
+    for (bool first = true; const auto passage = reader_.next_passage(kPassageBytes);
+         first = false) {
+      if (selection_.is_complete()) {
+        pending.clear();
+        continue;
+      }
+      const Sample ids = encode(*passage, {.start = first, .end = reader_.is_at_end()});
+      pending.insert(pending.end(), ids.begin(), ids.end());
+      offer_whole_windows(pending);
+    }
+    offer_windows(pending);
+  }
+
+  void offer_text(std::string_view text) {
+    if (text.empty()) {
+      selection_.offer({});
+    } else if (selection_.wants_next()) {
+      offer_row(encode(text, Ends{}));
+    } else {
+      selection_.skip();
+    }
+  }
+
+  void offer_row(Sample row) {
+    if (request_.purpose == Purpose::kCalibration || row.empty()) {
+      selection_.offer(std::move(row));
+    } else {
+      offer_windows(row);
+    }
+  }
+
+  void offer_windows(std::span<const TokenId> ids) {
+    for_each_piece({0, std::ssize(ids)}, request_.length, [&](Range window) {
+      selection_.offer(Sample(ids.begin() + window.begin, ids.begin() + window.end));
+    });
+  }
+
+  /// Leaves in `ids` what does not fill a window.
+  void offer_whole_windows(Sample& ids) {
+    const Index whole = std::ssize(ids) / request_.length * request_.length;
+    offer_windows(std::span(ids).first(whole));
+    ids.erase(ids.begin(), ids.begin() + whole);
+  }
+
+  Sample encode(std::string_view text, Ends ends) {
+    if (!tokenizer_) tokenizer_ = load_tokenizer(request_);
+    Sample ids = tokenizer_->encode(text);
+    const Sample& start = tokenizer_->start_tokens();
+    const Sample& end = tokenizer_->end_tokens();
+    // Text that has been through a chat template spells out its own start token.
+    const bool has_start = std::ranges::mismatch(start, ids).in1 == start.end();
+    if (ends.start && !has_start) ids.insert(ids.begin(), start.begin(), start.end());
+    if (ends.end) ids.insert(ids.end(), end.begin(), end.end());
+    check_vocabulary(ids);
+    return ids;
+  }
+
+  void check_vocabulary(const Sample& ids) const {
+    const auto outside =
+        std::ranges::find_if(ids, [&](TokenId id) { return id >= request_.vocabulary; });
+    if (outside == ids.end()) return;
+    throw InputError(
+        request_.data,
+        fmt::format("the text that starts on line {} gives the token id {}, outside "
+                    "the model's vocabulary (0 to {})",
+                    element_line_.value_or(reader_.line()), *outside, request_.vocabulary - 1),
+        fmt::format("check that the tokenizer in {} is this model's own", request_.model.string()));
+  }
+
+  const SampleRequest& request_;
+  const InputFile& file_;
+  TextReader reader_;
+  Index longest_element_ = 0;
+  std::optional<Index> element_line_;
+  SampleSelection selection_;
+  PaddingCheck padding_;
+  std::optional<Tokenizer> tokenizer_;
+};
+
+}  // namespace
+
+Samples read_samples(const SampleRequest& request) {
+  if (request.length < 1 || request.count.value_or(1) < 1) {
+    throw InputError(request.data, "cannot give fewer than 1 sample, or samples of no tokens",
+                     "ask for a count and a length of at least 1");
+  }
+  if (std::error_code ignored; std::filesystem::is_directory(request.data, ignored)) {
+    throw InputError(request.data, "is a folder, not a file",
+                     "give a file; or, if it is a data set, " + suggest_helper(request));
+  }
+  if (std::error_code error; !std::filesystem::exists(request.data, error) && !error &&
+                             request.data.is_relative() && !request.data.has_extension()) {
+    throw InputError(
+        request.data, "no such file",
+        "check the path; or, if it is a data set on the hub, " + suggest_helper(request));
+  }
+  const InputFile file(request.data);
+  return SampleReader(request, file).read();
+}
+
+}  // namespace shardpress

@@ -1,0 +1,80 @@
+#include "data/samples/selection.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardpress {
+namespace {
+
+// Distinct positions give distinct values, since every step can be inverted.
+std::uint64_t split_mix(std::uint64_t seed, std::uint64_t position) {
+  std::uint64_t value = seed + (position + 1) * 0x9E3779B97F4A7C15U;
+  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9U;
+  value = (value ^ (value >> 27)) * 0x94D049BB133111EBU;
+  return value ^ (value >> 31);
+}
+
+// Evaluation predicts each token from those before it.
+Index fewest_tokens(Purpose purpose) { return purpose == Purpose::kEvaluation ? 2 : 1; }
+
+}  // namespace
+
+bool SampleSelection::is_full() const {
+  return request_.count && std::ssize(kept_) >= *request_.count;
+}
+
+std::uint64_t SampleSelection::next_ticket() const {
+  const auto position = static_cast<std::uint64_t>(available_);
+  return request_.purpose == Purpose::kEvaluation ? position : split_mix(request_.seed, position);
+}
+
+bool SampleSelection::wants_next() const {
+  return !is_full() || next_ticket() < kept_.rbegin()->first;
+}
+
+bool SampleSelection::is_complete() const {
+  return request_.purpose == Purpose::kEvaluation && is_full();
+}
+
+void SampleSelection::offer(Sample sample) {
+  if (std::ssize(sample) < fewest_tokens(request_.purpose)) {
+    ++dropped_;
+    return;
+  }
+  if (wants_next()) {
+    if (is_full()) kept_.erase(std::prev(kept_.end()));
+    const bool cut = std::ssize(sample) > request_.length;
+    if (cut) sample.resize(request_.length);
+    sample.shrink_to_fit();
+    kept_.emplace(next_ticket(), Kept{available_, std::move(sample), cut});
+  }
+  ++available_;
+}
+
+Samples SampleSelection::finish() && {
+  if (kept_.empty()) {
+    const std::string needed = counted(fewest_tokens(request_.purpose), "token");
+    throw InputError(request_.data,
+                     dropped_ == 0 ? "is empty"
+                                   : fmt::format("has {}, but none with at least {}",
+                                                 counted(dropped_, "sample"), needed),
+                     "give a file with text or token ids in it");
+  }
+  std::vector<Kept> in_order;
+  in_order.reserve(kept_.size());
+  for (auto& [ticket, kept] : kept_) in_order.push_back(std::move(kept));
+  std::ranges::sort(in_order, {}, &Kept::position);
+
+  Samples samples{.available = available_, .dropped = dropped_};
+  for (Kept& kept : in_order) {
+    samples.rows.push_back(std::move(kept.sample));
+    if (kept.cut) ++samples.cut;
+  }
+  return samples;
+}
+
+}  // namespace shardpress

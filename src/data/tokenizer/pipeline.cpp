@@ -1,0 +1,40 @@
+#include "data/tokenizer/pipeline.h"
+
+#include "data/tokenizer/tokenizer_file.h"
+
+namespace shardpress {
+
+void check_growth(Index before, Index after, const Path& file) {
+  // Leaves room for a prefix before the shortest text.
+  constexpr Index kShortest = 8;
+  if (after <= limits::kTextGrowth * std::max(before, kShortest)) return;
+  refuse_tokenizer(file, "what its stages make of a text", limits::kTextGrowth,
+                   "times the text's length");
+}
+
+struct Pipeline::Pass {
+  const PieceSink& sink;
+  Index bytes_given;
+  /// By each stage, over all its pieces.
+  std::vector<Index> bytes_made;
+};
+
+void Pipeline::run(Piece piece, const PieceSink& sink) const {
+  Pass pass{sink, std::ssize(piece.text), std::vector<Index>(stages_.size())};
+  run_from(0, piece, pass);
+}
+
+void Pipeline::run_from(std::size_t stage, Piece piece, Pass& pass) const {
+  if (piece.text.empty()) return;
+  if (stage == stages_.size()) {
+    pass.sink(piece);
+    return;
+  }
+  const auto rest = [&](Piece result) {
+    check_growth(pass.bytes_given, pass.bytes_made[stage] += std::ssize(result.text), file_);
+    run_from(stage + 1, result, pass);
+  };
+  stages_[stage](piece, std::cref(rest));
+}
+
+}  // namespace shardpress

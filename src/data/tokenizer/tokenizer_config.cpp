@@ -1,0 +1,83 @@
+#include "data/tokenizer/tokenizer_config.h"
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace shardpress {
+namespace {
+
+Json read_if_there(const Path& file) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(file, ignored)) return Json::object();
+  return read_json_object(file, "copy or download it again", limits::kSettings);
+}
+
+// Older files give a token as its text alone.
+std::string content_of(const Json& token, const Path& file, const std::string& name) {
+  const TokenizerSetting setting(token, file, name);
+  return token.is_object() ? setting.at("content").text() : setting.text();
+}
+
+}  // namespace
+
+TokenizerConfig::TokenizerConfig(const Path& folder)
+    : path_(folder / "tokenizer_config.json"),
+      settings_(std::make_shared<Json>(read_if_there(folder / "special_tokens_map.json"))) {
+  settings_->update(read_if_there(path_));
+  family_ = settings().text("tokenizer_class", "");
+  if (family_.empty()) {
+    const Path config = folder / "config.json";
+    family_ = TokenizerSetting(read_if_there(config), config, "").text("model_type", "");
+  }
+  family_ = lower_case(family_.substr(0, family_.find("Tokenizer")));
+
+  const Path older = folder / "added_tokens.json";
+  const Json ids = read_if_there(older);
+  for (const auto& entry : ids.items())
+    added_[entry.key()] = {TokenizerSetting(entry.value(), older, brief(entry.key())).id()};
+  const Json decoder = settings_->value("added_tokens_decoder", Json::object());
+  for (const auto& entry : decoder.items()) {
+    const std::string& number = entry.key();
+    const TokenizerSetting token(entry.value(), path_, "added_tokens_decoder." + brief(number));
+    TokenId id = -1;
+    std::from_chars(number.data(), number.data() + number.size(), id);
+    if (id < 0) token.damaged("is not a token id");
+    added_[token.at("content").text()] = {id, token.flag("single_word", false),
+                                          token.flag("lstrip", false), token.flag("rstrip", false)};
+  }
+  Index bytes = 0;
+  for (const auto& [text, token] : added_) bytes += std::ssize(text);
+  for (const std::string& text : special_tokens()) bytes += std::ssize(text);
+  if (bytes > limits::kAddedTokenBytes)
+    refuse_tokenizer(path_, "the text of added tokens", limits::kAddedTokenBytes, "bytes");
+}
+
+std::string TokenizerConfig::token(const char* role, std::string otherwise) const {
+  if (!settings_->contains(role)) return otherwise;
+  return settings_->at(role).is_null() ? "" : content_of(settings_->at(role), path_, role);
+}
+
+std::vector<std::string> TokenizerConfig::special_tokens() const {
+  std::vector<std::string> texts;
+  for (const char* role :
+       {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"})
+    texts.push_back(token(role, ""));
+  for (const char* list : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& each : settings_->value(list, Json()))
+      texts.push_back(content_of(each, path_, list));
+  }
+  std::erase(texts, "");
+  return texts;
+}
+
+void TokenizerConfig::refuse_family(const Path& vocabulary) const {
+  throw InputError(vocabulary,
+                   "belongs to a tokenizer of the kind " + brief(family_) +
+                       ", whose rules are not known without a tokenizer.json",
+                   "add that file, or turn the data into token ids with shardpress-ids");
+}
+
+}  // namespace shardpress

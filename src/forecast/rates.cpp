@@ -1,0 +1,111 @@
+#include "forecast/rates.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include "base/fields.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "device/buffer.h"
+#include "device/cpu/cpu_backend.h"
+#include "device/kernels/kernel.h"
+
+namespace shardpress {
+namespace {
+
+constexpr std::array<RateKey, 12> kKeys{{
+    {"product_flops", &Rates::gemm_flops},
+    {"solver_flops", &Rates::solver_flops},
+    {"attention_flops", &Rates::attention_flops},
+    {"factor_flops", &Rates::factor_flops},
+    {"values_per_second", &Rates::values_per_second},
+    {"columns_per_second", &Rates::columns_per_second},
+    {"decoded_per_second", &Rates::decoded_per_second},
+    {"read_bytes_per_second", &Rates::read_bytes_per_second},
+    {"write_bytes_per_second", &Rates::write_bytes_per_second},
+    {"link_bytes_per_second", &Rates::link_bytes_per_second},
+    {"network_bytes_per_second", &Rates::network_bytes_per_second},
+    {"transfer_bytes_per_second", &Rates::transfer_bytes_per_second},
+}};
+
+// Of one core.
+double measure_flops() {
+  constexpr Index kSize = 1024;
+  constexpr Index kRows = 256;
+  // A shared core can be a fifth slower for a few tenths of a second.
+  constexpr double kSeconds = 1;
+  const Cluster lone;
+  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, 1);
+  const PaddedMatrix weights(*cpu, kRows, kSize);
+  const PaddedMatrix inputs(*cpu, kSize, kSize);
+  const PaddedMatrix outputs(*cpu, kRows, kSize);
+  for (const PaddedMatrix* each : {&weights, &inputs}) cpu->launch(Fill{each->view(), 1});
+  const std::array gemms{Gemm{weights.view(), inputs.view(), outputs.view()}};
+  cpu->gemm(gemms);
+  std::vector<double> timings;
+  for (const Stopwatch all; all.seconds() < kSeconds;) {
+    const Stopwatch one;
+    cpu->gemm(gemms);
+    timings.push_back(one.seconds());
+  }
+  std::ranges::sort(timings);
+  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 10);
+}
+
+}  // namespace
+
+std::span<const RateKey> rate_keys() { return kKeys; }
+
+// The other rates are the shares of that one which whole jobs have shown.
+Rates measure_cpu_rates(int threads) {
+  const double core = measure_flops();
+  // Threads wait for each other, and share the way to memory.
+  const double flops = 0.8 * core * std::pow(threads, 0.9);
+  return {.gemm_flops = flops,
+          .solver_flops = 0.85 * flops,
+          .attention_flops = 0.5 * flops,
+          .factor_flops = 0.5 * flops,
+          .values_per_second = flops / 30,
+          .columns_per_second = 1e8,
+          .decoded_per_second = core / 100,
+          .read_bytes_per_second = 4e9,
+          .write_bytes_per_second = 5e8,
+          .link_bytes_per_second = core / 20,
+          .network_bytes_per_second = 1e9,
+          .transfer_bytes_per_second = core / 20};
+}
+
+Rates h100_rates(Precision precision) {
+  // Half of the data sheet's 989 TFLOP/s in bfloat16, and of its 67 in float32.
+  constexpr double kFloat32 = 33e12;
+  const double gemms = precision == Precision::kBfloat16 ? 495e12 : kFloat32;
+  return {.gemm_flops = gemms,
+          .solver_flops = kFloat32,
+          .attention_flops = std::min(60e12, gemms / 2),
+          .factor_flops = kFloat32 / 2,
+          .values_per_second = 2e11,
+          .columns_per_second = 2e5,
+          .decoded_per_second = 1e9,
+          .read_bytes_per_second = 1e9,
+          .write_bytes_per_second = 5e8,
+          .link_bytes_per_second = 2e11,
+          .network_bytes_per_second = 2e10,
+          .transfer_bytes_per_second = 2e10};
+}
+
+void read_rates(const Path& file, Rates& rates) {
+  const Json object = read_json_object(file, R"(give an object such as {"product_flops": 1e11})");
+  const Fields fields(object, file);
+  std::vector<std::string> names;
+  for (const auto& [name, rate] : kKeys) {
+    names.emplace_back(name);
+    rates.*rate = fields.positive(name, rates.*rate);
+  }
+  for (const std::string& key : fields.keys()) {
+    if (std::ranges::count(names, key) == 0)
+      throw fields.error(key, "is no rate",
+                         suggest(key, names) + "use one of " + join(names, ", "));
+  }
+}
+
+}  // namespace shardpress

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/compressed_tensors/quantized_layout.h"
+
+namespace shardpress {
+
+/// What a config declares. Its lists hold entries as they will be written.
+struct QuantizationSummary {
+  struct Group {
+    QuantizedLayout layout;
+    bool activation_order = false;
+    std::vector<std::string> targets;
+  };
+
+  /// Empty if only the KV cache is quantized. Native FP8 has just one.
+  std::vector<Group> groups;
+  std::vector<std::string> ignore;
+  /// Native FP8 has a second list, for vLLM and SGLang.
+  std::vector<std::string> ignored_layers;
+  /// In place of the format that the groups imply.
+  std::optional<QuantizedLayout> top_format;
+  /// Whether to add the group that makes transformers merge dense experts as they are.
+  bool passes_dense_experts = false;
+  bool fp8_kv_cache = false;
+};
+
+/// Declares the type of a model and of its parts.
+void declare_type(Json& config, FloatType type);
+
+/// The text of the output's config.json: the source's, with only its type and its
+/// `quantization_config` changed.
+[[nodiscard]] std::string make_output_config(
+    const Json& source, std::optional<FloatType> cast,
+    const std::optional<QuantizationSummary>& quantization);
+
+}  // namespace shardpress

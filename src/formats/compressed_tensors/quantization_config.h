@@ -1,0 +1,49 @@
+#pragma once
+
+// The `quantization_config` of compressed-tensors, or of native block FP8, as it is read.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/fields.h"
+#include "formats/compressed_tensors/quantized_layout.h"
+#include "tensors/module_pattern.h"
+
+namespace shardpress {
+
+/// The `format` of a group.
+[[nodiscard]] std::string format_name(const QuantizedLayout& layout);
+/// The `scale_dtype` of its arguments; empty for the model's type.
+[[nodiscard]] std::string scale_dtype_name(ScaleKind kind);
+/// The type that a config.json declares.
+[[nodiscard]] std::optional<FloatType> declared_type(const Fields& model_config);
+/// Whether a config.json has its `quantization_config` inside `text_config` alone.
+[[nodiscard]] bool nests_quantization_config(const Fields& model_config);
+
+class QuantizationConfig {
+ public:
+  /// Throws `InputError` at anything that cannot be decoded or applied. Native FP8 decodes to
+  /// `model_type`.
+  QuantizationConfig(const Fields& config, const std::string& file,
+                     FloatType model_type = FloatType::kBF16);
+
+  /// Null for a dense module. Native FP8 need not list those: there, ask `is_stored` too.
+  [[nodiscard]] const QuantizedLayout* layout_of(const std::string& module) const;
+  /// Has one stored scale per block for keys, and one for values.
+  [[nodiscard]] const std::optional<Grid>& kv_cache() const { return kv_cache_; }
+
+ private:
+  struct Target {
+    ModulePattern pattern;
+    QuantizedLayout layout;
+  };
+
+  void read_groups(const Fields& config, const std::string& file);
+
+  std::vector<Target> targets_;
+  std::vector<ModulePattern> ignore_;
+  std::optional<Grid> kv_cache_;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,148 @@
+// The layout's tensors, and writing them. Reading is in quantized_reading.cpp.
+
+#include "formats/compressed_tensors/quantized_layout.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "device/kernels/kernel.h"
+
+namespace shardpress {
+namespace {
+
+constexpr Index kWordBytes = Packing::kWordBytes;
+
+Outbound store_codes(Backend& device, const QuantizedRows& matrix, bool packed) {
+  const Packing packing = Packing::of(matrix.format.grid);
+  const Index row_bytes = packed ? packing.words(matrix.columns) * kWordBytes : matrix.columns;
+  Buffer<std::byte> bytes(device, matrix.rows * row_bytes);
+  if (packed) {
+    device.launch(PackCodes{matrix.codes.data(), matrix.rows, matrix.columns, packing,
+                            reinterpret_cast<std::uint32_t*>(bytes.data())});
+  } else {
+    device.copy(std::as_bytes(matrix.codes.span()), bytes.data());
+  }
+  return {device, std::move(bytes)};
+}
+
+Outbound store_zero_points(Backend& device, const QuantizedRows& matrix) {
+  const Packing packing = Packing::of(matrix.format.grid);
+  Buffer<std::byte> bytes(device, packing.words(matrix.rows) * matrix.groups() * kWordBytes);
+  device.launch(PackZeroPoints{matrix.affines.data(), matrix.rows, matrix.groups(),
+                               matrix.format.grid, reinterpret_cast<std::uint32_t*>(bytes.data())});
+  return {device, std::move(bytes)};
+}
+
+// Of every `step`th row of the whole matrix.
+Outbound store_scales(Backend& device, const QuantizedRows& matrix, Index first_row, Index step,
+                      FloatType type) {
+  const Index skipped = std::min(round_up(first_row, step) - first_row, matrix.rows);
+  const Index rows = ceil_div(matrix.rows - skipped, step);
+  const Index groups = matrix.groups();
+  const ScaleKind kind = matrix.format.scales;
+  const Index width = kind == ScaleKind::kFloat ? dtype_of(type).bits / 8 : 1;
+  Buffer<std::byte> bytes(device, rows * groups * width);
+  device.launch(StoreScales{matrix.affines.data() + skipped * groups, rows, groups, step * groups,
+                            kind, type, matrix.global_scale, bytes.data()});
+  return {device, std::move(bytes)};
+}
+
+DType scale_dtype(const QuantizedLayout& layout, FloatType type) {
+  if (layout.weights.scales == ScaleKind::kE4M3) return kF8E4M3;
+  if (layout.weights.scales == ScaleKind::kPowerOfTwo) return kU8;
+  return layout.native ? kF32 : dtype_of(type);
+}
+
+FloatType input_scale_type(const InputFormat& inputs, FloatType type) {
+  return inputs.dynamic ? FloatType::kF32 : type;
+}
+
+}  // namespace
+
+Outbound store_floats(Backend& device, std::span<const float> values, FloatType type) {
+  Buffer<std::byte> bytes(device, std::ssize(values) * dtype_of(type).bits / 8);
+  device.launch(StoreFloats{values.data(), std::ssize(values), type, bytes.data()});
+  return {device, std::move(bytes)};
+}
+
+QuantizedLayout QuantizedLayout::of(const Scheme& scheme) {
+  const Grid& grid = scheme.weights.grid;
+  // vLLM takes integer weights unpacked only beside integer activations.
+  const bool packed =
+      grid.floating ? grid.bits < 8 : !scheme.inputs || scheme.inputs->grid.floating;
+  return {scheme.weights, scheme.inputs, packed};
+}
+
+std::string QuantizedLayout::describe() const {
+  if (!inputs) return weights.describe();
+  return fmt::format("{}; {}{}{} inputs", weights.describe(), inputs->dynamic ? "" : "static ",
+                     inputs->grid.floating ? "fp" : "int", inputs->grid.bits);
+}
+
+QuantizedLayout::Names QuantizedLayout::names(const std::string& module) const {
+  const bool global_inputs = inputs && inputs->scales == ScaleKind::kE4M3;
+  return {.codes = module + (packed ? ".weight_packed" : ".weight"),
+          .scales = module + (native ? ".weight_scale_inv" : ".weight_scale"),
+          .zero_points = module + ".weight_zero_point",
+          .shape = module + ".weight_shape",
+          .global_scale = module + ".weight_global_scale",
+          .group_indices = module + ".weight_g_idx",
+          .input_scale = module + (global_inputs ? ".input_global_scale" : ".input_scale")};
+}
+
+std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, FloatType type) const {
+  const Names name = names(linear.module);
+  const Packing packing = Packing::of(weights.grid);
+  const Index groups = weights.groups(linear.columns);
+  const Index words = packing.words(linear.columns);
+  std::vector<TensorSpec> specs;
+  if (!packed) {
+    specs.push_back(
+        {name.codes, weights.grid.floating ? kF8E4M3 : kI8, {linear.rows, linear.columns}});
+  } else if (weights.grid.floating) {  // Its groups fill whole words.
+    specs.push_back({name.codes, kU8, {linear.rows, words * kWordBytes}});
+  } else {
+    specs.push_back({name.codes, kI32, {linear.rows, words}});
+    specs.push_back({name.shape, kI64, {2}});
+  }
+  specs.push_back(
+      {name.scales, scale_dtype(*this, type), {ceil_div(linear.rows, weights.block_rows), groups}});
+  if (weights.granularity == Granularity::kTensor) specs.back().shape = {1};
+  if (weights.scales == ScaleKind::kE4M3) specs.push_back({name.global_scale, kF32, {1}});
+  if (!weights.symmetric) {
+    specs.push_back({name.zero_points, kI32, {packing.words(linear.rows), groups}});
+  }
+  if (inputs && inputs->has_stored_scale()) {
+    specs.push_back({name.input_scale, dtype_of(input_scale_type(*inputs, type)), {1}});
+  }
+  return specs;
+}
+
+void QuantizedLayout::store(Backend& device, const LinearSpec& linear, Index first_row,
+                            const QuantizedRows& rows, float input_scale,
+                            TensorPieces& pieces) const {
+  if (rows.rows == 0) return;
+  const Names name = names(linear.module);
+  pieces.emplace(name.codes, store_codes(device, rows, packed));
+  if (!weights.symmetric) pieces.emplace(name.zero_points, store_zero_points(device, rows));
+  const Index step = weights.granularity == Granularity::kTensor ? linear.rows : weights.block_rows;
+  pieces.emplace(name.scales,
+                 store_scales(device, rows, first_row, step, native ? FloatType::kF32 : rows.type));
+  if (first_row > 0) return;
+
+  if (packed && !weights.grid.floating) {
+    const std::array shape{linear.rows, linear.columns};
+    const auto bytes = std::as_bytes(std::span(shape));
+    pieces.emplace(name.shape, Bytes(bytes.begin(), bytes.end()));
+  }
+  if (weights.scales == ScaleKind::kE4M3) {
+    pieces.emplace(name.global_scale, narrow(std::array{rows.global_scale}, FloatType::kF32));
+  }
+  if (inputs && inputs->has_stored_scale()) {
+    pieces.emplace(name.input_scale,
+                   narrow(std::array{input_scale}, input_scale_type(*inputs, rows.type)));
+  }
+}
+
+}  // namespace shardpress

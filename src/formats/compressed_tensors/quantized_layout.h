@@ -1,0 +1,82 @@
+#pragma once
+
+// How one quantized linear layer is stored as tensors: by compressed-tensors, or as native FP8.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "device/quantized_rows.h"
+#include "device/transfer.h"
+#include "models/architecture.h"
+#include "tensors/checkpoint.h"
+
+namespace shardpress {
+
+/// A rank's bytes of some output tensors, by name. Joined in rank order, they are the tensors.
+using TensorPieces = std::map<std::string, Outbound>;
+
+/// Starts bringing floats from a back end's memory to the host, in `type`.
+[[nodiscard]] Outbound store_floats(Backend& device, std::span<const float> values, FloatType type);
+
+struct QuantizedLayout {
+  struct Names {
+    std::string codes;
+    std::string scales;
+    std::string zero_points;
+    std::string shape;
+    std::string global_scale;
+    std::string group_indices;
+    std::string input_scale;
+  };
+
+  WeightFormat weights;
+  std::optional<InputFormat> inputs;
+  /// Codes fill words as `Packing` says, and so do zero points, but down the rows. Otherwise a code
+  /// takes a byte.
+  bool packed;
+  /// For native block FP8, the model's type. Its scales are float32 and have another name.
+  std::optional<FloatType> native;
+
+  /// The layout in which loaders of compressed-tensors expect a scheme.
+  [[nodiscard]] static QuantizedLayout of(const Scheme& scheme);
+
+  /// "int4, groups of 128; int8 inputs".
+  [[nodiscard]] std::string describe() const;
+  [[nodiscard]] Names names(const std::string& module) const;
+  /// The tensors that stand in place of the layer's weight, in a model of `type`.
+  [[nodiscard]] std::vector<TensorSpec> tensors(const LinearSpec& linear, FloatType type) const;
+
+  /// Adds a rank's rows, which start at `first_row`, a multiple of 16. What several rows share
+  /// comes with the first of them.
+  void store(Backend& device, const LinearSpec& linear, Index first_row, const QuantizedRows& rows,
+             float input_scale, TensorPieces& pieces) const;
+
+  /// Whether the checkpoint has the module's scales.
+  [[nodiscard]] bool is_stored(const Checkpoint& source, const std::string& module) const;
+  /// All that it has of the module's tensors in this layout.
+  [[nodiscard]] std::vector<std::string> tensor_names(const Checkpoint& source,
+                                                      const std::string& module) const;
+  /// The weight's columns, going by the stored tensors alone. Throws `InputError`.
+  [[nodiscard]] Index columns_stored(const Checkpoint& source, const std::string& module) const;
+  /// Throws `InputError` unless the checkpoint holds the layer in this layout.
+  void check(const Checkpoint& source, const LinearSpec& linear) const;
+  /// Requires `check`.
+  [[nodiscard]] QuantizedMatrix load(const Checkpoint& source, const LinearSpec& linear,
+                                     Range rows) const;
+
+  friend bool operator==(const QuantizedLayout&, const QuantizedLayout&) = default;
+};
+
+[[nodiscard]] inline std::string key_scale_name(const BlockSpec& block) {
+  return block.attention_module + ".k_scale";
+}
+[[nodiscard]] inline std::string value_scale_name(const BlockSpec& block) {
+  return block.attention_module + ".v_scale";
+}
+
+/// Throws `InputError` unless the tensor is one float, of shape [] or [1].
+void expect_scalar(const Checkpoint& source, const std::string& name);
+
+}  // namespace shardpress

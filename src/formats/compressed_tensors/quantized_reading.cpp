@@ -1,0 +1,172 @@
+// The reading half of `QuantizedLayout`.
+
+#include <fmt/core.h>
+
+#include "base/remedies.h"
+#include "formats/compressed_tensors/quantized_layout.h"
+#include "quant/packing.h"
+
+namespace shardpress {
+namespace {
+
+template <class T>
+std::vector<T> read_values(const Checkpoint& source, const SourceTensor& tensor, Range range) {
+  const Bytes bytes = source.read(tensor, range.scaled(sizeof(T)));
+  std::vector<T> values(range.size());
+  if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+std::vector<std::uint8_t> load_codes(const Checkpoint& source, const SourceTensor& tensor,
+                                     Range rows, Index columns, std::optional<Packing> packing) {
+  if (!packing) return read_values<std::uint8_t>(source, tensor, rows.scaled(columns));
+  const Index width = packing->words(columns);
+  const auto words = read_values<std::uint32_t>(source, tensor, rows.scaled(width));
+  std::vector<std::uint8_t> codes(rows.size() * columns);
+  for (Index row = 0; row < rows.size(); ++row) {
+    const auto word_at = [&](Index index) { return words[row * width + index]; };
+    for (Index column = 0; column < columns; ++column) {
+      codes[row * columns + column] = packing->code(column, word_at);
+    }
+  }
+  return codes;
+}
+
+std::vector<float> load_scales(const Checkpoint& source, const SourceTensor& tensor, Range range) {
+  if (float_type_of(tensor.dtype)) return source.read_floats(tensor, range);
+  std::vector<float> scales;
+  for (const std::uint8_t byte : read_values<std::uint8_t>(source, tensor, range)) {
+    scales.push_back(tensor.dtype == kF8E4M3 ? e4m3_to_float(byte) : e8m0_to_float(byte));
+  }
+  return scales;
+}
+
+void load_zero_points(const Checkpoint& source, const SourceTensor& tensor, Range rows,
+                      QuantizedMatrix& matrix) {
+  const Packing packing = Packing::of(matrix.format.grid);
+  const Index groups = matrix.groups();
+  const Range range{rows.begin * packing.bits / 32, packing.words(rows.end)};
+  const auto words = read_values<std::uint32_t>(source, tensor, range.scaled(groups));
+  for (Index i = 0; i < std::ssize(matrix.affines); ++i) {
+    const auto word_at = [&](Index word) {
+      return words[(word - range.begin) * groups + i % groups];
+    };
+    matrix.affines[i].zero_point =
+        matrix.format.grid.from_byte(packing.code(rows.begin + i / groups, word_at));
+  }
+}
+
+// Empty if the groups are contiguous, which -1 says.
+std::vector<std::int32_t> load_group_indices(const Checkpoint& source, const SourceTensor& tensor,
+                                             const QuantizedMatrix& matrix) {
+  auto indices = read_values<std::int32_t>(source, tensor, {0, matrix.columns});
+  if (std::ranges::count(indices, -1) > 0) return {};
+  for (const std::int32_t index : indices) {
+    if (index >= 0 && index < matrix.groups()) continue;
+    throw InputError(tensor.file,
+                     fmt::format("tensor '{}' names group {}, and there are {}", tensor.name, index,
+                                 matrix.groups()),
+                     kDamaged);
+  }
+  return indices;
+}
+
+}  // namespace
+
+bool QuantizedLayout::is_stored(const Checkpoint& source, const std::string& module) const {
+  return source.contains(names(module).scales);
+}
+
+std::vector<std::string> QuantizedLayout::tensor_names(const Checkpoint& source,
+                                                       const std::string& module) const {
+  const Names name = names(module);
+  std::vector<std::string> all{name.codes,        name.scales,        name.zero_points, name.shape,
+                               name.global_scale, name.group_indices, name.input_scale};
+  std::erase_if(all, [&](const std::string& tensor) { return !source.contains(tensor); });
+  return all;
+}
+
+Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::string& module) const {
+  const Names name = names(module);
+  const SourceTensor& codes = source.tensor(name.codes);
+  Index columns = codes.shape.size() == 2 ? codes.shape[1] : 0;
+  if (packed && weights.grid.floating) columns = columns * 8 / weights.grid.bits;
+  if (packed && !weights.grid.floating && columns > 0) {
+    const SourceTensor& shape = source.tensor(name.shape);
+    source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
+    const Index most = columns * 32;
+    columns = shape.dtype == kI32 ? read_values<std::int32_t>(source, shape, {0, 2})[1]
+                                  : read_values<Index>(source, shape, {0, 2})[1];
+    if (columns > most) columns = 0;
+  }
+  if (columns > 0) return columns;
+  throw InputError(codes.file, "the tensors of '" + module + "' are not those of a matrix",
+                   kDamaged);
+}
+
+void QuantizedLayout::check(const Checkpoint& source, const LinearSpec& linear) const {
+  if (linear.transposed) {
+    throw InputError(source.folder(),
+                     "'" + linear.module + "' is quantized as a Conv1D, which cannot be read",
+                     "decompress the model with the tool that made it, or use its dense original");
+  }
+  if (weights.granularity == Granularity::kGroup && linear.columns % weights.group_size != 0) {
+    throw InputError(source.folder() / kConfigName,
+                     fmt::format("groups of {} do not divide the {} columns of '{}'",
+                                 weights.group_size, linear.columns, linear.module),
+                     kWrongConfig);
+  }
+  const Names name = names(linear.module);
+  for (const TensorSpec& spec : tensors(linear, FloatType::kF32)) {
+    if (spec.dtype == kI64) continue;  // The stored shape only repeats the config.
+    const DType found = source.tensor(spec.name).dtype;
+    if (spec.dtype != kF32) {
+      source.expect(spec.name, spec.shape, spec.dtype);
+    } else if (spec.shape.size() == 1) {
+      expect_scalar(source, spec.name);
+    } else {  // Scales are in any of the float types, and native ones may be exponents.
+      const bool exponents = native && (found == kU8 || found == kF8E8M0);
+      source.expect(spec.name, spec.shape, exponents ? std::optional(found) : std::nullopt);
+    }
+  }
+  if (source.contains(name.group_indices))
+    source.expect(name.group_indices, {linear.columns}, kI32);
+}
+
+QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec& linear,
+                                      Range rows) const {
+  const Names name = names(linear.module);
+  const SourceTensor& scale_tensor = source.tensor(name.scales);
+  QuantizedMatrix matrix{
+      .format = weights,
+      .type = native.value_or(float_type_of(scale_tensor.dtype).value_or(FloatType::kBF16)),
+      .rows = rows.size(),
+      .columns = linear.columns,
+      .codes = load_codes(source, source.tensor(name.codes), rows, linear.columns,
+                          packed ? std::optional(Packing::of(weights.grid)) : std::nullopt)};
+
+  const Index groups = matrix.groups();
+  const Index step = weights.granularity == Granularity::kTensor ? linear.rows : weights.block_rows;
+  const Range scale_rows{rows.begin / step, ceil_div(rows.end, step)};
+  const std::vector<float> scales = load_scales(source, scale_tensor, scale_rows.scaled(groups));
+  const float global = weights.scales == ScaleKind::kE4M3
+                           ? source.read_floats(source.tensor(name.global_scale), {0, 1}).front()
+                           : 1;
+  matrix.affines.reserve(matrix.rows * groups);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* own = scales.data() + (row / step - scale_rows.begin) * groups;
+    for (Index group = 0; group < groups; ++group)
+      matrix.affines.push_back({own[group] / global, 0});
+  }
+  if (!weights.symmetric) load_zero_points(source, source.tensor(name.zero_points), rows, matrix);
+  if (source.contains(name.group_indices)) {
+    matrix.group_of_column = load_group_indices(source, source.tensor(name.group_indices), matrix);
+  }
+  return matrix;
+}
+
+void expect_scalar(const Checkpoint& source, const std::string& name) {
+  source.expect(name, std::vector<Index>(source.tensor(name).shape.empty() ? 0 : 1, 1));
+}
+
+}  // namespace shardpress

@@ -1,0 +1,68 @@
+#pragma once
+
+// Where each part of a model lies in a TensorRT-LLM checkpoint, for reading and for writing.
+
+#include <string>
+#include <vector>
+
+#include "models/architecture.h"
+
+namespace shardpress {
+
+constexpr const char* kTrtEmbedding = "transformer.vocab_embedding.weight";
+constexpr const char* kTrtHead = "lm_head.weight";
+
+struct TrtMapping {
+  Index tp = 1;
+  Index pp = 1;
+  /// The groups of tensor-parallel ranks that hold different experts.
+  Index moe_ep = 1;
+
+  [[nodiscard]] Index ranks() const { return tp * pp; }
+  /// Throws an `InputError` that names `where` unless it fits the model.
+  void check(const Architecture& model, const std::string& where) const;
+};
+
+struct TrtLinear {
+  /// Of a layer seen as [outputs, inputs].
+  struct Part {
+    const LinearSpec* linear;
+    Range rows;
+    Range columns;
+  };
+
+  std::string module;
+  /// One below the other.
+  std::vector<Part> parts;
+  bool is_cut_by_column = false;
+  /// If any, they are a first dimension.
+  Index experts = 0;
+
+  [[nodiscard]] Index rows() const;
+  [[nodiscard]] Index columns() const { return parts.front().columns.size(); }
+  [[nodiscard]] bool has_bias() const { return parts.front().linear->has_bias; }
+  [[nodiscard]] std::vector<Index> shape() const;
+};
+
+/// A tensor that is whole on each rank that has it.
+struct TrtWhole {
+  std::string name;
+  TensorShape source;
+  bool is_router = false;
+};
+
+/// All that a rank has, but for the embedding and the head.
+struct TrtRank {
+  TrtRank(const Architecture& model, const TrtMapping& mapping, Index rank);
+
+  bool has_embedding;
+  bool has_head;
+  /// Of the head, and past the vocabulary where that is padded.
+  Range vocabulary;
+  std::vector<TrtLinear> linears;
+  std::vector<TrtWhole> wholes;
+  /// Each with the prefix of its names.
+  std::vector<std::pair<std::string, const BlockSpec*>> blocks;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,355 @@
+#include "io/pickle.h"
+
+#include <fmt/core.h>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "io/pickle_opcodes.h"
+#include "io/tensor_file.h"
+
+namespace shardpress {
+
+using Kind = PickleValue::Kind;
+
+class Pickle::Machine {
+ public:
+  Machine(Pickle& pickle, ByteCursor& cursor) : pickle_(pickle), cursor_(cursor) {}
+
+  const PickleValue* run() {
+    for (Index steps = 1;; ++steps) {
+      check(steps, limits::kPickleSteps, "instructions");
+      const auto opcode = static_cast<Opcode>(cursor_.byte());
+      if (opcode == Opcode::kStop) return pop();
+      if (push_constant(opcode) || gather(opcode) || call(opcode) || keep_books(opcode)) continue;
+      pickle_.fail(fmt::format("has the unknown instruction {:#04x} at offset {}",
+                               static_cast<int>(opcode), cursor_.position() - 1));
+    }
+  }
+
+ private:
+  using enum Opcode;
+  using Items = std::vector<const PickleValue*>;
+
+  bool push_constant(Opcode opcode) {
+    switch (opcode) {
+      case kNone:
+        push(Kind::kOther);
+        break;
+      case kFloat:
+        push(Kind::kOther).stored = cursor_.skip(8);
+        break;
+      case kTrue:
+        push_integer(1);
+        break;
+      case kFalse:
+        push_integer(0);
+        break;
+      case kInt1:
+        push_integer(cursor_.integer(1));
+        break;
+      case kInt2:
+        push_integer(cursor_.integer(2));
+        break;
+      case kInt4:
+        push_signed(4);
+        break;
+      case kLong1:
+        push_signed(cursor_.integer(1));
+        break;
+      case kLong4:
+        push_signed(cursor_.integer(4));
+        break;
+      case kText1:
+      case kString1:
+        push_text(1);
+        break;
+      case kText4:
+      case kString4:
+        push_text(4);
+        break;
+      case kText8:
+        push_text(8);
+        break;
+      case kBytes1:
+        push_bytes(1);
+        break;
+      case kBytes4:
+        push_bytes(4);
+        break;
+      case kBytes8:
+      case kByteArray8:
+        push_bytes(8);
+        break;
+      default:
+        return false;
+    }
+    return true;
+  }
+
+  bool gather(Opcode opcode) {
+    switch (opcode) {
+      case kEmptyTuple:
+        push(Kind::kTuple);
+        break;
+      case kEmptyList:
+      case kEmptySet:
+        push(Kind::kList);
+        break;
+      case kEmptyDict:
+        push(Kind::kDict);
+        break;
+      case kTuple1:
+        push_tuple(take(1));
+        break;
+      case kTuple2:
+        push_tuple(take(2));
+        break;
+      case kTuple3:
+        push_tuple(take(3));
+        break;
+      case kTuple:
+      case kFrozenSet:
+        push_tuple(take_marked());
+        break;
+      case kAppend:
+        extend(take(1));
+        break;
+      case kSetItem:
+        extend(take(2));
+        top().has_keys = true;
+        break;
+      case kAppends:
+      case kAddItems:
+      case kSetItems:
+        extend(take_marked());
+        top().has_keys |= opcode == kSetItems;
+        break;
+      default:
+        return false;
+    }
+    return true;
+  }
+
+  bool call(Opcode opcode) {
+    switch (opcode) {
+      case kGlobal: {
+        const std::string module = line();
+        push_global(module, line());
+        break;
+      }
+      case kStackGlobal: {
+        const Items names = take(2);
+        push_global(names[0]->text, names[1]->text);
+        break;
+      }
+      case kReduce:
+      case kNewObject:
+        push_call(take(2));
+        break;
+      case kNewObjectWithKeywords:
+        push_call(take(3));
+        break;
+      case kPersistent: {
+        const PickleValue* id = pop();
+        push(Kind::kPersistent).arguments = id;
+        break;
+      }
+      case kBuild: {
+        const PickleValue* state = pop();
+        top().state = state;
+        break;
+      }
+      default:
+        return false;
+    }
+    return true;
+  }
+
+  bool keep_books(Opcode opcode) {
+    switch (opcode) {
+      case kProtocol:
+        cursor_.skip(1);
+        break;
+      case kFrame:
+        cursor_.skip(8);
+        break;
+      case kMark:
+        marks_.push_back(stack_.size());
+        break;
+      case kPop:
+        pop();
+        break;
+      case kPopMark:
+        take_marked();
+        break;
+      case kPut1:
+        memoize(cursor_.integer(1));
+        break;
+      case kPut4:
+        memoize(cursor_.integer(4));
+        break;
+      case kMemoize:
+        memoize(std::ssize(memo_));
+        break;
+      case kGet1:
+        recall(cursor_.integer(1));
+        break;
+      case kGet4:
+        recall(cursor_.integer(4));
+        break;
+      default:
+        return false;
+    }
+    return true;
+  }
+
+  void check(Index found, Index limit, const char* unit) const {
+    if (found > limit) refuse_excess(pickle_.file_, "its pickle", limit, unit, kGetFileAgain);
+  }
+
+  PickleValue& push(Kind kind) {
+    check(std::ssize(pickle_.values_) + 1, limits::kPickleValues, "values");
+    stack_.push_back(&pickle_.values_.emplace_back(PickleValue{kind}));
+    return *stack_.back();
+  }
+
+  void push_integer(Index value) { push(Kind::kInteger).integer = value; }
+
+  void push_signed(Index bytes) {
+    if (bytes == 0) return push_integer(0);
+    if (bytes > 8) {
+      push(Kind::kOther).stored = cursor_.skip(bytes);
+      return;
+    }
+    const Index unused = 64 - 8 * bytes;
+    push_integer(cursor_.integer(static_cast<int>(bytes)) << unused >> unused);
+  }
+
+  void push_bytes(int length_bytes) {
+    push(Kind::kBytes).stored = cursor_.skip(cursor_.integer(length_bytes));
+  }
+
+  void push_text(int length_bytes) {
+    const Index length = cursor_.integer(length_bytes);
+    PickleValue& value = push(Kind::kText);
+    if (length > limits::kNameBytes) {
+      value.stored = cursor_.skip(length);
+      return;
+    }
+    value.text = keep(cursor_.text(length));
+    value.stored = {cursor_.position() - length, cursor_.position()};
+  }
+
+  std::string keep(std::string text) {
+    check(text_bytes_ += std::ssize(text), limits::kPickleTextBytes, "bytes of names");
+    return text;
+  }
+
+  std::string line() {
+    std::string text;
+    for (std::uint8_t next = cursor_.byte(); next != '\n'; next = cursor_.byte()) {
+      text += static_cast<char>(next);
+      check(std::ssize(text), limits::kNameBytes, "bytes in a name");
+    }
+    return text;
+  }
+
+  void push_global(const std::string& module, const std::string& name) {
+    push(Kind::kGlobal).text = keep(module + " " + name);
+  }
+
+  void push_tuple(Items items) { push(Kind::kTuple).items = std::move(items); }
+
+  void push_call(const Items& parts) {
+    PickleValue& value = push(Kind::kCall);
+    value.callee = parts[0];
+    value.arguments = parts[1];
+  }
+
+  void extend(const Items& more) {
+    Items& items = top().items;
+    items.insert(items.end(), more.begin(), more.end());
+  }
+
+  void require(std::size_t count) const {
+    if (stack_.size() < count + (marks_.empty() ? 0 : marks_.back()))
+      pickle_.fail(fmt::format("lacks a value at offset {}", cursor_.position()));
+  }
+
+  PickleValue& top() {
+    require(1);
+    return *stack_.back();
+  }
+
+  Items take(std::size_t count) {
+    require(count);
+    Items items(stack_.end() - static_cast<Index>(count), stack_.end());
+    stack_.resize(stack_.size() - count);
+    return items;
+  }
+
+  const PickleValue* pop() { return take(1).front(); }
+
+  Items take_marked() {
+    if (marks_.empty()) pickle_.fail(fmt::format("lacks a mark at offset {}", cursor_.position()));
+    Items items = take(stack_.size() - marks_.back());
+    marks_.pop_back();
+    return items;
+  }
+
+  void memoize(Index place) {
+    check(place, limits::kPickleValues, "values");
+    if (place >= std::ssize(memo_)) memo_.resize(place + 1);
+    memo_[place] = &top();
+  }
+
+  void recall(Index place) {
+    if (place >= std::ssize(memo_) || memo_[place] == nullptr)
+      pickle_.fail(fmt::format("recalls an unknown value at offset {}", cursor_.position()));
+    stack_.push_back(memo_[place]);
+  }
+
+  Pickle& pickle_;
+  ByteCursor& cursor_;
+  std::vector<PickleValue*> stack_;
+  std::vector<std::size_t> marks_;
+  std::vector<PickleValue*> memo_;
+  Index text_bytes_ = 0;
+};
+
+const PickleValue* PickleValue::find(std::string_view key) const {
+  for (std::size_t i = 0; is_dict() && i + 1 < items.size(); i += 2) {
+    if (items[i]->kind == Kind::kText && items[i]->text == key) return items[i + 1];
+  }
+  return nullptr;
+}
+
+Pickle::Pickle(ByteCursor& cursor) : file_(cursor.file().path()) {
+  root_ = Machine(*this, cursor).run();
+}
+
+const PickleValue& Pickle::item(const PickleValue* sequence, std::size_t index) const {
+  if (sequence == nullptr || index >= sequence->items.size()) fail("has a tuple that is too short");
+  return *sequence->items[index];
+}
+
+Index Pickle::count(const PickleValue& value) const {
+  if (value.kind != Kind::kInteger || value.integer < 0) fail("has a size that is no count");
+  return value.integer;
+}
+
+std::vector<Index> Pickle::counts(const PickleValue& tuple) const {
+  if (tuple.kind != Kind::kTuple && tuple.kind != Kind::kList) fail("has a shape that is no tuple");
+  if (std::ssize(tuple.items) > limits::kDimensions)
+    refuse_excess(file_, "a tensor", limits::kDimensions, "dimensions", kGetFileAgain);
+  std::vector<Index> all;
+  all.reserve(tuple.items.size());
+  for (const PickleValue* each : tuple.items) all.push_back(count(*each));
+  return all;
+}
+
+void Pickle::fail(const std::string& problem) const {
+  throw InputError(file_, "is damaged: its pickle " + problem, kGetFileAgain);
+}
+
+}  // namespace shardpress

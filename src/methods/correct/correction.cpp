@@ -1,0 +1,89 @@
+#include "methods/correct/correction.h"
+
+#include "device/kernels/kernel.h"
+#include "methods/output_error.h"
+
+namespace shardpress {
+
+ReferenceModel::ReferenceModel(Worker worker, const Architecture& model,
+                               std::span<const BlockSpec> blocks, ActivationStore& residual,
+                               ActivationPool& pool)
+    : worker_(worker),
+      residual_(residual),
+      goals_(worker.device, residual.batches(), goal_rows(RankPosition::of(worker), model, blocks),
+             worker.precision, pool, blocks.front().is_expert() ? 1 : ActivationStore::kSlots),
+      executor_(worker, model, blocks, residual.batches(), pool) {}
+
+Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture& model,
+                                std::span<const BlockSpec> blocks) {
+  const Sharding sharding(position, model);
+  Index most = 0;
+  for (const BlockSpec& block : blocks) {
+    PerSite<Index> rows{};
+    sharding.for_each_linear(block, [&](Site site, const LinearSpec&, const Partition& tiles) {
+      rows[site] += round_up(tiles.of(position.rank).size(), kRowAlignment);
+    });
+    most = std::max(most, std::ranges::max(rows));
+  }
+  return most;
+}
+
+void ReferenceModel::advance(const Block& block, Site site, ActivationStore& compressed) {
+  const std::vector<Linear>& linears = block.linears[site];
+  places_.clear();
+  Index rows = 0;
+  for (const Linear& linear : linears) {
+    places_[&linear] = {rows, rows + linear.rows.size()};
+    rows += round_up(linear.rows.size(), kRowAlignment);
+  }
+  const bool adds = block.spec->adds_to_residual(site);
+  const auto keep = [&](Index batch, const std::vector<Matrix>& outputs) {
+    const Operand goals = goals_.write(batch, rows);
+    const Matrix given = adds ? compressed.read(batch).floats() : Matrix{};
+    for (std::size_t i = 0; i < linears.size(); ++i) {
+      worker_.device.launch(Combine{outputs[i], given, -1, goals.row_range(places_[&linears[i]]),
+                                    linears[i].bias.data()});
+    }
+  };
+  executor_.advance(block, site, residual_, {.outputs = keep});
+}
+
+Operand ReferenceModel::goal(const Linear& linear, Index batch) {
+  return goals_.read(batch).row_range(places_.at(&linear));
+}
+
+CorrectionStep::CorrectionStep(Worker worker, const Linear& linear, Batches batches)
+    : device_(&worker.device),
+      linear_(&linear),
+      sums_(worker, linear.rows.size() * padded_stride(linear.spec->columns), batches) {}
+
+void CorrectionStep::add(ReferenceModel& reference, Index batch, int part, Operand input) {
+  const Matrix sums = padded_view(sums_.of(part), linear_->rows.size(), input.rows);
+  const Operand goal = reference.goal(*linear_, batch);
+  std::vector<Gemm> gemms;
+  for_each_piece({0, goal.rows}, linear_->partition.tile(), [&](Range rows) {
+    gemms.push_back({.a = goal.row_range(rows),
+                     .b = input,
+                     .c = sums.row_range(rows),
+                     .transpose_b = true,
+                     .beta = 1});
+  });
+  device_->gemm(gemms);
+}
+
+// The step is (Y X' - W H) / (H + damping), so damping holds the weights near where they were.
+PaddedMatrix CorrectionStep::solve(Matrix hessian, const CholeskyFactor& factors) && {
+  const Index tile = linear_->partition.tile();
+  PaddedMatrix step(std::move(sums_).finish(), linear_->rows.size(), hessian.rows);
+  {
+    const PaddedMatrix weights = copy_of(*device_, linear_->weights());
+    std::vector<Gemm> gemms;
+    add_tile_gemms(weights.view(), hessian, step.view(), tile, 1, gemms);
+    for (Gemm& product : gemms) product.alpha = -1;
+    device_->gemm(gemms);
+  }
+  factors.solve(*device_, step.view(), tile);
+  return step;
+}
+
+}  // namespace shardpress

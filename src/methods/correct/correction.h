@@ -1,0 +1,55 @@
+#pragma once
+
+// Error correction across layers, the idea of GPTAQ, Qronos and QEP: a layer is fitted so that, on
+// the compressed model's inputs, it gives the dense model's outputs.
+
+#include <span>
+#include "methods/solver/cholesky_factor.h"
+#include "runtime/executor.h"
+#include "runtime/part_sums.h"
+
+namespace shardpress {
+
+/// The dense model, run beside the compressed one and a site ahead of it.
+class ReferenceModel {
+ public:
+  /// For these blocks, or one expert. It takes `residual` along with it. Not collective.
+  ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
+                 ActivationStore& residual, ActivationPool& pool);
+
+  /// Collective. Runs a site whose weights are still dense. `compressed` has not yet passed it.
+  void advance(const Block& block, Site site, ActivationStore& compressed);
+
+  /// What this rank's rows of one of that site's layers should give, without their bias. For a
+  /// layer that adds to the residual, this also makes up for the residual's error.
+  [[nodiscard]] Operand goal(const Linear& linear, Index batch);
+
+  /// The most rows of goals that a rank holds.
+  [[nodiscard]] static Index goal_rows(const RankPosition& position, const Architecture& model,
+                                       std::span<const BlockSpec> blocks);
+
+ private:
+  Worker worker_;
+  ActivationStore& residual_;
+  ActivationStore goals_;
+  BlockExecutor executor_;
+  std::map<const Linear*, Range> places_;
+};
+
+/// The least-squares step from one layer's weights to those that best give its goals.
+class CorrectionStep {
+ public:
+  CorrectionStep(Worker worker, const Linear& linear, Batches batches);
+
+  void add(ReferenceModel& reference, Index batch, int part, Operand input);
+  /// Collective. `hessian` is of the same batches, and `factors` is its factorization.
+  [[nodiscard]] PaddedMatrix solve(Matrix hessian, const CholeskyFactor& factors) &&;
+
+ private:
+  Backend* device_;
+  const Linear* linear_;
+  /// The sum over tokens of goal * input', as a `padded_view`.
+  PartSum sums_;
+};
+
+}  // namespace shardpress

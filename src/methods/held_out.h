@@ -1,0 +1,32 @@
+#pragma once
+
+#include "methods/correct/correction.h"
+
+namespace shardpress {
+
+/// Judges the weights of one site's layers on samples that took no part in fitting them.
+class HeldOut {
+ public:
+  /// Collective. Visits those samples' inputs.
+  using Inputs = std::function<void(const InputVisit&)>;
+
+  /// Without a twin, the goal is the output of the uncompressed layer on the same inputs.
+  HeldOut(Worker worker, Inputs inputs, Batches batches, ReferenceModel* reference)
+      : worker_(worker), inputs_(std::move(inputs)), batches_(batches), reference_(reference) {}
+
+  /// Collective. The multiple of `step` that, added to `start`, leaves the least error; 1 if the
+  /// step changes no output. `uncompressed` is read only without a twin.
+  [[nodiscard]] double best_multiple(const Linear& linear, Matrix uncompressed, Matrix start,
+                                     Matrix step) const;
+
+  /// Collective. Whether the layer's weights as they are now leave no more error than `plain`.
+  [[nodiscard]] bool accepts(const Linear& linear, Matrix uncompressed, Matrix plain) const;
+
+ private:
+  Worker worker_;
+  Inputs inputs_;
+  Batches batches_;
+  ReferenceModel* reference_;
+};
+
+}  // namespace shardpress

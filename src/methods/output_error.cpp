@@ -1,0 +1,91 @@
+#include "methods/output_error.h"
+
+#include <cmath>
+
+#include "device/kernels/kernel.h"
+#include "methods/quantize/scale_search.h"
+
+namespace shardpress {
+namespace {
+
+// Strips of the Hessian, of which only those in one triangle are read.
+constexpr Index kStripColumns = 192;
+
+// Adds x H x' for each row x.
+void add_quadratic_form(Backend& device, Matrix hessian, Matrix rows, Index tile,
+                        const RowSums& sums, Index sum) {
+  const PaddedMatrix results(device, rows.rows, rows.columns);
+  std::vector<Gemm> diagonal;
+  std::vector<Gemm> beside;
+  for_each_piece({0, rows.rows}, tile, [&](Range own) {
+    for_each_piece({0, rows.columns}, kStripColumns, [&](Range strip) {
+      const auto product = [&](Range inputs, float alpha, float beta) {
+        return Gemm{.a = rows.row_range(own).column_range(inputs),
+                    .b = hessian.row_range(inputs).column_range(strip),
+                    .c = results.view().row_range(own).column_range(strip),
+                    .alpha = alpha,
+                    .beta = beta};
+      };
+      diagonal.push_back(product(strip, 1, 0));
+      if (strip.begin > 0) beside.push_back(product({0, strip.begin}, 2, 1));
+    });
+  });
+  device.gemm(diagonal);
+  device.gemm(beside);
+  sums.add(sum, results.view(), rows);
+}
+
+}  // namespace
+
+RowSums::RowSums(Worker worker, Index rows, Index sums)
+    : worker_(worker),
+      rows_(rows),
+      sums_(sums),
+      values_(worker.device, std::vector<double>(rows * sums)) {}
+
+void RowSums::add(Index sum, Matrix first, Matrix second, const float* column_weights) const {
+  worker_.device.launch(
+      AddRowProducts{first, second, column_weights, values_.data() + sum * rows_});
+}
+
+std::vector<double> RowSums::totals() const {
+  const std::vector<double> own = values_.download();
+  std::vector<double> by_row(own.size());
+  for (Index i = 0; i < std::ssize(own); ++i) by_row[i % rows_ * sums_ + i / rows_] = own[i];
+  const std::vector<double> all = worker_.cluster.concatenate(by_row);
+  std::vector<double> totals(sums_);
+  for (Index i = 0; i < std::ssize(all); ++i) totals[i % sums_] += all[i];
+  return totals;
+}
+
+PaddedMatrix copy_of(Backend& device, Matrix weights) {
+  PaddedMatrix copy(device, weights.rows, weights.columns);
+  device.launch(Convert{weights, copy.view()});
+  return copy;
+}
+
+double relative_output_error(Worker worker, const InputStatistics& inputs, bool by_hessian,
+                             const Linear& linear, const PaddedMatrix& original) {
+  Backend& device = worker.device;
+  const Matrix rows = original.view();
+  const RowSums sums(worker, rows.rows, 2);
+  Buffer<float> squares;
+  if (inputs.hessian.size() == 0) {
+    squares = Buffer(device, relative_squares(inputs.features));
+  } else if (!by_hessian) {
+    // The diagonal has the same sums of squares, and is on the device already.
+    squares = Buffer<float>(device, rows.columns);
+    device.launch(ReadDiagonal{inputs.hessian_view(), squares.data()});
+  }
+  const auto add_squared_output = [&](Index sum) {
+    if (squares.size() > 0) return sums.add(sum, rows, rows, squares.data());
+    add_quadratic_form(device, inputs.hessian_view(), rows, linear.partition.tile(), sums, sum);
+  };
+  add_squared_output(0);
+  device.launch(Combine{rows, linear.weights(), -1, rows});
+  add_squared_output(1);
+  const std::vector<double> totals = sums.totals();
+  return totals[0] > 0 ? std::sqrt(std::max(totals[1], 0.0) / totals[0]) : 0;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,35 @@
+#pragma once
+
+// How far compressed weights change a layer's output. Sums are the same on any number of ranks.
+
+#include "runtime/executor.h"
+
+namespace shardpress {
+
+/// Several sums, each kept apart for every row until they are added in the rows' order.
+class RowSums {
+ public:
+  RowSums(Worker worker, Index rows, Index sums);
+
+  /// Adds to a sum the products of the two matrices' entries. `column_weights` may be null.
+  void add(Index sum, Matrix first, Matrix second, const float* column_weights = nullptr) const;
+  /// Collective. Over all ranks' rows.
+  [[nodiscard]] std::vector<double> totals() const;
+
+ private:
+  Worker worker_;
+  Index rows_;
+  Index sums_;
+  Buffer<double> values_;
+};
+
+[[nodiscard]] PaddedMatrix copy_of(Backend& device, Matrix weights);
+
+/// Collective. The norm of the change in a layer's output, from `original` to its weights as they
+/// are now, over the norm of the original's output. Unless `by_hessian`, it takes the inputs to be
+/// uncorrelated. Spoils `original`.
+[[nodiscard]] double relative_output_error(Worker worker, const InputStatistics& inputs,
+                                           bool by_hessian, const Linear& linear,
+                                           const PaddedMatrix& original);
+
+}  // namespace shardpress

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "methods/quantize/scale_search.h"
+#include "methods/solver/cholesky_factor.h"
+
+namespace shardpress {
+
+struct GptqOptions {
+  /// Zeros were pruned, and do not move.
+  bool keep_zeros = false;
+  /// If not, no weight moves, and all that happens is the search.
+  bool moves = true;
+  /// Chooses each group's scale as its turn comes. The factorization's runs must be the groups.
+  const ScaleSearch* search = nullptr;
+};
+
+/// GPTQ (Frantar et al., 2022). Moves each weight to make up for the rounding of those visited
+/// before it. Rounding the result to nearest, in float32, then gives GPTQ's codes.
+void apply_gptq(Backend& device, const CholeskyFactor& hessian, Matrix weights, Index tile,
+                const QuantizedRows& scales, const GptqOptions& how = {});
+
+}  // namespace shardpress

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "device/kernels/scale_search.h"
+#include "device/kernels/statistics.h"
+#include "device/quantized_rows.h"
+#include "methods/method.h"
+
+namespace shardpress {
+
+/// The scales that are worth trying for a scheme. The min-max scale is always among them.
+class ScaleSearch {
+ public:
+  /// `type` is the model's. Requires a scale for each row, or for each group in it.
+  ScaleSearch(Backend& device, const Quantization& quantization, FloatType type);
+
+  [[nodiscard]] ScaleCandidates candidates(const QuantizedRows& scales) const;
+
+  /// Replaces each scale by the one with the least error, weighted by the inputs' sums of squares.
+  void weigh(Matrix weights, const std::vector<FeatureStatistic>& inputs,
+             const QuantizedRows& scales) const;
+
+ private:
+  Backend* device_;
+  bool may_flip_;
+  FloatType type_;
+  Buffer<float> factors_;
+};
+
+/// The sums of squares, scaled so that the largest is 1.
+[[nodiscard]] std::vector<float> relative_squares(const std::vector<FeatureStatistic>& inputs);
+
+}  // namespace shardpress

@@ -1,0 +1,35 @@
+#pragma once
+
+// The factors by which smoothing divides a site's inputs, and multiplies its layers' columns.
+
+#include "methods/method.h"
+#include "runtime/executor.h"
+
+namespace shardpress {
+
+struct SmoothingProblem {
+  const std::vector<Linear>& layers;
+  const std::vector<FeatureStatistic>& inputs;
+  /// Of held-out samples; may be empty.
+  const std::vector<FeatureStatistic>& held_out;
+  /// For each column, the output that it reads. Columns that read the same get the same factor.
+  std::vector<Index> sources;
+};
+
+struct SmoothingFactors {
+  /// For each source; empty if all are 1.
+  std::vector<float> values;
+  double exponent = 0;
+  /// The best on the fitted samples did worse than none on the others.
+  bool declined = false;
+};
+
+/// Collective.
+[[nodiscard]] SmoothingFactors choose_smoothing(Worker worker, const Method& method,
+                                                const SmoothingProblem& problem);
+
+/// A factor for each column, from one for each source.
+[[nodiscard]] std::vector<float> by_column(const std::vector<float>& factors,
+                                           const std::vector<Index>& sources);
+
+}  // namespace shardpress

@@ -1,0 +1,1 @@
+shardpress_layer(models USES base)

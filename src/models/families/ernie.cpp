@@ -1,0 +1,59 @@
+// ERNIE 4.5, dense and with experts.
+
+#include "models/families.h"
+
+namespace shardpress {
+namespace {
+
+Architecture describe_dense_part(const Fields& config, const TensorNames& tensors, Index kv_heads,
+                                 std::optional<Index> head_size) {
+  const bool bias = config.flag("use_bias", false);
+  return describe_like_llama(
+      config, tensors,
+      {.default_context = 131072,
+       .default_kv_heads = kv_heads,
+       .default_head_size = config.is_null("head_dim") ? std::nullopt : head_size,
+       .default_epsilon = 1e-5,
+       .default_tied = true,
+       .rope = {.default_base = 500000, .interleaved = true},
+       .qkv_bias = bias,
+       .output_bias = bias,
+       .mlp_bias = bias});
+}
+
+}  // namespace
+
+Architecture describe_ernie(const Fields& config, const TensorNames& tensors) {
+  return describe_dense_part(config, tensors, 2, 128);
+}
+
+Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors) {
+  Architecture model = describe_dense_part(config, tensors, 4, std::nullopt);
+  if (config.flag("use_bias", false))
+    mark_unsupported(config, "use_bias", "gives the output head a bias", model);
+  // The released model's own code reads this key, and transformers assumes its value.
+  if (const std::string scores = config.text("moe_gate_act", "softmax"); scores != "softmax")
+    mark_unsupported(config, "moe_gate_act", "is '" + scores + "'", model);
+  const MixtureShape shape{
+      .hidden = model.hidden,
+      .width = config.count("moe_intermediate_size", 1536),
+      .experts = config.count("moe_num_experts", config.count("num_experts", 64)),
+      .rule = {.top_k = static_cast<int>(
+                   config.count(key_or_alias(config, "moe_k", "num_experts_per_tok"), 6)),
+               .least_sum = static_cast<float>(config.number("moe_norm_min", 1e-12))},
+      .shared_experts = count_shared_experts(config, "moe_num_shared_experts", 2)};
+  const Index blocks = std::ssize(model.blocks);
+  const Index last = config.integer("moe_layer_end_index", -1);
+  const Range mixed{config.integer("moe_layer_start_index", 1),
+                    last == -1 ? blocks : std::min(last, blocks) + 1};
+  const Index step = config.count("moe_layer_interval", 1);
+  for (Index i = 0; i < blocks; ++i) {
+    if (!mixed.contains(i) || (i + 1) % step != 0) continue;
+    BlockSpec& block = model.blocks[i];
+    describe_mixture(config, tensors, shape, model, block).bias = {block.prefix + kErnieBias,
+                                                                   {1, shape.experts}};
+  }
+  return model;
+}
+
+}  // namespace shardpress

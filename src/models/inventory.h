@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "models/architecture.h"
+#include "models/tensor_names.h"
+
+namespace shardpress {
+
+/// Linear layers that serving engines fuse, or one that stands alone.
+struct FusedSet {
+  std::vector<LinearSpec> layers;
+  /// Left alone unless a job includes it: in a tower or a prediction layer, or a small mixer.
+  bool on_request = false;
+  /// For experts that are stored fused, the tensor that holds these layers.
+  std::string stored_in;
+};
+
+/// The layers that a job can compress. Unlike an `Architecture`, every model has one.
+struct Inventory {
+  std::string family;
+  std::vector<FusedSet> sets;
+  /// Tensors that seem to hold experts, and cannot be split into layers. A job must ignore them.
+  std::vector<std::string> unsplit_experts;
+  /// What the names in each block start with, in the order of the blocks.
+  std::vector<std::string> blocks;
+  /// 1 and 1 if the config does not say.
+  Index heads = 1;
+  Index kv_heads = 1;
+  /// Whether no description had a part in it.
+  bool by_names = true;
+
+  [[nodiscard]] std::vector<const LinearSpec*> linears() const;
+  /// Whether its layers are stored transposed, as GPT-2's are.
+  [[nodiscard]] bool has_conv1d() const {
+    return !sets.empty() && sets.front().layers.front().transposed;
+  }
+};
+
+/// The layers of `architecture`, which may be null, and those that the names of the model's
+/// `matrices` reveal. Throws `InputError`.
+[[nodiscard]] Inventory take_inventory(const Fields& config, const Architecture* architecture,
+                                       std::vector<TensorShape> matrices);
+
+/// Whether a module or tensor is in a tower, or in a layer that predicts further tokens.
+[[nodiscard]] bool is_auxiliary(const Fields& config, const std::string& name);
+
+/// The config of the language model, which a multimodal model nests.
+[[nodiscard]] Fields text_config(const Fields& config);
+
+}  // namespace shardpress

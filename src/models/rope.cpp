@@ -1,0 +1,139 @@
+// Rotary embeddings, and the ways in which models stretch them to longer contexts. Each stretch is
+// a blend, per frequency, of the original and the original divided by a factor.
+//
+// An angle multiplies any error in a frequency by the position. So every step here is rounded to
+// float32, in the order in which transformers takes them.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "models/families.h"
+
+namespace shardpress {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+float single(double value) { return static_cast<float>(value); }
+
+// Frequencies that make few turns in the original context are stretched, and fast ones are kept.
+void scale_llama3(const Fields& settings, double original_context, Rope& rope) {
+  const float factor = single(settings.positive("factor"));
+  const double slow = settings.positive("low_freq_factor");
+  const double fast = settings.positive("high_freq_factor");
+  for (float& frequency : rope.frequencies) {
+    const float wavelength = 1 / frequency * single(kTurn);
+    const float turns = 1 / wavelength * single(original_context);
+    if (turns <= slow) {
+      frequency /= factor;
+    } else if (turns < fast) {
+      const float kept = (turns - single(slow)) / single(fast - slow);
+      frequency = (1 - kept) * frequency / factor + kept * frequency;
+    }
+  }
+}
+
+// Positions per radian, before any stretch.
+float period_of(Index pair, Index pairs, double base) {
+  return single(std::pow(base, static_cast<float>(pair) / static_cast<float>(pairs)));
+}
+
+double yarn_gain(double factor, double weight) {
+  return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
+}
+
+std::string settings_key(const Fields& config) {
+  return config.has_content("rope_scaling") ? "rope_scaling" : "rope_parameters";
+}
+
+std::string scaling_of(const Fields& settings) {
+  return settings.text("rope_type", settings.text("type", "default"));
+}
+
+double yarn_amplitude(const Fields& settings, double factor) {
+  const auto gain = [&](double weight) { return yarn_gain(factor, weight); };
+  const double own = settings.number("mscale", 0);
+  const double all = settings.number("mscale_all_dim", 0);
+  return settings.number("attention_factor",
+                         own != 0 && all != 0 ? gain(own) / gain(all) : gain(1));
+}
+
+void scale_yarn(const Fields& settings, double base, double original_context, double context,
+                Rope& rope) {
+  const double factor = settings.positive("factor", context / original_context);
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto pair_with_turns = [&](const char* key, double fallback) {
+    const double turns = settings.number(key, 0) > 0 ? settings.number(key) : fallback;
+    return pairs * std::log(original_context / (turns * kTurn)) / std::log(base);
+  };
+  double first = pair_with_turns("beta_fast", 32);
+  double last = pair_with_turns("beta_slow", 1);
+  if (settings.flag("truncate", !settings.is_null("truncate"))) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, 2 * pairs - 1);
+  const double width = last == first ? 0.001 : last - first;
+  for (Index i = 0; i < std::ssize(rope.frequencies); ++i) {
+    const float kept =
+        1 - std::clamp((static_cast<float>(i) - single(first)) / single(width), 0.0F, 1.0F);
+    const float stretched = 1 / (single(factor) * period_of(i, std::ssize(rope.frequencies), base));
+    rope.frequencies[i] = stretched * (1 - kept) + rope.frequencies[i] * kept;
+  }
+  rope.amplitude = single(yarn_amplitude(settings, factor));
+}
+
+}  // namespace
+
+std::vector<float> rope_frequencies(Index pairs, double base) {
+  std::vector<float> frequencies(pairs);
+  for (Index i = 0; i < pairs; ++i) frequencies[i] = 1 / period_of(i, pairs, base);
+  return frequencies;
+}
+
+double rope_score_gain(const Fields& config) {
+  const Fields settings = config.object(settings_key(config));
+  const double weight = settings.number("mscale_all_dim", 0);
+  if (scaling_of(settings) == "default" || weight == 0) return 1;
+  return std::pow(yarn_gain(settings.positive("factor"), weight), 2);
+}
+
+void describe_rope(const Fields& config, Index size, const RopeStyle& style, Architecture& model) {
+  const std::string key = settings_key(config);
+  const Fields settings = config.object(key);
+  const double base =
+      settings.positive("rope_theta", config.positive("rope_theta", style.default_base));
+  const std::string type = scaling_of(settings);
+  const auto context = static_cast<double>(model.context);
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  const double original_context = config.positive(kOriginal, settings.positive(kOriginal, context));
+
+  constexpr const char* kPartial = "partial_rotary_factor";
+  const double share =
+      settings.number(kPartial, config.number(kPartial, style.default_share.value_or(1)));
+  const bool honours_share = style.default_share && share > 0 && share <= 1;
+  const Index turning =
+      honours_share ? static_cast<Index>(static_cast<double>(size) * share) : size;
+  Rope rope{.frequencies = rope_frequencies(turning / 2, base), .interleaved = style.interleaved};
+  if (type == "linear") {
+    for (float& frequency : rope.frequencies) frequency /= single(settings.positive("factor"));
+  } else if (type == "llama3") {
+    scale_llama3(settings, original_context, rope);
+  } else if (type == "yarn") {
+    scale_yarn(settings, base, original_context, context, rope);
+  } else if (type != "default") {
+    mark_unsupported(config, key, "asks for '" + type + "' scaling", model);
+  }
+  model.rope = rope;
+
+  if (settings.has("full_attention") || settings.has("sliding_attention")) {
+    mark_unsupported(config, key, "differs by type of layer", model);
+  }
+  if (share != 1 && !honours_share)
+    mark_unsupported(config, kPartial, "rotates only part of a head", model);
+  if (turning % 2 != 0 || turning == 0) mark_unsupported(config, "head_dim", "is odd", model);
+}
+
+}  // namespace shardpress

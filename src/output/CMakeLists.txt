@@ -1,0 +1,1 @@
+shardpress_layer(output USES checkpoint)

@@ -1,0 +1,1 @@
+shardpress_layer(plan USES recipe calibrate stream)

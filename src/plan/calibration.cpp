@@ -1,0 +1,186 @@
+#include "plan/calibration.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <ranges>
+#include <set>
+
+#include "base/strings.h"
+#include "data/tokenizer/tokenizer.h"
+#include "recipe/document.h"
+#include "runtime/checks.h"
+#include "runtime/packing.h"
+
+namespace shardpress {
+namespace {
+
+void check_enough_tokens(const Job& job, Index tokens, const Method& method,
+                         const Architecture& model, Log& log) {
+  const Path source = job.statistics.value_or(job.data.value_or(job.name));
+  if (tokens < model.hidden && !job.is_continued) {
+    throw InputError(
+        source,
+        fmt::format("gives only {} for a hidden size of {}, and a model fitted to so few can be "
+                    "worse than one that is plainly rounded",
+                    counted(tokens, "calibration token"), model.hidden),
+        "check that the file holds what you meant, and give more text, or more or longer samples; "
+        "or use a job that needs no data");
+  }
+  // Experts are left out, since they borrow tokens.
+  for (const BlockSpec& block : model.blocks) {
+    for (const LinearSpec& linear : block.linears | std::views::join) {
+      if (tokens >= linear.columns || !method.solves(linear.module)) continue;
+      const std::string problem =
+          fmt::format("{} cannot determine the Hessian of {}, which has {} columns",
+                      counted(tokens, "calibration token"), linear.module, linear.columns);
+      if (method.strict)
+        throw InputError(source, problem + ", and the job is strict", "calibrate on more text");
+      return log.warn(problem +
+                      "; such modules stay near plain rounding, and the report marks each");
+    }
+  }
+}
+
+Samples read_data(const Job& job, const StoredModel& model, Index length) {
+  return read_samples({.data = job.data.value(),
+                       .model = model.checkpoint().folder(),
+                       .count = job.samples,
+                       .length = length,
+                       .seed = job.seed,
+                       .vocabulary = model.architecture().vocabulary});
+}
+
+void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {
+  if (job.held_out == 0) return;
+  if (samples == 1) {
+    throw InputError(job.data.value_or(job.name), "gives only one sample, so none can be held out",
+                     "give more, or use --set calibration.held_out=0");
+  }
+  const auto share = static_cast<Index>(job.held_out * static_cast<double>(samples));
+  plan.held_out = std::max<Index>(1, share);
+  log.info(fmt::format("holding {} out of every fit", counted(plan.held_out, "sample")));
+  if (plan.method.has_checks()) return;
+  log.warn("this job has no refinement to check, so the held-out samples are wasted");
+}
+
+// Such a plan has samples without rows.
+void pretend_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
+  plan.samples.emplace();
+  check_runnable(model, length, log);
+  log.info(fmt::format("there is no data, so assuming {} of {}", counted(job.samples, "sample"),
+                       counted(length, "token")));
+  plan_held_out(job, job.samples, plan, log);
+}
+
+// Saved statistics may serve for static scales later.
+bool adds_start_token(const Plan& plan) {
+  return plan.samples && plan.samples->lack_start_token &&
+         (plan.method.needs_static_scales() || plan.method.keeps.statistics);
+}
+
+void plan_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
+  const Samples& samples = plan.samples.emplace(read_data(job, model, length));
+  check_runnable(model, samples.rows, log);
+  log.info(fmt::format("calibrating on {} of {} with {} ({} cut to {} tokens, {} dropped as empty)",
+                       samples.rows.size(), counted(samples.available, "sample"),
+                       counted(plan.calibration_tokens(), "token"), samples.cut, length,
+                       samples.dropped));
+  if (adds_start_token(plan))
+    log.info("putting the start token before the first sample, so that static scales see it");
+  plan_held_out(job, std::ssize(samples.rows), plan, log);
+}
+
+void check_same_data(const Job& job, const Provenance& saved, const Samples& samples) {
+  if (checksum_of(samples.rows) == saved.data_checksum) return;
+  Index tokens = 0;
+  for (const Sample& row : samples.rows) tokens += std::ssize(row);
+  const auto describe = [](Index rows, Index size) {
+    return counted(rows, "sample") + " with " + counted(size, "token");
+  };
+  const std::string here = describe(std::ssize(samples.rows), tokens);
+  const std::string there = describe(saved.samples, saved.tokens);
+  throw InputError(
+      job.statistics.value(),
+      fmt::format("is from other data: {}, and the job takes {} from {}", there,
+                  here == there ? "as many, but other tokens," : here, job.data.value().string()),
+      "give the data, samples, length and seed that it was saved with, or no data");
+}
+
+}  // namespace
+
+void plan_calibration(const Job& job, const StoredModel& model, Index length, Plan& plan,
+                      Log& log) {
+  if (job.statistics) {
+    check_runnable(model, 1, log);
+    plan.statistics = std::make_shared<SavedStatistics>(*job.statistics, model, plan.method);
+    const Provenance& saved = plan.statistics->provenance();
+    if (job.data) check_same_data(job, saved, read_data(job, model, length));
+    log.info(fmt::format("using the statistics of {} in {}", counted(saved.tokens, "token"),
+                         job.statistics->string()));
+  } else if (job.data) {
+    plan_samples(job, model, length, plan, log);
+  } else {
+    pretend_samples(job, model, length, plan, log);
+  }
+  const Index tokens =
+      job.data || job.statistics ? plan.calibration_tokens() : job.samples * length;
+  check_enough_tokens(job, tokens, plan.method, model.architecture(), log);
+}
+
+CalibrationBatches make_calibration_batches(const Job& job, const StoredModel& model,
+                                            const Plan& plan, Index batch_tokens) {
+  if (plan.samples && !job.data) {
+    const Index length = job.length.value_or(default_sample_length(model.architecture()));
+    return lay_out_samples(job.samples, [&](Index) { return length; }, plan.held_out, batch_tokens);
+  }
+  CalibrationBatches batches = hold_out(plan.calibration_rows(), plan.held_out, batch_tokens);
+  if (!adds_start_token(plan)) return batches;
+  // Its activations depend on no other token, so once is enough. The sample keeps its length, and
+  // the plan its rows, by whose checksum a job and its statistics are known.
+  Sample shifted = Tokenizer::of_model(model.checkpoint().folder()).value().start_tokens();
+  Batch& first = batches.all.front();
+  shifted.insert(shifted.end(), first.tokens.begin(), first.tokens.end());
+  std::copy_n(shifted.begin(), first.samples.front().size(), first.tokens.begin());
+  return batches;
+}
+
+Index count_distinct_tokens(const Plan& plan, const Architecture& model) {
+  if (plan.statistics) return plan.statistics->provenance().distinct_tokens;
+  constexpr Index kPlentyPerInput = 4;
+  const Index plenty =
+      kPlentyPerInput * std::ranges::max(model.linears(), {}, &LinearSpec::columns)->columns;
+  using Context = std::array<TokenId, 4>;
+  std::set<Context> seen;
+  const std::span rows = plan.calibration_rows();
+  for (Index i = 0; i < std::ssize(rows) && std::ssize(seen) < plenty; ++i) {
+    if (is_among_spread(i, std::ssize(rows), plan.held_out)) continue;
+    Context context{-1, -1, -1, -1};
+    for (const TokenId token : rows[i]) {
+      context = {context[1], context[2], context[3], token};
+      seen.insert(context);
+    }
+  }
+  return std::ssize(seen);
+}
+
+void check_unread_data(const Job& job, Plan& plan, Log& log) {
+  const std::optional<Path>& unread = job.data ? job.data : job.statistics;
+  if (!unread) return;
+  // One command line may serve several recipes, and a recipe's record runs as the recipe did.
+  if (!job.is_recipe && !job.is_continued && !is_record_of_output(job.name)) {
+    throw InputError(
+        *unread, "would not be read, since nothing in " + job.name + " needs calibration",
+        "leave out --calibration, 'calibration.data' and 'calibration.statistics'; or choose a "
+        "method that uses data, as with --set quantize.method=gptq");
+  }
+  Json record = Json::parse(plan.resolved_job);
+  for (const char* key : {"data", "statistics"}) record["calibration"].erase(key);
+  plan.resolved_job = pretty(record);
+  plan.notes.push_back("this job needs no calibration, so " + unread->filename().string() +
+                       " was not read");
+  log.info(plan.notes.back());
+}
+
+}  // namespace shardpress

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "plan/plan.h"
+#include "runtime/batch.h"
+
+namespace shardpress {
+
+/// Gives a plan its samples, or its saved statistics. Throws `InputError`.
+void plan_calibration(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log);
+
+/// The samples as the model runs them. For a job that is planned without data, the batches have
+/// only their sizes.
+[[nodiscard]] CalibrationBatches make_calibration_batches(const Job& job, const StoredModel& model,
+                                                          const Plan& plan, Index batch_tokens);
+
+/// How many of the fitted tokens differ, in themselves or in the few before them, since a repeated
+/// passage tells nothing new. It stops counting once any layer has plenty.
+[[nodiscard]] Index count_distinct_tokens(const Plan& plan, const Architecture& model);
+
+/// For a job that needs no calibration. Throws `InputError` if it names data all the same, unless
+/// it is a recipe or an output's record.
+void check_unread_data(const Job& job, Plan& plan, Log& log);
+
+}  // namespace shardpress

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "engine/loader_table.h"
+#include "formats/compressed_tensors/loader_names.h"
+#include "formats/compressed_tensors/output_config.h"
+#include "plan/output_tensors.h"
+
+namespace shardpress {
+
+/// What an output's config must say of its tensors, so that each loader takes it as it is meant.
+class Declaration {
+ public:
+  Declaration(const Job& job, const StoredModel& model, const Plan& plan,
+              const PlannedTensors& tensors);
+
+  /// Nothing for a dense output.
+  [[nodiscard]] const std::optional<QuantizationSummary>& summary() const { return summary_; }
+  [[nodiscard]] const ModelFacts& facts() const { return facts_; }
+  /// Whether transformers merges the model's experts into 3-D tensors.
+  [[nodiscard]] bool merges_experts() const;
+
+  /// Reads `config` back as each loader would, and says what each would get wrong. Throws
+  /// `InputError` if it is wrong even under the names on disk.
+  [[nodiscard]] EngineVerdicts read_back(const Job& job, const std::string& config) const;
+
+ private:
+  [[nodiscard]] bool converts_dense_weight(const PlannedTensors& tensors) const;
+  [[nodiscard]] QuantizationSummary summarize(const Job& job, const StoredModel& model,
+                                              const Plan& plan,
+                                              const PlannedTensors& tensors) const;
+
+  ModelFacts facts_;
+  /// How each representative matrix is stored; as a plain weight if it has no layout.
+  std::vector<std::pair<std::string, std::optional<QuantizedLayout>>> layers_;
+  LoaderNames names_;
+  std::optional<QuantizationSummary> summary_;
+};
+
+}  // namespace shardpress

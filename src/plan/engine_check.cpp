@@ -1,0 +1,155 @@
+#include "plan/engine_check.h"
+
+#include <fmt/core.h>
+
+#include "base/strings.h"
+#include "plan/output_traits.h"
+#include "plan/quantization_limits.h"
+
+namespace shardpress {
+namespace {
+
+// Those that `auto` answers to.
+constexpr std::array kUsualEngines{Engine::kTransformers, Engine::kVllm};
+
+std::vector<Engine> engines_of(const Job& job) {
+  if (const std::optional<Engine> engine = engine_named(job.engine)) return {*engine};
+  return {kUsualEngines.begin(), kUsualEngines.end()};
+}
+
+EngineVerdicts verdicts_of(const Job& job, const StoredModel& model, const Plan& plan,
+                           const Declaration& declaration) {
+  OutputTraits traits = traits_of(job, model, plan);
+  traits.merges_experts = declaration.merges_experts();
+  EngineVerdicts verdicts;
+  for (const Engine engine : kEngines)
+    verdicts[engine] = verdict_of(engine, declaration.facts(), traits);
+  return verdicts;
+}
+
+bool is_unusable(const EngineVerdict& verdict) {
+  return verdict.loading == Loading::kMisreads ||
+         (verdict.loading == Loading::kFails && !verdict.loads_somewhere);
+}
+
+// The first engine on whose account a job with this key `engine` is refused.
+std::optional<Engine> find_objector(const std::string& key, const EngineVerdicts& verdicts) {
+  if (const std::optional<Engine> engine = engine_named(key))
+    return is_unusable(verdicts.at(*engine)) ? engine : std::nullopt;
+  for (const Engine engine : kUsualEngines) {
+    if (key == "auto" && verdicts.at(engine).loading == Loading::kMisreads) return engine;
+  }
+  return std::nullopt;
+}
+
+// The first two suit nearly any shape, and the third any that another scheme of its grid does.
+std::vector<const char*> schemes_to_offer(const Method& method) {
+  std::vector schemes{"W4A16", "FP8_DYNAMIC"};
+  if (method.quantization && method.quantization->scheme.weights.grid == fp4_grid())
+    schemes.insert(schemes.begin(), "NVFP4A16");
+  return schemes;
+}
+
+Plan with_scheme(const Plan& plan, const char* scheme) {
+  Plan other{.method = plan.method, .format = Format::kCompressedTensors};
+  other.method.quantization = Quantization{scheme_named(scheme)};
+  other.method.overrides.clear();
+  other.method.overridden.clear();
+  return other;
+}
+
+std::string find_remedy(const Job& job, const StoredModel& model, const Plan& plan,
+                        const Declaration& declaration, const EngineVerdicts& verdicts,
+                        Engine objector) {
+  std::vector<std::string> ways;
+  // No scheme helps a layer that the engine needs dense, or does not find.
+  const bool is_about_layer = declaration.read_back(job, plan.config).contains(objector);
+  if (is_about_layer) ways.emplace_back("leave that layer dense, by 'include' or 'ignore'");
+  const bool has_codes =
+      plan.format != Format::kDense && plan.method.quantizes() && !is_about_layer;
+  const bool is_plain = job.format != Format::kNativeFp8 && plan.method.overrides.empty() &&
+                        plan.method.quantization && !plan.method.quantization->group_size;
+  for (const char* scheme : schemes_to_offer(plan.method)) {
+    if (!has_codes || job.bitmask || (is_plain && plan.method.quantization->scheme.name == scheme))
+      continue;
+    const EngineVerdicts others = verdicts_of(job, model, with_scheme(plan, scheme), declaration);
+    if (find_objector(job.engine, others) || is_unusable(others.at(objector))) continue;
+    ways.push_back(is_plain && !plan.method.quantization->is_refined()
+                       ? fmt::format("use --set quantize.scheme={}", scheme)
+                       : fmt::format("use the scheme {} alone", scheme));
+  }
+  for (const Engine engine : kUsualEngines) {
+    const EngineVerdict& verdict = verdicts.at(engine);
+    if (is_unusable(verdict)) continue;
+    ways.push_back(fmt::format("use --engine {}{}", key_of(engine),
+                               verdict.loading == Loading::kLoads ? ", which loads it"
+                               : verdict.loads_somewhere          ? ", which loads it on some GPUs"
+                                                                  : ", which is untested"));
+  }
+  ways.emplace_back("use --engine any to write it unchecked");
+  return join(ways, "; or ");
+}
+
+}  // namespace
+
+EngineVerdicts check_engines(const Job& job, const StoredModel& model, const Plan& plan,
+                             const Declaration& declaration, Log& log) {
+  EngineVerdicts verdicts = verdicts_of(job, model, plan, declaration);
+  for (const auto& [engine, verdict] : declaration.read_back(job, plan.config))
+    worsen(verdicts.at(engine), verdict);
+  if (job.bitmask && !engine_named(job.engine)) return verdicts;
+
+  if (const std::optional<Engine> objector = find_objector(job.engine, verdicts)) {
+    throw InputError(job.model, describe(*objector, verdicts.at(*objector)),
+                     find_remedy(job, model, plan, declaration, verdicts, *objector));
+  }
+  for (const Engine engine : kUsualEngines) {
+    const EngineVerdict& verdict = verdicts.at(engine);
+    if (job.engine != "auto" || !is_unusable(verdict) || verdict.lacks_model) continue;
+    warn_or_refuse(job, describe(engine, verdict),
+                   find_remedy(job, model, plan, declaration, verdicts, engine), log);
+  }
+  return verdicts;
+}
+
+std::vector<std::string> explain_engines(const Job& job, const EngineVerdicts& verdicts) {
+  std::vector<std::string> sentences;
+  for (const Engine engine : engines_of(job)) {
+    const EngineVerdict& verdict = verdicts.at(engine);
+    if (verdict.loading != Loading::kLoads) sentences.push_back(describe(engine, verdict));
+  }
+  return sentences;
+}
+
+bool loads_as_well(const Job& job, const StoredModel& model, const Plan& plan, const Plan& other) {
+  const Declaration declaration(job, model, other, plan_tensors(model, other));
+  const EngineVerdicts verdicts = verdicts_of(job, model, other, declaration);
+  return std::ranges::all_of(engines_of(job), [&](Engine engine) {
+    return verdicts.at(engine).loading <=
+           std::max(plan.engines.at(engine).loading, Loading::kUntested);
+  });
+}
+
+std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts) {
+  if (const std::optional<Engine> engine = engine_named(job.engine)) return engine;
+  for (const Loading loading : {Loading::kLoads, Loading::kUntested}) {
+    for (const Engine engine : {Engine::kVllm, Engine::kTransformers}) {
+      if (verdicts.at(engine).loading == loading) return engine;
+    }
+  }
+  return std::nullopt;
+}
+
+EngineVerdicts check_foreign_engines(const Job& job) {
+  const std::string format = "the format " + job.layout;
+  EngineVerdicts verdicts;
+  for (const Engine engine : kEngines)
+    verdicts[engine] = {key_of(engine) == job.layout ? Loading::kUntested : Loading::kFails,
+                        format};
+  const std::optional<Engine> engine = engine_named(job.engine);
+  if (!engine || !is_unusable(verdicts.at(*engine))) return verdicts;
+  throw InputError(job.name, title_of(*engine) + " does not read " + format,
+                   "remove 'engine' or 'format'");
+}
+
+}  // namespace shardpress

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "plan/declaration.h"
+
+namespace shardpress {
+
+/// What each engine does with the planned output, whose config is made. Throws `InputError` if the
+/// job's `engine` rules that out, and names a way that works.
+[[nodiscard]] EngineVerdicts check_engines(const Job& job, const StoredModel& model,
+                                           const Plan& plan, const Declaration& declaration,
+                                           Log& log);
+
+/// A sentence for each engine that matters to the job and is not known to load its output.
+[[nodiscard]] std::vector<std::string> explain_engines(const Job& job,
+                                                       const EngineVerdicts& verdicts);
+
+/// Whether the job could write `other` in place of `plan`, and lose no engine that it answers to.
+[[nodiscard]] bool loads_as_well(const Job& job, const StoredModel& model, const Plan& plan,
+                                 const Plan& other);
+
+/// The engine to serve an output with, unless none would.
+[[nodiscard]] std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts);
+
+/// `check_engines` for another framework's format.
+[[nodiscard]] EngineVerdicts check_foreign_engines(const Job& job);
+
+}  // namespace shardpress

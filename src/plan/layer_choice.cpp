@@ -1,0 +1,192 @@
+#include "plan/layer_choice.h"
+
+#include <fmt/core.h>
+
+#include "base/strings.h"
+
+namespace shardpress {
+namespace {
+
+using Layers = std::vector<const LinearSpec*>;
+
+std::string such_as(const LinearSpec& example) {
+  return "a whole path, such as " + example.module + ", or re: and an expression";
+}
+
+std::set<std::string> find_unrequested(const Job& job, const Inventory& model) {
+  std::set<std::string> left;
+  for (const FusedSet& set : model.sets) {
+    for (const LinearSpec& linear : set.layers) {
+      if (set.on_request) left.insert(linear.module);
+    }
+  }
+  const std::set<std::string> candidates = left;
+  for (const ModulePattern& pattern : job.include) {
+    const auto matches = [&](const std::string& module) { return pattern.matches(module); };
+    std::erase_if(left, matches);
+    if (std::ranges::any_of(candidates, matches)) continue;
+    throw InputError(
+        job.name,
+        "include entry '" + pattern.text() + "' matches no layer that is left alone by default",
+        candidates.empty() ? "remove it" : "name one, such as " + *candidates.begin());
+  }
+  return left;
+}
+
+bool matches_parent(const ModulePattern& pattern, const std::string& name) {
+  for (std::size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+    if (pattern.matches(name.substr(0, dot))) return true;
+  }
+  return false;
+}
+
+// An entry that names no layer may name its weight, or a module that holds some, such as a block.
+std::vector<std::string> layers_named_by(const ModulePattern& pattern, const Inventory& model,
+                                         bool guesses) {
+  std::vector<std::string> named;
+  for (const FusedSet& set : model.sets) {
+    const std::string& fused = set.stored_in;
+    const bool names_fused = !fused.empty() && (pattern.matches(fused) ||
+                                                pattern.matches(fused.substr(0, fused.rfind('.'))));
+    for (const LinearSpec& linear : set.layers) {
+      if (names_fused || pattern.matches(linear.module)) named.push_back(linear.module);
+    }
+  }
+  if (!named.empty() || !guesses) return named;
+  for (const LinearSpec* linear : model.linears()) {
+    if (pattern.matches(linear->weight()) || matches_parent(pattern, linear->module))
+      named.push_back(linear->module);
+  }
+  return named;
+}
+
+// Recipes of other tools list heads, routers and tables, which stay as they are in any case.
+bool names_other_tensor(const ModulePattern& pattern, const LogicalCheckpoint& source) {
+  return pattern.matches("lm_head") || std::ranges::any_of(source.tensors(), [&](const auto& each) {
+           return pattern.matches(each.first) || matches_parent(pattern, each.first);
+         });
+}
+
+// Release 0.2.0 split fused experts only in the described families, and knew fewer fused sets.
+void keep_earlier_choice(const Job& job, const StoredModel& source,
+                         std::set<std::string>& ignored) {
+  if (source.is_described()) return;
+  const auto is_ignored = [&](const LinearSpec& each) { return ignored.contains(each.module); };
+  for (const FusedSet& set : source.inventory().sets) {
+    const bool is_divided = job.method.quantizes() && std::ranges::any_of(set.layers, is_ignored);
+    if (set.stored_in.empty() && !is_divided) continue;
+    for (const LinearSpec& linear : set.layers) ignored.insert(linear.module);
+  }
+}
+
+std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
+  const Inventory& model = source.inventory();
+  const Layers linears = model.linears();
+  std::set<std::string> ignored = find_unrequested(job, model);
+  if (ignored.size() == linears.size()) {
+    throw InputError(job.model, "has no linear layer in a numbered block, outside towers",
+                     linears.empty()
+                         ? "see its tensors with `shardpress inspect`"
+                         : "ask for layers such as " + linears.front()->module + " with 'include'");
+  }
+  for (const ModulePattern& pattern : job.ignore) {
+    const std::vector<std::string> named = layers_named_by(pattern, model, !job.is_continued);
+    ignored.insert(named.begin(), named.end());
+    if (!named.empty() || job.is_continued || names_other_tensor(pattern, source.logical()))
+      continue;
+    throw InputError(job.name,
+                     "ignore entry '" + pattern.text() + "' matches no layer of the model",
+                     "remove it, or give " + such_as(*linears.front()));
+  }
+  if (job.is_continued) keep_earlier_choice(job, source, ignored);
+  if (ignored.size() == linears.size() &&
+      (job.method.prunes() || job.method.quantizes() || job.method.smoothing)) {
+    throw InputError(job.name, "'ignore' matches every linear layer", "narrow it");
+  }
+  return ignored;
+}
+
+// For each layer that takes one of a stage's overrides, its index. A section that no layer takes
+// would still choose the type, and ask for data.
+std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers& linears,
+                                                    const std::vector<ModulePattern>& matches,
+                                                    const std::string& stage, bool has_own) {
+  std::map<std::string, std::size_t> assigned;
+  std::set<std::size_t> used;
+  for (const LinearSpec* linear : linears) {
+    for (std::size_t i = 0; i < matches.size(); ++i) {
+      if (matches[i].matches(linear->module)) assigned[linear->module] = i;
+    }
+    if (assigned.contains(linear->module)) used.insert(assigned[linear->module]);
+  }
+  for (std::size_t i = 0; i < matches.size(); ++i) {
+    if (used.contains(i) || job.is_continued) continue;
+    throw InputError(
+        job.name,
+        fmt::format(
+            "the override for '{}' matches no linear layer that is not ignored or overridden later",
+            matches[i].text()),
+        "remove it, or give " + such_as(*linears.front()));
+  }
+  if (has_own && assigned.size() == linears.size()) {
+    throw InputError(job.name, "'overrides' leaves no layer to '" + stage + "'",
+                     "move the widest override's settings into '" + stage + "'");
+  }
+  return assigned;
+}
+
+// In a dense output the layers are still quantized together.
+void check_treated_alike(const Job& job, const Layers& layers, const std::string& all,
+                         const Method& method, bool dense) {
+  const auto is_ignored = [&](const LinearSpec* each) {
+    return method.ignored.contains(each->module);
+  };
+  const auto kept = std::ranges::find_if_not(layers, is_ignored);
+  if (kept == layers.end()) return;
+  const std::string& first = (*kept)->module;
+  for (const LinearSpec* other : layers) {
+    if (method.quantization_of(other->module) == method.quantization_of(first)) continue;
+    if (!is_ignored(other)) {
+      throw InputError(
+          job.name,
+          fmt::format("'overrides' treats {} and {} differently, and serving engines fuse them",
+                      first, other->module),
+          "match all of " + all + " with one override, or none");
+    }
+    if (dense) continue;
+    throw InputError(job.name,
+                     fmt::format("the job ignores {} but not {}, and serving engines fuse them",
+                                 other->module, first),
+                     "ignore all of " + all + ", or none");
+  }
+}
+
+}  // namespace
+
+void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method) {
+  const Inventory& model = source.inventory();
+  method.ignored = find_ignored(job, source);
+  Layers chosen = model.linears();
+  std::erase_if(chosen,
+                [&](const LinearSpec* each) { return method.ignored.contains(each->module); });
+  method.overridden = assign_overrides(job, chosen, job.override_matches, "quantize",
+                                       method.quantization.has_value());
+  method.pruning_overridden =
+      assign_overrides(job, chosen, job.pruning_matches, "prune", method.pruning.has_value());
+  std::map<std::string, Layers> mixtures;
+  for (const FusedSet& set : model.sets) {
+    Layers layers;
+    std::vector<std::string> names;
+    for (const LinearSpec& linear : set.layers) {
+      layers.push_back(&linear);
+      names.push_back(linear.module);
+      if (!dense) mixtures[experts_of(linear.module)].push_back(&linear);
+    }
+    check_treated_alike(job, layers, join(names, ", "), method, dense);
+  }
+  mixtures.erase("");
+  for (const auto& [experts, layers] : mixtures)
+    check_treated_alike(job, layers, experts, method, dense);
+}
+
+}  // namespace shardpress

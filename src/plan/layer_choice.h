@@ -1,0 +1,13 @@
+#pragma once
+
+#include "checkpoint/stored_model.h"
+#include "recipe/job.h"
+
+namespace shardpress {
+
+/// Fills in which layers the method leaves alone, and which take an override. Throws `InputError`
+/// if that leaves nothing to do, or divides what serving engines treat as one. A `dense` output has
+/// nothing fused.
+void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method);
+
+}  // namespace shardpress

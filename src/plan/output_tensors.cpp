@@ -1,0 +1,176 @@
+#include "plan/output_tensors.h"
+
+#include "methods/smooth/smoothing.h"
+#include "models/tensor_names.h"
+
+namespace shardpress {
+namespace {
+
+// The tensors that a cast applies to, and that must be finite. A mask need not be, and a 16-bit
+// model keeps a few tensors in float32 on purpose.
+std::set<std::string> list_parameters(const StoredModel& model) {
+  std::set<std::string> names;
+  for (const LinearSpec* linear : model.inventory().linears()) names.insert(linear->weight());
+  const bool by_names = model.inventory().by_names;
+  if (!by_names) {
+    for (const TensorShape& tensor : model.architecture().other_tensors())
+      names.insert(tensor.name);
+  }
+  const DType usual = dtype_of(model.logical().model_type());
+  for (const FusedMixture& mixture : model.logical().mixtures()) {
+    for (const FusedTensor& fused : mixture.stored) names.insert(fused.name);
+  }
+  for (const auto& [name, tensor] : model.logical().tensors()) {
+    const bool is_parameter = name.ends_with(kWeightSuffix) || name.ends_with(".bias") ||
+                              name.find(".experts.") != name.npos;
+    if (tensor.quantized || (by_names && is_parameter && tensor.dtype == usual)) {
+      names.insert(name);
+    }
+  }
+  return names;
+}
+
+struct Treatment {
+  bool is_changed = false;
+  bool is_quantized = false;
+};
+
+// By the module of each mixture's experts.
+std::map<std::string, Treatment> treatments_of(const StoredModel& model, const Plan& plan) {
+  std::map<std::string, Treatment> treatments;
+  for (const LinearSpec* linear : model.inventory().linears()) {
+    const std::string module = experts_of(linear->module);
+    if (module.empty()) continue;
+    Treatment& treatment = treatments[module];
+    treatment.is_changed |= plan.method.changes(linear->module);
+    treatment.is_quantized |= plan.layout_of(linear->module).has_value();
+  }
+  return treatments;
+}
+
+// Replaces the parts of a fused tensor by the whole.
+void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored,
+          PlannedTensors& tensors) {
+  bool is_computed = !is_stored;
+  for (const std::string& part : fused.parts())
+    is_computed |= tensors.extract(part).mapped().is_computed();
+  if (!is_computed) return;
+  const DType dtype =
+      model.cast() ? dtype_of(*model.cast()) : model.logical().find(fused.name)->dtype;
+  tensors.insert_or_assign(fused.name,
+                           PlannedTensor{{fused.name, dtype, fused.shape}, Origin::kRanks});
+}
+
+// Leaves each mixture in one of its two forms.
+void choose_forms(const StoredModel& model, const Plan& plan, PlannedTensors& tensors) {
+  std::set<std::string> split;
+  for (const PlannedMixture& mixture : plan_mixtures(model, plan)) {
+    if (mixture.fused.empty()) split.insert(mixture.module);
+  }
+  for (const FusedMixture& mixture : model.logical().mixtures()) {
+    const bool is_fused = !split.contains(mixture.module);
+    for (const auto& [stored, renamed] : mixture.renames)
+      tensors.erase(is_fused ? renamed : stored);
+    if (is_fused) {
+      for (const FusedTensor& fused : mixture.loadable)
+        fuse(model, fused, mixture.loadable == mixture.stored, tensors);
+    } else {
+      for (const FusedTensor& fused : mixture.stored) tensors.erase(fused.name);
+    }
+  }
+}
+
+// The source's tensors, as if none were computed. Fused experts are there in both forms.
+PlannedTensors plan_carried(const StoredModel& model) {
+  PlannedTensors tensors;
+  const std::set<std::string> parameters = list_parameters(model);
+  for (const auto& [name, source] : model.logical().tensors()) {
+    if (source.scales_activations) continue;
+    PlannedTensor tensor{source, parameters.contains(name) ? Origin::kChecked : Origin::kCopied};
+    if (model.cast() && tensor.origin == Origin::kChecked) tensor.dtype = dtype_of(*model.cast());
+    tensors.emplace_hint(tensors.end(), name, std::move(tensor));
+  }
+  return tensors;
+}
+
+}  // namespace
+
+PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& linear) {
+  const DType dtype = dtype_of(model.weight_type(linear));
+  return {{linear.weight(), dtype, linear.stored_shape()},
+          linear.transposed ? Origin::kRanksTransposed : Origin::kRanks};
+}
+
+std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& plan) {
+  const std::map<std::string, Treatment> treatments = treatments_of(model, plan);
+  const bool changes_any =
+      std::ranges::any_of(treatments, [](const auto& each) { return each.second.is_changed; });
+  const bool is_always_split = plan.format == Format::kCompressedTensors &&
+                               is_split_for_compressed_tensors(model.checkpoint().config());
+  std::map<std::string_view, const FusedMixture*> fusable;
+  for (const FusedMixture& mixture : model.logical().mixtures()) fusable[mixture.module] = &mixture;
+
+  std::vector<PlannedMixture> mixtures;
+  for (const auto& [module, treatment] : treatments) {
+    PlannedMixture& mixture =
+        mixtures.emplace_back(PlannedMixture{module, {}, treatment.is_quantized});
+    // The families that can be run are released split, which every loader reads in a dense output,
+    // and a calibrated job writes each expert as soon as it is done.
+    const bool is_as_released =
+        model.is_described() &&
+        (plan.format == Format::kDense ? changes_any
+                                       : treatment.is_changed && plan.method.walks_blocks());
+    if (treatment.is_quantized || is_always_split || is_as_released) continue;
+    if (fusable.contains(module)) mixture.fused = fusable.at(module)->loadable;
+  }
+  return mixtures;
+}
+
+PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
+  PlannedTensors tensors = plan_carried(model);
+
+  const auto put = [&](const PlannedTensor& tensor) {
+    tensors.insert_or_assign(tensor.name, tensor);
+  };
+  for (const LinearSpec* linear : model.inventory().linears()) {
+    if (const std::optional<QuantizedLayout> layout = plan.layout_of(linear->module)) {
+      tensors.erase(linear->weight());
+      for (const TensorSpec& part : layout->tensors(*linear, plan.method.type)) {
+        put({part, Origin::kRanks, linear->weight()});
+      }
+    } else if (plan.method.changes(linear->module)) {
+      put(plan_dense_weight(model, *linear));
+    }
+  }
+  choose_forms(model, plan, tensors);
+  if (plan.method.smoothing) {
+    for (const BlockSpec& block : model.architecture().blocks) {
+      for (const std::string& name : smoothed_vectors(block))
+        put({{name, dtype_of(vector_type(model, name)), tensors.at(name).shape}, Origin::kRanks});
+    }
+  }
+  if (!plan.method.fp8_kv_cache) return tensors;
+  for (const BlockSpec& block : model.architecture().blocks) {
+    for (const std::string& name : {key_scale_name(block), value_scale_name(block)}) {
+      put({{name, dtype_of(plan.method.type), {1}}, Origin::kRanks});
+    }
+  }
+  return tensors;
+}
+
+std::vector<std::vector<PlannedTensor>> split_by_block(PlannedTensors tensors,
+                                                       const Inventory& model) {
+  std::vector<std::vector<PlannedTensor>> sets(1);
+  for (const std::string& prefix : model.blocks) {
+    std::vector<PlannedTensor>& set = sets.emplace_back();
+    auto entry = tensors.lower_bound(prefix);
+    while (entry != tensors.end() && entry->first.starts_with(prefix)) {
+      set.push_back(std::move(entry->second));
+      entry = tensors.erase(entry);
+    }
+  }
+  for (auto& entry : tensors) sets.front().push_back(std::move(entry.second));
+  return sets;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,156 @@
+#include "plan/plan.h"
+
+#include <fmt/core.h>
+
+#include <climits>
+
+#include "base/strings.h"
+#include "formats/layouts.h"
+#include "formats/paddle/paddle.h"
+#include "plan/calibration.h"
+#include "plan/carried_files.h"
+#include "plan/engine_check.h"
+#include "plan/expert_limits.h"
+#include "plan/foreign_output.h"
+#include "plan/output_tensors.h"
+#include "plan/resolve.h"
+#include "plan/sparse_output.h"
+#include "plan/unwalked_layers.h"
+#include "runtime/checks.h"
+#include "stream/exported_files.h"
+
+namespace shardpress {
+namespace {
+
+void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
+  log_side_files(plan.side_files, log);
+  const std::vector<FusedSet>& sets = model.inventory().sets;
+  const auto is_left = [&](const FusedSet& set) {
+    return set.on_request && !plan.method.changes(set.layers.front().module);
+  };
+  if (const auto first = std::ranges::find_if(sets, is_left); first != sets.end()) {
+    log.info("leaving towers and layers past the last block as they are, such as " +
+             first->layers.front().module);
+  }
+}
+
+Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
+  refuse_w4a8_codes(model.checkpoint());
+  const Resolution resolution = resolve(job, model, log);
+  const Method& method = resolution.method;
+  if (method.walks_blocks()) check_walkable(job, model, method, log);
+  const bool is_for_vllm = job.engine == "auto" || engine_named(job.engine) == Engine::kVllm;
+  Plan plan{.method = method,
+            .format = resolution.format,
+            // On a GPU, vLLM takes a byte for each code as packed codes.
+            .packs_all = is_for_vllm && job.layout.empty() && !job.bitmask,
+            .side_files = side_files_of(job, model.checkpoint())};
+  PlannedTensors tensors = plan_tensors(model, plan);
+  check_experts(job, model);
+  if (job.bitmask) check_maskable(job, model, plan, log);
+  const Declaration declaration(job, model, plan, tensors);
+  plan.config =
+      make_output_config(model.checkpoint().config_json(), model.cast(), declaration.summary());
+  if (job.layout.empty()) {
+    plan.engines = check_engines(job, model, plan, declaration, log);
+    plan.notes = explain_engines(job, plan.engines);
+  }
+  plan.shards =
+      plan_shards(split_by_block(std::move(tensors), model.inventory()), job.max_shard_bytes);
+  return plan;
+}
+
+}  // namespace
+
+Index Plan::shard_bytes() const {
+  Index bytes = 0;
+  for (const ShardGroup& group : shards) {
+    for (const PlannedShard& shard : group) bytes += shard.tensor_bytes();
+  }
+  return bytes;
+}
+
+std::optional<QuantizedLayout> Plan::layout_of(const std::string& module) const {
+  const Quantization* quantization = method.quantization_of(module);
+  if (quantization == nullptr || format == Format::kDense) return std::nullopt;
+  QuantizedLayout layout = QuantizedLayout::of(quantization->scheme);
+  if (packs_all && layout.weights.grid.bits < CHAR_BIT) layout.packed = true;
+  if (format == Format::kNativeFp8) layout.native = method.type;
+  return layout;
+}
+
+Index Plan::stored_bytes(const StoredModel& model, const LinearSpec& linear) const {
+  const std::optional<QuantizedLayout> layout = layout_of(linear.module);
+  if (!layout) return plan_dense_weight(model, linear).bytes();
+  Index bytes = 0;
+  for (const TensorSpec& part : layout->tensors(linear, method.type)) bytes += part.bytes();
+  return bytes;
+}
+
+std::span<const Sample> Plan::calibration_rows() const {
+  return samples ? samples->rows : std::span<const Sample>();
+}
+
+Index Plan::fitted_tokens() const {
+  Index tokens = calibration_tokens();
+  const std::span rows = calibration_rows();
+  for (Index i = 0; i < std::ssize(rows); ++i) {
+    if (is_among_spread(i, std::ssize(rows), held_out)) tokens -= std::ssize(rows[i]);
+  }
+  return tokens;
+}
+
+Index Plan::calibration_tokens() const {
+  if (statistics) return statistics->provenance().tokens;
+  Index tokens = 0;
+  for (const Sample& row : calibration_rows()) tokens += std::ssize(row);
+  return tokens;
+}
+
+std::vector<std::string> Plan::file_names() const {
+  std::vector<std::string> names = side_files.carried;
+  names.emplace_back(kConfigName);
+  if (exported) {
+    std::ranges::move(exported->file_names(), std::back_inserter(names));
+    return names;
+  }
+  names.emplace_back(kIndexName);
+  for (const ShardGroup& group : shards) {
+    for (const PlannedShard& shard : group) names.push_back(shard.name);
+  }
+  return names;
+}
+
+Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
+  std::optional<Index> length = job.length;
+  if (job.method.keeps.masks && !job.method.needs_calibration() && !model.is_described()) {
+    throw InputError(job.name, "masks are kept only for the architectures that calibration takes",
+                     "remove 'keep'; the zeros of the output show the mask");
+  }
+  // This refuses a model that cannot be run, before anything that would matter only if it could.
+  if (job.method.walks_blocks()) {
+    length = length.value_or(default_sample_length(model.architecture()));
+  }
+  if (has_shards(job.layout)) warn_of_tiny_shards(job.max_shard_bytes, log);
+  const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
+  Plan plan = job.layout.empty() ? plan_shards() : plan_foreign_job(job, model, plan_shards, log);
+  log_what_is_carried(model, plan, log);
+  if (plan.exported) {
+    plan.config = plan.exported->config;
+    std::erase_if(plan.side_files.carried,
+                  [&](const std::string& name) { return plan.exported->texts.contains(name); });
+    log_warnings(*plan.exported, log);
+    plan.engines = check_foreign_engines(job);
+  }
+
+  const Method& method = plan.method;
+  plan.resolved_job = write_resolved_job(job, method, length);
+  if (method.needs_calibration()) {
+    plan_calibration(job, model, *length, plan, log);
+  } else {
+    check_unread_data(job, plan, log);
+  }
+  return plan;
+}
+
+}  // namespace shardpress

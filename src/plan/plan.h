@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "calibrate/saved_statistics.h"
+#include "checkpoint/stored_model.h"
+#include "data/samples/samples.h"
+#include "engine/engine.h"
+#include "recipe/job.h"
+#include "stream/streamed_compression.h"
+#include "tensors/shard_plan.h"
+#include "tensors/side_files.h"
+
+namespace shardpress {
+
+/// Everything about a run that is known before any weight is read. It is the same on every rank.
+struct Plan {
+  Method method;
+  /// Never `kAuto`.
+  Format format;
+  /// Whether integers of under 8 bits are packed even beside integer activations.
+  bool packs_all = false;
+  std::optional<Samples> samples;
+  /// How many of them no fit sees.
+  Index held_out = 0;
+  /// If set, there are no samples.
+  std::shared_ptr<const SavedStatistics> statistics;
+
+  /// First what lies outside the blocks, then each block.
+  std::vector<ShardGroup> shards;
+  /// For another framework's format, the output. The shards, if any, are then only on the way to
+  /// it.
+  std::shared_ptr<const Exported> exported;
+  SideFiles side_files;
+  std::string config;
+  std::string resolved_job;
+  EngineVerdicts engines;
+  /// What the summary must tell the user, a sentence each.
+  std::vector<std::string> notes;
+
+  /// How a module is stored; as a plain weight if absent.
+  [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;
+  /// For some of the shards.
+  [[nodiscard]] StreamedJob as_streamed(const StoredModel& model, const Method& applied,
+                                        const std::vector<ShardGroup>& groups) const {
+    return {model, applied, groups,
+            [this](const std::string& module) { return layout_of(module); }};
+  }
+  /// Of the shards, and of the output.
+  [[nodiscard]] Index shard_bytes() const;
+  [[nodiscard]] Index tensor_bytes() const {
+    return exported ? exported->tensor_bytes() : shard_bytes();
+  }
+  /// Of a layer that the method changes.
+  [[nodiscard]] Index stored_bytes(const StoredModel& model, const LinearSpec& linear) const;
+  [[nodiscard]] std::span<const Sample> calibration_rows() const;
+  [[nodiscard]] Index calibration_tokens() const;
+  /// Those that are not held out.
+  [[nodiscard]] Index fitted_tokens() const;
+  /// Every file of the output, outside the run's own folder.
+  [[nodiscard]] std::vector<std::string> file_names() const;
+};
+
+/// Throws `InputError` at whatever headers, config, job and data reveal.
+[[nodiscard]] Plan make_plan(const Job& job, const StoredModel& model, Log& log);
+
+}  // namespace shardpress

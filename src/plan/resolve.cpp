@@ -1,0 +1,172 @@
+#include "plan/resolve.h"
+
+#include <fmt/format.h>
+
+#include "base/strings.h"
+#include "device/kernels/scale_search.h"
+#include "engine/engine.h"
+#include "models/tensor_parallel.h"
+#include "plan/layer_choice.h"
+#include "plan/quantization_limits.h"
+
+namespace shardpress {
+namespace {
+
+bool suits_native_fp8(const Method& method) {
+  const auto has_blocks = [](const Quantization* each) { return each->scheme.name == "FP8_BLOCK"; };
+  return method.quantizes() && std::ranges::all_of(method.quantizations(), has_blocks) &&
+         !method.fp8_kv_cache;
+}
+
+void check_native_fp8(const Job& job) {
+  if (suits_native_fp8(job.method)) return;
+  throw InputError(job.name, "format 'fp8' holds FP8_BLOCK, and no other scheme or KV-cache scales",
+                   "use --set quantize.scheme=FP8_BLOCK alone, or remove 'format'");
+}
+
+// transformers decodes blocks in experts only from native FP8.
+Format automatic_format(const Job& job, const Inventory& model) {
+  const bool has_experts = std::ranges::any_of(model.sets, [](const FusedSet& set) {
+    return !experts_of(set.layers.front().module).empty();
+  });
+  const bool is_native = engine_named(job.engine) == Engine::kTransformers && has_experts &&
+                         suits_native_fp8(job.method) && !job.bitmask && job.layout.empty();
+  return is_native ? Format::kNativeFp8 : Format::kCompressedTensors;
+}
+
+Format choose_format(const Job& job, const Inventory& model, Log& log) {
+  const Method& method = job.method;
+  if (job.format == Format::kNativeFp8) check_native_fp8(job);
+  if (!method.quantizes() && !method.fp8_kv_cache) {
+    if (job.format == Format::kCompressedTensors) {
+      log.warn("a model that is only pruned is stored dense, since loaders read no sparse format");
+    }
+    return Format::kDense;
+  }
+  const bool conv1d = model.has_conv1d();
+  if (!conv1d && job.format != Format::kDense) {
+    return job.format == Format::kAuto ? automatic_format(job, model) : job.format;
+  }
+
+  const std::string reason =
+      conv1d ? "transformers cannot load quantized Conv1D layers, so this model's output is dense"
+             : "format 'hf' is dense";
+  if (job.format != Format::kAuto && job.format != Format::kDense) {
+    throw InputError(job.name, reason, "remove 'format', or set it to 'hf'");
+  }
+  if (method.fp8_kv_cache) {
+    throw InputError(job.name, reason + " and has no place for KV-cache scales",
+                     "remove 'kv_cache'");
+  }
+  const bool has_inputs = std::ranges::any_of(method.quantizations(), [](const Quantization* each) {
+    return each->scheme.inputs.has_value();
+  });
+  log.warn(reason + ": weights are quantized and decoded again, which makes them no smaller" +
+           (has_inputs ? ", and activations stay unquantized" : ""));
+  return Format::kDense;
+}
+
+// A loader casts scales to the type that the config declares, so codes are chosen against that.
+FloatType choose_type(const StoredModel& model, bool stores_scales) {
+  if (stores_scales) return model.cast().value_or(model.logical().model_type());
+  return model.weight_type(model.inventory().sets.front().layers.front());
+}
+
+// Serving splits attention by head and the MLP by width.
+void check_serving_degree(const Job& job, const Inventory& model) {
+  ParallelDegrees degrees(model.heads, model.kv_heads);
+  for (const FusedSet& set : model.sets) {
+    const LinearSpec& linear = set.layers.front();
+    if (!set.on_request && split_of(linear.module) == Split::kColumns)
+      degrees.split(linear.columns);
+  }
+  if (degrees.allow(job.serve_tp)) return;
+  throw InputError(job.name,
+                   fmt::format("'serve_tp' is {}, which does not split the model's {} heads, {} "
+                               "key-value heads and MLP width evenly",
+                               job.serve_tp, model.heads, model.kv_heads),
+                   fmt::format("choose one of {}", fmt::join(degrees.all(), ", ")));
+}
+
+void check_pattern(const Job& job, const Inventory& model, const Method& method) {
+  for (const LinearSpec* linear : model.linears()) {
+    const Pruning* pruning = method.pruning_of(linear->module);
+    if (pruning == nullptr || !pruning->pattern) continue;
+    const SparsityPattern pattern = *pruning->pattern;
+    if (linear->columns % pattern.period == 0) continue;
+    throw InputError(job.name,
+                     fmt::format("pattern {}:{} does not divide the {} columns of {}", pattern.kept,
+                                 pattern.period, linear->columns, linear->module),
+                     "choose another pattern, or add the module to 'ignore'");
+  }
+}
+
+void check_scale_search(const Job& job, const Quantization& quantization) {
+  const WeightFormat& format = quantization.scheme.weights;
+  if (quantization.scales == Scales::kMinMax) return;
+  if (format.granularity == Granularity::kTensor || format.granularity == Granularity::kBlock) {
+    throw InputError(job.name,
+                     fmt::format("scales are searched row by row, and {} shares them between rows",
+                                 quantization.scheme.name),
+                     "set 'scales' to minmax for this scheme, or choose FP8_DYNAMIC");
+  }
+  if (quantization.scales == Scales::kImportance ||
+      (format.granularity == Granularity::kGroup &&
+       format.group_size <= SearchGptqScales::kLargestGroup)) {
+    return;
+  }
+  throw InputError(
+      job.name,
+      fmt::format("scales 'hessian' needs groups of at most {}, and {} has {}",
+                  SearchGptqScales::kLargestGroup, quantization.scheme.name, format.describe()),
+      "set 'scales' to importance for this scheme");
+}
+
+void settle(Quantization& quantization, const Job& job, const Inventory& model,
+            const Resolution& resolution, Log& log) {
+  const Method& method = resolution.method;
+  std::vector<Target> targets;
+  for (const LinearSpec* linear : model.linears()) {
+    if (method.quantization_of(linear->module) != &quantization) continue;
+    targets.push_back(served_as(*linear, job.serve_tp, model.kv_heads));
+  }
+  choose_group_size(job, targets, quantization, log);
+  check_scale_search(job, quantization);
+}
+
+}  // namespace
+
+StoredModel open_source(const Job& job, Log& log) {
+  StoredModel model(job.model, job.dtype);
+  const FloatType type = choose_type(model, true);
+  const bool stores_codes = job.format != Format::kDense && !model.inventory().has_conv1d();
+  for (const Quantization* each : job.method.quantizations()) {
+    const FloatType decoded = each->scheme.weights.decoded_type(type);
+    if (model.cast() || !stores_codes || decoded == type) continue;
+    log.info(fmt::format("casting the model to {}, to which loaders decode {}", torch_name(decoded),
+                         each->scheme.name));
+    model.cast_to(decoded);
+  }
+  for (const std::string& note : model.checkpoint().notes()) log.warn(note);
+  model.keep_weights_only();
+  return model;
+}
+
+Resolution resolve(const Job& job, const StoredModel& model, Log& log) {
+  if (model.logical().quantization() != nullptr ||
+      model.checkpoint().config().has("quantization_config")) {
+    log.info("the source is quantized or masked, so its weights are decoded as they are read");
+  }
+  const Inventory& layers = model.inventory();
+  Resolution resolution{job.method, choose_format(job, layers, log)};
+  Method& method = resolution.method;
+  choose_layers(job, model, resolution.format == Format::kDense, method);
+  method.type = choose_type(model, resolution.format != Format::kDense);
+  check_serving_degree(job, layers);
+  check_pattern(job, layers, method);
+  if (method.quantization) settle(*method.quantization, job, layers, resolution, log);
+  for (Quantization& each : method.overrides) settle(each, job, layers, resolution, log);
+  return resolution;
+}
+
+}  // namespace shardpress

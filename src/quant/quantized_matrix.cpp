@@ -1,0 +1,26 @@
+#include "quant/quantized_matrix.h"
+
+#include <array>
+
+namespace shardpress {
+
+std::vector<float> QuantizedMatrix::decoded() const {
+  std::array<float, 256> values{};
+  for (std::size_t byte = 0; byte < values.size(); ++byte) {
+    values[byte] = format.grid.from_byte(static_cast<std::uint8_t>(byte));
+  }
+  std::vector<std::int32_t> group_at = group_of_column;
+  for (Index column = std::ssize(group_at); column < columns; ++column) {
+    group_at.push_back(static_cast<std::int32_t>(column / format.columns_per_scale(columns)));
+  }
+  std::vector<float> weights(codes.size());
+  for (Index row = 0; row < rows; ++row) {
+    const Affine* own = affines.data() + row * groups();
+    for (Index column = 0, i = row * columns; column < columns; ++column, ++i) {
+      weights[i] = decode(values[codes[i]], own[group_at[column]], type);
+    }
+  }
+  return weights;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "quant/scheme.h"
+
+namespace shardpress {
+
+/// Consecutive rows of a quantized weight matrix, in host memory and in no file format's layout.
+struct QuantizedMatrix {
+  WeightFormat format;
+  /// The type to which decoded weights are rounded.
+  FloatType type = FloatType::kF32;
+  Index rows = 0;
+  Index columns = 0;
+  /// [rows, columns], as `Grid::to_byte` gives them.
+  std::vector<std::uint8_t> codes;
+  /// [rows, groups()]. A scale that rows share is repeated in each.
+  std::vector<Affine> affines;
+  /// Empty if groups are runs of columns.
+  std::vector<std::int32_t> group_of_column;
+
+  [[nodiscard]] Index groups() const { return format.groups(columns); }
+
+  /// The weights, [rows, columns].
+  [[nodiscard]] std::vector<float> decoded() const;
+};
+
+}  // namespace shardpress

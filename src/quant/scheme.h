@@ -1,0 +1,90 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/range.h"
+#include "quant/grid.h"
+
+namespace shardpress {
+
+/// The weights that share a scale.
+enum class Granularity { kTensor, kChannel, kGroup, kBlock };
+
+struct WeightFormat {
+  Grid grid;
+  Granularity granularity;
+  /// The consecutive columns of a group or block. Groups divide a row; a last block may be short.
+  Index group_size = 0;
+  bool symmetric = true;
+  ScaleKind scales = ScaleKind::kFloat;
+  /// The rows that share scales, where that is not the whole tensor.
+  Index block_rows = 1;
+
+  [[nodiscard]] Index columns_per_scale(Index columns) const {
+    return granularity == Granularity::kGroup || granularity == Granularity::kBlock ? group_size
+                                                                                    : columns;
+  }
+  [[nodiscard]] Index groups(Index columns) const {
+    return ceil_div(columns, columns_per_scale(columns));
+  }
+  /// Whether a job may choose `group_size`. The other formats define theirs.
+  [[nodiscard]] bool has_free_groups() const {
+    return granularity == Granularity::kGroup && scales == ScaleKind::kFloat;
+  }
+  /// Whether one scale covers all the layers that an engine fuses.
+  [[nodiscard]] bool spans_siblings() const {
+    return granularity == Granularity::kTensor || scales == ScaleKind::kE4M3;
+  }
+  /// The precision in which compressed-tensors chooses a nearest code. A scale that is not stored
+  /// in the model's type may have more bits than that holds.
+  [[nodiscard]] FloatType rounding_steps(FloatType model) const {
+    return scales == ScaleKind::kFloat ? model : FloatType::kF32;
+  }
+  /// The type to which loaders round a decoded weight, in a model of this type.
+  [[nodiscard]] FloatType decoded_type(FloatType model) const {
+    return scales == ScaleKind::kFloat ? model : FloatType::kBF16;
+  }
+
+  /// "int4, groups of 128".
+  [[nodiscard]] std::string describe() const;
+
+  friend bool operator==(const WeightFormat&, const WeightFormat&) = default;
+};
+
+/// Symmetric quantization of a layer's input, at serving time.
+struct InputFormat {
+  Grid grid;
+  /// Scales are found on the fly, for each token. Otherwise there is one, found by calibration.
+  bool dynamic;
+  /// The features that share a dynamic scale; 0 for all.
+  Index group_size = 0;
+  ScaleKind scales = ScaleKind::kFloat;
+
+  /// A static scale, or the global one above dynamic ones.
+  [[nodiscard]] bool has_stored_scale() const { return !dynamic || scales == ScaleKind::kE4M3; }
+  /// That scale, from the largest input seen.
+  [[nodiscard]] float stored_scale(float largest, FloatType type) const {
+    return dynamic ? grid.fit_global(largest, type) : grid.fit_symmetric(largest, type).scale;
+  }
+
+  friend bool operator==(const InputFormat&, const InputFormat&) = default;
+};
+
+struct Scheme {
+  std::string_view name;
+  WeightFormat weights;
+  std::optional<InputFormat> inputs;
+
+  [[nodiscard]] bool has_static_inputs() const { return inputs && inputs->has_stored_scale(); }
+};
+
+/// The schemes that a job can name. Names and meanings are those of compressed-tensors' presets.
+[[nodiscard]] std::span<const Scheme> schemes();
+
+/// Requires the name of one of `schemes()`.
+[[nodiscard]] const Scheme& scheme_named(std::string_view name);
+
+}  // namespace shardpress

@@ -1,0 +1,226 @@
+#include "recipe/document.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/private_names.h"
+#include "base/strings.h"
+#include "output/output_folder.h"
+#include "recipe/built_in.h"
+#include "recipe/method_keys.h"
+#include "recipe/schema.h"
+#include "tensors/side_files.h"
+
+namespace shardpress {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kSeeReference = "correct the job; the manual's jobs.md describes its keys";
+
+bool exists_quietly(const Path& path) {
+  std::error_code error;
+  return fs::exists(path, error);
+}
+
+std::vector<std::string> list_recipes() {
+  std::vector<std::string> names;
+  for (const auto& recipe : recipes()) names.push_back(recipe.first);
+  return names;
+}
+
+// No shell has seen a path in a job file, or in --set.
+void expand_homes(Json& job) {
+  const char* home = std::getenv("HOME");
+  for (const char* key : {"/model", "/output", "/calibration/data", "/calibration/statistics"}) {
+    const Json::json_pointer place(key);
+    if (home == nullptr || !job.contains(place)) continue;
+    const std::string path = job[place];
+    if (path.starts_with("~/")) job[place] = home + path.substr(1);
+  }
+}
+
+void anchor_paths(Json& job, const Path& folder) {
+  const auto anchor = [&](Json& path) { path = (folder / path.get<std::string>()).string(); };
+  if (job.contains("output")) anchor(job["output"]);
+  for (const char* key : {"data", "statistics"}) {
+    if (job.contains("calibration") && job["calibration"].contains(key))
+      anchor(job["calibration"][key]);
+  }
+  if (!job.contains("model")) return;
+  // What is nowhere on disk may be a hub name.
+  const std::string model = job["model"];
+  if (exists_quietly(folder / model) || exists_quietly(model)) anchor(job["model"]);
+}
+
+// They say what a job ran on, but not where that is. A model's could even be taken for a hub name.
+void forget_base_names(Json& job) {
+  const auto forget = [](Json& holder, const char* key) {
+    if (holder.contains(key) && !Path(holder[key].get<std::string>()).has_parent_path())
+      holder.erase(key);
+  };
+  for (const char* key : {"model", "output"}) forget(job, key);
+  if (job.contains("calibration")) forget(job["calibration"], "data");
+}
+
+bool is_for_paddle(const Json& document) {
+  const Json format = document.value("format", Json());
+  return format == "paddle" || format == "pdparams";
+}
+
+// Sets the keys whose default is not what release 0.2.0 did, unless the job has them.
+void keep_earlier_behaviour(Json& document) {
+  document.emplace("engine", "any");
+  if (is_for_paddle(document)) document["format_options"].emplace("names", "early");
+}
+
+Json read_document(const std::string& job) {
+  if (job.empty()) return Json::object();
+  if (names_recipe(job)) return Json::parse(recipes().at(lower_case(job)));
+  if (!exists_quietly(job)) {
+    throw InputError(job, "no such job file or recipe",
+                     suggest(Path(job).stem().native(), list_recipes()) +
+                         "give a file, or one of the recipes " + recipe_names());
+  }
+  const JobText text(job, kSeeReference);
+  Json document = text.parse();
+  check_against_schema(document, job, &text);
+  expand_homes(document);
+  if (is_record_of_output(job)) forget_base_names(document);
+  anchor_paths(document, Path(job).parent_path());
+  return document;
+}
+
+// What an override's section does not inherit, because its own keys contradict it.
+std::vector<const char*> displaced_keys(const Json& own, const Json& inherited) {
+  if (own.contains("scheme") && own["scheme"] != inherited.value("scheme", Json("W4A16"))) {
+    return {"group_size"};
+  }
+  if (own.contains("pattern")) return {"sparsity", "scope", "owl"};
+  if (!own.contains("sparsity")) return {};
+  if (inherited.value("scope", "") == "model") return {"scope"};
+  return {"pattern", "owl"};
+}
+
+// An override takes what it leaves out from the job's own section.
+void complete_overrides(Json& document) {
+  if (!document.contains("overrides")) return;
+  for (Json& entry : document["overrides"]) {
+    for (const char* stage : {"prune", "quantize"}) {
+      if (!entry.contains(stage)) continue;
+      Json filled = {{stage, document.value(stage, Json::object())}};
+      Json& section = filled[stage];
+      for (const char* key : displaced_keys(entry[stage], section)) section.erase(key);
+      section.update(entry[stage]);
+      fill_defaults(filled);
+      entry[stage] = section;
+    }
+  }
+}
+
+}  // namespace
+
+void complete_stored_job(Json& stored) {
+  keep_earlier_behaviour(stored);
+  fill_defaults(stored);
+  if (!stored.contains("overrides")) return;
+  for (Json& entry : stored["overrides"]) {
+    for (const char* stage : {"prune", "quantize"}) {
+      if (!entry.contains(stage)) continue;
+      Json filled = {{stage, entry[stage]}};
+      fill_defaults(filled);
+      entry[stage] = filled[stage];
+    }
+  }
+}
+
+bool is_record_of_output(const Path& job) {
+  const Path folder = fs::absolute(job).lexically_normal().parent_path();
+  return job.filename() == kJobName && folder.filename() == kRunFolder &&
+         exists_quietly(checksums_of(folder.parent_path()));
+}
+
+bool names_recipe(const std::string& job) {
+  std::error_code error;
+  return recipes().contains(lower_case(job)) && !fs::is_regular_file(job, error);
+}
+
+void apply_setting(Json& document, const std::string& setting, const std::string& where) {
+  const auto equals = setting.find('=');
+  if (equals == std::string::npos) {
+    throw InputError(where, "has no value", "write KEY=VALUE, as in --set quantize.scheme=W8A8");
+  }
+  if (std::ranges::count(setting.substr(0, equals), '.') >= limits::kJsonDepth) {
+    refuse_excess("--set", "the key", limits::kJsonDepth, "levels of nesting", kSeeReference);
+  }
+  const std::string text = setting.substr(equals + 1);
+  const Json value = Json::accept(text) ? parse_json(text, where, kSeeReference) : Json(text);
+  Json changed = document;
+  Json* target = &changed;
+  bool adds_section = false;
+  for (std::size_t begin = 0; begin <= equals;) {
+    const std::size_t end = std::min(setting.find('.', begin), equals);
+    if (!target->is_object()) {
+      *target = Json::object();
+      adds_section = true;
+    }
+    target = &(*target)[setting.substr(begin, end - begin)];
+    begin = end + 1;
+  }
+  *target = value;
+  check_against_schema(changed, where);
+  // Even an empty section switches its stage on, so removing a key must not add one.
+  if (!value.is_null() || !adds_section) document = std::move(changed);
+}
+
+Json assemble_document(const JobRequest& request) {
+  Json document = read_document(request.job);
+  for (const std::string& setting : request.settings)
+    apply_setting(document, setting, "--set " + setting);
+  expand_homes(document);
+  if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
+  if (!request.engine.empty()) apply_setting(document, "engine=" + request.engine, "--engine");
+  if (!request.model.empty()) document["model"] = request.model;
+  if (!request.output.empty()) document["output"] = request.output;
+  if (request.is_continued) keep_earlier_behaviour(document);
+  complete_overrides(document);
+  fill_defaults(document);
+  return document;
+}
+
+std::string write_resolved_job(const Job& job, const Method& method, std::optional<Index> length) {
+  Json document = *job.document;
+  document.erase("$schema");
+  document["model"] = public_model_name(job.model);
+  if (!job.output.empty()) document["output"] = base_name(job.output);
+  if (job.data) document["calibration"]["data"] = base_name(*job.data);
+  if (length) document["calibration"]["length"] = *length;
+  if (job.statistics) document["calibration"]["statistics"] = base_name(*job.statistics);
+
+  if (is_for_paddle(document))
+    document["format_options"]["names"] = job.format_options.later_names ? "later" : "early";
+  if (method.smoothing && method.smoothing->rule == Smoothing::Rule::kSmoothQuant) {
+    document["smooth"]["strength"] = method.smoothing->strength;
+  }
+
+  const std::vector prunings = method.prunings();
+  const std::vector quantizations = method.quantizations();
+  auto pruning = prunings.begin();
+  auto quantization = quantizations.begin();
+  const auto write_sections = [&](Json& holder) {
+    if (holder.contains("prune")) {
+      holder["prune"]["scope"] = kScopeNames.at(static_cast<std::size_t>((*pruning)->scope));
+      holder["prune"]["sparsity"] = (*pruning++)->sparsity;
+    }
+    if (!holder.contains("quantize")) return;
+    const WeightFormat& format = (*quantization++)->scheme.weights;
+    if (format.has_free_groups()) holder["quantize"]["group_size"] = format.group_size;
+  };
+  write_sections(document);
+  if (document.contains("overrides")) std::ranges::for_each(document["overrides"], write_sections);
+  return pretty(document);
+}
+
+std::string recipe_names() { return join(list_recipes(), ", "); }
+
+}  // namespace shardpress

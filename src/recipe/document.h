@@ -1,0 +1,24 @@
+#pragma once
+
+// A job as JSON: put together from its file and flags here, and written out again.
+
+#include "recipe/job.h"
+
+namespace shardpress {
+
+/// Checked against the schema, and with its defaults. Throws `InputError`.
+[[nodiscard]] Json assemble_document(const JobRequest& request);
+
+/// Gives the keys that a job of an earlier release lacks the values that keep its behaviour.
+void complete_stored_job(Json& stored);
+
+/// Whether `--job` means a built-in recipe, and not a file.
+[[nodiscard]] bool names_recipe(const std::string& job);
+
+/// Whether the file is the job that a finished output keeps.
+[[nodiscard]] bool is_record_of_output(const Path& job);
+
+/// Sets a dotted KEY=VALUE. Throws an `InputError` that names `where` unless the schema allows it.
+void apply_setting(Json& document, const std::string& setting, const std::string& where);
+
+}  // namespace shardpress

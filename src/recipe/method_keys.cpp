@@ -1,0 +1,179 @@
+#include "recipe/method_keys.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "device/kernels/sparsegpt.h"
+
+namespace shardpress {
+namespace {
+
+// The schema has checked the name.
+template <class Enum>
+Enum named(const std::string& name, std::span<const char* const> names) {
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
+
+// Lets 0.667 stand for 1:3.
+constexpr double kSparsityTolerance = 0.005;
+constexpr const char* kRemoveOne = "remove one of the two";
+
+HessianOptions read_hessian_options(const Fields& section) {
+  return {section.number("damping"), section.text("order") == "activation",
+          section.text("damping_base") == "median"};
+}
+
+void read_pattern(const Fields& prune, Pruning& pruning) {
+  const std::string text = prune.text("pattern");
+  const SparsityPattern pattern{std::stoll(text), std::stoll(text.substr(text.find(':') + 1))};
+  if (pattern.kept >= pattern.period) {
+    throw prune.error("pattern", "is " + text + ", which prunes nothing",
+                      "N:M keeps N of every M, so N must be less than M");
+  }
+  const double implied =
+      1 - static_cast<double>(pattern.kept) / static_cast<double>(pattern.period);
+  if (std::abs(prune.number("sparsity", implied) - implied) > kSparsityTolerance) {
+    throw prune.error(
+        "sparsity",
+        fmt::format("is {}, but pattern {} means {:g}", pruning.sparsity, text, implied),
+        kRemoveOne);
+  }
+  if (pruning.scope == Pruning::Scope::kModel || pruning.outliers) {
+    throw prune.error(pruning.outliers ? "owl" : "scope",
+                      "contradicts the pattern, which gives every layer the same sparsity",
+                      kRemoveOne);
+  }
+  if (pruning.rule == Pruning::Rule::kSparseGpt && pattern.period > PruneBlock::kLongestPeriod) {
+    throw prune.error("pattern",
+                      fmt::format("is {}, but SparseGPT takes periods of at most {}", text,
+                                  PruneBlock::kLongestPeriod),
+                      "choose a shorter one, or the method wanda");
+  }
+  pruning.pattern = pattern;
+  pruning.sparsity = implied;
+  pruning.scope = Pruning::Scope::kRow;
+}
+
+Pruning read_pruning(const Fields& prune) {
+  Pruning pruning{.squared_norms = prune.text("score") == "squared",
+                  .hessian_options = read_hessian_options(prune),
+                  .passes = prune.integer("passes")};
+  const bool is_sparsegpt = prune.text("method") == "sparsegpt";
+  if (is_sparsegpt) pruning.rule = Pruning::Rule::kSparseGpt;
+  if (prune.text("method") == "magnitude") pruning.rule = Pruning::Rule::kMagnitude;
+  const std::string scope = prune.text("scope", is_sparsegpt ? "matrix" : "row");
+  pruning.scope = named<Pruning::Scope>(scope, kScopeNames);
+  if (prune.has("owl")) {
+    if (scope == "model") {
+      throw prune.error("owl", "and the scope 'model' would both set each layer's sparsity",
+                        kRemoveOne);
+    }
+    pruning.outliers = {prune.object("owl").number("outlier"),
+                        prune.object("owl").number("spread")};
+  }
+  pruning.sparsity = prune.number("sparsity", pruning.sparsity);
+  if (prune.has("pattern")) read_pattern(prune, pruning);
+  return pruning;
+}
+
+Quantization read_quantization(const Fields& quantize) {
+  Quantization quantization{.scheme = scheme_named(quantize.text("scheme")),
+                            .gptq = quantize.text("method") == "gptq",
+                            .hessian_options = read_hessian_options(quantize),
+                            .passes = quantize.integer("passes")};
+  if (quantize.text("scales") == "importance") quantization.scales = Scales::kImportance;
+  if (quantize.text("scales") == "hessian") quantization.scales = Scales::kHessian;
+  // Other grids are the same either way round, and engines that multiply in integers assume a sign.
+  const Scheme& scheme = quantization.scheme;
+  quantization.negative_scales = quantize.flag("negative_scales", false) &&
+                                 quantization.scales != Scales::kMinMax && !scheme.inputs &&
+                                 !scheme.weights.grid.floating && scheme.weights.symmetric;
+  if (!quantize.has("group_size")) return quantization;
+  const Index size = quantization.group_size.emplace(quantize.integer("group_size"));
+  const WeightFormat& format = quantization.scheme.weights;
+  if (format.has_free_groups() || size == format.group_size ||
+      (format.granularity == Granularity::kChannel && size == -1)) {
+    return quantization;
+  }
+  throw quantize.error(
+      "group_size",
+      fmt::format("is set, but {} has {}", quantize.text("scheme"),
+                  format.group_size > 0 ? "only " + format.describe() : "no groups"),
+      "remove it, or choose a scheme with groups of any size, such as W4A16");
+}
+
+Smoothing read_smoothing(const Fields& smooth) {
+  Smoothing smoothing;
+  if (smooth.text("method") == "smoothquant") {
+    smoothing = {Smoothing::Rule::kSmoothQuant, smooth.number("strength", smoothing.strength)};
+  } else if (smooth.has("strength")) {
+    throw smooth.error("strength", "is set, but AWQ searches for its own",
+                       "remove it, or choose the method smoothquant");
+  }
+  return smoothing;
+}
+
+void read_overrides(const Json& overrides, Job& job) {
+  for (std::size_t i = 0; i < overrides.size(); ++i) {
+    const Fields fields(overrides[i], job.name, fmt::format("overrides[{}].", i));
+    const ModulePattern match(fields.text("match"), job.name);
+    if (!fields.has("quantize") && !fields.has("prune")) {
+      throw fields.error("quantize", "is missing, and so is 'prune'",
+                         "add one, or list the modules under 'ignore'");
+    }
+    if (fields.has("prune")) {
+      job.pruning_matches.push_back(match);
+      job.method.pruning_overrides.push_back(read_pruning(fields.object("prune")));
+    }
+    if (fields.has("quantize")) {
+      job.override_matches.push_back(match);
+      job.method.overrides.push_back(read_quantization(fields.object("quantize")));
+      job.method.overrides.back().is_override = true;
+    }
+  }
+}
+
+Keeping read_keeping(const std::vector<std::string>& names) {
+  const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+  return {has("masks"), has("statistics") || has("hessians"), has("hessians")};
+}
+
+void check_stages(const Fields& fields, const Job& job) {
+  const Method& method = job.method;
+  const bool compresses = method.prunes() || method.quantizes();
+  if (!compresses && !method.fp8_kv_cache && !method.smoothing) {
+    throw InputError(job.name, "neither quantizes nor prunes",
+                     "add --job with a job file, or with one of the recipes " + recipe_names());
+  }
+  if (method.keeps.masks && !method.prunes()) {
+    throw fields.error("keep", "asks for masks, but the job does not prune", "remove 'masks'");
+  }
+  if (!method.correction) return;
+  if (!compresses) {
+    throw fields.error("correct", "has no pruning or quantization to correct", "remove it");
+  }
+  if (method.inputs != Inputs::kCompressed) {
+    throw fields.error("correct", "needs the compressed model's inputs",
+                       "remove it, or set calibration.inputs to 'compressed'");
+  }
+}
+
+}  // namespace
+
+void read_method(const Json& document, Job& job) {
+  const Fields fields(document, job.name);
+  Method& method = job.method;
+  method.inputs = named<Inputs>(fields.object("calibration").text("inputs"), kInputsNames);
+  if (fields.has("smooth")) method.smoothing = read_smoothing(fields.object("smooth"));
+  if (fields.has("correct")) method.correction = fields.object("correct").number("strength");
+  if (fields.has("prune")) method.pruning = read_pruning(fields.object("prune"));
+  if (fields.has("quantize")) method.quantization = read_quantization(fields.object("quantize"));
+  if (fields.has("overrides")) read_overrides(document.at("overrides"), job);
+  method.fp8_kv_cache = fields.has("kv_cache");
+  method.keeps = read_keeping(fields.texts("keep"));
+  method.strict = fields.flag("strict", false);
+  check_stages(fields, job);
+}
+
+}  // namespace shardpress

@@ -1,0 +1,1 @@
+shardpress_layer(report USES plan)

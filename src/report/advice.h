@@ -1,0 +1,38 @@
+#pragma once
+
+// What a user may want to do after a run.
+
+#include "methods/outcome.h"
+#include "plan/plan.h"
+
+namespace shardpress {
+
+struct Advice {
+  struct Command {
+    std::string purpose;
+    std::string line;
+  };
+  struct Loss {
+    std::string module;
+    double error = 0;
+  };
+
+  /// The output folder's.
+  std::string name;
+  /// The report's key for the error that the run measured; empty if it measured none.
+  std::string error_key;
+  /// The worst of each set of layers that must be treated alike, worst first.
+  std::vector<Loss> worst;
+  /// Apart from those, since loaders read all experts in one way.
+  Loss worst_expert;
+  /// "overrides" or "ignore", and the JSON of an entry for it that spares those sets. Both are
+  /// empty if there is none.
+  std::string job_key;
+  std::string entry;
+  std::vector<Command> commands;
+};
+
+[[nodiscard]] Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
+                            const std::vector<LayerOutcome>& outcomes, Worker worker);
+
+}  // namespace shardpress

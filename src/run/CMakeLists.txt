@@ -1,0 +1,1 @@
+shardpress_layer(run USES resume report)

@@ -1,0 +1,59 @@
+#pragma once
+
+// The calibrated way through a model: all ranks work on one block at a time.
+
+#include <functional>
+#include <vector>
+#include "calibrate/block_compressor.h"
+#include "plan/plan.h"
+#include "report/report.h"
+#include "resume/block_steps.h"
+#include "resume/journal.h"
+
+namespace shardpress {
+
+class BlockWalk {
+ public:
+  /// Collective. `batches` are those of all groups. Throws `InputError` if the job's saved
+  /// statistics are of another model. Writes nothing. See `Snapshots` for `spare_bytes`.
+  BlockWalk(Worker worker, const StoredModel& model, const Plan& plan,
+            const CalibrationBatches& batches, MemoryPools pools,
+            std::function<Index()> spare_bytes, Log& log);
+
+  /// Collective. Does what the journal lacks. No rank is still writing when it throws an
+  /// `AgreedError`.
+  [[nodiscard]] RankWork run(const HostContext& context, Journal& journal);
+
+ private:
+  /// What a run works with.
+  struct Tools {
+    Journal& journal;
+    ShardWriter& writer;
+    PhaseClock& clock;
+  };
+
+  void check_statistics(const SavedStatistics& saved) const;
+  /// Settles each layer's sparsity.
+  void allocate(Method& method);
+  [[nodiscard]] const ShardGroup& shards_of(const BlockSpec& block) const;
+  [[nodiscard]] std::vector<ShardGroup> other_shards(const History& earlier) const;
+  [[nodiscard]] std::vector<BlockStep> steps_after(const History& earlier) const;
+  void take_steps(const Method& method, const Tools& tools, RankWork& work);
+  void replay_block(BlockCompressor& compressor, Block block, const Journal& journal) const;
+  [[nodiscard]] BlockRecord compress_block(BlockCompressor& compressor, Block block,
+                                           const Tools& tools) const;
+  void add_outcomes(RankWork& work) const;
+
+  Worker worker_;
+  const Cluster& all_;
+  const StoredModel& model_;
+  const Plan& plan_;
+  Log& log_;
+  CalibrationBatches batches_;
+  MemoryPools pools_;
+  std::function<Index()> spare_bytes_;
+  /// Of this run and earlier ones.
+  std::map<Index, BlockRecord> records_;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,82 @@
+#pragma once
+
+// Fitting a job to its ranks.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+#include "calibrate/footprint.h"
+#include "plan/plan.h"
+#include "stream/streamed_compression.h"
+
+namespace shardpress {
+
+/// A job's ranks, which may only be planned.
+struct Ranks {
+  const Processor& processor;
+  int threads;
+  /// For each rank.
+  std::vector<std::string> hosts;
+  /// As the user asked.
+  std::optional<int> groups;
+  /// The most that any rank needs, given what one of them does. If null, each is worked out here.
+  std::function<MemoryEstimate(const std::function<MemoryEstimate(int rank)>&)> most;
+
+  [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
+};
+
+struct Arrangement {
+  int groups = 1;
+  MemoryPlan memory_plan;
+};
+
+/// What a job needs of its ranks and its disks. `compress` and `plan` both ask this, and so come to
+/// the same verdict.
+class JobResources {
+ public:
+  JobResources(const Job& job, const StoredModel& model, const Plan& plan,
+               const Processor& processor);
+  JobResources(const JobResources&) = delete;
+  JobResources& operator=(const JobResources&) = delete;
+
+  [[nodiscard]] Precision precision() const { return precision_; }
+  /// Null if the job streams.
+  [[nodiscard]] const WalkShape* walk() const { return walk_ ? &*walk_ : nullptr; }
+
+  /// Unless the user has chosen, there is a group for each node, or fewer if only those fit.
+  [[nodiscard]] Arrangement arrange(const Ranks& ranks, const Budget& budget) const;
+
+  /// The output with its records.
+  [[nodiscard]] Index disk_bytes() const;
+  /// What the output's disk now has free, beyond all that the job has yet to write there.
+  [[nodiscard]] Index spare_bytes(int ranks, const Path& scratch, Index scratch_bytes) const;
+  /// Throws `InputError` unless there is room for what the ranks of `host` spill.
+  void check_scratch(const Ranks& ranks, const std::string& host, const MemoryPlan& memory_plan,
+                     Log& log) const;
+
+ private:
+  [[nodiscard]] MemoryPlan plan_memory_for(const Ranks& ranks, int groups,
+                                           const Budget& budget) const;
+
+  const Job& job_;
+  const StoredModel& model_;
+  const Plan& plan_;
+  Precision precision_;
+  CalibrationBatches batches_;
+  std::optional<WalkShape> walk_;
+  /// For the layers that are compressed without data.
+  std::optional<Method> streamed_;
+};
+
+/// Throws `InputError` unless that many groups can be formed.
+void check_groups(std::optional<int> groups, int ranks);
+
+/// Throws `InputError` if the job's output folder is not ours to write. Changes nothing. An output
+/// that may be this job's own passes, and is left to `Resumption`.
+void check_output(const Job& job, const StoredModel& model, bool overwrite);
+
+/// Where activations spill unless the user names a folder.
+[[nodiscard]] Path default_scratch(const Job& job);
+
+}  // namespace shardpress

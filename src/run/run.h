@@ -1,0 +1,37 @@
+#pragma once
+
+#include "base/log.h"
+#include "device/backend.h"
+#include "report/advice.h"
+#include "runtime/budget.h"
+
+namespace shardpress {
+
+struct RunOptions {
+  bool overwrite = false;
+  int threads = 1;
+  BudgetRequest budget;
+  std::optional<int> groups;
+};
+
+struct RunSummary {
+  Path output;
+  Index source_bytes;
+  Index output_bytes;
+  double seconds;
+  /// An earlier run had done it all.
+  bool was_finished = false;
+  /// Only rank 0 has these.
+  std::optional<Advice::Loss> worst;
+  Index fallbacks = 0;
+  EngineVerdicts engines;
+  /// What the user must be told, a sentence each.
+  std::vector<std::string> notes;
+  std::vector<std::string> left_behind;
+};
+
+/// Collective. Checks a job, does what earlier runs have left of it, and publishes its output.
+[[nodiscard]] RunSummary run_job(Worker worker, const JobRequest& request,
+                                 const RunOptions& options, Log& log);
+
+}  // namespace shardpress

@@ -1,0 +1,1 @@
+shardpress_layer(runtime USES checkpoint data)

@@ -1,0 +1,59 @@
+#include "runtime/block_reader.h"
+
+#include "runtime/sharding.h"
+
+namespace shardpress {
+namespace {
+
+void read_into(std::span<float> values, const StoredModel& model, const LinearSpec& spec,
+               Range rows) {
+  for_each_piece(rows, rows_per_read(spec.columns), [&](Range piece) {
+    std::ranges::copy(model.read_weights(spec, piece),
+                      values.begin() + (piece.begin - rows.begin) * spec.columns);
+  });
+}
+
+}  // namespace
+
+BlockReader::BlockReader(Worker worker, const StoredModel& model) : worker_(worker), model_(model) {
+  for (const BlockSpec& block : model.architecture().blocks) blocks_.push_back(&block);
+}
+
+void BlockReader::start(Index index, std::launch policy) {
+  Arrival& arrival = arrival_.emplace(Arrival{allocate_block(worker_, model_, *blocks_[index])});
+  for (const std::vector<Linear>& linears : arrival.block.linears) {
+    for (const Linear& linear : linears) {
+      const Inbound& inbound = arrival.weights.emplace_back(worker_.device, linear.values);
+      arrival.readings.push_back(std::async(policy, read_into, inbound.values(), std::cref(model_),
+                                            std::cref(*linear.spec), linear.rows));
+    }
+  }
+}
+
+void prefetch(Worker worker, const StoredModel& model, const BlockSpec& block) {
+  Sharding(worker, model.architecture())
+      .for_each_linear(block, [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
+        model.prefetch_weights(linear, rows.of(worker.cluster.rank()));
+      });
+}
+
+Block BlockReader::next() {
+  return worker_.cluster.agreed([&] {
+    if (!arrival_) start(index_, std::launch::deferred);
+    for (std::future<void>& reading : arrival_->readings) reading.get();
+    for (Inbound& weights : arrival_->weights) weights.send();
+    Block block = std::move(arrival_->block);
+    arrival_.reset();  // Waits for the uploads alone, and frees the pinned memory for the next.
+
+    if (++index_ < std::ssize(blocks_)) {
+      if (worker_.device.memory()) {
+        start(index_, std::launch::async);
+      } else {
+        prefetch(worker_, model_, *blocks_[index_]);
+      }
+    }
+    return block;
+  });
+}
+
+}  // namespace shardpress

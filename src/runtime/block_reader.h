@@ -1,0 +1,47 @@
+#pragma once
+
+#include <future>
+#include <optional>
+#include <vector>
+
+#include "device/transfer.h"
+#include "runtime/block.h"
+
+namespace shardpress {
+
+/// Brings a rank's share of a model's blocks to its back end, in order.
+///
+/// While a device works on one block, a thread for each layer reads the next into pinned memory. On
+/// the CPU that would double the memory for weights, so there the system is only asked to read
+/// ahead.
+class BlockReader {
+ public:
+  BlockReader(Worker worker, const StoredModel& model);
+  /// For these alone.
+  BlockReader(Worker worker, const StoredModel& model, std::vector<const BlockSpec*> blocks)
+      : worker_(worker), model_(model), blocks_(std::move(blocks)) {}
+
+  /// Collective.
+  [[nodiscard]] Block next();
+
+ private:
+  /// Destroyed from the bottom up, so the threads end before their memory goes.
+  struct Arrival {
+    Block block;
+    std::vector<Inbound> weights;
+    std::vector<std::future<void>> readings;
+  };
+
+  void start(Index index, std::launch policy);
+
+  Worker worker_;
+  const StoredModel& model_;
+  std::vector<const BlockSpec*> blocks_;
+  Index index_ = 0;
+  std::optional<Arrival> arrival_;
+};
+
+/// Asks the system to start reading a rank's share of a block.
+void prefetch(Worker worker, const StoredModel& model, const BlockSpec& block);
+
+}  // namespace shardpress

@@ -1,0 +1,54 @@
+#include "runtime/head.h"
+
+#include "device/kernels/kernel.h"
+#include "runtime/executor.h"
+
+namespace shardpress {
+
+Head::Head(Worker worker, const StoredModel& model, ActivationStore input)
+    : worker_(worker),
+      features_(Sharding(worker, model.architecture()).residual()),
+      vocabulary_(Sharding(worker, model.architecture()).vocabulary()),
+      input_(std::move(input)),
+      norm_(worker.cluster.agreed(
+          [&] { return Norm(worker.device, model, model.architecture().final_norm); })) {
+  worker.cluster.together([&] {
+    read_weights(model);
+    const Index tokens = widest(input_.batches());
+    gathered_ = padded_buffer(worker.device, features_.rows(), tokens);
+    normalized_values_ = padded_buffer(worker.device, features_.rows(), tokens, worker.precision);
+    logits_ = padded_buffer(worker.device, most_rows(), tokens);
+  });
+}
+
+void Head::read_weights(const StoredModel& model) {
+  const Range own = vocabulary_.of(worker_.cluster.rank());
+  const Index columns = features_.rows();
+  weight_values_ = padded_buffer(worker_.device, own.size(), columns, worker_.precision);
+  weights_ = padded_view(weight_values_, own.size(), columns, worker_.precision);
+  for_each_piece(own, rows_per_read(columns), [&](Range rows) {
+    const Buffer piece(worker_.device, model.read_rows(model.architecture().head, rows));
+    worker_.device.launch(Convert{dense_view(piece, rows.size(), columns),
+                                  weights_.row_range(rows.shifted(-own.begin))});
+  });
+}
+
+void Head::select(Index batch) {
+  const Operand own = input_.read(batch);
+  const Matrix whole = padded_view(gathered_, features_.rows(), own.columns);
+  all_gather_rows(worker_, features_, own, whole)();
+  normalized_ = padded_view(normalized_values_, whole.rows, whole.columns, worker_.precision);
+  norm_.apply(worker_.device, whole, normalized_);
+}
+
+Matrix Head::logits(Range ids) {
+  const Range own = vocabulary_.of(worker_.cluster.rank());
+  const Matrix logits = padded_view(logits_, ids.size(), normalized_.columns);
+  std::vector<Gemm> gemms;
+  add_tile_gemms(weights_.row_range(ids.shifted(-own.begin)), normalized_, logits,
+                 vocabulary_.tile(), 0, gemms);
+  worker_.device.gemm(gemms);
+  return logits;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "checkpoint/stored_model.h"
+#include "cluster/partition.h"
+#include "runtime/activation_store.h"
+#include "runtime/block.h"
+
+namespace shardpress {
+
+/// The final norm and a rank's rows of the output head, over the result of `run_model`.
+class Head {
+ public:
+  static constexpr Index kTilesAtOnce = 8;
+
+  /// Collective.
+  Head(Worker worker, const StoredModel& model, ActivationStore input);
+
+  [[nodiscard]] const Partition& vocabulary() const { return vocabulary_; }
+  /// The most rows that `logits` can return at once: whole tiles.
+  [[nodiscard]] Index most_rows() const { return kTilesAtOnce * vocabulary_.tile(); }
+
+  /// Collective. Chooses the batch for `logits`.
+  void select(Index batch);
+  /// [ids, tokens], for a run of this rank's tiles. Valid until the next call.
+  [[nodiscard]] Matrix logits(Range ids);
+
+ private:
+  void read_weights(const StoredModel& model);
+
+  Worker worker_;
+  Partition features_;
+  Partition vocabulary_;
+  ActivationStore input_;
+  Norm norm_;
+  Buffer<std::byte> weight_values_;
+  Operand weights_;
+  Buffer<float> gathered_;
+  Buffer<std::byte> normalized_values_;
+  Operand normalized_;
+  Buffer<float> logits_;
+};
+
+}  // namespace shardpress

@@ -1,0 +1,116 @@
+#include "runtime/observers.h"
+
+#include <fmt/core.h>
+#include <algorithm>
+#include "base/strings.h"
+#include "device/kernels/kernel.h"
+#include "runtime/sharding.h"
+
+namespace shardpress {
+namespace {
+
+// Collective.
+template <class Allocate>
+auto allocate_for_hessian(Worker worker, Index features, const Allocate& allocate) {
+  return worker.cluster.agreed([&] {
+    try {
+      return allocate();
+    } catch (const std::bad_alloc&) {
+      throw RunError(
+          "memory",
+          fmt::format("the Hessian of a layer of {} inputs needs two matrices of {} on every rank",
+                      features, format_bytes(features * features * 4)),
+          "give each rank more memory, as with fewer ranks and more threads per node");
+    }
+  });
+}
+
+Matrix view_of(const Strips::Strip& strip, const Buffer<float>& own) {
+  return {own.data() + strip.offset, strip.rows.size(), strip.rows.end,
+          padded_stride(strip.rows.end)};
+}
+
+}  // namespace
+
+FeatureObserver::FeatureObserver(Worker worker, Index features)
+    : worker_(worker),
+      statistics_(worker.device, std::vector<FeatureStatistic>(kParts * features)) {}
+
+void FeatureObserver::add(Operand own_features, int part) {
+  worker_.device.launch(
+      ObserveFeatures{own_features, statistics_.data() + part * own_features.rows});
+}
+
+std::vector<FeatureStatistic> FeatureObserver::finish() const {
+  return worker_.cluster.concatenate(add_parts(
+      worker_, statistics_.download(), [](FeatureStatistic& total, FeatureStatistic part) {
+        total = {total.squares + part.squares, std::max(total.largest, part.largest)};
+      }));
+}
+
+float largest_of(const std::vector<FeatureStatistic>& features) {
+  return std::ranges::max(features, {}, &FeatureStatistic::largest).largest;
+}
+
+Buffer<float> allocate_square(Worker worker, Index features) {
+  return allocate_for_hessian(worker, features,
+                              [&] { return padded_buffer(worker.device, features, features); });
+}
+
+Strips::Strips(Index features, Index strip_rows, int ranks) : floats_(ranks) {
+  for_each_piece({0, features}, strip_rows, [&](Range rows) { strips_.push_back({rows, 0, 0}); });
+  // The longest goes to the least loaded rank.
+  std::ranges::reverse(strips_);
+  for (Strip& strip : strips_) {
+    strip.owner = static_cast<int>(std::ranges::min_element(floats_) - floats_.begin());
+    strip.offset = floats_[strip.owner];
+    floats_[strip.owner] +=
+        round_up(strip.rows.size(), kRowAlignment) * padded_stride(strip.rows.end);
+  }
+}
+
+HessianObserver::HessianObserver(Worker worker, Index features, Index strip_rows, Batches batches)
+    : worker_(worker),
+      features_(features),
+      strips_(features, strip_rows, worker.cluster.size()),
+      sums_(allocate_for_hessian(worker, features, [&] {
+        return PartSum(worker, strips_.floats_of(worker.cluster.rank()), batches);
+      })) {}
+
+void HessianObserver::add(Operand all_features, int part) {
+  const Buffer<float>& sums = sums_.of(part);
+  std::vector<Gemm> gemms;
+  for (const Strips::Strip& strip : strips_.all()) {
+    if (strip.owner != worker_.cluster.rank()) continue;
+    gemms.push_back({.a = all_features.row_range(strip.rows),
+                     .b = all_features.row_range({0, strip.rows.end}),
+                     .c = view_of(strip, sums),
+                     .transpose_b = true,
+                     .beta = 1});
+  }
+  worker_.device.gemm(gemms);
+}
+
+Buffer<float> HessianObserver::finish() && {
+  const int rank = worker_.cluster.rank();
+  const Buffer<float> own = std::move(sums_).finish();
+  Buffer<float> values = allocate_square(worker_, features_);
+  const Matrix whole = padded_view(values, features_, features_);
+  Messages messages;
+  for (const Strips::Strip& strip : strips_.all()) {
+    const Matrix rows = whole.row_range(strip.rows);
+    if (strip.owner != rank) {
+      messages.receives.push_back({strip.owner, rows.bytes()});
+      continue;
+    }
+    worker_.device.launch(Convert{view_of(strip, own), rows});
+    for (int peer = 0; peer < worker_.cluster.size(); ++peer) {
+      if (peer != rank) messages.sends.push_back({peer, rows.bytes()});
+    }
+  }
+  worker_.exchange(messages)();
+  worker_.device.launch(Symmetrize{whole});
+  return values;
+}
+
+}  // namespace shardpress

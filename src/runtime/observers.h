@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "device/buffer.h"
+#include "device/kernels/statistics.h"
+#include "runtime/part_sums.h"
+
+namespace shardpress {
+
+/// Sums of squares and largest magnitudes of a rank's features, over batches.
+class FeatureObserver {
+ public:
+  FeatureObserver(Worker worker, Index features);
+
+  void add(Operand own_features, int part);
+  /// Collective. All ranks' features, in rank order.
+  [[nodiscard]] std::vector<FeatureStatistic> finish() const;
+
+ private:
+  Worker worker_;
+  /// [parts, features]
+  Buffer<FeatureStatistic> statistics_;
+};
+
+/// The largest magnitude of any feature.
+[[nodiscard]] float largest_of(const std::vector<FeatureStatistic>& features);
+
+/// Collective. Room for a `padded_view` of a Hessian or its factor: by far the largest allocations.
+[[nodiscard]] Buffer<float> allocate_square(Worker worker, Index features);
+
+/// Strips of a lower triangle, dealt to the ranks by area.
+class Strips {
+ public:
+  struct Strip {
+    Range rows;
+    int owner;
+    /// Of its first float among its owner's, where it is a `padded_view` of its own.
+    Index offset;
+  };
+
+  Strips(Index features, Index strip_rows, int ranks);
+
+  [[nodiscard]] const std::vector<Strip>& all() const { return strips_; }
+  [[nodiscard]] Index floats_of(int rank) const { return floats_[rank]; }
+
+ private:
+  std::vector<Strip> strips_;
+  std::vector<Index> floats_;
+};
+
+/// The sum of x x' over tokens. One rank of each group adds up each entry, in the order of the
+/// batches.
+class HessianObserver {
+ public:
+  /// Collective.
+  HessianObserver(Worker worker, Index features, Index strip_rows, Batches batches = {});
+
+  void add(Operand all_features, int part = 0);
+  /// Collective. The whole matrix on every rank, as a `padded_view`.
+  [[nodiscard]] Buffer<float> finish() &&;
+
+ private:
+  Worker worker_;
+  Index features_;
+  Strips strips_;
+  PartSum sums_;
+};
+
+}  // namespace shardpress

@@ -1,1 +1,0 @@
-shardpress_layer(scheme SOURCES quantized_matrix.cpp scheme.cpp USES base)

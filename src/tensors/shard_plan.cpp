@@ -1,0 +1,84 @@
+#include "tensors/shard_plan.h"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "base/strings.h"
+
+namespace shardpress {
+namespace {
+
+constexpr Index kWidestElement = 8;
+
+}  // namespace
+
+std::string PlannedShard::header() const {
+  return make_safetensors_header({tensors.begin(), tensors.end()});
+}
+
+Index PlannedShard::tensor_bytes() const {
+  Index bytes = 0;
+  for (const PlannedTensor& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+std::vector<ShardGroup> plan_shards(std::vector<std::vector<PlannedTensor>> sets, Index max_bytes) {
+  std::vector<ShardGroup> groups;
+  Index shards = 0;
+  for (std::vector<PlannedTensor>& set : sets) {
+    std::ranges::sort(set, {}, [](const PlannedTensor& tensor) {
+      return std::tuple<const std::string&, Index, const std::string&>(
+          tensor.whole, -tensor.bytes(), tensor.name);
+    });
+    ShardGroup& group = groups.emplace_back();
+    Index bytes = 0;
+    for (auto first = set.begin(); first != set.end();) {
+      auto end = first;
+      Index size = 0;
+      for (; end != set.end() && end->whole == first->whole; ++end) size += end->bytes();
+      if (group.empty() || bytes + size > max_bytes) {
+        group.push_back({.number = shards++});
+        bytes = 0;
+      }
+      bytes += size;
+      std::move(first, end, std::back_inserter(group.back().tensors));
+      first = end;
+    }
+  }
+  for (ShardGroup& group : groups) {
+    for (PlannedShard& shard : group) {
+      shard.name = fmt::format("model-{:05}-of-{:05}.safetensors", shard.number + 1, shards);
+      const auto keeps_alignment = [](const PlannedTensor& tensor) {
+        return tensor.bytes() % kWidestElement == 0;
+      };
+      std::ranges::sort(std::ranges::stable_partition(shard.tensors, keeps_alignment),
+                        is_stored_before);
+    }
+  }
+  return groups;
+}
+
+void warn_of_tiny_shards(Index max_bytes, Log& log) {
+  constexpr Index kKilobyte = 1000;
+  if (max_bytes >= kKilobyte) return;
+  log.warn(
+      fmt::format("a shard may hold only {}, so each layer gets a file of its own; if more "
+                  "was meant, give the size a unit, such as 5GB",
+                  counted(max_bytes, "byte")));
+}
+
+std::string make_index(const std::vector<ShardGroup>& groups) {
+  Json files_by_tensor = Json::object();
+  Index bytes = 0;
+  for (const ShardGroup& group : groups) {
+    for (const PlannedShard& shard : group) {
+      bytes += shard.tensor_bytes();
+      for (const PlannedTensor& tensor : shard.tensors) files_by_tensor[tensor.name] = shard.name;
+    }
+  }
+  return pretty({{"metadata", {{"total_size", bytes}}}, {"weight_map", files_by_tensor}});
+}
+
+}  // namespace shardpress

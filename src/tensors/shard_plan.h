@@ -1,0 +1,60 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "io/safetensors.h"
+
+namespace shardpress {
+
+enum class Origin {
+  /// Each rank computes some rows.
+  kRanks,
+  /// Each rank computes some columns, and holds them as rows.
+  kRanksTransposed,
+  /// The source's bytes, unexamined.
+  kCopied,
+  /// The source's floats, decoded, checked to be finite, and in the planned type.
+  kChecked,
+};
+
+struct PlannedTensor : TensorSpec {
+  Origin origin;
+  /// The logical tensor that it stands for. The parts of one share a file.
+  std::string whole = name;
+
+  [[nodiscard]] bool is_computed() const {
+    return origin == Origin::kRanks || origin == Origin::kRanksTransposed;
+  }
+};
+
+struct PlannedShard {
+  std::string name;
+  /// In the order of their data.
+  std::vector<PlannedTensor> tensors;
+  /// Counts the shards from 0.
+  Index number = 0;
+
+  [[nodiscard]] std::string header() const;
+  [[nodiscard]] Index tensor_bytes() const;
+};
+
+/// The shards that are written together: those of one block, or of everything outside the blocks.
+using ShardGroup = std::vector<PlannedShard>;
+
+/// Cuts each set of tensors into shards of at most `max_bytes`; a larger whole gets its own.
+/// The result does not depend on the order within a set.
+///
+/// A file has each whole's largest part and then its others, so that it can be written as the whole
+/// is computed. Only tensors whose size would misalign the next are held back to its end.
+[[nodiscard]] std::vector<ShardGroup> plan_shards(std::vector<std::vector<PlannedTensor>> sets,
+                                                  Index max_bytes);
+
+/// Warns of a limit so small that its unit must have been forgotten.
+void warn_of_tiny_shards(Index max_bytes, Log& log);
+
+/// The text of model.safetensors.index.json.
+[[nodiscard]] std::string make_index(const std::vector<ShardGroup>& groups);
+
+}  // namespace shardpress

@@ -1,1 +1,0 @@
-shardpress_test(arch tensor_names_test.cpp tensor_parallel_test.cpp)

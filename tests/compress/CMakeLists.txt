@@ -1,2 +1,0 @@
-shardpress_test(compress codes_test.cpp gptq_test.cpp pruning_test.cpp rounding_test.cpp)
-shardpress_probe(block_probe cli block_probe.cpp)

@@ -1,0 +1,1 @@
+shardpress_test(models tensor_names_test.cpp tensor_parallel_test.cpp)

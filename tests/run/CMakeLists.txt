@@ -1,0 +1,1 @@
+shardpress_test(run block_steps_test.cpp job_test.cpp)
