@@ -11,29 +11,29 @@
 
 namespace shardpress {
 
-/// The arguments of `shardpress compress`. Empty means absent.
+/// The arguments of `shardpress compress`. An empty string means that the argument is not given.
 struct CompressOptions {
   std::string model;
   std::string output;
   /// A job file, or the name of a recipe.
   std::string job;
   std::string calibration;
-  /// Each is KEY=VALUE, as for --set.
+  /// Job keys to set, each as KEY=VALUE, as for --set.
   std::vector<std::string> settings;
   bool overwrite = false;
   /// "auto", "cpu" or "cuda".
   std::string device = "auto";
-  /// By default, the rank's share of its cores among the ranks of the communicator.
+  /// Threads per rank. By default, the rank's share of its cores among the communicator's ranks.
   std::optional<int> threads;
-  /// Bytes for each rank. By default, its share among the ranks of the communicator, which leaves
-  /// out what the calling program holds.
+  /// Bytes of host memory per rank. By default, the rank's share among the communicator's ranks,
+  /// which does not account for what the calling program holds.
   std::optional<std::int64_t> memory;
   std::optional<std::int64_t> device_memory;
   std::string scratch;
   std::optional<int> groups;
-  /// Seconds. The watchdog runs only if MPI has MPI_THREAD_MULTIPLE.
+  /// The watchdog's time limit in seconds. It runs only if MPI has MPI_THREAD_MULTIPLE.
   std::optional<int> timeout;
-  /// What will load the output, as for --engine.
+  /// The serving engine that will load the output, as for --engine.
   std::string engine;
 };
 

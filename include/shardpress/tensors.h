@@ -16,10 +16,10 @@ namespace shardpress {
 
 struct Tensor {
   std::string name;
-  /// As safetensors spells it: "BF16", "F32", "I8", "F8_E4M3" and so on.
+  /// The type as safetensors spells it: "BF16", "F32", "I8", "F8_E4M3" and so on.
   std::string dtype;
   std::vector<std::int64_t> shape;
-  /// Row-major and little-endian.
+  /// The elements, row-major and little-endian.
   std::vector<std::byte> bytes;
 };
 
@@ -29,7 +29,7 @@ struct SaveOptions {
   std::string format = "hf";
   /// Modules that a sparse format leaves as they are: whole paths, or "re:" and an expression.
   std::vector<std::string> ignore;
-  /// For a model only.
+  /// The most bytes in one shard. Only `save_model` uses it.
   std::int64_t max_shard_bytes = 5'000'000'000;
   bool overwrite = false;
 };
@@ -47,8 +47,8 @@ void save_model(std::span<const Tensor> tensors, const std::string& config,
 /// The tensors of a file or a model's folder, in the order of their names. Each is read, and
 /// decompressed, only when it is asked for. Several threads may read at once.
 ///
-/// Only a config.json says how to decode quantized weights. A file with none beside it gives their
-/// codes and scales as they are stored.
+/// Only a config.json says how to dequantize weights. A file with none beside it gives their codes
+/// and scales as they are stored.
 class TensorReader {
  public:
   class Iterator {
@@ -77,7 +77,7 @@ class TensorReader {
   /// Reads and checks the headers.
   explicit TensorReader(const std::filesystem::path& path);
 
-  /// Those of the dense model: without scales, masks and the like.
+  /// The tensor names of the dense model: without scales, masks and the like.
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] Tensor read(const std::string& name) const;
 

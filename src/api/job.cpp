@@ -10,7 +10,7 @@
 namespace shardpress {
 namespace {
 
-// The CPU back end sets the calling thread's default to one, for its BLAS.
+// Restores the caller's OpenMP thread count, which the CPU back end sets to one for its BLAS.
 struct CallersThreads {
   int count = omp_get_max_threads();
   ~CallersThreads() { omp_set_num_threads(count); }
@@ -47,7 +47,7 @@ void compress(const CompressOptions& options, MPI_Comm communicator) {
   const Cluster cluster = Cluster::on(MPI_Comm_c2f(communicator));
   Log log(cluster.is_root());
   const Watchdog watchdog(cluster, std::max(options.timeout.value_or(kDefaultTimeout), 0), log);
-  // Outlives an error, since shutting a GPU down in good order needs the other ranks.
+  // Declared outside the try, since a clean shutdown of a GPU needs the other ranks.
   std::unique_ptr<Backend> device;
   try {
     cluster.together([&] { check_placement(options); });

@@ -42,7 +42,7 @@ ConvertRequest request_for(const Path& output, const SaveOptions& options) {
           .overwrite = options.overwrite};
 }
 
-// The result refers to the tensors.
+// The result borrows `tensors`, which must outlive it.
 LogicalCheckpoint view_of(std::span<const Tensor> tensors, const Json& config) {
   if (tensors.empty()) throw InputError(kCallersTensors, "is empty", "give at least one tensor");
   Checkpoint checkpoint = Checkpoint::in_memory(config);

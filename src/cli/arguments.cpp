@@ -96,13 +96,14 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
   command.add_option("--set", request.settings, "Set a dotted job key; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command.add_option("--engine", request.engine, "What will load the output; by default auto")
+  command
+      .add_option("--engine", request.engine,
+                  "The engine that will load the output; by default auto")
       ->transform(one_of({"auto", "transformers", "vllm", "sglang", "trtllm", "any"}));
   command.add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
   command
-      .add_option(
-          "--groups", placement.groups,
-          "Groups of ranks that share out the samples: 1, 2, 4 or 8; by default, one to a node")
+      .add_option("--groups", placement.groups,
+                  "Data-parallel groups of ranks: 1, 2, 4 or 8; by default, one per node")
       ->transform(whole_number(1, kParts));
 }
 
@@ -125,7 +126,7 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
       ->transform(whole_number(1, kMostRanks));
   command
       ->add_option("--ranks-per-node", arguments.ranks_per_node,
-                   "By default all, or eight with GPUs")
+                   "Ranks on each node; by default all, or eight with GPUs")
       ->transform(whole_number(1, kMostRanks));
   command
       ->add_option("--rates", arguments.rates,
@@ -152,7 +153,7 @@ CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
       ->transform(whole_number(2, kLargestCount));
   command
       ->add_option("--precision", arguments.precision,
-                   "Of products' operands; auto is bfloat16 on a GPU")
+                   "The precision of GEMM operands; auto is bfloat16 on a GPU")
       ->transform(one_of({"auto", "float32"}));
   command->add_flag("--json", arguments.json, "Print the result as JSON");
   return command;
@@ -218,7 +219,9 @@ CLI::App* add_strip(CLI::App& app, StripRequest& request) {
   command->add_option("--checkpoint_dir", request.checkpoint, "The checkpoint")
       ->type_name("DIR")
       ->required();
-  command->add_option("--out_dir", request.output, "By default, the same name with .pruned")
+  command
+      ->add_option("--out_dir", request.output,
+                   "The folder to write; by default, the same name with .pruned")
       ->type_name("DIR");
   command->add_flag("--prune_all", request.everything, "Empty every tensor");
   command->add_flag("--overwrite", request.overwrite, "Replace an earlier output");
@@ -244,7 +247,7 @@ CLI::App* add_verify(CLI::App& app, VerifyArguments& arguments) {
 CLI::App* add_diff(CLI::App& app, DiffArguments& arguments) {
   CLI::App* command = app.add_subcommand("diff", "Compare two checkpoints' decoded tensors");
   command->add_option("A", arguments.a, "The checkpoint that errors are relative to")->required();
-  command->add_option("B", arguments.b, "The other, in any format")->required();
+  command->add_option("B", arguments.b, "The checkpoint to compare, in any format")->required();
   return command;
 }
 
@@ -327,7 +330,7 @@ CommandHelp describe(const CLI::App& command) {
   return help;
 }
 
-// CLI11's own words are kept where they are plain.
+// Rewords CLI11's obscure parse errors, and keeps its plain ones.
 std::string describe_fault(const CLI::App& command, const CLI::ParseError& error) {
   std::string message = error.what();
   for (const CLI::Option* option : command.get_options()) {

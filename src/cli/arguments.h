@@ -30,7 +30,7 @@ struct Arguments {
 
 [[nodiscard]] CommandHelp describe_commands();
 
-/// Throws `InputError`.
+/// Throws `InputError` for a command line that cannot be parsed.
 [[nodiscard]] Arguments parse_arguments(int count, const char* const* words);
 
 }  // namespace shardpress

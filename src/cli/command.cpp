@@ -36,7 +36,7 @@ int run_command(const Cluster& cluster, const Placement& placement,
   ::mallopt(M_TRIM_THRESHOLD, kKeptBytes);
   Log log(cluster.is_root());
   const Watchdog watchdog(cluster, placement.timeout, log);
-  // Outlives an error, since shutting a GPU down in good order needs the other ranks.
+  // Declared outside the try, since a clean shutdown of a GPU needs the other ranks.
   std::unique_ptr<Backend> device;
   try {
     const int cores = share_of_cores(cluster);

@@ -15,17 +15,17 @@ namespace shardpress {
 /// Flags that decide where and how fast a command runs, and not what it computes.
 struct Placement {
   std::string device = "auto";
-  /// These three are per rank.
+  /// `threads`, `device_memory` and `budget` are per rank.
   std::optional<int> threads;
   std::optional<Index> device_memory;
   BudgetRequest budget;
   std::optional<int> groups;
-  /// In seconds; see `Watchdog`.
+  /// The `Watchdog`'s time limit, in seconds.
   int timeout = kDefaultTimeout;
 };
 
-/// Thrown by every rank once a result that is a difference has been printed. The program exits with
-/// code 1, and has no more to say.
+/// Thrown by every rank after `verify` or `diff` has printed a difference. The program exits with
+/// code 1, and prints no error.
 struct FoundDifference : std::exception {};
 
 /// What every command runs with.
@@ -36,9 +36,9 @@ struct Context {
   const Placement& placement;
 
   [[nodiscard]] HostContext host() const { return {worker.cluster, threads, log}; }
-  /// Writes a result to standard output, once and as it is.
+  /// Collective. Rank 0 writes `text` to standard output, unchanged.
   void print(const std::string& text) const;
-  /// The same for text that is for people, and may hold a checkpoint's names.
+  /// Collective. Prints text that may quote a checkpoint's names, with control characters replaced.
   void show(const std::string& text) const;
 };
 

@@ -13,7 +13,7 @@ struct EvalArguments {
   std::optional<std::string> reference;
   std::optional<Index> samples;
   std::optional<Index> length;
-  /// As a job's `calibration.precision`.
+  /// Takes the same values as a job's `calibration.precision`.
   std::string precision = "auto";
   bool json = false;
 };

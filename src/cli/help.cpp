@@ -13,7 +13,7 @@ namespace {
 
 constexpr const char* kWhere = "the command line";
 
-// What people type from other tools' habits, by the command that it follows.
+// A word that users type from other tools' habits, and what they mean by it in this command.
 struct Habit {
   std::string_view command;
   std::string_view word;

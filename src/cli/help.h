@@ -7,12 +7,12 @@
 
 namespace shardpress {
 
-/// The program, or one of its commands.
+/// The help of the program, or of one of its commands.
 struct CommandHelp {
   struct Option {
-    /// "--job", or "MODEL".
+    /// A flag such as "--job", or a positional argument such as "MODEL".
     std::string name;
-    /// What follows a flag; empty if nothing does.
+    /// The placeholder for a flag's value; empty if the flag takes none.
     std::string value;
     std::string description;
   };
@@ -26,7 +26,7 @@ struct CommandHelp {
   [[nodiscard]] std::vector<std::string> command_names() const;
 };
 
-/// Those of all commands run one after the other, given a model and two texts.
+/// A command's example lines. All commands' examples run in sequence, given a model and two texts.
 [[nodiscard]] std::vector<std::string> examples_of(const std::string& command);
 
 /// The error for a command line that cannot be parsed. `command` is empty if none was recognized.

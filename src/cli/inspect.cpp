@@ -15,7 +15,7 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-// The sums over some tensors.
+// Totals over a set of tensors.
 struct Total {
   Index tensors = 0;
   Index weights = 0;
@@ -41,7 +41,7 @@ struct Total {
             {"non_finite", census.non_finite}};
   }
 
-  // Adds the count, the size, the bits per weight and the zeros.
+  // Appends the columns for the count, the size, the bits per weight and the zeros to `row`.
   [[nodiscard]] Row after(Row row) const {
     const Json figures = json();
     const Json& bits = figures.at("bits_per_weight");
@@ -58,7 +58,7 @@ struct Total {
 
 struct Findings {
   Total all;
-  /// By storage; and by the name without its numbers, the shape and the storage.
+  /// `schemes` is keyed by storage; `kinds` by the name without numbers, the shape and the storage.
   std::map<Row, Total> schemes;
   std::map<Row, Total> kinds;
   Json tensors = Json::array();

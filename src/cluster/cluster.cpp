@@ -51,10 +51,10 @@ struct Cluster::Session {
   Session() {
     int provided = 0;
     warn_if_mpi_may_not_start();
-    // For the watchdog alone.
+    // Only the watchdog's thread needs MPI_THREAD_MULTIPLE.
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   }
-  // A duplicate keeps our messages apart from the caller's.
+  // A duplicate communicator keeps our messages apart from the caller's.
   explicit Session(MPI_Comm callers) {
     MPI_Comm_dup(callers, &ranks);
     MPI_Comm_set_errhandler(ranks, MPI_ERRORS_ARE_FATAL);

@@ -13,7 +13,7 @@
 
 namespace shardpress {
 
-/// An error that every rank has thrown alike, so that all can leave in good order.
+/// An error that every rank has thrown alike, after a vote, so that all can exit cleanly.
 class AgreedError : public Error {
  public:
   using Error::Error;
@@ -32,30 +32,29 @@ struct Message {
   std::span<std::byte> bytes;
 };
 
-/// Messages between one pair of ranks are matched in the order listed.
+/// One exchange. Messages between a pair of ranks are matched in the order listed.
 struct Messages {
   std::vector<Message> sends;
   std::vector<Message> receives;
 };
 
-/// Waits for messages under way. Their memory is off limits until it has been called, once.
+/// Waits for an exchange to finish. Call it once, and do not touch the messages' memory before.
 using Completion = std::function<void()>;
 
 /// The ranks of a job. Every method from `exchange` to `together` is collective.
 ///
-/// There is no floating-point sum here on purpose: its bits would depend on the number of ranks.
+/// There is no floating-point all-reduce on purpose: its bits would depend on the rank count.
 class Cluster {
  public:
   /// A single rank, without MPI.
   Cluster();
   /// Joins the MPI job if a launcher started this process, and is a single rank otherwise.
   [[nodiscard]] static Cluster join();
-  /// Collective. The ranks of a communicator, as `MPI_Comm_c2f` gives it, where MPI is the
-  /// caller's.
+  /// Collective. Uses a caller's communicator, given as the handle from `MPI_Comm_c2f`.
   [[nodiscard]] static Cluster on(int communicator);
 
-  /// Collective. The ranks that give the same `part`, in their order here. Their votes take in all
-  /// of these ranks, so every part must vote equally often. It must not outlive this.
+  /// Collective. The sub-cluster of the ranks that pass the same `part`. It must not outlive this
+  /// cluster, whose ranks all join its votes, so every part must vote equally often.
   [[nodiscard]] Cluster split(int part) const;
 
   Cluster(Cluster&&) noexcept;
@@ -64,14 +63,14 @@ class Cluster {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] bool is_root() const { return rank_ == 0; }
-  /// What it was split from, or itself.
+  /// The cluster that this one was split from, or this one if it was not split.
   [[nodiscard]] const Cluster& whole() const { return whole_ != nullptr ? *whole_ : *this; }
   [[nodiscard]] int rank_in_whole(int rank) const {
     return whole_ != nullptr ? members_[rank] : rank;
   }
-  /// As `MPI_Comm_c2f` gives it. There must be more than one rank.
+  /// The communicator's handle from `MPI_Comm_c2f`. Requires more than one rank.
   [[nodiscard]] int communicator() const;
-  /// "rank 3 on node07".
+  /// This rank's name in messages, such as "rank 3 on node07".
   [[nodiscard]] std::string describe_rank() const;
   [[nodiscard]] static std::string host();
   /// The MPI library's name and version.
@@ -79,14 +78,14 @@ class Cluster {
 
   [[nodiscard]] Completion exchange(const Messages& messages) const;
 
-  /// Every rank's bytes, indexed by rank, on `root` alone; on every rank if there is no root.
+  /// Gathers every rank's bytes, indexed by rank, on `root`; without a root, an all-gather.
   [[nodiscard]] std::vector<Bytes> gather(std::span<const std::byte> own,
                                           std::optional<int> root = std::nullopt) const;
   [[nodiscard]] std::vector<std::string> gather_text(const std::string& own) const;
-  /// Rank 0's text, on every rank.
+  /// Broadcasts rank 0's text.
   [[nodiscard]] std::string from_root(std::string text) const;
 
-  /// Every rank's values, joined in rank order.
+  /// All-gathers the ranks' values, joined in rank order.
   template <class T>
   [[nodiscard]] std::vector<T> concatenate(const std::vector<T>& own) const {
     std::vector<T> all;
@@ -99,22 +98,23 @@ class Cluster {
   }
 
   [[nodiscard]] bool all_equal(const std::string& own) const;
-  /// Throws that error on all ranks unless they give the same text.
+  /// Throws `error` on all ranks unless all pass the same text.
   void require_equal(const std::string& own, const InputError& error) const;
+  /// `max` and `sum` are element-wise all-reduces.
   [[nodiscard]] std::vector<Index> max(const std::vector<Index>& own) const;
   [[nodiscard]] std::vector<Index> sum(const std::vector<Index>& own) const;
 
-  /// This rank's place among those on its node, from 0.
+  /// The node-local rank, from 0.
   [[nodiscard]] int rank_on_node() const;
-  /// The ranks that may run on any of this rank's cores, itself included.
+  /// The number of ranks that may run on any of this rank's cores, itself included.
   [[nodiscard]] int ranks_sharing_cores() const;
 
-  /// Runs `work`, which must not itself be collective, and votes on the outcome. If it threw on any
-  /// rank, all throw the lowest such rank's error as an `AgreedError`; a stop only if there is no
-  /// other. A `Fault` passes unvoted.
+  /// Runs `work`, which must not be collective, and votes on the outcome. If it threw on any rank,
+  /// all throw the lowest such rank's error as an `AgreedError`; errors take precedence over a
+  /// SIGUSR1 stop. A `Fault` is rethrown without a vote.
   void together(const std::function<void()>& work) const;
 
-  /// `together` for work with a result.
+  /// Runs `work` inside `together`, and returns this rank's result.
   template <class Work>
   [[nodiscard]] auto agreed(const Work& work) const {
     std::optional<decltype(work())> result;

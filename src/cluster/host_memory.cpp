@@ -14,7 +14,7 @@ constexpr Index kKibibyte = 1024;
 constexpr Index kMebibyte = kKibibyte * kKibibyte;
 constexpr const char* kWholeNode = "node";
 
-// The number after `label`, or at the start if that is empty.
+// The number after `label` in a file, or the file's first word if `label` is empty.
 std::optional<Index> number_in(const Path& path, const std::string& label = "") {
   std::ifstream file(path);
   for (std::string word; word != label && file >> word;) {
@@ -28,7 +28,7 @@ Index number_from(const char* variable) {
   return text == nullptr ? 0 : std::strtoll(text, nullptr, 10);
 }
 
-// A limit on any ancestor holds too. In a container, the mount's root stands for a deeper group.
+// An ancestor cgroup's limit holds too. In a container, the mount's root is a nested cgroup.
 void add_cgroups(const Path& mount, Path group, const char* file,
                  std::vector<MemoryLimit>& limits) {
   for (group = group.relative_path();; group = group.parent_path()) {
@@ -68,7 +68,7 @@ MemoryShare share_of_memory(const std::vector<MemoryLimit>& limits,
   MemoryShare least{std::numeric_limits<Index>::max() / 2, "no limit was found"};
   for (const MemoryLimit& limit : limits) {
     const Index ranks = sharers(limit);
-    // The rest is for the launcher, the kernel's tables, and files on their way to the disk.
+    // The last tenth is for the launcher, the kernel's tables, and dirty pages of files.
     const Index bytes = limit.bytes / ranks / 10 * 9;
     if (bytes >= least.bytes) continue;
     least = {bytes,

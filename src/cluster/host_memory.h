@@ -7,12 +7,12 @@
 
 namespace shardpress {
 
-/// A limit on the memory of some processes together.
+/// A limit on the total host memory of a set of processes.
 struct MemoryLimit {
   Index bytes;
-  /// For messages: "the cgroup's limit".
+  /// The limit's name in messages, such as "the cgroup's limit".
   std::string source;
-  /// The same text for all the processes of a node that share it.
+  /// Identifies the limit: equal for all the processes of a node that fall under it.
   std::string scope;
 };
 
@@ -22,17 +22,17 @@ struct MemoryLimit {
 
 struct MemoryShare {
   Index bytes;
-  /// "nine tenths of the cgroup's limit of 4.0 GB, shared by 2 ranks".
+  /// For messages, such as "nine tenths of the cgroup's limit of 4.0 GB, shared by 2 ranks".
   std::string reason;
 };
 
-/// What a rank may plan to use, if `sharers(limit)` ranks fall under each limit.
+/// The host memory that a rank may plan to use, if `sharers(limit)` ranks share each limit.
 [[nodiscard]] MemoryShare share_of_memory(const std::vector<MemoryLimit>& limits,
                                           const std::function<Index(const MemoryLimit&)>& sharers);
-/// Collective. The same for the ranks of a job.
+/// Collective. This rank's share of host memory, given where the job's other ranks run.
 [[nodiscard]] MemoryShare share_of_memory(const Cluster& cluster);
 
-/// The most that this process has had resident.
+/// The peak resident size of this process, in bytes.
 [[nodiscard]] std::optional<Index> peak_memory();
 
 }  // namespace shardpress

@@ -31,7 +31,7 @@ int allowed_cores() {
   return CPU_COUNT(&cores);
 }
 
-// A thread that asks for all cores gets those of its cgroup, whatever its process is bound to.
+// Counts the cgroup's cores: a thread that asks for all gets them, however its process is bound.
 int allocated_cores() {
   const auto ask_for_all = [] {
     cpu_set_t all;
@@ -106,7 +106,7 @@ void warn_of_idle_tasks(Log& log) {
   const int tasks = number_in_variable("SLURM_NTASKS").value_or(1);
   if (tasks <= 1 || started_by_launcher()) return;
   log.warn(
-      fmt::format("Slurm has made room for {} tasks, and this runs as one; start it with `srun "
+      fmt::format("Slurm has allocated {} tasks, and this runs as one; start it with `srun "
                   "--mpi=pmix`, or mpirun",
                   tasks));
 }

@@ -6,14 +6,14 @@
 
 namespace shardpress {
 
-/// The rows of a matrix, cut into tiles and dealt to ranks in runs, in rank order.
+/// The rows of a matrix, cut into tiles. Each rank owns consecutive tiles, in rank order.
 ///
 /// Tile boundaries never depend on the number of ranks, so neither does anything computed a tile
 /// at a time. Only the last tile can be partial. A rank may own nothing.
 class Partition {
  public:
-  /// When the tiles do not divide evenly, the ranks from `first_extra` on, wrapping around, get one
-  /// more. Matrices that are used together pass the count of tiles before them, to share the load.
+  /// If the tiles do not divide evenly, ranks from `first_extra` on (wrapping around) get one more.
+  /// To balance matrices that are used together, pass the number of tiles in the earlier ones.
   Partition(Index rows, Index tile, int ranks, Index first_extra = 0);
 
   [[nodiscard]] Range of(int rank) const { return {bounds_[rank], bounds_[rank + 1]}; }

@@ -4,16 +4,16 @@
 
 namespace shardpress {
 
-/// Installs the signal's handler. That is the program's to do, and never the library's.
+/// Installs the SIGUSR1 handler. Only the program may call this, never the library.
 void listen_for_stop();
 
-/// Whether this process had the signal at least `seconds` ago.
+/// Whether this process received SIGUSR1 at least `seconds` ago.
 [[nodiscard]] bool stop_is_asked(double seconds = 0);
 
 /// Throws an `Error` with `ExitCode::kStopped`.
 [[noreturn]] void stop_now();
 
-/// For work inside `Cluster::together`.
+/// Throws if `stop_is_asked`. Call it inside `Cluster::together`, so that all ranks stop.
 inline void stop_if_asked(double seconds = 0) {
   if (stop_is_asked(seconds)) stop_now();
 }

@@ -23,12 +23,12 @@ double seconds_on(clockid_t clock) {
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
-/// Signs of life in the thread that makes this, and in those that work for it.
+/// Detects progress (CPU time or file I/O) in the constructing thread and its worker threads.
 class Activity {
  public:
   Activity() { ::pthread_getcpuclockid(::pthread_self(), &main_clock_); }
 
-  /// Since the last call, which was `seconds` ago. The caller's own time does not count.
+  /// Whether work advanced since the last call, `seconds` ago. The calling thread does not count.
   bool any(double seconds) {
     // Libraries have threads that wake now and then, whatever the state of the work.
     constexpr double kLeastShareOfCore = 0.01;
@@ -56,7 +56,7 @@ bool is_complete(MPI_Request& request) {
   return done != 0;
 }
 
-/// Heartbeats to the next rank and from the one before. The last one is a farewell.
+/// Heartbeats to the next rank and from the previous one. The last announces a clean exit.
 class Ring {
  public:
   explicit Ring(const Cluster& cluster)
@@ -77,7 +77,7 @@ class Ring {
     MPI_Isend(&sent_, 1, MPI_CHAR, next_, 0, ranks_, &sending_);
   }
 
-  /// Whether the rank before has been heard from since the last call, or has left in good order.
+  /// Whether the previous rank has sent a heartbeat since the last call, or has exited cleanly.
   bool hears() {
     bool heard = has_left_;
     while (!has_left_ && is_complete(receiving_)) {
@@ -127,7 +127,7 @@ class Watchdog::Watch {
     while (!ring_.is_over()) {
       const Stopwatch watch;
       sleep(tick, leaving);
-      // Time in which the whole job was suspended is nobody's fault.
+      // Capped, so that time in which the whole job was suspended does not count as silence.
       const double elapsed = std::min(watch.seconds(), 2 * tick);
       since_beat += elapsed;
       const bool is_leaving = leaving.stop_requested();

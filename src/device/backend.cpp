@@ -20,9 +20,9 @@ void all_reduce_on_host(const Cluster& cluster, Backend& device, std::span<Index
                         Reduction reduction) {
   std::vector<Index> own(values.size());
   device.download(values.data(), std::as_writable_bytes(std::span(own)));
-  const std::vector<Index> agreed =
+  const std::vector<Index> reduced =
       reduction == Reduction::kSum ? cluster.sum(own) : cluster.max(own);
-  device.upload(std::as_bytes(std::span(agreed)), values.data());
+  device.upload(std::as_bytes(std::span(reduced)), values.data());
 }
 
 }  // namespace shardpress

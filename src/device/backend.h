@@ -24,55 +24,55 @@ struct Gemm {
   float beta = 0;
 };
 
-/// Causal attention for consecutive query heads. All matrices are [heads * head_size, tokens].
+/// Causal MHA, GQA or MLA for consecutive query heads. Matrices are [heads * head_size, tokens].
 struct Attention {
   Matrix queries;
   Matrix keys;
   Matrix values;
-  /// Its precision is that of the products inside, too.
+  /// The output's precision is also that of the operands of the GEMMs inside.
   Operand output;
   /// The token columns of each sample.
   std::span<const Range> samples;
   Index head_size;
-  /// Query head h uses key-value head (h + first_in_group) / group_size.
+  /// GQA: query head h uses key-value head (h + first_in_group) / group_size.
   Index group_size;
   Index first_in_group;
-  /// How many tokens a query sees, itself included; 0 for no limit.
+  /// The sliding window: how many tokens a query sees, itself included; 0 for no limit.
   Index window;
   float score_scale;
-  /// The size of a head of the values, and of the output.
+  /// The head size of the values and the output, which differs from `head_size` in MLA.
   Index value_size = head_size;
 };
 
-/// The sizes in which a processor works well. They fix the shape of every product and the order of
-/// every sum, so they follow from the model and the kind of processor alone.
+/// The sizes in which a processor works well. They fix the shape of every GEMM and the order of
+/// every sum, so they depend only on the model and the kind of processor.
 struct TileSizes {
-  /// The rows of weights that are dealt and multiplied together: a multiple of 16.
+  /// Rows of weights in a tile, the unit that a rank owns and a GEMM takes. A multiple of 16.
   Index tile_rows;
-  /// The same for a Hessian.
+  /// Rows in a strip of a Hessian, the unit that one rank accumulates.
   Index hessian_rows;
   /// Samples are packed into batches of at most this many tokens, or of one sample.
   Index batch_tokens;
-  /// The rows of a factor that are dealt together.
+  /// Rows in a panel of the distributed Cholesky factorization.
   Index panel_rows;
-  /// The tallest tile of an expert, which is never shared and so need not be cut small.
+  /// The most rows in a tile of an expert, which one rank owns whole and so need not cut small.
   Index expert_rows;
 };
 
-/// The bytes of a device that has memory of its own.
+/// The budget and use of a device's own memory, in bytes.
 struct DeviceMemory {
   Index budget;
   Index used;
   Index peak;
 };
 
-/// A point in a back end's work.
+/// A point in a back end's queued work, like a CUDA event.
 class Event {
  public:
   virtual ~Event() = default;
-  /// Returns once the point is reached.
+  /// Blocks the host until the event is reached.
   virtual void wait() = 0;
-  /// Makes later operations wait for the point, without holding up the host.
+  /// Makes later device operations wait for the event, without blocking the host.
   virtual void hold_later_work() = 0;
   /// Both events must come from `Backend::mark`, and have been reached.
   [[nodiscard]] virtual double seconds_since(const Event& earlier) const = 0;
@@ -89,16 +89,16 @@ class Processor {
   /// The kind of processor and the libraries: whatever besides the job decides the output's bytes.
   [[nodiscard]] virtual std::string describe() const = 0;
   [[nodiscard]] virtual TileSizes tile_sizes(Index hidden_size) const = 0;
-  /// Products take float32 operands, and these.
+  /// The precision of GEMM operands that is supported besides float32, or else float32.
   [[nodiscard]] virtual Precision fastest_precision() const = 0;
-  /// Nothing if it works in the host's memory.
+  /// The device's own memory; nothing for a processor that works in host memory.
   [[nodiscard]] virtual std::optional<DeviceMemory> memory() const = 0;
   /// How many tasks `Backend::side_by_side` can run at once.
   [[nodiscard]] virtual int lanes() const { return 1; }
 
-  /// The most that `Backend::cholesky` allocates for itself.
+  /// The peak bytes of workspace that `Backend::cholesky` allocates.
   [[nodiscard]] virtual Index cholesky_bytes(Index size) const = 0;
-  /// The same for `attend`. Only the shapes matter, so the matrices need no data.
+  /// The peak bytes of workspace that `Backend::attend` allocates. The matrices need no data.
   [[nodiscard]] virtual Index attention_bytes(const Attention& attention) const = 0;
 };
 
@@ -106,39 +106,39 @@ class Processor {
 ///
 /// Operations, allocation and release among them, take effect in the order of the calls, but may
 /// return first. An operation's bits may depend on its own arguments' values, shapes, strides and
-/// alignment to 256 bytes, but not on the number of threads, nor on the other products, heads or
-/// kernel indices in the same call. Only one thread may use a back end, and the tasks that it runs.
+/// alignment to 256 bytes, but not on the number of threads, nor on the other GEMMs, heads or
+/// kernel indices in the same call. Only one thread, and the tasks it runs, may use a back end.
 class Backend : public Processor {
  public:
   /// Uninitialized memory, aligned to 64 bytes or more.
   [[nodiscard]] virtual void* allocate(Index bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
-  /// Gives the system back the host memory that is kept for later allocations.
+  /// Returns to the system the host memory that is cached for later allocations.
   virtual void shed_idle_memory() {}
-  /// `host` is free for other use on return.
+  /// Copies from host to device. `host` may be reused as soon as this returns.
   virtual void upload(std::span<const std::byte> host, void* to) = 0;
-  /// Waits for all earlier operations.
+  /// Copies from device to host, after waiting for all earlier operations.
   virtual void download(const void* from, std::span<std::byte> host) = 0;
   virtual void copy(std::span<const std::byte> from, void* to) = 0;
 
-  /// The point after all operations so far.
+  /// Records an event after all operations so far.
   [[nodiscard]] virtual Mark mark() = 0;
-  /// Host memory for the two transfers below. Its release takes effect at once.
+  /// Pinned host memory for `start_upload` and `start_download`. Its release takes effect at once.
   [[nodiscard]] virtual void* allocate_pinned(Index bytes) = 0;
   virtual void release_pinned(void* memory) noexcept = 0;
-  /// These start once `after` is reached, and run beside the other operations. Both ends are off
-  /// limits until the point that they return.
+  /// Asynchronous copies, which start once `after` is reached and overlap other operations. Do not
+  /// touch the source or the target until the returned event is reached.
   [[nodiscard]] virtual Mark start_upload(std::span<const std::byte> pinned, void* to,
                                           const Mark& after) = 0;
   [[nodiscard]] virtual Mark start_download(const void* from, std::span<std::byte> pinned,
                                             const Mark& after) = 0;
 
-  /// Products whose results do not overlap.
+  /// Runs GEMMs, possibly at the same time, so their results must not overlap.
   virtual void gemm(std::span<const Gemm> gemms) = 0;
   /// Replaces the lower triangle of a symmetric matrix by L, where L * L' is the matrix, and leaves
   /// the rest undefined. `*failed`, in the back end's memory, becomes 0 only if that succeeded.
   virtual void cholesky(Matrix matrix, std::int32_t* failed) = 0;
-  /// Needs no memory of a sample's length squared.
+  /// Computes attention in blocks, so its memory is not quadratic in a sample's length.
   virtual void attend(const Attention& attention) = 0;
   virtual void launch(const Kernel& kernel) = 0;
 
@@ -154,19 +154,19 @@ class Backend : public Processor {
   virtual void all_reduce(std::span<Index> values, Reduction reduction) = 0;
 };
 
-/// What a rank works with.
+/// What a rank computes with: its tensor-parallel ranks, its device and its data-parallel group.
 struct Worker {
-  /// The ranks that share each matrix: all, one group, or this one alone.
+  /// The tensor-parallel ranks, which share each matrix: all, one group, or this rank alone.
   const Cluster& cluster;
   Backend& device;
-  /// Of the forward pass's products, and of Hessians.
+  /// The precision of GEMM operands in the forward pass and in Hessians.
   Precision precision = Precision::kFloat32;
-  /// If the samples are dealt to groups, the rank in each group that has the same rows as this one.
+  /// The ranks, one per group, that own the same rows as this one. Null if there is one group.
   const Cluster* data_parallel = nullptr;
 
   [[nodiscard]] int group() const { return data_parallel != nullptr ? data_parallel->rank() : 0; }
   [[nodiscard]] int groups() const { return data_parallel != nullptr ? data_parallel->size() : 1; }
-  /// The same rank among those of all groups, which follow each other.
+  /// This worker among the ranks of all groups, which are numbered group by group.
   [[nodiscard]] Worker among_all() const { return {cluster.whole(), device, precision}; }
   [[nodiscard]] Worker among_data_parallel() const { return {*data_parallel, device, precision}; }
 
@@ -176,7 +176,7 @@ struct Worker {
   void all_reduce(std::span<Index> values, Reduction reduction) const;
 };
 
-/// `Backend::all_reduce` by way of the host's memory.
+/// Implements `Backend::all_reduce` by copying through host memory and MPI.
 void all_reduce_on_host(const Cluster& cluster, Backend& device, std::span<Index> values,
                         Reduction reduction);
 

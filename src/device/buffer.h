@@ -13,7 +13,7 @@ template <class T>
 class Buffer {
  public:
   Buffer() = default;
-  /// Uninitialized.
+  /// Leaves the values uninitialized.
   Buffer(Backend& device, Index size)
       : memory_(static_cast<T*>(device.allocate(size * static_cast<Index>(sizeof(T)))),
                 Release{&device}),
@@ -55,7 +55,7 @@ inline Matrix padded_view(const Buffer<float>& buffer, Index rows, Index columns
   return {buffer.data(), rows, columns, padded_stride(columns)};
 }
 
-/// Room for any `padded_view` of at most this size.
+/// A buffer large enough for any `padded_view` of at most this shape.
 inline Buffer<float> padded_buffer(Backend& device, Index rows, Index columns) {
   return {device, rows * padded_stride(columns)};
 }
@@ -65,7 +65,7 @@ inline Buffer<float> padded_buffer(Backend& device, Index rows, Index columns) {
 class PaddedMatrix {
  public:
   PaddedMatrix() = default;
-  /// Uninitialized.
+  /// Leaves the values uninitialized.
   PaddedMatrix(Backend& device, Index rows, Index columns)
       : values_(padded_buffer(device, rows, columns)), view_(padded_view(values_, rows, columns)) {}
 

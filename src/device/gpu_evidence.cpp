@@ -31,7 +31,7 @@ std::string first_word_of(const Path& file) {
   return word;
 }
 
-// /dev/nvidia0 and so on, but not /dev/nvidiactl.
+// Lists /dev/nvidia0 and so on, but not /dev/nvidiactl.
 std::vector<Path> device_files(const Path& root) {
   constexpr std::string_view kPrefix = "nvidia";
   std::vector<Path> files = entries_of(root / "dev");

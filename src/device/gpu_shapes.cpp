@@ -18,7 +18,7 @@ class ImaginedGpu final : public Processor {
     constexpr Index kUsed = kGpuQueues * blas_workspace_bytes(9);
     return DeviceMemory{budget_, kUsed, kUsed};
   }
-  // Only cuSOLVER knows, so allow it a copy of the matrix.
+  // Only cuSOLVER knows its workspace size, so allow it a copy of the matrix.
   [[nodiscard]] Index cholesky_bytes(Index size) const override { return padded_bytes(size, size); }
   [[nodiscard]] Index attention_bytes(const Attention& attention) const override {
     return gpu_attention_bytes(attention);
@@ -32,8 +32,8 @@ class ImaginedGpu final : public Processor {
 
 TileSizes gpu_tile_sizes(Index hidden_size) {
   constexpr Index kTallest = 512;
-  // An eighth of the hidden size gives each GPU of a node a tile. Large tiles are whole numbers of
-  // cuBLAS's own.
+  // An eighth of the hidden size gives each GPU of a node a tile. Large tiles are multiples of
+  // cuBLAS's own 128 rows.
   const Index eighth = ceil_div(hidden_size, 8);
   const Index tile = std::min(round_up(eighth, eighth > 128 ? 128 : 16), kTallest);
   return {.tile_rows = tile,
@@ -48,7 +48,7 @@ std::vector<SampleGroup> group_samples(std::span<const Range> samples) {
   std::ranges::stable_sort(sorted, std::greater{}, &Range::size);
   std::vector<SampleGroup> groups;
   for (const Range sample : sorted) {
-    // A batch has at most one sample beyond its grain, and a sample's length is a 32-bit count.
+    // Batches are bounded by `batch_tokens` or by one sample's length, so columns fit in an int.
     const auto length = static_cast<int>(round_up(sample.size(), SampleGroup::kLengthStep));
     if (groups.empty() || groups.back().count == SampleGroup::kMost ||
         length < groups.back().length / 2) {
@@ -65,11 +65,11 @@ Index gpu_attention_bytes(const Attention& attention) {
   const Index key_pitch = round_up(attention.head_size, SampleGroup::kPitchStep);
   const Index value_pitch = round_up(attention.value_size, SampleGroup::kPitchStep);
   const Index heads = attention.queries.rows / attention.head_size;
-  const Index shared_heads = attention.keys.rows / attention.head_size;
+  const Index kv_heads = attention.keys.rows / attention.head_size;
   const Index operand = bytes_per_value(attention.output.precision);
   const Index sum = bytes_per_value(Precision::kFloat32);
   const Index staged = heads * (key_pitch * operand + (value_pitch + 1) * sum) +
-                       shared_heads * (key_pitch + value_pitch) * operand;
+                       kv_heads * (key_pitch + value_pitch) * operand;
   Index most = 0;
   for (const SampleGroup& group : group_samples(attention.samples)) {
     const Index scores =

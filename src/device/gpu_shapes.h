@@ -8,21 +8,21 @@ namespace shardpress {
 
 [[nodiscard]] TileSizes gpu_tile_sizes(Index hidden_size);
 
-/// What cuBLAS's manual recommends for each stream: 32 MiB from Hopper on, and 4 MiB before.
+/// The workspace per stream that cuBLAS's manual recommends: 32 MiB from Hopper on, 4 MiB before.
 constexpr Index blas_workspace_bytes(int generation) {
   return Index{generation >= 9 ? 32 : 4} << 20;
 }
-/// The streams over which products, and heads, are spread.
+/// The number of CUDA streams over which GEMMs and attention heads are spread.
 constexpr Index kGpuQueues = 4;
 
-/// Samples that are attended together, each padded with zeros to one length. The padding comes
-/// last, so no real query sees it.
+/// Samples whose attention is one batched GEMM, each padded with zeros to the same length. The
+/// padding comes last, so the causal mask hides it from real queries.
 struct SampleGroup {
   static constexpr int kMost = 16;
-  /// How many of each are attended at once.
+  /// The most queries of each sample that one GEMM takes.
   static constexpr Index kQueries = 512;
-  /// With these two steps, tensor cores take every product, and each head starts at a multiple of
-  /// 256 bytes.
+  /// Lengths and head sizes are rounded up to these steps, so that tensor cores take every GEMM and
+  /// each head starts at a multiple of 256 bytes.
   static constexpr Index kLengthStep = 16;
   static constexpr Index kPitchStep = 8;
 
@@ -35,7 +35,7 @@ struct SampleGroup {
   [[nodiscard]] constexpr Index columns() const { return Index{count} * length; }
 };
 
-/// Longest first, and padded to no more than twice their length.
+/// Groups samples by length, longest first, so that none is padded to more than twice its length.
 [[nodiscard]] std::vector<SampleGroup> group_samples(std::span<const Range> samples);
 [[nodiscard]] Index gpu_attention_bytes(const Attention& attention);
 

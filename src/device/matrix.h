@@ -27,7 +27,7 @@ struct Matrix {
   [[nodiscard]] Matrix column_range(Range range) const {
     return {at(0, range.begin), rows, range.size(), stride};
   }
-  /// Whole rows, padding included; not for a view that `column_range` has shifted.
+  /// The bytes of whole rows, padding included. Not for a view that `column_range` has shifted.
   [[nodiscard]] std::span<std::byte> bytes() const {
     return std::as_writable_bytes(std::span(data, rows * stride));
   }

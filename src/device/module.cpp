@@ -11,7 +11,7 @@
 namespace shardpress {
 namespace {
 
-// The program in bin/, or the library in lib/.
+// The path of the file that holds this code: the program in bin/, or the library in lib/.
 Path own_file() {
   Dl_info symbol{};
   void* object = nullptr;

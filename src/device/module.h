@@ -7,7 +7,7 @@
 
 namespace shardpress {
 
-/// Collective. The caller owns the result.
+/// Collective. Creates the CUDA back end, which the caller owns.
 using OpenBackend = Backend*(const Cluster& cluster, const DeviceRequest& request, Log& log);
 
 /// What the module exports, as `shardpress_module`.
@@ -15,11 +15,11 @@ struct Module {
   /// A hash of the headers that the program and the module share.
   const char* interface;
   OpenBackend* open;
-  /// A line for CUDA and one for NCCL. It needs no GPU.
+  /// The versions of the libraries, in a line for CUDA and one for NCCL. It needs no GPU.
   std::string (*describe_libraries)();
 };
 
-/// Loads the module for good. Throws `InputError`.
+/// Loads the CUDA module, which is never unloaded. Throws `InputError`.
 [[nodiscard]] const Module& load_cuda_module();
 
 /// The BLAS, CUDA and NCCL in use, a line for each, or why there is no CUDA.

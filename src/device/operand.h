@@ -6,7 +6,7 @@
 
 namespace shardpress {
 
-/// How the operands of products are stored. Sums are always float32.
+/// How the operands of GEMMs are stored. Accumulation is always in float32.
 enum class Precision : std::uint8_t { kFloat32, kBfloat16 };
 
 constexpr const char* precision_name(Precision precision) {
@@ -17,7 +17,7 @@ constexpr Index bytes_per_value(Precision precision) {
   return precision == Precision::kFloat32 ? 4 : 2;
 }
 
-/// A `Matrix` whose values are in either precision.
+/// A GEMM operand: a `Matrix` whose values are float32 or bfloat16.
 struct Operand {
   std::byte* data = nullptr;
   Index rows = 0;
@@ -42,7 +42,7 @@ struct Operand {
   [[nodiscard]] Operand column_range(Range range) const {
     return {at(0, range.begin), rows, range.size(), stride, precision};
   }
-  /// Whole rows, padding included; not for a view that `column_range` has shifted.
+  /// The bytes of whole rows, padding included. Not for a view that `column_range` has shifted.
   [[nodiscard]] std::span<std::byte> bytes() const { return {data, at(rows)}; }
 
   [[nodiscard]] Matrix floats() const {

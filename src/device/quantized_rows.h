@@ -13,7 +13,7 @@ struct QuantizedRows {
   Index columns = 0;
   Buffer<std::uint8_t> codes;
   Buffer<Affine> affines;
-  /// With `ScaleKind::kE4M3`. The affines are already divided by it.
+  /// The tensor's global scale for `ScaleKind::kE4M3`. The affines are already divided by it.
   float global_scale = 1;
 
   [[nodiscard]] Index group_size() const { return format.columns_per_scale(columns); }

@@ -13,12 +13,12 @@ struct DeviceRequest {
   /// "auto", "cpu" or "cuda".
   std::string choice;
   int threads = 1;
-  /// The most GPU memory that a rank may use.
+  /// The most bytes of GPU memory that a rank may use.
   std::optional<Index> memory;
 };
 
-/// Collective. The same kind of back end on every rank. "auto" takes CUDA if any rank has a GPU or
-/// was given one, and logs why. A GPU that cannot be used is an error, never a reason for the CPU.
+/// Collective. Opens the same kind of back end on every rank. "auto" takes CUDA if any rank has a
+/// GPU, and logs why. A GPU that cannot be used is an error; there is no fallback to the CPU.
 [[nodiscard]] std::unique_ptr<Backend> select_backend(const DeviceRequest& request,
                                                       const Cluster& cluster, Log& log);
 

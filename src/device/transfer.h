@@ -1,13 +1,13 @@
 #pragma once
 
-// Large copies between the host and a device, which run beside the device's other work. Where the
-// back end works in the host's memory, nothing is copied.
+// Large copies between the host and a device, which overlap the device's other work. Where the back
+// end works in host memory, nothing is copied.
 
 #include "device/buffer.h"
 
 namespace shardpress {
 
-/// Host memory that transfers can use. It outlasts the last of them.
+/// Pinned host memory for asynchronous copies. Its destructor waits for the last of them.
 class PinnedBuffer {
  public:
   PinnedBuffer() = default;
@@ -15,7 +15,7 @@ class PinnedBuffer {
 
   [[nodiscard]] std::span<std::byte> bytes() const;
 
-  /// As in `Backend`, for the start of this buffer.
+  /// `Backend::start_upload` and `Backend::start_download`, for the first bytes of this buffer.
   Mark start_upload(std::span<std::byte> to, const Mark& after);
   Mark start_download(std::span<const std::byte> from, const Mark& after);
 
@@ -30,14 +30,14 @@ class PinnedBuffer {
   std::unique_ptr<std::byte, Release> memory_;
 };
 
-/// Floats on their way into a buffer, which must outlive this.
+/// An asynchronous upload of floats into a device buffer, which must outlive this object.
 class Inbound {
  public:
   Inbound(Backend& device, const Buffer<float>& target);
 
-  /// To be filled before `send`, on any thread.
+  /// The host memory to fill, on any thread, before calling `send`.
   [[nodiscard]] std::span<float> values() const;
-  /// Later operations see the values. The copy does not wait for those since the constructor.
+  /// Starts the upload. Later operations wait for it; it waits only for those before construction.
   void send();
 
  private:
@@ -46,14 +46,14 @@ class Inbound {
   Mark target_exists_;
 };
 
-/// Bytes on their way to the host.
+/// An asynchronous download of bytes to the host.
 class Outbound {
  public:
   explicit Outbound(Bytes arrived) : arrived_(std::move(arrived)) {}
-  /// Takes the buffer as all operations so far will leave it.
+  /// Downloads `source` as the operations queued so far will leave it.
   Outbound(Backend& device, Buffer<std::byte> source);
 
-  /// Waits for them. The result lasts as long as this does, and any thread may read it.
+  /// Waits for the download. The bytes live as long as this object, and any thread may read them.
   [[nodiscard]] std::span<const std::byte> bytes();
 
  private:

@@ -14,11 +14,11 @@ enum class Engine : std::uint8_t { kTransformers, kVllm, kSglang, kTrtllm };
 inline constexpr std::array kEngines{Engine::kTransformers, Engine::kVllm, Engine::kSglang,
                                      Engine::kTrtllm};
 
-/// "vllm", as in a job or a report.
+/// The engine's name in a job or a report, such as "vllm".
 [[nodiscard]] std::string key_of(Engine engine);
-/// "vLLM".
+/// The engine's name in prose, such as "vLLM".
 [[nodiscard]] std::string title_of(Engine engine);
-/// Nothing for "auto" and "any".
+/// The inverse of `key_of`. Returns nothing for "auto" and "any".
 [[nodiscard]] std::optional<Engine> engine_named(std::string_view key);
 
 /// What an engine does with an output, from the best to the worst.
@@ -29,20 +29,20 @@ enum class Loading : std::uint8_t { kLoads, kUntested, kFails, kMisreads };
 
 struct EngineVerdict {
   Loading loading = Loading::kUntested;
-  /// What it fails on or misreads, or what was not run.
+  /// What the engine fails on or misreads, or what was not tested.
   std::string reason;
-  /// It fails on some GPUs, and loads on others.
+  /// The engine fails on some GPUs, and loads the output on others.
   bool loads_somewhere = false;
-  /// It fails on the source too, so that no job could do better.
+  /// The engine fails on the source model too, so that no job could do better.
   bool lacks_model = false;
 };
 using EngineVerdicts = std::map<Engine, EngineVerdict>;
 
-/// "vLLM fails on W4A8 (...)".
+/// One verdict as a sentence, such as "vLLM fails on W4A8 (...)".
 [[nodiscard]] std::string describe(Engine engine, const EngineVerdict& verdict);
-/// "transformers loads, vllm loads, sglang untested, trtllm fails".
+/// All verdicts in a line, such as "transformers loads, vllm loads, sglang untested, trtllm fails".
 [[nodiscard]] std::string describe(const EngineVerdicts& verdicts);
-/// The same as `engines` of a report or a plan.
+/// The verdicts as they appear under `engines` in a report or a plan.
 [[nodiscard]] std::map<std::string, std::string> by_key(const EngineVerdicts& verdicts);
 
 }  // namespace shardpress

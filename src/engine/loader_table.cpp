@@ -9,7 +9,7 @@ namespace {
 
 using Rows = std::vector<const Json*>;
 
-// The wrapper whose names most others have copied.
+// The multimodal wrapper whose module names most others have copied.
 constexpr const char* kUsualWrapper = "llava";
 
 const std::vector<Json>& table() {
@@ -38,7 +38,7 @@ bool narrow(Rows& rows, const char* key, const Json& value) {
   return true;
 }
 
-// A result is "loads", or an object.
+// A result in the table is a string such as "loads", or an object with details.
 EngineVerdict read_result(const Json& result) {
   if (result.is_string()) return {loading_named(result.get<std::string>())};
   return {.loading = loading_named(result.value("outcome", "")),
@@ -80,7 +80,7 @@ void add_language_model(const Json& row, ModelFacts& facts) {
   }
 }
 
-// For a type that was not swept: its language model, or a wrapper that it is the language model of.
+// For a type that the table lacks, uses the rows of its language model or of a wrapper around it.
 ModelFacts look_up_relatives(const std::string& type, const std::string& text, bool has_experts) {
   ModelFacts facts{.type = type, .difference = "the model type '" + type + "'"};
   if (type.empty()) return facts;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the loaders were measured to do: with each model type, and with each way of storing.
+// What the engines' loaders were measured to do with each model type and each storage format.
 
 #include <map>
 #include <optional>
@@ -12,9 +12,9 @@
 
 namespace shardpress {
 
-/// The sweep's results for one tiny model.
+/// The results of scripts/sweep.sh for one tiny model.
 struct SweptModel {
-  /// By the name of the sweep's job.
+  /// The verdicts by engine, and then by the name of the sweep's job.
   std::map<Engine, std::map<std::string, EngineVerdict>> runs;
 };
 
@@ -26,13 +26,13 @@ struct ModelFacts {
   std::vector<std::vector<std::string>> fused;
   /// The swept models that are most like this one.
   std::vector<SweptModel> swept;
-  /// If they are only its relatives, how it differs. Their failures then count, and no success.
+  /// If `swept` holds only related models, how this one differs. Then only their failures count.
   std::string difference;
 };
 
 [[nodiscard]] ModelFacts look_up_model(const Fields& config, const Inventory& model);
 
-/// A probe is one way of storing, run on a Llama or a Qwen3-MoE. `is_split` asks for the run on
+/// A probe is one storage format, tested on a Llama or a Qwen3-MoE. `is_split` asks for the run on
 /// two tensor-parallel ranks, where there is one.
 [[nodiscard]] std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engine,
                                                          bool is_split);

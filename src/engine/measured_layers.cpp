@@ -3,7 +3,7 @@
 namespace shardpress {
 namespace {
 
-// The name that the first member of the module's measured set would have.
+// If vLLM fuses `module` with others, the name of the first module of that fused set.
 std::optional<std::string> first_of_set(const ModelFacts& facts, const std::string& module) {
   for (const std::vector<std::string>& set : facts.fused) {
     for (const std::string& tail : set) {

@@ -5,7 +5,7 @@
 namespace shardpress {
 namespace {
 
-// Among a model's runs, this stands for every job.
+// A run with this name gives the model's result for every job.
 constexpr const char* kAllJobs = "all";
 
 auto severity(const EngineVerdict& verdict) {

@@ -92,8 +92,8 @@ void check_add_bias(Trial& trial, Index rows, Index tokens) {
   trial.compare("values", {rows, tokens, sum}, values);
 }
 
-// Exact, so a build that fuses multiplications with additions fails.
-void check_rotate(Trial& trial) {
+// The comparison is exact, so a build that contracts to fused multiply-adds fails.
+void check_rope(Trial& trial) {
   constexpr Index kHalf = 11;
   const Table x = trial.random(kHalf * 2 * 3, kTokens);
   const Table cosine = trial.random(kHalf, kTokens + 9);
@@ -103,19 +103,19 @@ void check_rotate(Trial& trial) {
   const DeviceTable sines = trial.array(sine);
   trial.device.launch(ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix()});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
-    const double turned =
+    const double rotated =
         row % (2 * kHalf) < kHalf ? -x(row + kHalf, token) : x(row - kHalf, token);
     return single(single(x(row, token) * cosine(row % kHalf, token)) +
-                  single(turned * sine(row % kHalf, token)));
+                  single(rotated * sine(row % kHalf, token)));
   });
   trial.compare("heads", expected, heads);
 }
 
-// Neighbours are paired, and only the middle of each head turns.
-void check_rotate_part(Trial& trial) {
+// Interleaved RoPE on the middle dimensions of each head; the others are NoPE dimensions.
+void check_partial_rope(Trial& trial) {
   constexpr Index kPairs = 5;
   constexpr Index kHead = 17;
-  constexpr Range kTurning{4, 4 + 2 * kPairs};
+  constexpr Range kRopeDims{4, 4 + 2 * kPairs};
   const Table x = trial.random(3 * kHead, kTokens);
   const Table cosine = trial.random(kPairs, kTokens);
   const Table sine = trial.random(kPairs, kTokens);
@@ -123,13 +123,13 @@ void check_rotate_part(Trial& trial) {
   const DeviceTable cosines = trial.array(cosine);
   const DeviceTable sines = trial.array(sine);
   trial.device.launch(
-      ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kTurning.begin, true});
+      ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kRopeDims.begin, true});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
-    if (!kTurning.contains(row % kHead)) return x(row, token);
-    const Index place = row % kHead - kTurning.begin;
-    const double turned = place % 2 == 0 ? -x(row + 1, token) : x(row - 1, token);
+    if (!kRopeDims.contains(row % kHead)) return x(row, token);
+    const Index place = row % kHead - kRopeDims.begin;
+    const double rotated = place % 2 == 0 ? -x(row + 1, token) : x(row - 1, token);
     return single(single(x(row, token) * cosine(place / 2, token)) +
-                  single(turned * sine(place / 2, token)));
+                  single(rotated * sine(place / 2, token)));
   });
   trial.compare("heads", expected, heads);
 }
@@ -242,8 +242,8 @@ void add_activation_checks(Checks& checks, bool quick) {
        {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
        {"kernel/ApplyRope",
         [](Trial& trial) {
-          check_rotate(trial);
-          check_rotate_part(trial);
+          check_rope(trial);
+          check_partial_rope(trial);
         }},
        {"kernel/CopyRuns", check_copy_runs},
        {"kernel/Activate", check_activate},

@@ -45,7 +45,7 @@ void Bits::compare_between_ranks(Trial& trial, const std::string& what) const {
     return static_cast<int>(std::ranges::find(kinds, kinds[rank]) - kinds.begin());
   };
 
-  // Only a result that differs travels.
+  // Only a result whose checksum differs is sent.
   std::optional<Bits> copy;
   Messages messages;
   for (int rank = 0; rank < cluster.size(); ++rank) {

@@ -15,13 +15,13 @@ class Bits {
 
   /// `part` must equal the rows from `first_row` on.
   void compare(Trial& trial, const std::string& what, const Bits& part, Index first_row = 0) const;
-  /// Collective. Each rank's must equal that of the first rank with the same kind of processor.
+  /// Collective. Each rank's result must equal that of the first rank with the same processor.
   void compare_between_ranks(Trial& trial, const std::string& what) const;
 
  private:
   [[nodiscard]] std::span<const std::byte> row_bytes(Index row) const;
 
-  /// Without data.
+  /// The result's shape and precision; its `data` is null.
   Operand shape_;
   Bytes bytes_;
 };

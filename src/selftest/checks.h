@@ -5,15 +5,15 @@
 namespace shardpress::selftest {
 
 struct Check {
-  /// "AREA/WHAT". Every kernel has one called "kernel/" and its functor's name.
+  /// "AREA/WHAT". Every kernel has a check called "kernel/" and its functor's name.
   std::string name;
   std::function<void(Trial&)> run;
-  /// Whether it calls on the other ranks.
+  /// Whether the check communicates with the other ranks.
   bool collective = false;
 };
 using Checks = std::vector<Check>;
 
-// Each adds the checks of one file.
+// Each function adds the checks of one file.
 void add_copy_checks(Checks& checks);
 void add_activation_checks(Checks& checks, bool quick);
 void add_statistics_checks(Checks& checks, bool quick);
@@ -26,7 +26,7 @@ void add_solver_checks(Checks& checks);
 void add_pruning_checks(Checks& checks);
 void add_library_checks(Checks& checks);
 void add_collective_checks(Checks& checks);
-void add_dealing_checks(Checks& checks);
+void add_partition_checks(Checks& checks);
 void add_job_checks(Checks& checks);
 
 /// A GPU's grid is capped, and its threads stride over the rest. These extents exceed the cap: in

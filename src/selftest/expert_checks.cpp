@@ -12,8 +12,8 @@ constexpr Index kExperts = 12;
 constexpr Index kRoutedFeatures = 37;
 constexpr Index kRoutedTokens = 131;
 
-// The indices of the largest values, ties going to the lower.
-std::vector<Index> best_of(const std::vector<double>& values, Index count) {
+// The top-k indices of `values`, with ties going to the lower index.
+std::vector<Index> top_k_of(const std::vector<double>& values, Index count) {
   std::vector<Index> order(values.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, [&](Index i) { return values[i]; });
@@ -33,22 +33,22 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
     biased_scores.push_back(scores.back() + bias(0, i));
   }
   const Index size = kExperts / rule.groups;
-  std::vector<double> worths;
+  std::vector<double> group_scores;
   for (Index first = 0; first < kExperts; first += size) {
     const std::vector group(biased_scores.begin() + first, biased_scores.begin() + first + size);
-    const std::vector<Index> two = best_of(group, 2);
-    worths.push_back(group[two[0]] + group[two[1]]);
+    const std::vector<Index> two = top_k_of(group, 2);
+    group_scores.push_back(group[two[0]] + group[two[1]]);
   }
-  const std::vector<Index> kept = best_of(worths, rule.kept_groups);
+  const std::vector<Index> kept = top_k_of(group_scores, rule.kept_groups);
   for (Index i = 0; i < kExperts; ++i) {
     if (std::ranges::count(kept, i / size) == 0) biased_scores[i] = -HUGE_VAL;
   }
-  const std::vector<Index> chosen = best_of(biased_scores, rule.top_k);
+  const std::vector<Index> top_k = top_k_of(biased_scores, rule.top_k);
   double sum = 0;
-  for (const Index expert : chosen) sum += scores[expert];
+  for (const Index expert : top_k) sum += scores[expert];
   std::vector<Choice> choices;
-  choices.reserve(chosen.size());
-  for (const Index expert : chosen) {
+  choices.reserve(top_k.size());
+  for (const Index expert : top_k) {
     choices.push_back(
         {static_cast<std::int32_t>(expert),
          static_cast<float>(scores[expert] * rule.scale / (rule.normalizes ? sum : 1))});
@@ -79,7 +79,7 @@ void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
   };
   trial.compare("experts and weights by " + name, as_table(expected), as_table(choices.download()),
                 {0, 1e-5});
-  static_cast<void>(trial.download("merits", biased_scores));
+  static_cast<void>(trial.download("biased scores", biased_scores));
 }
 
 void check_choose_experts(Trial& trial) {

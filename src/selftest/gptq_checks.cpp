@@ -10,7 +10,7 @@ constexpr Index kGptqInputs = 135;
 constexpr Index kGptqTile = 80;
 constexpr Index kGptqOutputs = kGptqTile + 23;
 
-// NaN above the diagonal, which no kernel may use.
+// A random lower triangle with NaN above the diagonal, which no kernel may read.
 Table random_triangle(Trial& trial) {
   const Table x = trial.random(kGptqInputs, kGptqInputs, -0.3, 0.3);
   return {kGptqInputs, kGptqInputs, [&](Index row, Index column) {

@@ -19,12 +19,12 @@ Settings four_bits(const std::string& method) {
   return {"quantize.scheme=W4A16", "quantize.group_size=32", "quantize.method=" + method};
 }
 
-// A check's own copy of the model, and its outputs. All methods are collective.
-class CompressContext {
+// Runs jobs on a check's own tiny model, and holds their outputs. All methods are collective.
+class TinyJobs {
  public:
-  enum class HostContext : std::uint8_t { kAllRanks, kOneRank, kOneCpu };
+  enum class RunOn : std::uint8_t { kAllRanks, kOneRank, kOneCpu };
 
-  CompressContext(Trial& trial, const char* name, Index experts = 0)
+  TinyJobs(Trial& trial, const char* name, Index experts = 0)
       : trial_(trial), folder_(trial.folder / name), cpu_(make_cpu_backend(lone_, 1)) {
     trial.cluster.together([&] {
       if (!trial.cluster.is_root()) return;
@@ -36,9 +36,9 @@ class CompressContext {
 
   [[nodiscard]] Path source() const { return folder_ / "model"; }
 
-  Path compress(const Settings& settings, HostContext context) {
+  Path compress(const Settings& settings, RunOn where) {
     Path output = folder_ / fmt::format("output-{}", ++outputs_);
-    as(context, [&](Worker worker) {
+    as(where, [&](Worker worker) {
       Log quiet(false);
       const Path calibration = settings == four_bits("rtn") ? Path() : data();
       static_cast<void>(run_job(
@@ -49,12 +49,12 @@ class CompressContext {
     return output;
   }
 
-  // On all ranks, and again by another crew, whose bytes must be the same.
-  Path compress_twice(const Settings& settings, HostContext other = HostContext::kOneRank) {
-    Path output = compress(settings, HostContext::kAllRanks);
+  // Compresses on all ranks and again on `other`, and requires the same bytes from both.
+  Path compress_twice(const Settings& settings, RunOn other = RunOn::kOneRank) {
+    Path output = compress(settings, RunOn::kAllRanks);
     const Path expected = compress(settings, other);
     const std::string against =
-        std::string(other == HostContext::kOneCpu ? "the CPU's" : "one rank's") +
+        std::string(other == RunOn::kOneCpu ? "the CPU's" : "one rank's") +
         (trial_.cluster.all_equal(trial_.device.describe()) ? ""
                                                             : " (the ranks differ in processor)");
     inspect([&] {
@@ -70,10 +70,10 @@ class CompressContext {
     return output;
   }
 
-  // Against the source. A crew of one gives the scores to rank 0 alone.
-  Scores::Comparison score(const Path& output, HostContext context, Precision precision) {
+  // Scores `output` against the source. A run on one rank returns the scores on rank 0 only.
+  Scores::Comparison score(const Path& output, RunOn where, Precision precision) {
     Scores::Comparison scores{};
-    as(context, [&](Worker worker) {
+    as(where, [&](Worker worker) {
       const StoredModel model = worker.cluster.agreed([&] { return StoredModel(output); });
       const StoredModel reference = worker.cluster.agreed([&] { return StoredModel(source()); });
       const Samples samples = worker.cluster.agreed([&] {
@@ -91,10 +91,10 @@ class CompressContext {
   }
 
   double kl(const Path& output) {
-    return score(output, HostContext::kAllRanks, trial_.device.fastest_precision()).kl;
+    return score(output, RunOn::kAllRanks, trial_.device.fastest_precision()).kl;
   }
 
-  // Runs on rank 0.
+  // Runs `work` on rank 0, and votes on the outcome.
   void inspect(const std::function<void()>& work) const {
     trial_.cluster.together([&] {
       if (trial_.cluster.is_root()) work();
@@ -104,11 +104,11 @@ class CompressContext {
  private:
   [[nodiscard]] Path data() const { return folder_ / "samples.jsonl"; }
 
-  void as(HostContext context, const std::function<void(Worker)>& work) const {
-    if (context == HostContext::kAllRanks) {
+  void as(RunOn where, const std::function<void(Worker)>& work) const {
+    if (where == RunOn::kAllRanks) {
       work({trial_.cluster, trial_.device});
     } else {
-      inspect([&] { work({lone_, context == HostContext::kOneCpu ? *cpu_ : trial_.device}); });
+      inspect([&] { work({lone_, where == RunOn::kOneCpu ? *cpu_ : trial_.device}); });
     }
   }
 
@@ -119,21 +119,20 @@ class CompressContext {
   int outputs_ = 0;
 };
 
-using HostContext = CompressContext::HostContext;
+using RunOn = TinyJobs::RunOn;
 
 void check_rounding_job(Trial& trial) {
-  CompressContext(trial, "rtn").compress_twice(four_bits("rtn"), HostContext::kOneCpu);
+  TinyJobs(trial, "rtn").compress_twice(four_bits("rtn"), RunOn::kOneCpu);
 }
 
 void check_evaluation(Trial& trial) {
-  CompressContext context(trial, "eval");
-  const Path output = context.compress(four_bits("rtn"), HostContext::kOneCpu);
-  const Scores::Comparison expected =
-      context.score(output, HostContext::kOneCpu, Precision::kFloat32);
+  TinyJobs jobs(trial, "eval");
+  const Path output = jobs.compress(four_bits("rtn"), RunOn::kOneCpu);
+  const Scores::Comparison expected = jobs.score(output, RunOn::kOneCpu, Precision::kFloat32);
   for (const Precision precision : trial.product_precisions()) {
-    const Scores::Comparison found = context.score(output, HostContext::kAllRanks, precision);
+    const Scores::Comparison found = jobs.score(output, RunOn::kAllRanks, precision);
     const bool full = precision == Precision::kFloat32;
-    context.inspect([&] {
+    jobs.inspect([&] {
       const std::string what = " in " + name_of(precision) + " against the CPU's";
       trial.compare("perplexity" + what, row_of({expected.reference_perplexity}),
                     row_of({found.reference_perplexity}), {0, full ? 1e-5 : 5e-3});
@@ -144,9 +143,9 @@ void check_evaluation(Trial& trial) {
 }
 
 void check_gptq_job(Trial& trial) {
-  CompressContext context(trial, "gptq");
-  const double solved = context.kl(context.compress_twice(four_bits("gptq")));
-  const double rounded = context.kl(context.compress(four_bits("rtn"), HostContext::kOneCpu));
+  TinyJobs jobs(trial, "gptq");
+  const double solved = jobs.kl(jobs.compress_twice(four_bits("gptq")));
+  const double rounded = jobs.kl(jobs.compress(four_bits("rtn"), RunOn::kOneCpu));
   const std::string scores = fmt::format("KL {:.3g} against {:.3g} for rounding", solved, rounded);
   if (!(solved < rounded / 2))
     trial.fail("expected at most half the KL of rounding, found " + scores);
@@ -154,14 +153,13 @@ void check_gptq_job(Trial& trial) {
 }
 
 void check_mixture_job(Trial& trial) {
-  CompressContext context(trial, "mixture", 3);
-  const Path output = context.compress_twice(four_bits("gptq"));
-  const double solved = context.score(output, HostContext::kOneCpu, Precision::kFloat32).kl;
-  const double rounded = context
-                             .score(context.compress(four_bits("rtn"), HostContext::kOneCpu),
-                                    HostContext::kOneCpu, Precision::kFloat32)
+  TinyJobs jobs(trial, "mixture", 3);
+  const Path output = jobs.compress_twice(four_bits("gptq"));
+  const double solved = jobs.score(output, RunOn::kOneCpu, Precision::kFloat32).kl;
+  const double rounded = jobs.score(jobs.compress(four_bits("rtn"), RunOn::kOneCpu), RunOn::kOneCpu,
+                                    Precision::kFloat32)
                              .kl;
-  context.inspect([&] {
+  jobs.inspect([&] {
     const std::string scores =
         fmt::format("KL {:.3g} against {:.3g} for rounding", solved, rounded);
     if (!(solved < rounded)) trial.fail("expected less KL than from rounding, found " + scores);
@@ -170,26 +168,26 @@ void check_mixture_job(Trial& trial) {
 }
 
 void check_refined_job(Trial& trial) {
-  CompressContext context(trial, "refined");
+  TinyJobs jobs(trial, "refined");
   Settings settings = four_bits("gptq");
   settings.insert(settings.end(), {"quantize.scales=hessian", "quantize.passes=1", "correct={}",
                                    "smooth.method=awq", "calibration.held_out=0.125",
                                    "prune.method=sparsegpt", "prune.sparsity=0.2"});
-  const double kl = context.kl(context.compress_twice(settings));
-  const double peer = context.kl(context.compress(settings, HostContext::kOneCpu));
+  const double kl = jobs.kl(jobs.compress_twice(settings));
+  const double peer = jobs.kl(jobs.compress(settings, RunOn::kOneCpu));
   trial.compare("KL against the CPU's", row_of({peer}), row_of({kl}), {0, 0.3});
 }
 
-// Over whole matrices, so that the ranks must agree on thresholds. Dense inputs keep one layer's
+// The scope is whole matrices, so that thresholds need an all-reduce. Dense inputs keep one layer's
 // near ties from changing the next layer's scores.
 void check_wanda_job(Trial& trial) {
   const Settings settings{"prune.method=wanda", "prune.sparsity=0.5", "prune.scope=matrix",
                           "calibration.inputs=dense"};
-  CompressContext context(trial, "wanda");
-  const Path output = context.compress_twice(settings);
-  const Path on_cpu = context.compress(settings, HostContext::kOneCpu);
-  context.inspect([&] {
-    const StoredModel source(context.source());
+  TinyJobs jobs(trial, "wanda");
+  const Path output = jobs.compress_twice(settings);
+  const Path on_cpu = jobs.compress(settings, RunOn::kOneCpu);
+  jobs.inspect([&] {
+    const StoredModel source(jobs.source());
     const StoredModel pruned(output);
     const StoredModel peer(on_cpu);
     for (const LinearSpec* linear : source.architecture().linears()) {
@@ -213,10 +211,10 @@ void check_wanda_job(Trial& trial) {
 
 void check_static_job(Trial& trial) {
   const Settings settings{"quantize.scheme=FP8", "quantize.method=rtn", "kv_cache.scheme=FP8"};
-  CompressContext context(trial, "fp8");
-  const Path output = context.compress_twice(settings);
-  const Path on_cpu = context.compress(settings, HostContext::kOneCpu);
-  context.inspect([&] {
+  TinyJobs jobs(trial, "fp8");
+  const Path output = jobs.compress_twice(settings);
+  const Path on_cpu = jobs.compress(settings, RunOn::kOneCpu);
+  jobs.inspect([&] {
     const StoredModel found(output);
     const StoredModel expected(on_cpu);
     // An input that rounds the other way moves by an eighth, and the largest output with it.
@@ -226,9 +224,9 @@ void check_static_job(Trial& trial) {
                     row_of({found.input_quantizer(*linear)->static_scale}), {0, 0.25});
     }
   });
-  const double kl = context.kl(output);
-  const double peer = context.score(on_cpu, HostContext::kOneCpu, Precision::kFloat32).kl;
-  context.inspect(
+  const double kl = jobs.kl(output);
+  const double peer = jobs.score(on_cpu, RunOn::kOneCpu, Precision::kFloat32).kl;
+  jobs.inspect(
       [&] { trial.compare("KL against the CPU's", row_of({peer}), row_of({kl}), {0, 0.5}); });
 }
 

@@ -1,4 +1,4 @@
-// Products, the Cholesky factorization and attention.
+// Checks of GEMM, the Cholesky factorization and attention.
 
 #include <fmt/core.h>
 
@@ -10,7 +10,7 @@ namespace shardpress::selftest {
 namespace {
 
 // a * b', whose sums run along rows.
-Table plain_product(const Table& a, const Table& b) {
+Table plain_gemm(const Table& a, const Table& b) {
   return {a.rows, b.rows, [&](Index i, Index j) {
             double sum = 0;
             for (Index k = 0; k < a.columns; ++k) sum += a(i, k) * b(j, k);
@@ -18,28 +18,28 @@ Table plain_product(const Table& a, const Table& b) {
           }};
 }
 
-// All in one call, which a GPU spreads over its streams.
-void check_products(Trial& trial, Precision precision, Index rows, Index columns, Index depth) {
+// All the GEMMs go in one call, which a GPU spreads over its streams.
+void check_gemms(Trial& trial, Precision precision, Index rows, Index columns, Index depth) {
   std::vector<DeviceTable> operands;
   std::vector<DeviceTable> results;
   std::vector<Gemm> gemms;
   std::vector<Table> expected;
   for (const auto& [alpha, beta] : {std::pair{1.0F, 0.0F}, {-0.75F, 1.0F}, {0.5F, -1.5F}}) {
     for (const int transposes : {0, 1, 2, 3}) {
-      Gemm& product = gemms.emplace_back(Gemm{.transpose_a = transposes % 2 == 1,
+      Gemm& problem = gemms.emplace_back(Gemm{.transpose_a = transposes % 2 == 1,
                                               .transpose_b = transposes >= 2,
                                               .alpha = alpha,
                                               .beta = beta});
       const Table a = trial.random(rows, depth).rounded(precision);
       const Table b = trial.random(columns, depth).rounded(precision);
       const Table c = trial.random(rows, columns);
-      operands.push_back(trial.matrix(product.transpose_a ? a.transposed() : a, precision));
-      product.a = operands.back().operand();
-      operands.push_back(trial.matrix(product.transpose_b ? b : b.transposed(), precision));
-      product.b = operands.back().operand();
-      product.c =
+      operands.push_back(trial.matrix(problem.transpose_a ? a.transposed() : a, precision));
+      problem.a = operands.back().operand();
+      operands.push_back(trial.matrix(problem.transpose_b ? b : b.transposed(), precision));
+      problem.b = operands.back().operand();
+      problem.c =
           results.emplace_back(trial.matrix(beta == 0 ? Table(rows, columns, NAN) : c)).matrix();
-      Table& sums = expected.emplace_back(plain_product(a, b));
+      Table& sums = expected.emplace_back(plain_gemm(a, b));
       for (Index i = 0; i < rows * columns; ++i) {
         sums.values[i] = alpha * sums.values[i] + beta * c.values[i];
       }
@@ -47,21 +47,21 @@ void check_products(Trial& trial, Precision precision, Index rows, Index columns
   }
   trial.device.gemm(gemms);
   for (std::size_t i = 0; i < gemms.size(); ++i) {
-    const Gemm& product = gemms[i];
-    trial.compare(fmt::format("{} A{} B{} + {} C in {}, of depth {}", product.alpha,
-                              product.transpose_a ? "'" : "", product.transpose_b ? "'" : "",
-                              product.beta, name_of(precision), depth),
+    const Gemm& problem = gemms[i];
+    trial.compare(fmt::format("{} A{} B{} + {} C in {}, of depth {}", problem.alpha,
+                              problem.transpose_a ? "'" : "", problem.transpose_b ? "'" : "",
+                              problem.beta, name_of(precision), depth),
                   expected[i], results[i], {5e-7 * static_cast<double>(depth + 2)});
   }
 }
 
-void check_multiply(Trial& trial) {
+void check_gemm(Trial& trial) {
   trial.device.gemm({});
   for (const Precision precision : trial.product_precisions()) {
-    check_products(trial, precision, 37, 75, 131);
-    check_products(trial, precision, 1, 3, 1);
+    check_gemms(trial, precision, 37, 75, 131);
+    check_gemms(trial, precision, 1, 3, 1);
     // Libraries choose other kernels for round sizes.
-    check_products(trial, precision, 64, trial.quick ? 32 : 640, trial.quick ? 64 : 256);
+    check_gemms(trial, precision, 64, trial.quick ? 32 : 640, trial.quick ? 64 : 256);
   }
 }
 
@@ -79,7 +79,7 @@ void check_full_precision(Trial& trial) {
                 {size, size, [&](Index i, Index j) { return d(0, i) * x(i, j); }}, c, {0, 1e-6});
 }
 
-// Returns the status. Above the diagonal, the factorization is given NaN and may leave anything.
+// Factors `x` in place, and returns the status. The input holds NaN above the diagonal.
 double factor(Trial& trial, Table& x, double status_before) {
   const auto fill_above = [&](const Table& table, double value) {
     return Table(x.rows, x.rows, [&](Index i, Index j) { return j > i ? value : table(i, j); });
@@ -102,7 +102,7 @@ Table random_factor(Trial& trial, Index size) {
 void check_cholesky(Trial& trial) {
   for (const Index size : {1, 37, trial.quick ? 203 : 777}) {
     const Table known = random_factor(trial, size);
-    Table x = plain_product(known, known);
+    Table x = plain_gemm(known, known);
     const std::string what = " of size " + std::to_string(size);
     trial.compare("status" + what, row_of({0}), row_of({factor(trial, x, kUnwritten)}));
     trial.compare("factor" + what, known, x, {1e-5});
@@ -112,7 +112,7 @@ void check_cholesky(Trial& trial) {
 void check_indefinite(Trial& trial) {
   constexpr Index kSize = 203;
   const Table known = random_factor(trial, kSize);
-  const Table sound = plain_product(known, known);
+  const Table sound = plain_gemm(known, known);
   for (const Index place : {Index{0}, kSize - 1}) {
     Table x = sound;
     x(place, place) -= known(place, place) * known(place, place) + 0.01;
@@ -141,7 +141,7 @@ void attend_plainly(const Attention& shape, const Table& q, const Table& k, cons
   for (Index i = 0; i < values; ++i) output(query, head * values + i) /= mass;
 }
 
-// Groups are of three heads, and the first head is the last of its group.
+// GQA groups have three heads, and the first head is the last of its group.
 void check_attention(Trial& trial, Index heads, Index head_size, const std::vector<Index>& lengths,
                      Index window, std::optional<Index> value_size = std::nullopt) {
   std::vector<Range> samples;
@@ -157,11 +157,11 @@ void check_attention(Trial& trial, Index heads, Index head_size, const std::vect
                       .window = window,
                       .score_scale = static_cast<float>(6 / std::sqrt(head_size)),
                       .value_size = value_size.value_or(head_size)};
-  const Index shared_heads = ceil_div(heads + 2, 3);
+  const Index kv_heads = ceil_div(heads + 2, 3);
   for (const Precision precision : trial.product_precisions()) {
     const Table q = trial.random(tokens, heads * head_size).rounded(precision);
-    const Table k = trial.random(tokens, shared_heads * head_size).rounded(precision);
-    const Table v = trial.random(tokens, shared_heads * attention.value_size).rounded(precision);
+    const Table k = trial.random(tokens, kv_heads * head_size).rounded(precision);
+    const Table v = trial.random(tokens, kv_heads * attention.value_size).rounded(precision);
     const DeviceTable queries = trial.matrix(q.transposed());
     const DeviceTable keys = trial.matrix(k.transposed());
     const DeviceTable values = trial.matrix(v.transposed());
@@ -205,7 +205,7 @@ void check_long_samples(Trial& trial) {
 void add_library_checks(Checks& checks) {
   checks.insert(
       checks.end(),
-      {{"multiply/transposes and factors", check_multiply},
+      {{"multiply/transposes and factors", check_gemm},
        {"multiply/float32 is not TF32", check_full_precision},
        {"cholesky/known factor", check_cholesky},
        {"cholesky/indefinite matrix", check_indefinite},

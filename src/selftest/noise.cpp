@@ -31,9 +31,9 @@ Workload::Workload(const Trial& trial)
       tile_sizes(trial.device.tile_sizes(hidden)),
       tokens(trial.quick ? 150 : tile_sizes.batch_tokens) {
   // No check holds more than six matrices of either shape.
-  const Index room = -trial.cluster.max({-trial.free_bytes()}).front();
-  while (hidden > 128 && 6 * padded_bytes(hidden, hidden) > room) hidden /= 2;
-  while (tokens > 256 && 6 * padded_bytes(hidden, tokens) > room) tokens /= 2;
+  const Index least_free = -trial.cluster.max({-trial.free_bytes()}).front();
+  while (hidden > 128 && 6 * padded_bytes(hidden, hidden) > least_free) hidden /= 2;
+  while (tokens > 256 && 6 * padded_bytes(hidden, tokens) > least_free) tokens /= 2;
   tile_sizes = trial.device.tile_sizes(hidden);
 }
 

@@ -24,7 +24,7 @@ class Noise {
 
 /// The shapes of a real job, halved until they fit the budget of every rank; tiny in a quick run.
 struct Workload {
-  /// Collective.
+  /// Collective. Takes the least free memory of any rank.
   explicit Workload(const Trial& trial);
 
   Index hidden;

@@ -15,7 +15,7 @@ struct NumberFormat {
   int exponent_bits;
   int mantissa_bits;
 
-  /// To nearest, with ties to even.
+  /// Rounds to the nearest value of the format, with ties to even.
   [[nodiscard]] double round(double value) const;
   /// The sign, exponent and mantissa of the rounded value.
   [[nodiscard]] double bits(double value) const;
@@ -31,12 +31,12 @@ constexpr NumberFormat kE2M1Format{2, 1};
 
 /// Around one operation on float32 values, this gives exactly what float32 arithmetic does.
 [[nodiscard]] inline double single(double value) { return static_cast<float>(value); }
-/// A result in float32, then rounded to the type.
+/// Rounds `value` to float32, and then to the type.
 [[nodiscard]] double stored(FloatType type, double value);
 [[nodiscard]] double stored(Precision precision, double value);
 
 [[nodiscard]] double nearest_code(const Grid& grid, double value);
-/// As a byte holds it.
+/// The byte that stores `code` on this grid.
 [[nodiscard]] double byte_of(const Grid& grid, double code);
 /// A symmetric scale for magnitudes up to `largest`.
 [[nodiscard]] double scale_of(const Grid& grid, double largest, FloatType type, ScaleKind kind,

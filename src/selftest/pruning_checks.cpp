@@ -1,4 +1,4 @@
-// Thresholds and selections are tables of two columns.
+// Checks of the pruning kernels. Thresholds and radix selections are tables of two columns.
 
 #include <cmath>
 
@@ -117,7 +117,7 @@ void check_deal_ties(Trial& trial) {
   for (Index i = 0; i < std::ssize(all_counts.values); ++i) {
     totals(i / kBins / kPrunedRows, i % kBins) += all_counts.values[i];
   }
-  // They run out in the middle rank.
+  // The ties to be pruned run out in the middle rank.
   double left = totals(0, kBin) + std::floor(totals(1, kBin) / 2);
   const DeviceTable selection = trial.array(row_of({kBits, left}), Element::kInt64);
   const DeviceTable histograms = trial.array(totals, Element::kInt64);

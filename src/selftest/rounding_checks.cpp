@@ -46,7 +46,7 @@ void check_measure_groups(Trial& trial) {
 void check_find_largest(Trial& trial) {
   const DeviceTable largest = trial.array({1, 1, 0.0}, Element::kInt64);
   double expected = 0;
-  // The last is smaller than what came before, and must change nothing.
+  // The last value is smaller than those before it, and must change nothing.
   for (const auto& [position, value] :
        {std::pair{kSpans * 2 - 1, 4.5}, {Index{90}, -6.25}, {Index{1}, 5.0}}) {
     Table x = random_spans(trial, FloatType::kF32);

@@ -25,12 +25,12 @@ Checks list_checks(bool quick) {
   add_pruning_checks(checks);
   add_library_checks(checks);
   add_collective_checks(checks);
-  add_dealing_checks(checks);
+  add_partition_checks(checks);
   add_job_checks(checks);
   return checks;
 }
 
-// An error's cause, and its remedy unless that is to run this very test.
+// Splits an error into cause and remedy, and replaces a remedy that is to run the self-test.
 Complaint split(const Error& error) {
   Complaint complaint = split_message(error.what());
   if (complaint.remedy.empty() ||
@@ -61,7 +61,7 @@ class Runner {
   }
 
  private:
-  // A job that hangs or crashes has then said where.
+  // Logs each step before it runs, so that a hang or a crash can be located.
   void announce(const Check& check) {
     const std::string step =
         check.collective ? check.name : check.name.substr(0, check.name.find('/'));

@@ -12,7 +12,7 @@ namespace shardpress::selftest {
 struct Options {
   /// Tiny sizes, for an emulated or instrumented device.
   bool quick = false;
-  /// Where a temporary folder is made; by default, in the system's.
+  /// The parent of the self-test's temporary folder; by default, the system's temporary folder.
   std::optional<std::string> scratch;
   /// Runs only the checks whose names start with this. Rates are named "rate/" and their key.
   std::string only;
@@ -32,9 +32,9 @@ struct Rate {
   std::string label;
   /// "FLOP" or "B".
   std::string unit;
-  /// Each rank's, per second. Empty where it does not apply or could not be measured.
+  /// Each rank's rate, per second. Empty where it does not apply or could not be measured.
   std::vector<double> by_rank;
-  /// What the slowest rank timed.
+  /// The problem size that the slowest rank timed.
   std::string shape;
 };
 

@@ -89,7 +89,7 @@ void check_score_block(Trial& trial) {
   trial.compare("scores", expected, scores, {1e-7, 1e-6});
 }
 
-// Which of a period's weights stay: those that score highest if none of them is pruned.
+// Which weights of an N:M group are kept: those that score highest if none of them is pruned.
 std::vector<bool> best_of_period(const Problem& p, Table& misses, Index row, Index end, int kept,
                                  int period) {
   std::vector<double> scores(period);
@@ -262,7 +262,7 @@ void check_weigh_scales(Trial& trial) {
   trial.compare("losses", least, found, {0, 1e-4});
 }
 
-void check_rehearsal(Trial& trial, bool moves) {
+void check_scale_search(Trial& trial, bool moves) {
   const Problem p(trial);
   const Table moved = trial.random(2 * kInputs, kSolverTile, -0.1, 0.1);
   const DeviceTable shifts = trial.array(moved);
@@ -308,8 +308,8 @@ void check_rehearsal(Trial& trial, bool moves) {
 }
 
 void check_search_gptq_scales(Trial& trial) {
-  check_rehearsal(trial, true);
-  check_rehearsal(trial, false);
+  check_scale_search(trial, true);
+  check_scale_search(trial, false);
 }
 
 }  // namespace

@@ -14,12 +14,12 @@ struct Table {
 
   double& operator()(Index row, Index column) { return values[row * columns + column]; }
   double operator()(Index row, Index column) const { return values[row * columns + column]; }
-  /// An entry of a list of indices.
+  /// The value at `position`, for a table that holds indices.
   [[nodiscard]] Index index(Index position) const { return static_cast<Index>(values[position]); }
 
   [[nodiscard]] Table map(const std::function<double(double)>& function) const;
   [[nodiscard]] Table transposed() const;
-  /// As an operand holds it.
+  /// The table with each value rounded as a GEMM operand of this precision stores it.
   [[nodiscard]] Table rounded(Precision precision) const;
 
   Index rows;
@@ -47,7 +47,7 @@ class DeviceTable {
 
   struct Contents {
     Table table;
-    /// The first place outside the table that was written, in words.
+    /// Describes the first place outside the table that was written, if any.
     std::optional<std::string> stray_write;
   };
   [[nodiscard]] Contents download() const;

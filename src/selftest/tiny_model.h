@@ -7,7 +7,7 @@ namespace shardpress::selftest {
 /// Writes a random Llama, or with experts a Mixtral, in bfloat16 into a new folder.
 void write_tiny_model(Trial& trial, const Path& folder, Index experts);
 
-/// Writes ragged rows of its token ids, as JSON Lines.
+/// Writes samples of different lengths for the tiny model, as JSON Lines of token ids.
 void write_tiny_samples(Trial& trial, const Path& file);
 
 }  // namespace shardpress::selftest

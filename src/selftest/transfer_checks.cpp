@@ -1,4 +1,4 @@
-// Bytes that move: within a device, to and from the host, and between ranks.
+// Checks of copies within a device, to and from the host, and between ranks.
 
 #include <fmt/core.h>
 
@@ -40,7 +40,7 @@ void check_copies(Trial& trial) {
   }
 }
 
-// Each step is ordered after the one before by a mark alone.
+// Each step is ordered after the one before by an event alone.
 void check_overlapped_copies(Trial& trial) {
   Backend& device = trial.device;
   const Index size = large_size(trial);
@@ -81,7 +81,7 @@ void check_marks(Trial& trial) {
   trial.note(times);
 }
 
-// Every rank with every other; a lone rank with itself.
+// Every rank exchanges messages with every other; a lone rank does so with itself.
 void check_exchange(Trial& trial, std::initializer_list<Index> sizes) {
   Backend& device = trial.device;
   const int rank = trial.cluster.rank();
@@ -108,7 +108,7 @@ void check_exchange(Trial& trial, std::initializer_list<Index> sizes) {
       }
     }
   });
-  // These are still under way when the exchange is posted.
+  // These copies are still under way when the exchange is posted.
   for (std::size_t i = 0; i < sent.size(); ++i) device.copy(sources[i].span(), sent[i].data());
   device.exchange(messages)();
   for (std::size_t i = 0; i < received.size(); ++i) {

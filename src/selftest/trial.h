@@ -34,31 +34,31 @@ class Trial {
 
   /// Uniform float32 values.
   [[nodiscard]] Table random(Index rows, Index columns, double low = -1, double high = 1);
-  /// Both limits are included.
+  /// Uniform integers from `low` to `high`, both included.
   [[nodiscard]] Table integers(Index rows, Index columns, Index low, Index high);
   [[nodiscard]] Table permutation(Index size);
 
-  /// With `padded_stride`.
+  /// Uploads a table: `matrix` with `padded_stride`, and `array` without padding.
   [[nodiscard]] DeviceTable matrix(const Table& table, Precision precision = Precision::kFloat32);
   [[nodiscard]] DeviceTable array(const Table& table, Element element = Element::kFloat32);
 
-  /// The precisions that the back end's products take.
+  /// The precisions that the back end's GEMMs take.
   [[nodiscard]] std::vector<Precision> product_precisions() const;
-  /// What is left of the device's budget.
+  /// The bytes that are left of the device's budget.
   [[nodiscard]] Index free_bytes() const;
 
-  /// Also fails if anything was written around the table.
+  /// Downloads a table, and fails the trial if memory around it was written.
   Table download(const std::string& what, const DeviceTable& table);
-  /// NaN matches NaN.
+  /// Fails the trial if a value is off by more than `tolerance`. NaN matches NaN.
   void compare(const std::string& what, const Table& expected, const Table& found,
                Tolerance tolerance = {});
   void compare(const std::string& what, const Table& expected, const DeviceTable& found,
                Tolerance tolerance = {});
   void compare_bytes(const std::string& what, std::span<const std::byte> expected,
                      std::span<const std::byte> found);
-  /// For bytes that were compared elsewhere.
+  /// Adds bytes that were compared elsewhere to the summary's count.
   void count_equal(Index bytes) { bytes_ += bytes; }
-  /// Keeps the first failure.
+  /// Marks the trial as failed. Only the first failure's text is kept.
   void fail(const std::string& what);
   /// Adds to what is shown if the check passes.
   void note(const std::string& what);
@@ -70,7 +70,7 @@ class Trial {
   const Cluster& cluster;
   Backend& device;
   const bool quick;
-  /// All ranks see it.
+  /// A temporary folder that all ranks see.
   const Path folder;
 
  private:

@@ -1,5 +1,5 @@
-// Blocked attention with a running softmax. A task takes one block of one head's queries through
-// the blocks of keys that it can see, with a query to each SIMD lane.
+// Blocked attention with an online softmax, as in FlashAttention. A task takes one block of one
+// head's queries through the blocks of keys that it can see, with a query to each SIMD lane.
 
 #include "device/cpu/operations.h"
 #include "device/cpu/parallel.h"
@@ -17,20 +17,20 @@ struct Task {
   Range queries;
 };
 
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
-  RunningSoftmax(Range queries, Index window) : queries_(queries), window_(window) {
+  OnlineSoftmax(Range queries, Index window) : queries_(queries), window_(window) {
     std::ranges::fill(largest_, -INFINITY);
   }
 
-  /// Turns scores, [keys, queries], into weights, and brings `output` so far to their scale.
+  /// Turns scores, [keys, queries], into softmax weights, and rescales `output` to match.
   void absorb(Matrix scores, Range keys, Matrix output, bool first) {
     const int lanes = static_cast<int>(queries_.size());
     float largest[kQueries];
     std::ranges::copy(largest_, largest);
     for (Index key = keys.begin; key < keys.end; ++key) {
       float* score = scores.at(key - keys.begin);
-      hide_from_blind_queries(score, key);
+      apply_mask(score, key);
       SHARDPRESS_EACH_LANE(l, lanes) { largest[l] = larger(score[l], largest[l]); }
     }
     float shrink[kQueries];
@@ -59,7 +59,7 @@ class RunningSoftmax {
   }
 
  private:
-  void hide_from_blind_queries(float* score, Index key) const {
+  void apply_mask(float* score, Index key) const {
     const Range seeing = Range{key, key + window_}.overlap(queries_).shifted(-queries_.begin);
     std::fill(score, score + seeing.begin, -INFINITY);
     std::fill(score + seeing.end, score + queries_.size(), -INFINITY);
@@ -83,7 +83,7 @@ void run_task(const Attention& attention, const Task& task) {
   const auto head_of = [](Matrix matrix, Index head, Index size) {
     return matrix.row_range(Range{head, head + 1}.scaled(size));
   };
-  const Index shared_head = (task.head + attention.first_in_group) / attention.group_size;
+  const Index kv_head = (task.head + attention.first_in_group) / attention.group_size;
   const Matrix queries =
       head_of(attention.queries, task.head, attention.head_size).column_range(task.queries);
   const Matrix output = head_of(attention.output.floats(), task.head, attention.value_size)
@@ -93,17 +93,17 @@ void run_task(const Attention& attention, const Task& task) {
                       task.queries.end};
 
   alignas(64) float score_values[kKeys * kQueries];
-  RunningSoftmax softmax(task.queries, window);
+  OnlineSoftmax softmax(task.queries, window);
   for_each_piece(visible, kKeys, [&](Range keys) {
     const bool first = keys.begin == visible.begin;
     const Matrix scores{score_values, keys.size(), task.queries.size(), kQueries};
-    gemm({.a = head_of(attention.keys, shared_head, attention.head_size).column_range(keys),
+    gemm({.a = head_of(attention.keys, kv_head, attention.head_size).column_range(keys),
           .b = queries,
           .c = scores,
           .transpose_a = true,
           .alpha = attention.score_scale});
     run_vectorized([&] { softmax.absorb(scores, keys, output, first); });
-    gemm({.a = head_of(attention.values, shared_head, attention.value_size).column_range(keys),
+    gemm({.a = head_of(attention.values, kv_head, attention.value_size).column_range(keys),
           .b = scores,
           .c = output,
           .beta = first ? 0.0F : 1.0F});

@@ -12,7 +12,7 @@
 namespace shardpress::cpu {
 namespace {
 
-// Wide products are cut at fixed columns, so that there are tasks enough for many threads.
+// Wide GEMMs are cut at fixed columns, so that there are enough tasks for many threads.
 constexpr Index kColumnsPerCall = 512;
 
 }  // namespace
@@ -31,8 +31,8 @@ std::string describe_blas() {
                      instructions);
 }
 
-void gemm(const Gemm& product) {
-  const auto& [left, right, c, transpose_a, transpose_b, alpha, beta] = product;
+void gemm(const Gemm& problem) {
+  const auto& [left, right, c, transpose_a, transpose_b, alpha, beta] = problem;
   const Matrix a = left.floats();
   const Matrix b = right.floats();
   const dnnl_status_t status =
@@ -47,11 +47,11 @@ void gemm(const Gemm& product) {
 
 void gemm(std::span<const Gemm> gemms, int threads) {
   std::vector<Gemm> calls;
-  for (const Gemm& product : gemms) {
-    for_each_piece({0, product.c.columns}, kColumnsPerCall, [&](Range columns) {
-      Gemm& call = calls.emplace_back(product);
-      call.b = product.transpose_b ? product.b.row_range(columns) : product.b.column_range(columns);
-      call.c = product.c.column_range(columns);
+  for (const Gemm& problem : gemms) {
+    for_each_piece({0, problem.c.columns}, kColumnsPerCall, [&](Range columns) {
+      Gemm& call = calls.emplace_back(problem);
+      call.b = problem.transpose_b ? problem.b.row_range(columns) : problem.b.column_range(columns);
+      call.c = problem.c.column_range(columns);
     });
   }
   parallel_for(std::ssize(calls), threads, [&](Index i) { gemm(calls[i]); });

@@ -37,7 +37,7 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::string describe() const override { return "CPU, " + cpu::describe_blas(); }
   [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
     // A sixth of the hidden size lets a small model spread over several ranks. Half tiles waste
-    // less above a Hessian's diagonal. A batch fills a product, and a layer's input stays in cache.
+    // less above a Hessian's diagonal. A batch fills a GEMM, and a layer's input stays in cache.
     constexpr Index kTallest = 256;
     const Index tile = std::min(round_up(ceil_div(hidden_size, 6), 16), kTallest);
     return {.tile_rows = tile,
@@ -83,7 +83,7 @@ class CpuBackend final : public Backend {
   void attend(const Attention& attention) override { cpu::attend(attention, threads_); }
   void launch(const Kernel& kernel) override { cpu::launch(kernel, threads_); }
 
-  // Inside a task, the operations above find a team of threads at work, and start no other.
+  // Operations inside a task are already in an OpenMP parallel region, and start no more threads.
   void side_by_side(Index count, int lanes, const std::function<void(Index)>& task) override {
     cpu::parallel_for(count, lanes, task);
   }

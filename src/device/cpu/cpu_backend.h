@@ -6,8 +6,8 @@
 
 namespace shardpress {
 
-/// oneDNN's matrix products, OpenMP threads, SIMD chosen at run time, and MPI. Several threads
-/// may launch kernels on it at once.
+/// The CPU back end: oneDNN's GEMM, OpenMP threads, SIMD chosen at run time, and MPI. Several
+/// threads may launch kernels on it at once.
 [[nodiscard]] std::unique_ptr<Backend> make_cpu_backend(const Cluster& cluster, int threads);
 
 /// Collective. This rank's even share of the cores that it may run on.

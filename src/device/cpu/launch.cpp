@@ -7,7 +7,7 @@ namespace {
 
 constexpr Index kTasksPerThread = 8;
 
-// The functor is a copy, so that the compiler knows that no store changes it.
+// The functor is passed by value, so that the compiler knows that no store aliases it.
 template <class Functor>
 void run_strips(const Functor functor, Range strips) {
   const Index width = functor.extent().lanes;

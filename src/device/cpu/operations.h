@@ -11,7 +11,7 @@ void make_blas_single_threaded();
 [[nodiscard]] std::string describe_blas();
 
 /// One BLAS call, on the calling thread.
-void gemm(const Gemm& product);
+void gemm(const Gemm& problem);
 void gemm(std::span<const Gemm> gemms, int threads);
 [[nodiscard]] bool cholesky(Matrix matrix, int threads);
 void attend(const Attention& attention, int threads);

@@ -8,8 +8,8 @@
 
 namespace shardpress::cpu {
 
-/// Host memory whose resident size is the most that was in use at one time, which a budget can be
-/// planned on; malloc's depends on the order of the calls. Any thread may use it.
+/// A host allocator whose resident size never exceeds its peak use, so that a budget can rely on
+/// it; malloc's depends on the order of the calls. Thread-safe.
 class Pool {
  public:
   Pool() = default;
@@ -17,10 +17,10 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
   ~Pool() { shed(); }
 
-  /// Aligned to 64 bytes or more.
+  /// The result is aligned to 64 bytes or more.
   [[nodiscard]] void* allocate(Index bytes);
   void release(void* memory) noexcept;
-  /// Gives the system back what is idle.
+  /// Returns the idle blocks to the system.
   void shed() noexcept;
 
  private:
@@ -30,7 +30,7 @@ class Pool {
 
   std::mutex mutex_;
   std::unordered_map<void*, Index> busy_;
-  /// By size. Fresh pages cost about as much as the arithmetic on a small matrix.
+  /// Freed blocks, by size. Faulting in fresh pages costs as much as the work on a small matrix.
   Idle idle_;
   Index busy_bytes_ = 0;
   Index idle_bytes_ = 0;

@@ -1,5 +1,5 @@
-// Attention as two batched products and a softmax, for a head and a block of queries at a time.
-// A product's batch is a group of samples, never of heads, whose number follows the rank count.
+// Attention as two batched GEMMs and a softmax, for a head and a block of queries at a time. A GEMM
+// is batched over samples, never over heads, whose number depends on the rank count.
 
 #include "device/cuda/attention.h"
 #include "device/cuda/attention_kernels.h"
@@ -14,11 +14,11 @@ constexpr Index kLengthStep = SampleGroup::kLengthStep;
 class GroupAttention {
  public:
   GroupAttention(const Attention& attention, const SampleGroup& group, Backend& device,
-                 const GemmQueue& multiplier)
+                 const GemmQueue& gemm_queue)
       : attention_(attention),
         group_(group),
         device_(device),
-        multiplier_(multiplier),
+        gemm_queue_(gemm_queue),
         precision_(attention.output.precision),
         key_layout_(layout_for(attention.head_size)),
         value_layout_(layout_for(attention.value_size)),
@@ -36,12 +36,12 @@ class GroupAttention {
   }
 
   void run_all() const {
-    multiplier_.spread(masses_.rows, [&](Index head, const Blas& blas) {
+    gemm_queue_.spread(masses_.rows, [&](Index head, const Blas& blas) {
       for_each_piece({0, group_.length}, kQueries,
                      [&](Range queries) { run_block(head, queries, blas); });
     });
     run(UnstageHeads{output_.floats(), masses_, attention_.output, value_layout_},
-        multiplier_.main().get());
+        gemm_queue_.main().get());
   }
 
  private:
@@ -63,11 +63,11 @@ class GroupAttention {
   Operand stage(Matrix heads, const GroupLayout& layout) {
     const Operand staged =
         allocate(heads.rows / layout.head_size * layout.pitch, group_.columns(), precision_);
-    run(StageHeads{heads, staged, layout}, multiplier_.main().get());
+    run(StageHeads{heads, staged, layout}, gemm_queue_.main().get());
     return staged;
   }
 
-  // Some positions of the group's first sample.
+  // A view of one head of the group's first sample, at the given positions.
   [[nodiscard]] static Operand part(Operand staged, const GroupLayout& layout, Index head,
                                     Range positions) {
     return staged.row_range(Range{0, layout.head_size}.shifted(head * layout.pitch))
@@ -76,7 +76,7 @@ class GroupAttention {
 
   void run_block(Index head, Range queries, const Blas& blas) const {
     const Scratch scratch = scratch_[head % GemmQueue::kQueues];
-    const Index shared_head = (head + attention_.first_in_group) / attention_.group_size;
+    const Index kv_head = (head + attention_.first_in_group) / attention_.group_size;
     const Index length = group_.length;
     const Index window = attention_.window > 0 ? attention_.window : length;
     const Index first_seen = std::max<Index>(0, queries.begin - window + 1);
@@ -88,7 +88,7 @@ class GroupAttention {
     const Index sample_scores = queries.size() * keys.size();
 
     blas.gemm({.a = part(queries_, key_layout_, head, queries),
-               .b = part(keys_, key_layout_, shared_head, keys),
+               .b = part(keys_, key_layout_, kv_head, keys),
                .c = scores.row_range(one_sample).floats(),
                .transpose_a = true,
                .alpha = attention_.score_scale},
@@ -96,7 +96,7 @@ class GroupAttention {
     run(WeighKeys{scores.floats(), weights, Matrix{masses_.at(head), group_.count, length, length},
                   queries, keys.begin, window},
         blas.stream());
-    blas.gemm({.a = part(values_, value_layout_, shared_head, keys),
+    blas.gemm({.a = part(values_, value_layout_, kv_head, keys),
                .b = weights.row_range(one_sample),
                .c = part(output_, value_layout_, head, queries).floats(),
                .transpose_b = true},
@@ -106,7 +106,7 @@ class GroupAttention {
   const Attention& attention_;
   const SampleGroup& group_;
   Backend& device_;
-  const GemmQueue& multiplier_;
+  const GemmQueue& gemm_queue_;
   Precision precision_;
   GroupLayout key_layout_;
   GroupLayout value_layout_;
@@ -116,18 +116,18 @@ class GroupAttention {
   Operand keys_;
   Operand values_;
   Operand output_;
-  /// [heads, columns]
+  /// The softmax denominators, [heads, columns].
   Matrix masses_;
-  /// One for each queue.
+  /// Score and weight buffers, one pair for each CUDA stream.
   std::vector<Scratch> scratch_;
 };
 
 }  // namespace
 
-void attend(const Attention& attention, Backend& device, const GemmQueue& multiplier) {
+void attend(const Attention& attention, Backend& device, const GemmQueue& gemm_queue) {
   if (attention.queries.rows == 0) return;
   for (const SampleGroup& group : group_samples(attention.samples)) {
-    GroupAttention(attention, group, device, multiplier).run_all();
+    GroupAttention(attention, group, device, gemm_queue).run_all();
   }
 }
 

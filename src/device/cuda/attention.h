@@ -4,7 +4,7 @@
 
 namespace shardpress::cuda {
 
-/// As in `Backend`.
-void attend(const Attention& attention, Backend& device, const GemmQueue& multiplier);
+/// Implements `Backend::attend`.
+void attend(const Attention& attention, Backend& device, const GemmQueue& gemm_queue);
 
 }  // namespace shardpress::cuda

@@ -5,7 +5,7 @@
 
 namespace shardpress::cuda {
 
-/// A group's samples side by side, with each head starting at a multiple of `pitch` rows.
+/// A `SampleGroup` staged side by side, with each head starting at a multiple of `pitch` rows.
 struct GroupLayout {
   static constexpr Index kPadding = -1;
 
@@ -16,11 +16,11 @@ struct GroupLayout {
   [[nodiscard]] constexpr Index head_of(Index row) const {
     return static_cast<int>(row) / head_size;
   }
-  /// From a row of the batch.
+  /// Maps a row of the batch to its staged row.
   [[nodiscard]] constexpr Index staged_row(Index row) const {
     return row + head_of(row) * (pitch - head_size);
   }
-  /// The batch's column, or `kPadding`.
+  /// Maps a staged column to the batch's column, or to `kPadding`.
   [[nodiscard]] constexpr Index token_at(Index column) const {
     const int slot = static_cast<int>(column) / group.length;
     const Index token = group.begins[slot] + column - Index{slot} * group.length;
@@ -43,17 +43,17 @@ struct StageHeads {
   }
 };
 
-/// The first half of a softmax: each query's weights, which are 0 for the keys that it cannot see,
-/// and their sum.
+/// The first half of a softmax: each query's unnormalized weights, which are 0 for masked keys, and
+/// their sum.
 struct WeighKeys {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
 
   /// [samples * queries, keys]
   Matrix scores;
   Operand weights;
-  /// [samples, positions]
+  /// The softmax denominators, [samples, positions].
   Matrix masses;
-  /// Positions within a sample.
+  /// The queries' positions within a sample.
   Range queries;
   Index first_key;
   Index window;
@@ -72,7 +72,7 @@ struct WeighKeys {
     }
     largest = team.max(largest);
 
-    // Loads in a row, since the compiler cannot move one ahead of a store.
+    // Several loads are issued together, since the compiler cannot move one ahead of a store.
     constexpr int kAtOnce = 4;
     const int keys = static_cast<int>(scores.columns);
     float mass = 0;
@@ -93,10 +93,10 @@ struct WeighKeys {
   }
 };
 
-/// The second half: divides each query's output by its weights' sum, on the way back to the batch.
+/// Finishes the softmax: divides each query's output by its denominator, into the batch.
 struct UnstageHeads {
   Matrix staged;
-  /// [heads, the group's columns]
+  /// The softmax denominators, [heads, staged columns].
   Matrix masses;
   Operand batch;
   GroupLayout layout;

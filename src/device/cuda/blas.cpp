@@ -9,7 +9,7 @@ namespace {
 
 // The fastest tensor-core kernels take only rows that are multiples of 16 bytes long.
 constexpr Index kBfloat16Step = 8;
-constexpr const char* kMultiplying = "a cuBLAS product";
+constexpr const char* kGemmCall = "a cuBLAS GEMM";
 
 void check_blas(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -20,17 +20,17 @@ void check_blas(cublasStatus_t status, const char* what) {
 
 // cuBLAS reads a row-major matrix as its transpose, so it is asked for c' = b' * a'.
 struct Call {
-  explicit Call(const Gemm& product)
-      : first_operation(product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N),
-        second_operation(product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N),
-        m(as_int(product.c.columns, kMultiplying)),
-        n(as_int(product.c.rows, kMultiplying)),
-        k(as_int(product.transpose_a ? product.a.rows : product.a.columns, kMultiplying)),
-        first_stride(as_int(product.b.stride, kMultiplying)),
-        second_stride(as_int(product.a.stride, kMultiplying)),
-        result_stride(as_int(product.c.stride, kMultiplying)),
-        first_type(type_of(product.b)),
-        second_type(type_of(product.a)) {}
+  explicit Call(const Gemm& problem)
+      : first_operation(problem.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N),
+        second_operation(problem.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N),
+        m(as_int(problem.c.columns, kGemmCall)),
+        n(as_int(problem.c.rows, kGemmCall)),
+        k(as_int(problem.transpose_a ? problem.a.rows : problem.a.columns, kGemmCall)),
+        first_stride(as_int(problem.b.stride, kGemmCall)),
+        second_stride(as_int(problem.a.stride, kGemmCall)),
+        result_stride(as_int(problem.c.stride, kGemmCall)),
+        first_type(type_of(problem.b)),
+        second_type(type_of(problem.a)) {}
 
   static cudaDataType type_of(const Operand& operand) {
     return operand.precision == Precision::kFloat32 ? CUDA_R_32F : CUDA_R_16BF;
@@ -87,26 +87,26 @@ std::string Blas::describe() {
                      number(PATCH_LEVEL));
 }
 
-void Blas::gemm(const Gemm& product) const {
-  if (product.a.precision == Precision::kFloat32) return call_once(product);
-  // A batch may have any number of tokens. They are a result's columns, or what a Hessian sums
-  // over.
-  const Index depth = product.transpose_a ? product.a.rows : product.a.columns;
-  for (const Range columns : bulk_and_tail(product.c.columns)) {
+void Blas::gemm(const Gemm& problem) const {
+  if (problem.a.precision == Precision::kFloat32) return call_once(problem);
+  // The token count can be anything, and is a result's columns or a Hessian's inner dimension.
+  // Split off its unaligned tail, so that the bulk still runs on the fast kernels.
+  const Index depth = problem.transpose_a ? problem.a.rows : problem.a.columns;
+  for (const Range columns : bulk_and_tail(problem.c.columns)) {
     for (const Range terms : bulk_and_tail(depth)) {
-      if (!columns.empty() && !terms.empty()) call_once(part_of(product, columns, terms));
+      if (!columns.empty() && !terms.empty()) call_once(part_of(problem, columns, terms));
     }
   }
 }
 
-void Blas::call_once(const Gemm& product) const {
-  const Call call(product);
+void Blas::call_once(const Gemm& problem) const {
+  const Call call(problem);
   check_blas(cublasGemmEx(handle_.get(), call.first_operation, call.second_operation, call.m,
-                          call.n, call.k, &product.alpha, product.b.data, call.first_type,
-                          call.first_stride, product.a.data, call.second_type, call.second_stride,
-                          &product.beta, product.c.data, CUDA_R_32F, call.result_stride,
+                          call.n, call.k, &problem.alpha, problem.b.data, call.first_type,
+                          call.first_stride, problem.a.data, call.second_type, call.second_stride,
+                          &problem.beta, problem.c.data, CUDA_R_32F, call.result_stride,
                           CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-             kMultiplying);
+             kGemmCall);
 }
 
 void Blas::gemm(const Gemm& first, Repeats repeats) const {
@@ -116,8 +116,8 @@ void Blas::gemm(const Gemm& first, Repeats repeats) const {
                  &first.alpha, first.b.data, call.first_type, call.first_stride, repeats.b_step,
                  first.a.data, call.second_type, call.second_stride, repeats.a_step, &first.beta,
                  first.c.data, CUDA_R_32F, call.result_stride, repeats.c_step,
-                 as_int(repeats.count, kMultiplying), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-             kMultiplying);
+                 as_int(repeats.count, kGemmCall), CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+             kGemmCall);
 }
 
 GemmQueue::GemmQueue(Backend& device, const Queue& main, Index workspace_bytes) : main_(main) {

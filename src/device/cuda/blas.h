@@ -12,7 +12,7 @@
 
 namespace shardpress::cuda {
 
-/// `count` products of one shape, whose matrices lie these many values apart.
+/// A strided batch of `count` GEMMs of one shape. The steps between matrices are in values.
 struct Repeats {
   Index count;
   Index a_step;
@@ -20,8 +20,8 @@ struct Repeats {
   Index c_step;
 };
 
-/// cuBLAS on one queue. With a handle and a workspace of its own, a product's bits do not depend on
-/// what other queues are doing.
+/// cuBLAS on one CUDA stream. With a handle and a workspace of its own, a GEMM's bits do not depend
+/// on what other streams are doing.
 class Blas {
  public:
   Blas(const Queue& queue, Buffer<std::byte> workspace);
@@ -30,18 +30,18 @@ class Blas {
 
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
 
-  void gemm(const Gemm& product) const;
+  void gemm(const Gemm& problem) const;
   void gemm(const Gemm& first, Repeats repeats) const;
 
  private:
-  void call_once(const Gemm& product) const;
+  void call_once(const Gemm& problem) const;
 
   cudaStream_t stream_;
   Buffer<std::byte> workspace_;
   Handle<cublasHandle_t, cublasDestroy_v2> handle_;
 };
 
-/// Runs products side by side, since one tile alone does not fill a GPU.
+/// Runs GEMMs concurrently on several CUDA streams, since one tile alone does not fill a GPU.
 class GemmQueue {
  public:
   static constexpr Index kQueues = kGpuQueues;
@@ -49,7 +49,7 @@ class GemmQueue {
   GemmQueue(Backend& device, const Queue& main, Index workspace_bytes);
 
   [[nodiscard]] const Queue& main() const { return main_; }
-  /// Has `task` queue its work for each index, at this place in the main queue's order. Indices
+  /// Calls `task` to queue the work of each index, ordered within the main queue's work. Indices
   /// that are equal modulo `kQueues` share a queue, and the others may run at the same time.
   void spread(Index count, const std::function<void(Index, const Blas&)>& task) const;
   void gemm(std::span<const Gemm> gemms) const;
@@ -57,7 +57,7 @@ class GemmQueue {
  private:
   const Queue& main_;
   std::deque<Queue> side_queues_;
-  /// The main queue's, then one for each side queue.
+  /// A cuBLAS handle for the main queue, then one for each side queue.
   std::deque<Blas> blas_;
 };
 

@@ -11,14 +11,14 @@ namespace shardpress::cuda {
 
 /// Throws a `Fault`. `what` says what was being done, as "copying to the GPU".
 [[noreturn]] void fail(const char* what, const std::string& cause);
-/// Throws a `RunError`.
+/// Throws a `RunError` for exhausted device memory.
 [[noreturn]] void fail_for_memory(const std::string& cause);
 
 void check(cudaError_t status, const char* what);
-/// A kernel's fault fails every later call of any library, each in words that hide the cause.
+/// Reports an earlier kernel's fault, which fails every later library call with a misleading error.
 void check_earlier_work();
 
-/// For a library argument of 32 bits.
+/// Narrows a size for a library's 32-bit argument, and throws a `Fault` if it does not fit.
 [[nodiscard]] int as_int(Index value, const char* what);
 
 template <auto Destroy>

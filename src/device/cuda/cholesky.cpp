@@ -56,7 +56,7 @@ Index Cholesky::device_bytes(Index size) const {
 void Cholesky::factor(Matrix matrix, std::int32_t* failed) {
   const Workspace bytes = workspace_for(matrix);
   if (bytes.on_host > host_workspace_.size()) {
-    queue_.wait();  // An earlier factorization may still use the old one.
+    queue_.wait();  // An earlier factorization may still use the old workspace.
     host_workspace_.resize(bytes.on_host);
   }
   const Buffer<std::byte> workspace(device_, static_cast<Index>(bytes.on_device));

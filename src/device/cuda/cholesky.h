@@ -8,14 +8,14 @@
 
 namespace shardpress::cuda {
 
-/// cuSOLVER's factorization, through its interface with 64-bit sizes.
+/// cuSOLVER's Cholesky factorization, through its interface with 64-bit sizes.
 class Cholesky {
  public:
   Cholesky(Backend& device, const Queue& queue);
 
   [[nodiscard]] static std::string describe();
 
-  /// As in `Backend`.
+  /// Implements `Backend::cholesky`.
   void factor(Matrix matrix, std::int32_t* failed);
   [[nodiscard]] Index device_bytes(Index size) const;
 

@@ -21,7 +21,7 @@ class CudaBackend final : public Backend {
       : cluster_(cluster),
         gpu_(std::move(gpu)),
         pool_(gpu_.index, main_),
-        multiplier_(*this, main_, blas_workspace_bytes(gpu_.generation)),
+        gemm_queue_(*this, main_, blas_workspace_bytes(gpu_.generation)),
         cholesky_(*this, main_) {}
 
   ~CudaBackend() override {
@@ -30,7 +30,7 @@ class CudaBackend final : public Backend {
   }
 
   void set_budget(Index bytes) { pool_.set_budget(bytes); }
-  /// Collective.
+  /// Collective. Connects the ranks' GPUs, by NCCL or through the host and MPI.
   void connect(bool by_nccl) {
     links_ = by_nccl ? link_by_nccl(cluster_, main_) : link_by_mpi(cluster_, *this);
   }
@@ -73,9 +73,9 @@ class CudaBackend final : public Backend {
     return downloads_.mark(main_);
   }
 
-  void gemm(std::span<const Gemm> gemms) override { multiplier_.gemm(gemms); }
+  void gemm(std::span<const Gemm> gemms) override { gemm_queue_.gemm(gemms); }
   void cholesky(Matrix matrix, std::int32_t* failed) override { cholesky_.factor(matrix, failed); }
-  void attend(const Attention& attention) override { cuda::attend(attention, *this, multiplier_); }
+  void attend(const Attention& attention) override { cuda::attend(attention, *this, gemm_queue_); }
   void launch(const Kernel& kernel) override { cuda::launch(kernel, main_.get()); }
 
   [[nodiscard]] Index cholesky_bytes(Index size) const override {
@@ -107,7 +107,7 @@ class CudaBackend final : public Backend {
   Queue downloads_;
   DevicePool pool_;
   PinnedPool pinned_;
-  GemmQueue multiplier_;
+  GemmQueue gemm_queue_;
   Cholesky cholesky_;
   std::unique_ptr<Links> links_;
 };
@@ -115,7 +115,7 @@ class CudaBackend final : public Backend {
 Backend* open(const Cluster& cluster, const DeviceRequest& request, Log& log) {
   const int rank_on_node = cluster.rank_on_node();
   const Gpu gpu = cluster.agreed([&] { return take_gpu(rank_on_node); });
-  // Left standing if what follows fails: shutting it down could wait for ever for another rank.
+  // Leaked if what follows fails: destroying the back end could wait for ever for another rank.
   CudaBackend* backend =
       cluster.agreed([&] { return std::make_unique<CudaBackend>(cluster, gpu); }).release();
 
@@ -125,7 +125,7 @@ Backend* open(const Cluster& cluster, const DeviceRequest& request, Log& log) {
   if (cluster.size() > 1) backend->connect(by_nccl);
   if (by_nccl) try_links({cluster, *backend});
 
-  // The rest is for what the libraries take later, and for gaps in the pool.
+  // The last tenth is for what the libraries allocate later, and for fragmentation of the pool.
   const Index share = cluster.agreed([&] { return free_bytes() / neighbours.sharers / 10 * 9; });
   const Index available = backend->memory()->used + share;
   const Index budget = std::min(request.memory.value_or(available), available);

@@ -55,7 +55,7 @@ void check_usable(const cudaDeviceProp& properties) {
   const std::string card = fmt::format("{} has compute capability {}.{}", properties.name,
                                        properties.major, properties.minor);
   if (properties.major < kOldestGeneration) {
-    refuse(card + ", and bfloat16 products need 8.0", "run on an Ampere or later card");
+    refuse(card + ", and bfloat16 GEMMs need 8.0", "run on an Ampere or later card");
   }
   const cudaError_t status = probe_kernels();
   if (status == cudaErrorUnsupportedPtxVersion) refuse_driver();
@@ -98,7 +98,7 @@ Gpu take_gpu(int rank_on_node) {
 }
 
 std::string describe_runtime() {
-  // Without a driver, some runtimes do not say.
+  // Without a driver, some runtimes do not report their version.
   int version = 0;
   if (cudaRuntimeGetVersion(&version) != cudaSuccess) version = CUDART_VERSION;
   return "runtime " + format_version(version);

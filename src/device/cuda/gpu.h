@@ -7,27 +7,27 @@
 namespace shardpress::cuda {
 
 struct Gpu {
-  /// Among those that this process sees.
+  /// This GPU's index among the `visible` ones that the process sees.
   int index;
   int visible;
   std::string name;
-  /// The major number of its compute capability.
+  /// The major number of the compute capability.
   int generation;
   int multiprocessors;
-  /// The same for all processes that use the card, whatever each of them sees.
+  /// Identifies the card across processes, whatever CUDA_VISIBLE_DEVICES shows each of them.
   std::string pci_address;
   /// Tells the MIG instances of one card apart.
   std::string uuid;
 };
 
-/// Makes a GPU current: the visible ones go to a node's ranks in turn, so a rank that was bound to
-/// one takes that. Throws `InputError` if there is none, or if it cannot run this build.
+/// Makes a GPU current, assigning the visible ones to a node's ranks round-robin. Throws
+/// `InputError` if there is none, or if it cannot run this build.
 [[nodiscard]] Gpu take_gpu(int rank_on_node);
 
-/// "runtime 13.0".
+/// The CUDA runtime's version, such as "runtime 13.0".
 [[nodiscard]] std::string describe_runtime();
 
-/// Of the current GPU.
+/// The free memory of the current GPU.
 [[nodiscard]] Index free_bytes();
 
 }  // namespace shardpress::cuda

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kWarpSize* ColumnTeam::kSize)
   }
 }
 
-/// Blocks enough for many waves on any GPU, and few enough for either dimension of a grid.
+/// Caps a grid at enough blocks to fill any GPU many times, and few enough for either dimension.
 inline dim3 capped_grid(Index columns, Index rows) {
   constexpr Index kMostBlocks = 16384;
   const Index x = std::min(columns, kMostBlocks);

@@ -6,7 +6,7 @@
 
 namespace shardpress::cuda {
 
-/// How the ranks' GPUs talk: `Backend`'s collectives, in the order of the main queue.
+/// The transport between the ranks' GPUs: `Backend`'s collectives, ordered with the main queue.
 class Links {
  public:
   virtual ~Links() = default;
@@ -14,12 +14,12 @@ class Links {
   virtual void all_reduce(std::span<Index> values, Reduction reduction) = 0;
 };
 
-/// Collective. From GPU to GPU, beside the main queue's work. No two ranks may share a GPU.
-/// A failure in the background ends the process.
+/// Collective. Links GPUs by NCCL, overlapping the main queue's work. No two ranks may share a GPU.
+/// An asynchronous NCCL failure ends the process.
 [[nodiscard]] std::unique_ptr<Links> link_by_nccl(const Cluster& cluster, const Queue& main);
 [[nodiscard]] std::string describe_nccl();
 
-/// Through the host's memory and MPI.
+/// Links GPUs by staging each message in host memory and sending it by MPI.
 [[nodiscard]] std::unique_ptr<Links> link_by_mpi(const Cluster& cluster, Backend& device);
 
 }  // namespace shardpress::cuda

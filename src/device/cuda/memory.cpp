@@ -54,7 +54,7 @@ void* PinnedPool::allocate(Index bytes) {
     idle_bytes_ -= bytes;
     return memory;
   }
-  if (idle_bytes_ > peak_busy_bytes_) {  // Sizes that do not come back must not pile up.
+  if (idle_bytes_ > peak_busy_bytes_) {  // Cached sizes that are never reused must not pile up.
     std::erase_if(leases_, [](const auto& entry) { return entry.second.idle; });
     idle_bytes_ = 0;
   }

@@ -7,8 +7,8 @@
 
 namespace shardpress::cuda {
 
-/// Device memory within a budget, allocated and freed in the order of one queue's work, so that
-/// neither waits for the GPU.
+/// Device memory within a budget, allocated and freed in stream order, so that neither call waits
+/// for the GPU.
 class DevicePool {
  public:
   DevicePool(int gpu, const Queue& queue);
@@ -16,7 +16,7 @@ class DevicePool {
   void set_budget(Index bytes) { usage_.budget = bytes; }
   [[nodiscard]] DeviceMemory usage() const { return usage_; }
 
-  /// Null for no bytes.
+  /// Returns null if `bytes` is 0.
   [[nodiscard]] void* allocate(Index bytes);
   void release(void* memory) noexcept;
 
@@ -30,7 +30,7 @@ class DevicePool {
 /// kept for the next block, which asks for the same sizes.
 class PinnedPool {
  public:
-  /// Null for no bytes.
+  /// Returns null if `bytes` is 0.
   [[nodiscard]] void* allocate(Index bytes);
   void release(void* memory) noexcept;
 

@@ -41,7 +41,7 @@ class NcclLinks final : public Links {
  public:
   NcclLinks(const Cluster& cluster, const Queue& main)
       : main_(main),
-        // Otherwise NCCL's kernels wait behind whole products, and so do the other ranks.
+        // At normal priority, NCCL's kernels wait behind whole GEMMs, and so do the other ranks.
         queue_(Queue::Priority::kHigh),
         own_name_(cluster.describe_rank()),
         communicator_(connect(cluster)),
@@ -80,7 +80,7 @@ class NcclLinks final : public Links {
       check_nccl(ncclAllReduce(values.data(), values.data(), values.size(), ncclInt64,
                                reduction == Reduction::kSum ? ncclSum : ncclMax, communicator_,
                                queue_.get()),
-                 "an agreement");
+                 "an all-reduce");
     })->hold_later_work();
   }
 

@@ -26,9 +26,9 @@ Neighbours meet_neighbours(const Cluster& cluster, const Gpu& gpu) {
   // Different cards under one number: each rank's control group hides the others' GPUs.
   const Index on_number =
       alike_on_node(fmt::format("{} {}", gpu.index, variable("CUDA_VISIBLE_DEVICES")));
-  const Index walled_in = on_number > on_card && variable("NCCL_P2P_DISABLE") != "1" ? 1 : 0;
+  const Index isolated = on_number > on_card && variable("NCCL_P2P_DISABLE") != "1" ? 1 : 0;
 
-  const std::vector<Index> worst = cluster.max({on_card, walled_in});
+  const std::vector<Index> worst = cluster.max({on_card, isolated});
   if (worst[0] > 1) {
     neighbours.against_nccl = fmt::format(
         "up to {} ranks share a GPU, which NCCL does not allow, so messages go through the host "

@@ -8,15 +8,15 @@
 
 namespace shardpress::cuda {
 
-/// How a rank's GPU stands to those of the others.
+/// How this rank's GPU is shared with, and reachable from, the other ranks.
 struct Neighbours {
-  /// The ranks that use its memory, itself included.
+  /// The number of ranks that use this GPU's memory, this rank included.
   Index sharers;
-  /// A warning, the same on every rank, if NCCL cannot link them.
+  /// Why NCCL cannot link the ranks, if it cannot: a warning that is the same on every rank.
   std::optional<std::string> against_nccl;
 };
 
-/// Collective.
+/// Collective. Compares the ranks' GPUs.
 [[nodiscard]] Neighbours meet_neighbours(const Cluster& cluster, const Gpu& gpu);
 
 /// Collective. NCCL opens a link when it is first used. This uses them all, so that a bad one shows

@@ -4,7 +4,7 @@ namespace shardpress::cuda {
 namespace {
 
 constexpr const char* kOrdering = "ordering the GPU's streams";
-// A kernel's fault shows here, at the next wait.
+// A kernel's fault is reported at the next wait, so errors of waits name the earlier work.
 constexpr const char* kWaiting = "earlier work on the GPU";
 
 Handle<cudaEvent_t, cudaEventDestroy> make_event(unsigned flags) {

@@ -5,7 +5,7 @@
 
 namespace shardpress::cuda {
 
-/// A CUDA stream, which orders its own work and no other.
+/// A non-blocking CUDA stream, which is not ordered with any other.
 class Queue {
  public:
   enum class Priority : std::uint8_t { kNormal, kHigh };
@@ -14,13 +14,13 @@ class Queue {
 
   [[nodiscard]] cudaStream_t get() const { return stream_.get(); }
 
-  /// The point after the work so far, which `held` is the one to wait for on request.
+  /// Records an event after the work so far. Its `hold_later_work` makes `held` wait for it.
   [[nodiscard]] Mark mark(const Queue& held) const;
-  /// Later work waits for a point of any queue.
+  /// Makes this stream's later work wait for an event of any stream.
   void follow(const Event& point) const;
-  /// Later work waits for the other's work so far.
+  /// Makes this stream's later work wait for the work that `other` has queued so far.
   void follow(const Queue& other) const;
-  /// The host waits for the work so far.
+  /// Blocks the host until this stream's work so far is done.
   void wait() const;
 
   void copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) const;

@@ -8,7 +8,7 @@ class StagedLinks final : public Links {
   StagedLinks(const Cluster& cluster, Backend& device) : cluster_(cluster), device_(device) {}
 
   Completion exchange(const Messages& messages) override {
-    // The receives first, then the sends.
+    // The host copies of the messages: the receives first, then the sends.
     const auto copies = std::make_shared<std::vector<Bytes>>();
     Messages staged;
     for (const Message& message : messages.receives) {
@@ -16,7 +16,7 @@ class StagedLinks final : public Links {
     }
     std::span<std::byte> last;
     for (const Message& message : messages.sends) {
-      // A gather sends the same bytes to every peer.
+      // An all-gather sends the same bytes to every peer, so download them once.
       if (message.bytes.data() != last.data() || message.bytes.size() != last.size() ||
           staged.sends.empty()) {
         last = message.bytes;

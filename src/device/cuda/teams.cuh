@@ -1,7 +1,7 @@
 #pragma once
 
-// The GPU's teams; `Solo` says what each method does. They pool in a fixed order, so their bits do
-// not depend on how threads are scheduled.
+// The GPU's teams of threads; `Solo` documents their methods. They reduce in a fixed order, so
+// their bits do not depend on how threads are scheduled.
 
 #include <cuda_runtime.h>
 
@@ -64,7 +64,7 @@ struct ColumnTeam {
       const float part = parts[other][threadIdx.x];
       result = add ? result + part : larger(result, part);
     }
-    __syncthreads();  // Before the next use overwrites the parts.
+    __syncthreads();  // The next call must not overwrite `parts` while they are being read.
     return result;
   }
 };

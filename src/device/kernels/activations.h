@@ -22,12 +22,12 @@ struct Convert {
 
 /// Copies a run of rows from each head of one matrix to each head of another.
 struct CopyRuns {
-  /// Both start at the first run.
+  /// `input` and `output` both start at the first head's run.
   Matrix input;
   Matrix output;
   Index heads;
   Index run;
-  /// The rows from one head to the next. With 0, all get the same.
+  /// The rows from one head to the next. An `input_step` of 0 broadcasts one run to all heads.
   Index input_step;
   Index output_step;
 
@@ -58,7 +58,7 @@ struct LookUp {
   }
 };
 
-/// RMS norm, or layer norm if there is a bias, over each run of `size` features. May run in place.
+/// RMSNorm, or LayerNorm if there is a bias, over each run of `size` features. May run in place.
 struct Normalize {
   static constexpr Teamwork kTeamwork = Teamwork::kDownColumns;
 
@@ -117,16 +117,16 @@ struct AddBias {
   }
 };
 
-/// Rotary embedding of one sample's heads.
+/// Applies rotary position embedding (RoPE) to one sample's heads, in place.
 struct ApplyRope {
   Matrix heads;
   /// [pairs, positions]
   Matrix cosines;
   Matrix sines;
   Index head_size = 2 * cosines.rows;
-  /// Where in a head the features that turn begin.
+  /// The first RoPE dimension within a head. Those before it are NoPE dimensions, as in MLA.
   Index offset = 0;
-  /// Whether neighbours are paired, and not feature i with i + pairs.
+  /// Whether adjacent dimensions are paired (GPT-J style), and not i with i + pairs (NeoX style).
   bool interleaved = false;
 
   [[nodiscard]] Extent extent() const {
@@ -150,7 +150,7 @@ struct ApplyRope {
   }
 };
 
-/// output = f(input), times `multiplier` if that has data. May run in place.
+/// output = f(input), times `multiplier` if that has data, as in SwiGLU. May run in place.
 struct Activate {
   Matrix input;
   Matrix multiplier;
@@ -183,12 +183,12 @@ struct Activate {
     store(y, output, row, token, lanes);
   }
 
-  /// (1 + tanh u) / 2 is the sigmoid of 2u.
+  /// GELU's tanh approximation, using the fact that (1 + tanh u) / 2 is the sigmoid of 2u.
   SHARDPRESS_HOST_DEVICE static float gelu_tanh(float x) {
     return x / (1 + exponential(-1.59576912F * (x + 0.044715F * x * x * x)));
   }
 
-  /// With erfc by Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
+  /// Exact GELU, with erfc by Abramowitz and Stegun 7.1.26, which is within 1.5e-7.
   SHARDPRESS_HOST_DEVICE static float gelu(float x) {
     const float t = 1 / (1 + 0.3275911F * 0.70710678F * magnitude(x));
     const float upper = 1.421413741F + t * (-1.453152027F + t * 1.061405429F);
@@ -198,7 +198,7 @@ struct Activate {
   }
 };
 
-/// Quantizes and decodes activations, as a serving engine would. May run in place.
+/// Quantizes and dequantizes activations, as a serving engine would. May run in place.
 struct QuantizeActivations {
   static constexpr Teamwork kTeamwork = Teamwork::kDownColumns;
 

@@ -11,19 +11,19 @@ struct Choice {
   float weight;
 };
 
-/// Chooses each token's experts, best first. Ties go to the lower index, and even logits that are
-/// not finite give distinct experts.
+/// The router's top-k: each token's experts, best first. Ties go to the lower index, and even
+/// logits that are not finite give distinct experts.
 struct ChooseExperts {
   static constexpr float kTaken = -INFINITY;
 
-  /// [experts, tokens]: the logits, which are spoilt.
+  /// [experts, tokens]: the router's logits, which are overwritten with its scores.
   Matrix scores;
-  /// Room for [experts + groups, tokens].
+  /// Scratch space of [experts + groups, tokens].
   Matrix biased_scores;
-  /// Added to the scores for choosing, and not for weighing. May be null.
+  /// Added to the scores for the top-k, but not to the routing weights. May be null.
   const float* bias;
   RouterRule rule;
-  /// [tokens, chosen]
+  /// [tokens, top_k]
   Choice* choices;
 
   [[nodiscard]] Extent extent() const { return {1, scores.columns}; }
@@ -60,24 +60,24 @@ struct ChooseExperts {
     }
     for (Index expert = 0; expert < scores.rows; ++expert) {
       float* x = scores.at(expert, token);
-      float* merit = biased_scores.at(expert, token);
+      float* biased = biased_scores.at(expert, token);
       const float offset = bias != nullptr ? bias[expert] : 0;
       SHARDPRESS_EACH_LANE(l, lanes) {
         x[l] = rule.sigmoid ? 1 / (1 + x[l]) : x[l] / mass[l];
-        merit[l] = x[l] + offset;
+        biased[l] = x[l] + offset;
       }
     }
   }
 
-  /// Of the rows from `begin` to `end`, of which one must be left.
+  /// Returns the best row in [begin, end) that is not yet taken, and marks it. One must be left.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Index take_best(Index token, Index begin, Index end) const {
     Index best = begin;
     float most = *biased_scores.at(begin, token);
     for (Index row = begin + 1; row < end; ++row) {
-      const float merit = *biased_scores.at(row, token);
-      if (most == kTaken || merit > most) {
+      const float biased = *biased_scores.at(row, token);
+      if (most == kTaken || biased > most) {
         best = row;
-        most = merit;
+        most = biased;
       }
     }
     *biased_scores.at(best, token) = kTaken;
@@ -91,9 +91,9 @@ struct ChooseExperts {
       float top = -3e37F;
       float second = top;
       for (Index expert = group * size; expert < (group + 1) * size; ++expert) {
-        const float merit = *biased_scores.at(expert, token);
-        if (merit > second) second = merit > top ? top : merit;
-        if (merit > top) top = merit;
+        const float biased = *biased_scores.at(expert, token);
+        if (biased > second) second = biased > top ? top : biased;
+        if (biased > top) top = biased;
       }
       *biased_scores.at(experts + group, token) = top + second;
     }
@@ -131,7 +131,7 @@ struct GatherColumns {
   }
 };
 
-/// The way back: adds each column, times its weight, to the given one. Those must be distinct.
+/// Scatter-add: adds each column, times its weight, to its entry of `columns`, which are distinct.
 struct AddColumns {
   Operand input;
   const std::int32_t* columns;

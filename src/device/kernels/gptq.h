@@ -22,10 +22,10 @@ struct ReadDiagonal {
 struct PermuteSymmetric {
   Matrix input;
   Matrix output;
-  /// For each output index, the input's.
+  /// For each index of the output, the index of the input that it comes from.
   const std::int32_t* order;
   const float* diagonal;
-  /// Where in the whole `output` starts.
+  /// The row of the whole permuted matrix at which `output` starts.
   Index first_row = 0;
 
   [[nodiscard]] Extent extent() const { return {output.rows, output.columns}; }
@@ -40,14 +40,14 @@ struct PermuteSymmetric {
   }
 };
 
-/// Sets `*unsound` to 1 if a factorization failed or has a pivot that is all rounding, else to 0.
+/// Sets `*unsound` to 1 if a factorization failed or a pivot is mere rounding error, else to 0.
 struct CheckPivots {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
   /// A pivot below this share of its diagonal entry is what rounding left of a zero.
   static constexpr double kLeastPivot = 1e-6;
 
   Matrix factor;
-  /// Of the matrix that was factored.
+  /// The diagonal of the matrix that was factored.
   const float* diagonal;
   const std::int32_t* failed;
   Index* unsound;
@@ -71,7 +71,7 @@ struct CheckPivots {
 struct TransposeTiles {
   Matrix weights;
   Matrix tiles;
-  /// Null for the weights' own order.
+  /// The order of the input columns; null keeps them as they are.
   const std::int32_t* order;
   bool to_tiles;
 
@@ -119,14 +119,14 @@ SHARDPRESS_HOST_DEVICE inline void add_coupled(Strip& sum, const Matrix& values,
 struct TiledScales {
   /// [rows, groups]
   Affine* affines;
-  /// Of the weights, without the last tile's padding.
+  /// The number of weight rows, without the last tile's padding.
   Index rows;
   Index groups;
   Index group_size;
   Grid grid;
   FloatType type;
 
-  /// Replaces values of one column, in the rows from `first_row` on, by their nearest on the grid.
+  /// Quantizes and dequantizes the values of one column, in the rows from `first_row` on.
   SHARDPRESS_HOST_DEVICE void round(Strip& values, Index first_row, Index column, int lanes) const {
     Strip scale;
     Strip zero_point;
@@ -150,7 +150,7 @@ struct TiledScales {
 struct SubstituteBlock {
   /// Laid out by `TransposeTiles`. The block holds b, less what the other blocks account for.
   Matrix input;
-  /// The same layout, and perhaps the same matrix.
+  /// The solution x, laid out by `TransposeTiles`. May be `input` itself.
   Matrix output;
   Matrix factor;
   Range block;
@@ -184,7 +184,7 @@ struct SubstituteBlock {
 struct GptqBlock {
   /// Laid out by `TransposeTiles`. Each weight becomes the value to round in its place.
   Matrix tiles;
-  /// The same layout. The block holds the sum over later blocks on entry, and w - q on return.
+  /// Laid out as `tiles`. The block holds the sum over later blocks on entry, and w - q on return.
   Matrix errors;
   Matrix factor;
   Range block;
@@ -192,7 +192,7 @@ struct GptqBlock {
   TiledScales scales;
   /// Whether zeros were pruned, and so must stay.
   bool keep_zeros;
-  /// If not, no weight moves, and only the errors are found.
+  /// If false, no weight gets GPTQ's update, and only the rounding errors are computed.
   bool moves;
 
   [[nodiscard]] Extent extent() const { return {tiles.rows / factor.rows, tiles.columns}; }
@@ -227,20 +227,20 @@ struct GptqBlock {
 /// A pass of coordinate descent over one block of columns, a weight row to a lane: each weight in
 /// turn takes the value that leaves the least error, given all the others.
 struct DescendBlock {
-  /// Laid out by `TransposeTiles`, in the weights' own order: the compressed weights.
+  /// The compressed weights, laid out by `TransposeTiles` without reordering.
   Matrix tiles;
-  /// The same layout: the weights to be reproduced, less those.
+  /// The target weights minus the compressed ones, laid out as `tiles`.
   Matrix errors;
-  /// The same layout. The block holds the Hessian times the errors on entry, and is spoilt.
+  /// The Hessian times the errors, laid out as `tiles`. The block's part is overwritten.
   Matrix slopes;
-  /// The same layout. Where this has data, its zeros mark weights that stay.
+  /// Optional, and laid out as `tiles`. Its zeros mark the pruned weights, which do not change.
   Matrix pruned;
-  /// Both triangles.
+  /// The full symmetric Hessian, with both triangles filled.
   Matrix hessian;
-  /// What damping adds to its diagonal.
+  /// What damping adds to each diagonal entry of the Hessian.
   const float* ridge;
   Range block;
-  /// Without affines, any value will do.
+  /// The grid to round to. With null `affines`, weights are not quantized.
   TiledScales scales;
 
   [[nodiscard]] Extent extent() const { return {tiles.rows / hessian.rows, tiles.columns}; }

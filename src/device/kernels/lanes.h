@@ -20,7 +20,7 @@
 namespace shardpress {
 
 #ifdef __CUDA_ARCH__
-constexpr int kMaxLanes = 1;  // So that a strip is one register.
+constexpr int kMaxLanes = 1;  // One lane per GPU thread, so that a strip is one register.
 #else
 constexpr int kMaxLanes = 64;
 #endif

@@ -9,7 +9,7 @@ namespace shardpress {
 /// output = first + weight * second - the row's offset. May run in place.
 struct Combine {
   Operand first;
-  /// Left out if it has no data, as are the offsets.
+  /// `second` is left out if it has no data, and so are null `offsets`.
   Matrix second;
   float weight;
   Operand output;
@@ -58,8 +58,8 @@ struct Rescale {
   }
 };
 
-/// Adds to each row's sum the products of its entries in two matrices, each times its column's
-/// weight if there are any.
+/// Adds to each row's sum the dot product of that row of `first` and `second`, with the columns
+/// weighted by `column_weights` unless that is null.
 struct AddRowProducts {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
   /// A fixed number of partial sums, so that the order of addition does not follow the SIMD width.

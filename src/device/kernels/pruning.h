@@ -55,12 +55,12 @@ struct FindRowThresholds {
   }
 };
 
-/// The state of a radix selection, which settles a threshold's bits a byte at a time.
+/// The state of a radix select, which finds a pruning threshold's bits a byte at a time.
 struct RadixSelection {
   static constexpr Index kBins = 256;
 
   Index bits;
-  /// How many are still to be pruned, of the scores that begin with the bytes settled so far.
+  /// How many scores are still to be pruned, of those that begin with the bytes settled so far.
   Index left;
 };
 
@@ -113,8 +113,8 @@ struct SettleByte {
   }
 };
 
-/// Turns a finished selection into a threshold for each row. Its ties are pruned from the first
-/// rank's first row on. The counts and histograms are those of the last byte.
+/// Turns a finished radix select into a threshold for each row. Ties are pruned in the order of
+/// ranks and rows. The counts and histograms are those of the last byte.
 struct DealTies {
   const RadixSelection* selection;
   const Index* histograms;
@@ -173,7 +173,7 @@ struct ApplyThresholds {
   }
 };
 
-/// Keeps the `kept` highest scores of every `period` in a row.
+/// N:M sparsity: keeps the weights with the `kept` highest scores of every `period` in a row.
 struct ApplyPattern {
   Matrix weights;
   Matrix scores;

@@ -7,7 +7,7 @@
 
 namespace shardpress {
 
-/// The extremes of a group of weights and zero.
+/// The minimum and maximum of a group of weights, widened to include zero.
 struct Span {
   float low;
   float high;
@@ -45,8 +45,8 @@ struct MeasureGroups {
   }
 };
 
-/// Raises `*largest` to the bits of the largest magnitude in any span. As integers, ranks can agree
-/// on them.
+/// Raises `*largest` to the bits of the largest magnitude in any span. The bits are an integer,
+/// which ranks can all-reduce exactly.
 struct FindLargest {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
 
@@ -67,15 +67,15 @@ struct FindLargest {
   }
 };
 
-/// The bits of the largest magnitude that these rows have in each block; 0 if they have none.
+/// For block scales: the bits of the largest magnitude in this rank's part of each block, or 0.
 struct FindBlockLargest {
   /// [rows, groups]
   const Span* spans;
-  /// Within the whole matrix.
+  /// This rank's rows within the whole matrix.
   Range rows;
   Index groups;
   Index block_rows;
-  /// Down the whole matrix.
+  /// The number of blocks down the whole matrix.
   Index blocks;
   /// [blocks, groups]
   Index* largest;
@@ -95,7 +95,7 @@ struct FindBlockLargest {
   }
 };
 
-/// Gives every span the largest magnitude of its block, from bits laid out as above.
+/// Widens each span to its block's largest magnitude, from bits as `FindBlockLargest` writes them.
 struct WidenSpans {
   const Index* largest;
   Range rows;
@@ -136,7 +136,7 @@ struct FitAffines {
   }
 };
 
-/// Gives each weight its nearest code, and replaces it by what that code decodes to.
+/// Quantizes each weight to its nearest code, and replaces the weight by its dequantized value.
 struct RoundToGrid {
   Matrix weights;
   Index group_size;

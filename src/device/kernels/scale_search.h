@@ -7,19 +7,19 @@
 
 namespace shardpress {
 
-/// The scales to try: those that span a group's extremes times each of some factors.
+/// The scales to try: the min-max scale of a group's range, after clipping it by each factor.
 struct ScaleCandidates {
-  /// They are tried this many at a time.
+  /// The number of candidates that are tried at once.
   static constexpr int kRound = 32;
 
-  /// A multiple of `kRound`. With `may_flip`, a positive factor gives the scale whichever sign puts
-  /// the largest weight at the grid's longer end, and a negative one gives it the other sign.
+  /// `count` factors, a multiple of `kRound`. With `may_flip`, a positive factor picks the scale's
+  /// sign that puts the largest weight at the grid's longer end, and a negative one the other sign.
   const float* factors;
   int count;
   bool symmetric;
   bool may_flip;
   ScaleKind kind;
-  /// The model's, to which scales are rounded.
+  /// The model's float type, to which scales are rounded.
   FloatType type;
   float global_scale;
 
@@ -98,15 +98,15 @@ struct WeighScales {
   }
 };
 
-/// Gives each row the scale for one group with which `GptqBlock` will add least to the error
-/// of its output, by rehearsing that kernel with every candidate.
+/// Gives each row the scale for one group with which `GptqBlock` will add the least error to the
+/// layer's output, by simulating that kernel with every candidate.
 struct SearchGptqScales {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
   static constexpr int kLargestGroup = 128;
 
-  /// As it will be launched. Its block is one whole group.
+  /// The GPTQ step that will be launched next. Its block is one whole group.
   GptqBlock step;
-  /// Laid out as its tiles: how far the earlier blocks' errors move each weight of this one.
+  /// Laid out as `step.tiles`: how far the earlier blocks' errors move each weight of this block.
   Matrix shifts;
   ScaleCandidates candidates;
 
@@ -125,7 +125,7 @@ struct SearchGptqScales {
     const TiledScales& scales = step.scales;
     const Affine best =
         candidates.best(scales.grid, span, team, [&](const Strip& scale, const Strip& zero_point) {
-          return rehearse<ScaleCandidates::kRound / Team::kSize>(top, lane, scale, zero_point);
+          return simulate_gptq<ScaleCandidates::kRound / Team::kSize>(top, lane, scale, zero_point);
         });
     if (team.member() != 0) return;
     scales.affines[row * scales.groups + step.order[step.block.begin] / scales.group_size] = best;
@@ -136,8 +136,9 @@ struct SearchGptqScales {
   }
 
   template <int kOwn>
-  [[nodiscard]] SHARDPRESS_HOST_DEVICE Strip rehearse(Index top, Index lane, const Strip& scale,
-                                                      const Strip& zero_point) const {
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Strip simulate_gptq(Index top, Index lane,
+                                                           const Strip& scale,
+                                                           const Strip& zero_point) const {
     const Index size = step.block.size();
     const Grid grid = step.scales.grid;
     float errors[kLargestGroup][kOwn];

@@ -7,11 +7,11 @@
 
 namespace shardpress {
 
-/// The scores of one block of columns.
+/// Computes SparseGPT's pruning scores for one block of columns.
 struct ScoreBlock {
-  /// Laid out by `TransposeTiles`.
+  /// The weights, laid out by `TransposeTiles`.
   Matrix tiles;
-  /// The same layout: how far the earlier blocks' errors move each weight.
+  /// Laid out as `tiles`: how far the earlier blocks' errors move each weight.
   Matrix shifts;
   Matrix factor;
   Range block;
@@ -35,14 +35,14 @@ struct ScoreBlock {
 struct PruneBlock {
   static constexpr int kLongestPeriod = 32;
 
-  /// As in `GptqBlock`.
+  /// `tiles`, `errors`, `factor` and `block` mean what they do in `GptqBlock`.
   Matrix tiles;
   Matrix errors;
   Matrix factor;
   Range block;
   /// Laid out as `ScoreBlock`'s scores, and 0 where a weight is to be pruned. Not read for N:M.
   Matrix marks;
-  /// For N:M, whose periods fill the block; else 0.
+  /// N and M of N:M sparsity, where M divides the block's size; both 0 for unstructured pruning.
   int kept;
   int period;
 

@@ -1,8 +1,8 @@
 #pragma once
 
-// A kernel that reduces is run by a team, whose members each take every `Team::kSize`th item and
-// then pool their results. All members must make the same calls on the team. On the CPU a team has
-// one member.
+// A kernel that reduces is run by a team of threads, whose members each take every `Team::kSize`th
+// item and then combine their results. All members must make the same calls on the team. On the CPU
+// a team has one member.
 
 #include "device/kernels/lanes.h"
 
@@ -27,13 +27,13 @@ constexpr Teamwork teamwork_of() {
   }
 }
 
-/// The team of one, which also shows what any team offers.
+/// The CPU's team of one member. Its methods are the interface of every team.
 struct Solo {
   static constexpr int kSize = 1;
 
   [[nodiscard]] static int member() { return 0; }
 
-  // Along a row.
+  // Reductions for `Teamwork::kAlongRow`.
   template <class T>
   [[nodiscard]] static T sum(T value) {
     return value;
@@ -42,14 +42,14 @@ struct Solo {
   [[nodiscard]] static T max(T value) {
     return value;
   }
-  /// The sum over the members before this one.
+  /// The exclusive prefix sum of `value` over the members.
   [[nodiscard]] static std::int32_t sum_before(std::int32_t /*value*/) { return 0; }
-  /// For a counter that the members share.
+  /// Atomically increments a counter that the members share.
   static void increment(std::int32_t& counter) { ++counter; }
-  /// Orders the members' reads and writes.
+  /// A barrier, which orders the members' reads and writes.
   static void meet() {}
 
-  // Down columns, for each lane.
+  // Reductions for `Teamwork::kDownColumns`, lane by lane.
   static void sum_lanes(Strip& /*values*/) {}
   static void max_lanes(Strip& /*values*/) {}
 };

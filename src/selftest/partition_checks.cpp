@@ -1,5 +1,5 @@
-// Bits must not depend on how rows are dealt. Each rank computes a whole result, and then again as
-// the ranks of other jobs would: in other buffers, and with other company in the same call.
+// Bits must not depend on how rows are partitioned. Each rank computes a whole result, and again as
+// the ranks of other jobs would: in other buffers, and batched with other work in the call.
 
 #include <fmt/core.h>
 
@@ -41,9 +41,9 @@ class Share {
   Operand operand_;
 };
 
-// `compute` gives some rows of the result. Returns all of them.
-Bits compare_deals(Trial& trial, const std::string& what, Index rows, Index tile,
-                   const std::function<Bits(Range)>& compute) {
+// Compares `compute` on all rows with `compute` on each rank's share, and returns the whole result.
+Bits compare_partitions(Trial& trial, const std::string& what, Index rows, Index tile,
+                        const std::function<Bits(Range)>& compute) {
   Bits whole = compute({0, rows});
   for (const int ranks : kRankCounts) {
     const Partition partition(rows, tile, ranks);
@@ -57,8 +57,8 @@ Bits compare_deals(Trial& trial, const std::string& what, Index rows, Index tile
   return whole;
 }
 
-// Libraries run other kernels at these sizes than at those which are checked in full. This takes a
-// few entries of the lower triangle.
+// Spot-checks a GEMM's lower triangle, since libraries run other kernels at these large sizes than
+// at the sizes that are checked in full.
 void compare_some_sums(Trial& trial, const std::string& what, const Bits& found, Index depth,
                        const std::function<double(Index, Index, Index)>& term) {
   constexpr Index kEntries = 200;
@@ -77,14 +77,14 @@ void compare_some_sums(Trial& trial, const std::string& what, const Bits& found,
       {4e-6 * static_cast<double>(depth), 3e-4});
 }
 
-Bits deal_products(Trial& trial, const Workload& load, Precision precision) {
+Bits partition_gemms(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
   const Index tile = load.tile_sizes.tile_rows;
   const Noise weights(trial, 5 * tile + 7, load.hidden, precision);
   const Noise input(trial, load.hidden, load.tokens, precision);
   const std::string what =
       fmt::format("{} x {} x {} in {}", tile, load.hidden, load.tokens, name_of(precision));
-  Bits whole = compare_deals(trial, what, weights.operand().rows, tile, [&](Range rows) {
+  Bits whole = compare_partitions(trial, what, weights.operand().rows, tile, [&](Range rows) {
     const Share own(device, weights.operand().row_range(rows));
     const Share outputs(device, rows.size(), load.tokens);
     std::vector<Gemm> gemms;
@@ -103,7 +103,7 @@ Buffer<float> observe_hessian(Worker alone, const Workload& load, const Noise& i
   return std::move(observer).finish();
 }
 
-Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
+Bits partition_hessian(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
   const Index strip = load.tile_sizes.hessian_rows;
   const Noise input(trial, load.hidden, load.tokens, precision);
@@ -139,7 +139,7 @@ Bits deal_hessian(Trial& trial, const Workload& load, Precision precision) {
   return whole;
 }
 
-Bits deal_heads(Trial& trial, const Workload& load, Precision precision) {
+Bits partition_heads(Trial& trial, const Workload& load, Precision precision) {
   constexpr Index kHeads = 6;
   constexpr Index kGroup = 3;
   Backend& device = trial.device;
@@ -152,7 +152,7 @@ Bits deal_heads(Trial& trial, const Workload& load, Precision precision) {
   const Noise values(trial, kHeads / kGroup * size, tokens);
   const std::string what =
       fmt::format("heads of {} over {} tokens in {}", size, longest, name_of(precision));
-  return compare_deals(trial, what, kHeads * size, size, [&](Range rows) {
+  return compare_partitions(trial, what, kHeads * size, size, [&](Range rows) {
     const Range shared =
         Range{rows.begin / size / kGroup, ceil_div(rows.end / size, kGroup)}.scaled(size);
     const Share q(device, queries.operand().row_range(rows));
@@ -165,7 +165,7 @@ Bits deal_heads(Trial& trial, const Workload& load, Precision precision) {
   });
 }
 
-Bits deal_solve(Trial& trial, const Workload& load, Precision precision) {
+Bits partition_solve(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
   const Cluster lone;
   const Worker alone{lone, device};
@@ -181,7 +181,7 @@ Bits deal_solve(Trial& trial, const Workload& load, Precision precision) {
   const std::array solvers{factor(), factor()};
   const Noise weights(trial, 4 * tile + 7, load.hidden);
   const std::string what = fmt::format("tiles of {} x {}", tile, load.hidden);
-  return compare_deals(trial, what, weights.operand().rows, tile, [&](Range rows) {
+  return compare_partitions(trial, what, weights.operand().rows, tile, [&](Range rows) {
     const Share own(device, weights.operand().row_range(rows));
     const std::vector<QuantizedRows> scales =
         choose_scales(alone, {own.matrix()}, scheme_named("W4A16").weights, FloatType::kBF16);
@@ -191,13 +191,13 @@ Bits deal_solve(Trial& trial, const Workload& load, Precision precision) {
   });
 }
 
-Check dealing_check(const char* name, Bits (*deal)(Trial&, const Workload&, Precision),
-                    bool in_each_precision = true) {
+Check partition_check(const char* name, Bits (*compute)(Trial&, const Workload&, Precision),
+                      bool in_each_precision = true) {
   const auto run = [=](Trial& trial) {
     const Workload load(trial);
     for (const Precision precision : trial.product_precisions()) {
       if (!in_each_precision && precision != trial.device.fastest_precision()) continue;
-      const Bits whole = trial.cluster.agreed([&] { return deal(trial, load, precision); });
+      const Bits whole = trial.cluster.agreed([&] { return compute(trial, load, precision); });
       whole.compare_between_ranks(trial, name_of(precision));
     }
     trial.note(fmt::format("hidden size {}", load.hidden));
@@ -205,7 +205,7 @@ Check dealing_check(const char* name, Bits (*deal)(Trial&, const Workload&, Prec
   return {name, run, true};
 }
 
-// Against a known factor, and against the bits that this rank gets alone.
+// Compares the distributed factor with a known one, and with the bits that one rank gets alone.
 void check_shared_cholesky(Trial& trial) {
   constexpr Index kPanel = 80;
   constexpr Index kSize = 4 * kPanel + 23;
@@ -244,12 +244,12 @@ void check_shared_cholesky(Trial& trial) {
 
 }  // namespace
 
-void add_dealing_checks(Checks& checks) {
-  checks.insert(checks.end(), {dealing_check("same bits/tile products", deal_products),
-                               dealing_check("same bits/Hessian strips", deal_hessian),
+void add_partition_checks(Checks& checks) {
+  checks.insert(checks.end(), {partition_check("same bits/tile products", partition_gemms),
+                               partition_check("same bits/Hessian strips", partition_hessian),
                                {"same bits/shared Cholesky", check_shared_cholesky, true},
-                               dealing_check("same bits/attention heads", deal_heads),
-                               dealing_check("same bits/GPTQ solve", deal_solve, false)});
+                               partition_check("same bits/attention heads", partition_heads),
+                               partition_check("same bits/GPTQ solve", partition_solve, false)});
 }
 
 }  // namespace shardpress::selftest
