@@ -1,6 +1,6 @@
 #pragma once
 
-// A fault ends the process, and settings are read once. So both need a process of their own.
+// A fault ends the process, and settings are read once, so tests of either run in a child process.
 
 #include <gtest/gtest.h>
 
@@ -29,7 +29,7 @@ inline void expect_exit(int code, const std::string& output, const Environment& 
   EXPECT_EXIT(run(), testing::ExitedWithCode(code), output);
 }
 
-/// The body's own expectations must hold, and nothing may fault.
+/// Runs `body` in a child process, where its expectations must hold and nothing may fault.
 inline void expect_clean(const Environment& environment, const std::function<void()>& body) {
   expect_exit(0, "", environment, body);
 }
@@ -39,7 +39,7 @@ inline void expect_fault(const std::string& message, const std::function<void()>
   expect_exit(70, "emulation fault: .*" + message, environment, body);
 }
 
-/// The body is told whether to make its mistake. It must fault if it does, and only then.
+/// Runs `body` with and without its planted mistake. It must fault with it, and only then.
 inline void expect_caught(const std::string& message, const std::function<void(bool)>& body,
                           const Environment& environment = {}) {
   expect_fault(message, [&] { body(true); }, environment);

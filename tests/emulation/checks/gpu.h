@@ -33,7 +33,7 @@ inline void order(cudaStream_t awaited, cudaStream_t waiter) {
   ok(cudaEventDestroy(event));
 }
 
-/// A stream, with short ways to use it. Its memory lasts as long as the process.
+/// A stream with helpers for tests. The memory that it allocates lasts as long as the process.
 struct Gpu {
   cudaStream_t stream = new_stream();
 

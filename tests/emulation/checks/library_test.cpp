@@ -137,7 +137,7 @@ TEST(EmulatedCublas, GuardsItsWorkspace) {
   });
 }
 
-// Returns `info`.
+// Runs cuSOLVER's Cholesky factorization, and returns its `info`.
 int factorize(std::vector<float>& matrix, cublasFillMode_t triangle, int leading = 3,
               std::size_t missing_bytes = 0) {
   const Gpu gpu;

@@ -30,7 +30,7 @@ TEST(EmulatedMemory, IsClosedToTheHost) {
 }
 
 TEST(EmulatedMemory, CatchesWritesOutOfBounds) {
-  // Into the margins on both sides, and into the guard pages beyond them.
+  // These indices reach the margins on both sides, and the guard pages beyond them.
   for (const int index : {10, -1, 64, -2000}) {
     expect_caught("kernel .* out of bounds.* allocation of 40 bytes", [&](bool planted) {
       const Gpu gpu;

@@ -20,7 +20,7 @@ constexpr Index kFreedBytesKept = Index{1} << 40;
 constexpr Index kPinnedBytesPoisoned = Index{1} << 22;  // Staging buffers are mostly left unused.
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-// Signalling NaNs, so that even adding to one changes it.
+// Margins hold signalling NaNs, so that even adding to one changes it.
 constexpr auto kMargin = [] {
   std::array<unsigned char, kAlignment> margin{};
   for (std::size_t i = 0; i < margin.size(); ++i) margin[i] = i % 2 == 0 ? 0xA5 : 0xFF;

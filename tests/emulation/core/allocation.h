@@ -12,31 +12,31 @@
 
 namespace emulation {
 
-/// Memory filled with it holds NaN in every floating-point format, and -1 in integers.
+/// Memory filled with this byte holds NaN in every floating-point format, and -1 in integers.
 constexpr int kPoison = 0xFF;
 
 enum class MemoryKind { kDevice, kPool, kPinned };
 
 class Allocation {
  public:
-  /// Sets addresses aside, aligned to 256 bytes and no more. They are unusable until `map`.
+  /// Reserves addresses, aligned to 256 bytes and no more. They are unusable until `map`.
   [[nodiscard]] static Allocation& reserve(MemoryKind kind, Index bytes);
   void map();
   /// The addresses stay unusable for a long while, and then this object is destroyed.
   void unmap();
 
-  /// Notes that the stream's next operation uses it. Faults if it may not exist by then.
+  /// Records a use by the stream's next operation. Faults if the memory may not exist by then.
   void use_on(Stream& stream, std::string_view call);
-  /// Notes the call that frees it, on a stream or at once. Faults if it may still be in use then.
+  /// Records the call that frees the memory, on a stream or at once. Faults if it may be in use.
   void retire(const Stream* stream, std::string_view call);
-  /// Faults if the bytes just outside it have changed.
+  /// Faults if the bytes just outside the allocation have changed.
   void check_margins(std::string_view kernel) const;
 
   [[nodiscard]] bool pinned() const { return kind == MemoryKind::kPinned; }
   [[nodiscard]] bool is_mapped() const;
-  /// The pages that hold it and its margins.
+  /// The pages that hold the allocation and its margins.
   [[nodiscard]] Region pages() const;
-  /// "byte 1024 of an allocation of 1000 bytes".
+  /// Locates an address for messages, as in "byte 1024 of an allocation of 1000 bytes".
   [[nodiscard]] std::string describe(const void* address) const;
 
   MemoryKind kind = MemoryKind::kDevice;
@@ -44,7 +44,7 @@ class Allocation {
   Index bytes = 0;
   int device = 0;
   Point created;
-  /// The last use of each library workspace within it.
+  /// The last use of each library workspace within the allocation.
   std::map<const std::byte*, Point> workspace_uses;
 
  private:
@@ -57,7 +57,7 @@ class Allocation {
 
 /// `use_on` for the allocation that holds all of the region. Faults if there is none.
 void use_memory(Stream& stream, const Region& region, std::string_view what);
-/// The same, for memory that must be on the device and aligned.
+/// `use_memory` for a region that must also be on the device and aligned.
 void use_device_memory(Stream& stream, const Region& region, Index alignment,
                        std::string_view what);
 [[nodiscard]] bool is_device_memory(const void* address);

@@ -12,7 +12,7 @@
 
 namespace emulation {
 
-/// Why no GPU can be used at all, if that is so.
+/// The error that keeps any GPU from being used, or `cudaSuccess`.
 [[nodiscard]] cudaError_t driver_status();
 
 /// Begins a call that uses the device: returns the driver's error or the sticky one, if any.
@@ -28,11 +28,11 @@ cudaError_t on_device(const Body& body) {
   return remember(status == cudaSuccess ? body() : status);
 }
 
-/// These two belong to the calling thread.
+/// The current device and the last error belong to the calling thread, as in CUDA.
 [[nodiscard]] int& current_device();
 [[nodiscard]] cudaError_t& last_error();
 
-/// Once set, the device does no more work.
+/// A kernel's fault. Once it is set, the device does no more work.
 [[nodiscard]] cudaError_t& sticky_error();
 
 /// The living objects behind one kind of opaque handle.

@@ -45,7 +45,7 @@ void on_signal(int signal, siginfo_t* info, void* /*context*/) {
 }  // namespace
 
 void catch_crashes() {
-  // A stack of its own, since a kernel may have overflowed the one that it runs on.
+  // The signal handler needs its own stack, since a kernel may have overflowed the thread's.
   static std::array<std::byte, 1 << 17> memory;
   const stack_t stack{.ss_sp = memory.data(), .ss_flags = 0, .ss_size = memory.size()};
   ::sigaltstack(&stack, nullptr);

@@ -14,7 +14,7 @@ struct Region {
   Index pitch = width;
 
   [[nodiscard]] bool empty() const { return width == 0 || lines == 0; }
-  /// From the first byte to the last.
+  /// The bytes from the region's first to its last, gaps included.
   [[nodiscard]] Index extent() const { return empty() ? 0 : (lines - 1) * pitch + width; }
   [[nodiscard]] std::byte* line(Index index) const { return start + index * pitch; }
 };
@@ -23,7 +23,7 @@ struct Region {
   return static_cast<std::byte*>(const_cast<void*>(address));
 }
 
-/// Whether they share a byte. Regions that only interleave do not.
+/// Whether two regions share a byte. Regions that only interleave do not.
 [[nodiscard]] bool overlap(const Region& first, const Region& second);
 
 }  // namespace emulation

@@ -10,7 +10,7 @@
 namespace emulation {
 namespace {
 
-constexpr int kFaultExitCode = 70;  // None of the program's own.
+constexpr int kFaultExitCode = 70;  // Differs from all of the program's own exit codes.
 
 constexpr auto kCounterNames = std::to_array<std::string_view>({"launches",
                                                                 "gemm_calls",

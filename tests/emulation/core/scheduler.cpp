@@ -41,7 +41,7 @@ void advance_some_stream() {
   advance({&stream, stream.finished + random_below(std::ssize(stream.pending) + 1)});
 }
 
-// Later work thus overtakes all earlier work that it was not told to wait for.
+// Runs the newest stream first, so that work overtakes all that it was not told to wait for.
 void advance_newest_first() {
   std::vector<Stream*> streams;
   for (Stream& stream : all_streams()) streams.push_back(&stream);
@@ -49,7 +49,7 @@ void advance_newest_first() {
   for (Stream* stream : streams) advance(stream->end());
 }
 
-// The work that the schedule does unasked, when some is needed.
+// When some work is needed, also runs the other work that the chosen schedule starts early.
 void run_ahead() {
   if (settings().schedule == Schedule::kEager) advance_newest_first();
   if (settings().schedule != Schedule::kRandom) return;

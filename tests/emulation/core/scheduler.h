@@ -34,7 +34,7 @@ class History {
 
 struct Operation {
   std::function<void()> run;
-  /// If set, the stream stalls until it says yes.
+  /// If set, the stream stalls until this returns true.
   std::function<bool()> is_ready;
   Point after;
 };
@@ -46,9 +46,9 @@ struct Stream {
   Index finished = 0;
   /// The furthest count that the host has asked about.
   Index queried = 0;
-  /// When it was last given work, relative to the other streams.
+  /// When the stream was last given work, relative to the other streams.
   Index last_used = 0;
-  /// All that precedes its next operation.
+  /// All work that is ordered before the stream's next operation.
   History history;
 
   [[nodiscard]] Point end() { return {this, finished + std::ssize(pending)}; }

@@ -20,7 +20,7 @@ static constexpr const uint3& threadIdx = emulation::builtins.thread_index;
 static constexpr const uint3& blockIdx = emulation::builtins.block_index;
 static constexpr const dim3& blockDim = emulation::builtins.block_size;
 static constexpr const dim3& gridDim = emulation::builtins.grid_size;
-// Not a constant expression under nvcc either.
+// `warpSize` is not a constant expression under nvcc either.
 inline int warpSize = emulation::kWarpSize;
 
 namespace emulation {

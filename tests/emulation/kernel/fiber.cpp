@@ -18,8 +18,8 @@ constexpr Index kGuardBytes = Index{1} << 16;
 
 Fiber::Fiber(void (*entry)()) : entry_(entry) {}
 
-// The compiler's jumps, unlike swapcontext, leave the signal mask alone. It requires that the two
-// halves stay in different functions.
+// The compiler's builtin jumps, unlike swapcontext, leave the signal mask alone. GCC requires that
+// the setjmp and the longjmp stay in different functions.
 [[gnu::noinline]] void Fiber::switch_to(Fiber& next) {
   if (__builtin_setjmp(registers_.data()) == 0) next.resume();
 }

@@ -47,7 +47,7 @@ std::vector<Fiber*> idle_fibers;
 Fiber scheduler;
 Fiber* running = nullptr;
 constinit Round round;  // NOLINT(bugprone-throwing-static-initialization)
-// Two sets, since a lane may offer its next value before a later lane has fetched this one.
+// Two sets of shuffle values: a lane may offer its next before another has fetched this one.
 std::array<std::array<std::uint64_t, kWarpSize>, 2> offered;
 int offer_set = 0;
 

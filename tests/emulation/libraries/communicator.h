@@ -9,13 +9,13 @@
 
 #include "emulation/core/scheduler.h"
 
-/// Never deleted, so that a use after its end can be reported. Any thread may use the atomics.
+/// Never deleted, so that use of a destroyed communicator is reported. The atomics are thread-safe.
 struct ncclComm {
   MPI_Comm ranks = MPI_COMM_NULL;
   int rank = 0;
   int size = 1;
   int device = 0;
-  /// The end of its latest group on each stream.
+  /// The end of the communicator's latest NCCL group on each stream.
   std::map<emulation::Stream*, emulation::Index> last_groups;
   std::atomic<ncclResult_t> error = ncclSuccess;
   std::atomic<bool> ended = false;
@@ -23,7 +23,7 @@ struct ncclComm {
 
 namespace emulation {
 
-/// Faults if it is null, destroyed or aborted.
+/// Checks a communicator's handle. Faults if it is null, destroyed or aborted.
 ncclComm& communicator_of(ncclComm_t comm, std::string_view call);
 
 /// What `ncclGetLastError` returns.

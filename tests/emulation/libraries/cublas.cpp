@@ -42,8 +42,8 @@ std::string describe(const Operand& operand) {
 cublasStatus_t multiply(cublasHandle_t handle, Gemm gemm, cublasComputeType_t compute_type,
                         cublasGemmAlgo_t algorithm) {
   if (enter() != cudaSuccess) return CUBLAS_STATUS_EXECUTION_FAILED;
-  const Context& context = Contexts::get(handle, "a cuBLAS product");
-  Stream& stream = stream_of(context.stream, "a cuBLAS product");
+  const Context& context = Contexts::get(handle, "a cuBLAS GEMM");
+  Stream& stream = stream_of(context.stream, "a cuBLAS GEMM");
   trace("gemm", stream.id, "m={} n={} k={} batch={} a={} b={} c={}", gemm.c.rows, gemm.c.columns,
         gemm.depth, gemm.batch, describe(gemm.a), describe(gemm.b), describe(gemm.c));
   require(!context.workspace_was_reset,

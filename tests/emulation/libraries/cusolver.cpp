@@ -93,7 +93,7 @@ cusolverStatus_t cusolverDnDestroyParams(cusolverDnParams_t params) {
   return CUSOLVER_STATUS_SUCCESS;
 }
 
-// Older headers lack it.
+// Older cuSOLVER headers lack the deterministic mode.
 #if CUSOLVER_VERSION >= 11500
 cusolverStatus_t cusolverDnSetDeterministicMode(cusolverDnHandle_t handle,
                                                 cusolverDeterministicMode_t mode) {

@@ -33,7 +33,7 @@ struct Call {
   bool receives = false;
 };
 
-/// Faults once it has been asked for EMULATION_TIMEOUT seconds. Long pauses do not count.
+/// A time-out that faults after EMULATION_TIMEOUT seconds of polling. Long pauses do not count.
 class Patience {
  public:
   void wait_on(const std::string& what);

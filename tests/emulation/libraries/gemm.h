@@ -43,7 +43,7 @@ struct Gemm {
 void check_operands(const Gemm& gemm, Stream& stream);
 
 /// As with cuBLAS, the bits depend on the shapes, strides, alignments, batch count and workspace
-/// size, and not on a product's place in the batch.
+/// size, and not on a GEMM's place in the batch.
 void compute(const Gemm& gemm);
 
 }  // namespace emulation

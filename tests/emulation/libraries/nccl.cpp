@@ -42,7 +42,7 @@ Operation stalled_until_abort(ncclComm& comm) {
 }
 
 Operation start_exchange(ncclComm& comm, std::vector<Call> calls) {
-  // After an abort it stays, because MPI still holds its buffers.
+  // The exchange is leaked after an abort, because MPI still holds its buffers.
   auto* exchange = new Exchange(std::move(calls), comm.ranks, comm.rank, comm.size);
   if (comm.size > 1) {
     open_device_memory();

@@ -21,7 +21,7 @@ inline void use_workspace(Stream& stream, const Region& workspace, Index alignme
   last_use = {&stream, stream.end().count + 1};
 }
 
-/// Spoils both ends, as filling all of it would take longer than most products.
+/// Overwrites both ends of a workspace; filling all of it would take longer than most GEMMs.
 inline void scribble_on(const Region& workspace) {
   const Index bytes = std::min<Index>(workspace.width, 1024);
   if (bytes == 0) return;

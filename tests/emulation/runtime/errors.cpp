@@ -11,7 +11,7 @@ struct Wording {
   const char* text;
 };
 
-// Those that the emulation can return.
+// The names and texts of the errors that the emulation can return.
 constexpr auto kWordings = std::to_array<Wording>({
     {cudaSuccess, "cudaSuccess", "no error"},
     {cudaErrorMemoryAllocation, "cudaErrorMemoryAllocation", "out of memory"},

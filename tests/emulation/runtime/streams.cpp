@@ -11,7 +11,7 @@ namespace {
 
 using Time = std::chrono::steady_clock::time_point;
 
-// The state of its latest recording. One that was never recorded counts as complete.
+// An event holds its latest recording. One that was never recorded counts as complete.
 struct Event {
   bool timed = true;
   Point point;
