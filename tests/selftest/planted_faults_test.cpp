@@ -80,7 +80,7 @@ TEST_F(Selftest, NamesTheElementThatIsOneBitOff) {
       }
     }
   };
-  EXPECT_THAT(the_failure<Faulty>("kernel/R", "kernel/ApplyRope"),
+  EXPECT_THAT(the_failure<Faulty>("kernel/A", "kernel/ApplyRope"),
               AllOf(StartsWith("rank 0 on "), HasSubstr("at [40, 130] expected "),
                     HasSubstr(", found "), HasSubstr("(1 of 66 x 131 differ)")));
 }
