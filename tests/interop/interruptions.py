@@ -4,12 +4,14 @@ import json
 import os
 import signal
 import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
 
 from program import TIMEOUT_SECONDS, assert_same_checkpoint, report_of, started, succeeded
 
 STOPPED = 75
 RECORD_PID = 'echo $$ > "$0/pid.$OMPI_COMM_WORLD_RANK"; exec "$@"'
-ON_ONE_RANK = '[ "${OMPI_COMM_WORLD_RANK:-0}" = "$0" ] || unset IO_FAULT; exec "$@"'
 
 
 def fault(build, calls, kind, part, first=1, count=1):
@@ -29,6 +31,20 @@ def paused(command, environment, action):
         process.send_signal(signal.SIGCONT)
         stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_until(condition, process):
+    """Fails if the process ends first."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.args
+        time.sleep(0.01)
+
+
+def has_open(process, file):
+    with suppress(FileNotFoundError):  # The process may close a descriptor meanwhile.
+        return any(each.samefile(file) for each in Path(f"/proc/{process.pid}/fd").iterdir())
+    return False
 
 
 def tidy_mpi(folder):
@@ -76,10 +92,9 @@ class Job:
 
     def with_fault(self, calls, kind, part, *flags, first=1, count=1, rank=None, **options):
         environment = fault(self.build, calls, kind, part, first, count)
-        command = self.command(*flags)
         if rank is not None:
-            command = ["sh", "-c", ON_ONE_RANK, rank, *command]
-        return self.program.start(command, tidy_mpi(self.output.parent) | environment, **options)
+            environment["IO_FAULT_RANK"] = str(rank)
+        return self.run(*flags, environment=environment, **options)
 
     def kill_at_shard(self, number, *flags, **options):
         """Kills its writer as it commits the shard. The first is of what is outside the blocks."""

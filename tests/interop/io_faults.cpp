@@ -8,6 +8,11 @@
 //     what comes before the call: "kill", "stop" (SIGSTOP), "warn" (SIGUSR1), "slow" or "hang".
 //     With PART, the calls are on any path that has it, and each fault is announced. Without, they
 //     read files of weights, or write those that are not yet committed.
+//   IO_FAULT_RANK=R
+//     spoils the calls of that rank only
+//   IO_HOLDS=FOLDER
+//     holds a thread that reads PATH, or renames a file to it, while FOLDER/RESTARTS/PATH exists,
+//     and writes into that file to say so. RESTARTS is Slurm's count for the job, or 0.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -36,9 +41,14 @@ struct Fault {
   std::string part;
 };
 
+std::string variable(const char* name, const std::string& unset = "") {
+  const char* value = std::getenv(name);
+  return value == nullptr ? unset : value;
+}
+
 Fault wanted_fault() {
-  const char* setting = std::getenv("IO_FAULT");
-  std::istringstream words(setting == nullptr ? "" : setting);
+  const std::string rank = variable("PMIX_RANK", "0");
+  std::istringstream words(variable("IO_FAULT_RANK", rank) == rank ? variable("IO_FAULT") : "");
   Fault fault;
   words >> fault.calls >> fault.kind >> fault.first >> fault.count >> fault.part;
   return fault;
@@ -47,6 +57,18 @@ Fault wanted_fault() {
 std::string path_of(int descriptor) {
   std::error_code error;
   return std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(descriptor), error);
+}
+
+void wait_while_held(const std::string& path) {
+  const std::string holds = variable("IO_HOLDS");
+  if (holds.empty()) return;
+  std::error_code error;
+  const std::string marker = holds + "/" + variable("SLURM_RESTART_COUNT", "0") +
+                             std::filesystem::weakly_canonical(path, error).string();
+  // Opening for input too fails where there is no marker, instead of making one.
+  if (!(std::fstream(marker, std::ios::in | std::ios::out) << "held" << std::flush)) return;
+  while (std::filesystem::exists(marker, error))
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 // Whether the kind is one that leaves the call itself alone.
@@ -108,6 +130,7 @@ ssize_t pread(int descriptor, void* into, size_t bytes, off_t offset) {
     std::ofstream(log, std::ios::app)
         << ::getpid() << ' ' << path << ' ' << offset << ' ' << bytes << '\n';
   }
+  wait_while_held(path);
   return transfer(fault_for("pread", path), bytes, [&](size_t size) {
     return next<decltype(pread)>("pread")(descriptor, into, size, offset);
   });
@@ -132,6 +155,7 @@ int close(int descriptor) {
 }
 
 int rename(const char* from, const char* to) noexcept {
+  wait_while_held(to);
   const std::string kind = fault_for("rename", to);
   if (kind.empty()) return next<int(const char*, const char*)>("rename")(from, to);
   errno = std::stoi(kind);

@@ -9,9 +9,28 @@ import torch
 import xxhash
 
 import judge
-from interruptions import STOPPED, Job, assert_same_output, fault, journal_folder, records, staging
+from holds import Holds
+from interruptions import (
+    STOPPED,
+    Job,
+    assert_same_output,
+    fault,
+    has_open,
+    journal_folder,
+    records,
+    staging,
+    wait_until,
+)
 from mixtures import DEEPSEEK, EVERY_REFINEMENT, GPTQ, MIXTRAL, write_released
-from program import assert_nothing_loadable, files_in, report_of, started, succeeded, the_error
+from program import (
+    TIMEOUT_SECONDS,
+    assert_nothing_loadable,
+    files_in,
+    report_of,
+    started,
+    succeeded,
+    the_error,
+)
 from tiny_models import (
     decoder_config,
     gpt2_config,
@@ -374,11 +393,15 @@ def test_a_repair_keeps_the_finished_files_of_its_own_block(program, build, tmp_
 
 
 def test_a_job_that_waited_for_another_finds_the_work_done(job):
-    slowly = fault(job.build, "rename", "slow", "model-0000", count=4)
-    with started(job.command(), environment=slowly) as first:
-        while "fault in" not in first.stderr.readline():
-            assert first.poll() is None
-        assert "already finished" in succeeded(job.run()).stdout
+    holds = Holds(job.build, job.output.parent / "holds")
+    last_commit = holds.at(job.output / "config.json")
+    with started(job.command(), environment=holds.environment) as first:
+        wait_until(last_commit.is_reached, first)
+        with started(job.command()) as second:
+            wait_until(lambda: has_open(second, job.output / "shardpress" / "lock"), second)
+            last_commit.release()
+            stdout, stderr = second.communicate(timeout=TIMEOUT_SECONDS)
+    assert second.returncode == 0 and "already finished" in stdout, stderr
 
 
 def test_kept_files_may_be_moved_from_a_finished_output(program, build, models):

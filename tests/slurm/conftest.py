@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from holds import Holds
+
 pytest.register_assert_rewrite("private_slurm", "workload")
 
 CANNOT_RUN_HERE = 77
@@ -38,6 +40,11 @@ def cluster(build):
             pytest.skip("a private Slurm needs root, and network, mount and PID namespaces")
         assert line, "Slurm did not start"
         yield script.pid, json.loads(line)
+
+
+@pytest.fixture
+def holds(build, tmp_path):
+    return Holds(build, tmp_path / "holds")
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ class Job:
     def log(self):
         return "".join(map(text_of, self.slurm.folder.glob(f"*-{self.id}.*")))
 
-    def wait_until(self, condition, pause=0.01):
+    def wait_until(self, condition, pause=0.05):
         """Fails at once if the job ends first."""
         start = checked = time.monotonic()
         while not condition():
@@ -108,20 +108,20 @@ class Job:
                 return pid
         raise AssertionError(f"rank {number} is not running\n{self.log()}")
 
-    def freeze(self, rank):
-        """Stops a rank, so that the job cannot finish before Slurm has acted."""
-        pid = self.rank(rank)
+    def await_warning(self, hold, cause=lambda: None):
+        """Once the job is at the hold, calls `cause`, and lets the job go on when it is warned."""
+        self.wait_until(hold.is_reached)
+        # A stopped process shows the signals that have reached it.
+        pid = self.rank(0)
         os.kill(pid, signal.SIGSTOP)
-        return pid
-
-    def hold_until_warned(self, cause=lambda: None):
-        """Freezes rank 0 until the warning signal has reached it."""
-        pid = self.freeze(0)
+        self.wait_until(lambda: process_status(pid)["State"].startswith("T"))
         cause()
         warning = 1 << (signal.SIGUSR1 - 1)
         self.wait_until(lambda: int(process_status(pid)["ShdPnd"], 16) & warning)
         os.kill(pid, signal.SIGCONT)
+        hold.release()
 
-    def warn(self, *options):
-        command = ["scancel", "--signal=USR1", *options, self.id]
-        self.hold_until_warned(lambda: self.slurm.run(*command))
+    def warn_at(self, hold):
+        """Sends the batch script the signal that Slurm sends before a time limit."""
+        command = ["scancel", "--signal=USR1", "--batch", self.id]
+        self.await_warning(hold, lambda: self.slurm.run(*command))

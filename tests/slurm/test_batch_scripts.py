@@ -2,9 +2,11 @@
 
 import os
 import re
+import shutil
+from pathlib import Path
 
 import pytest
-from workload import latest_block, report_of
+from workload import BLOCKS, report_of
 
 LAUNCHERS = pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 # What a site's module system exports. This one records its arguments where the ranks see them.
@@ -90,16 +92,19 @@ def test_the_gpu_script_runs_on_emulated_gpus(slurm, workload, build):
     assert len(report_of(slurm.folder / "out")["ranks"]) == 4
 
 
-def test_each_task_of_an_array_runs_and_requeues_alone(slurm, workload):
+def test_each_task_of_an_array_runs_and_requeues_alone(slurm, workload, holds):
     own_job = slurm.folder / "my job.json"
     own_job.write_text('{"prune": {"method": "wanda"}}')
     arguments = [workload.model, "the outputs", own_job, "w4a16-gptq"]
     arguments += ["--calibration", workload.data]
-    array = slurm.submit("recipes.sbatch", *arguments, options=["--array=0-1%1"])
-    first, last, outputs = array.task(0), array.task(1), slurm.folder / "the outputs"
-    last.wait_until(lambda: latest_block(outputs / "w4a16-gptq") > 0)
+    outputs = slurm.folder / "the outputs"
+    hold = holds.at_block(outputs / "w4a16-gptq", 2, BLOCKS)
+    array = slurm.submit(
+        "recipes.sbatch", *arguments, options=["--array=0-1%1"], **holds.environment
+    )
+    first, last = array.task(0), array.task(1)
 
-    last.warn("--batch")
+    last.warn_at(hold)
 
     assert "resuming" in last.ends(restarts=1)
     first.ends(restarts=0)
@@ -107,14 +112,17 @@ def test_each_task_of_an_array_runs_and_requeues_alone(slurm, workload):
     workload.assert_as_unbroken(outputs / "w4a16-gptq")
 
 
-def test_checks_follow_compress_and_get_one_whole_run(slurm, workload):
+def test_checks_follow_compress_and_get_one_whole_run(slurm, workload, holds):
     output = slurm.folder / "the output"
-    arguments = [workload.model, output, workload.data, *workload.flags, "--", "--samples=12"]
-    job = slurm.submit("compress-verify-eval.sbatch", *arguments, SHARDPRESS_LAUNCHER="mpirun")
+    test_data = Path(shutil.copy(workload.data, slurm.folder / "the test ids.jsonl"))
+    arguments = [workload.model, output, test_data, *workload.flags, "--", "--samples=12"]
+    in_eval = [holds.at(test_data, restarts) for restarts in (0, 1)]
+    job = slurm.submit(
+        "compress-verify-eval.sbatch", *arguments, SHARDPRESS_LAUNCHER="mpirun", **holds.environment
+    )
 
-    for run in (1, 2):
-        job.wait_until(lambda run=run: job.log().count("part 1/1, block 1/") == run)
-        job.warn("--batch")
+    for hold in in_eval:
+        job.warn_at(hold)
 
     assert "eval ran out of time" in job.ends(exit_code=1, restarts=1)
     log = slurm.submit("compress-verify-eval.sbatch", *arguments, "--json").ends()

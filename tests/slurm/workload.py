@@ -1,13 +1,12 @@
 """A calibrated job that is small, but has enough blocks to be interrupted several times."""
 
 import json
-import re
 import subprocess
 import sys
 
-from private_slurm import CHECKOUT, text_of
+from private_slurm import CHECKOUT
 
-BLOCKS = 40
+BLOCKS = 14
 
 
 def checkpoint_files(output):
@@ -16,11 +15,6 @@ def checkpoint_files(output):
 
 def report_of(output):
     return json.loads((output / "shardpress/report.json").read_text())
-
-
-def latest_block(output):
-    log = text_of(output / "shardpress/unfinished/shardpress/log.txt")
-    return max(map(int, re.findall(r"block (\d+)/", log)), default=0)
 
 
 class Workload:
