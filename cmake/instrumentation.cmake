@@ -12,7 +12,7 @@ add_link_options(${sanitizers})
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 
 if(SHARDPRESS_INSTRUMENT STREQUAL "TESTS")
-  # Compiling takes far longer than the tests do. At the end, it overrides what a file asks for.
+  # Compiling takes far longer than the tests do. The flag comes last, to override a file's own -O3.
   string(APPEND CMAKE_CXX_COMPILE_OBJECT " -O0")
 else()
   string(APPEND CMAKE_CXX_COMPILE_OBJECT " -O1")

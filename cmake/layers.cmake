@@ -9,6 +9,12 @@ set(host_options
   $<$<BOOL:${SHARDPRESS_WERROR}>:-Werror>)
 target_compile_options(shardpress_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
 
+# shardpress_unity(TARGET): compiles the target's sources as one file, unless SHARDPRESS_UNITY is off.
+# Most of a file's build time goes to templates that its neighbours instantiate too.
+function(shardpress_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SHARDPRESS_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 # shardpress_layer(NAME [SOURCES ...] [USES layers...] [LIBRARIES outside libraries...])
 # Without SOURCES, the layer is every .cpp file under its folder, and any GENERATED ones.
 function(shardpress_layer name)
@@ -20,7 +26,5 @@ function(shardpress_layer name)
   list(TRANSFORM LAYER_USES PREPEND shardpress_)
   target_link_libraries(shardpress_${name} PUBLIC shardpress_options ${LAYER_USES}
                                            PRIVATE ${LAYER_LIBRARIES})
-  # Most of a file's build time goes to templates that its neighbours instantiate too.
-  set_target_properties(shardpress_${name} PROPERTIES UNITY_BUILD ${SHARDPRESS_UNITY}
-                                                      UNITY_BUILD_BATCH_SIZE 0)
+  shardpress_unity(shardpress_${name})
 endfunction()

@@ -30,7 +30,7 @@ newest_clang() {
 
 # The words that the parsers look for, alone and as keys.
 write_dictionary() {
-  grep -rohE '"[A-Za-z][A-Za-z0-9_.-]{1,40}"' "$checkout"/src/{arch,checkpoint,container,text} \
+  grep -rohE '"[A-Za-z][A-Za-z0-9_.-]{1,40}"' "$checkout"/src/{models,io,tensors,formats,checkpoint,data} \
     "$checkout/src/base/dtype.cpp" "$checkout/jobs" | tr -d '"' | sort -u |
     sed -E 's/.*/"&"\n"\\"&\\":1,"\n"\\"&\\":true,"/' >"$build/words.dict"
 }

@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
-# Installs the linters that are missing and runs them all. It changes no source.
+# Usage: lint.sh [FOLDER...]
+# Installs the linters that are missing and runs them all. It changes no source. With folders, such
+# as src/io, it runs only clang-tidy, and only on those. clang-tidy takes each layer as one file,
+# or with SHARDPRESS_UNITY=OFF each file alone.
 set -euo pipefail
+export SHARDPRESS_BUILD=${SHARDPRESS_LINT_BUILD:-$(dirname "$0")/../build-lint}
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -31,22 +35,23 @@ check() {
 
 cd "$checkout"
 # Configuring writes the compile commands that clang-tidy reads.
-configure -DBUILD_TESTING=ON -DSHARDPRESS_UNITY=OFF
+configure -DBUILD_TESTING=ON "-DSHARDPRESS_UNITY=${SHARDPRESS_UNITY:-ON}"
 has_command shellcheck || install_packages shellcheck
 find_clang_tools
 linters=$cache/lint
 prepare_venv "$linters"
 
-cpp_folders=(include src tests benchmarks)
 failed=()
-check clang-format find "${cpp_folders[@]}" -regex '.*\.\(cpp\|h\|cu\|cuh\)' \
-  -exec "$clang_format" --dry-run --Werror {} +
-check shellcheck shellcheck --external-sources scripts/*.sh benchmarks/*.sh slurm/* .ci/run tests/releases/*.sh
-check layers "$linters/bin/python" scripts/check_layers.py
-check "ruff check" "$linters/bin/ruff" check
-check "ruff format" "$linters/bin/ruff" format --diff
-check mypy "$linters/bin/mypy"
-check clang-tidy "$linters/bin/python" scripts/tidy.py "$clang_tidy" "$build" "$cache/tidy"
+if (($# == 0)); then
+  check clang-format find include src tests benchmarks -regex '.*\.\(cpp\|h\|cu\|cuh\)' \
+    -exec "$clang_format" --dry-run --Werror {} +
+  check shellcheck shellcheck --external-sources scripts/*.sh benchmarks/*.sh slurm/* .ci/run tests/releases/*.sh
+  check layers "$linters/bin/python" scripts/check_layers.py
+  check "ruff check" "$linters/bin/ruff" check
+  check "ruff format" "$linters/bin/ruff" format --diff
+  check mypy "$linters/bin/mypy"
+fi
+check clang-tidy "$linters/bin/python" scripts/tidy.py "$clang_tidy" "$build" "$cache/tidy" "$@"
 
 ((${#failed[@]} == 0)) || fail "these checks failed: ${failed[*]}" "fix the findings above"
 say "All checks passed"

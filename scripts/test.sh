@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing, builds, and runs every test. Arguments go to pytest, such as -k gptq.
+# Installs what is missing, builds, and runs every test but those of slow-tests.sh. Arguments go to
+# pytest, such as -k gptq.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -23,4 +24,5 @@ ctest --test-dir "$build" --parallel 2 --output-on-failure --no-tests=error
 
 say "Running the tests against transformers, tokenizers and llm-compressor"
 cd "$checkout"
-SHARDPRESS_BUILD=$build "$judge/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"
+# Three workers keep two cores busy, since many tests wait for Slurm, mpirun or a time-out.
+SHARDPRESS_BUILD=$build "$judge/bin/python" -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder "$@"

@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
-# What ctest runs, but for the emulation's checks.
+# Builds every program that ctest runs, except the checks of the CUDA emulation.
 add_custom_target(unit_tests)
 
 # shardpress_test(LAYER sources...): the unit tests of one layer, as one program.
@@ -11,6 +11,7 @@ function(shardpress_test layer)
   set_target_properties(${layer}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
   # Test bodies need no speed, and optimizing GoogleTest's templates triples their build time.
   target_compile_options(${layer}_test PRIVATE -O0)
+  shardpress_unity(${layer}_test)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   add_dependencies(unit_tests ${layer}_test)
 endfunction()

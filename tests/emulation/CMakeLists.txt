@@ -12,11 +12,12 @@ add_library(cuda_emulation SHARED
   libraries/cublas.cpp libraries/cusolver.cpp libraries/exchange.cpp libraries/gemm.cpp
   libraries/communicator.cpp libraries/nccl.cpp
   runtime/copies.cpp runtime/devices.cpp runtime/errors.cpp runtime/memory.cpp runtime/streams.cpp)
+shardpress_unity(cuda_emulation)
 target_include_directories(cuda_emulation PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(cuda_emulation PUBLIC shardpress_cuda_headers
   PRIVATE shardpress_options fmt::fmt oneDNN MPI::MPI_CXX OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_compile_options(cuda_emulation PRIVATE -fno-semantic-interposition)
-# Its signal handlers must outlive a module that is unloaded.
+# The library's signal handlers must outlive a module that is unloaded.
 target_link_options(cuda_emulation PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 set_target_properties(cuda_emulation PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 

@@ -129,7 +129,16 @@ def test_emulated_rounding_in_narrow_types_gives_the_cpus_bytes(program, emulate
         assert_same_checkpoint(emulated.compress(model, job), program.compress(model, job))
 
 
-@pytest.mark.parametrize("name", GPTQ)
+# One of each kind of grid and scale. The other schemes differ from these in bits or activations.
+TYPICAL = {
+    f"gptq-{name}"
+    for name in ("W4A16", "W4A16_ASYM", "W8A8", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4", "MXFP8A16")
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in TYPICAL else pytest.mark.slow) for name in GPTQ]
+)
 def test_emulated_gptq_loses_as_little_as_the_cpus(program, emulated, model, data, name):
     ours = on_any_ranks(emulated, model, GPTQ[name], data)
     assert report_of(ours)["precision"] == "bfloat16"

@@ -1,6 +1,5 @@
 """Experts that are stored together are compressed one by one, and fused again for transformers."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,6 @@ from tools import assert_same_tensors, convert, inspect
 Tensors = dict[str, torch.Tensor]
 Source = Callable[[str], Path]
 
-SLOW = pytest.mark.skipif(
-    not os.environ.get("SHARDPRESS_SLOW_TESTS"), reason="set SHARDPRESS_SLOW_TESTS=1"
-)
 ANY = ["--engine", "any"]
 W4A16 = {"quantize": {"scheme": "W4A16"}}
 FP8 = {"quantize": {"scheme": "FP8_DYNAMIC"}}
@@ -28,7 +24,7 @@ PRUNE = {"prune": {"method": "magnitude", "pattern": "2:4"}}
 LAYOUTS = ["granitemoe", "gpt_oss", "llama4_text", "step3p7", "gemma4_text+moe"]
 OTHERS = ["aria", "dbrx", "granitemoehybrid", "inkling_text", "jetmoe", "llama4", "zaya"]
 OTHERS += ["mistral3+mistral4", "qwen3_5_moe+fused", "qwen3_5_moe+fused+mtp", "qwen3_vl_moe"]
-FUSED = [*LAYOUTS, *(pytest.param(name, marks=SLOW) for name in OTHERS)]
+FUSED = [*LAYOUTS, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 add_library(shardpress_cuda_host OBJECT
   blas.cpp check.cpp cholesky.cpp cuda_backend.cpp gpu.cpp memory.cpp nccl_links.cpp
   neighbours.cpp queue.cpp staged_links.cpp)
+shardpress_unity(shardpress_cuda_host)
 target_link_libraries(shardpress_cuda_host PUBLIC shardpress_processor shardpress_cuda_headers)
 set_target_properties(shardpress_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

@@ -1,6 +1,7 @@
 add_executable(emulated_test kernel_test.cu library_test.cpp memory_test.cu runtime_test.cu
                              stream_test.cpp)
 target_link_libraries(emulated_test PRIVATE GTest::gmock GTest::gtest_main)
+shardpress_unity(emulated_test)
 add_executable(nccl_probe nccl_probe.cpp)
 target_link_libraries(nccl_probe PRIVATE MPI::MPI_CXX)
 foreach(program emulated_test nccl_probe)

@@ -12,7 +12,7 @@ namespace emulation {
 namespace {
 
 constexpr Index kStackBytes = Index{1} << 18;
-constexpr Index kGuardBytes = Index{1} << 16;
+constexpr Index kStackGuardBytes = Index{1} << 16;
 
 }  // namespace
 
@@ -30,9 +30,9 @@ Fiber::Fiber(void (*entry)()) : entry_(entry) {}
 }
 
 [[gnu::noinline]] void Fiber::start() {
-  void* memory = ::mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
+  void* memory = ::mmap(nullptr, kStackGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  require(memory != MAP_FAILED && ::mprotect(memory, kGuardBytes, PROT_NONE) == 0,
+  require(memory != MAP_FAILED && ::mprotect(memory, kStackGuardBytes, PROT_NONE) == 0,
           "the host has no memory for a thread's stack");
   // Stacks that all ended alike would compete for the same few cache sets.
   static Index started = 0;
@@ -40,7 +40,7 @@ Fiber::Fiber(void (*entry)()) : entry_(entry) {}
 
   ucontext_t context;
   ::getcontext(&context);
-  context.uc_stack.ss_sp = bytes_at(memory) + kGuardBytes;
+  context.uc_stack.ss_sp = bytes_at(memory) + kStackGuardBytes;
   context.uc_stack.ss_size = kStackBytes - stagger;
   context.uc_link = nullptr;
   ::makecontext(&context, std::exchange(entry_, nullptr), 0);

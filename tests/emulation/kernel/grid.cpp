@@ -37,7 +37,7 @@ struct Round {
   Stop stop;
 };
 
-const KernelCall* kernel = nullptr;
+const KernelCall* current_call = nullptr;
 bool in_reverse = false;
 int thread_count = 0;
 std::array<uint3, kMaxThreads> thread_indices;
@@ -98,7 +98,7 @@ bool next_lane_is_new() {
 
 void work() {
   for (;;) {
-    kernel->run_thread();
+    current_call->run_thread();
     if (next_lane_is_new()) {
       take_turn();
       continue;
@@ -156,7 +156,7 @@ std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, int source, S
 int lane_in_warp() { return round.lane; }
 
 void begin_grid(const KernelCall& call, dim3 grid_size, dim3 block_size, bool reversed) {
-  kernel = &call;
+  current_call = &call;
   in_reverse = reversed;
   builtins.grid_size = grid_size;
   builtins.block_size = block_size;
