@@ -17,97 +17,24 @@ constexpr Index kBlockBytes = Index{256} << 10;
 constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
 constexpr const char* kSaveAsUtf8 = "save it again as UTF-8";
 
-const char* wide_encoding_of(std::string_view start) {
+const char* marked_encoding(std::string_view start) {
   if (start.starts_with("\xFF\xFE\0\0"sv) || start.starts_with("\0\0\xFE\xFF"sv)) return "UTF-32";
-  return start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ? "UTF-16" : nullptr;
+  return start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ? "UTF-16" : "UTF-8";
+}
+
+void free_gzip(z_stream* stream) {
+  inflateEnd(stream);
+  delete stream;
 }
 
 }  // namespace
 
-class DecodedFile::Unpacker {
- public:
-  Unpacker() {
-    constexpr int kGzipOnly = 16;
-    if (inflateInit2(&stream_, MAX_WBITS + kGzipOnly) != Z_OK) throw std::bad_alloc();
-  }
-  Unpacker(const Unpacker&) = delete;
-  Unpacker& operator=(const Unpacker&) = delete;
-  ~Unpacker() { inflateEnd(&stream_); }
-
-  std::string unpack_block(DecodedFile& source) {
-    std::string block(kBlockBytes, '\0');
-    stream_.next_out = reinterpret_cast<Bytef*>(block.data());
-    stream_.avail_out = block.size();
-    while (stream_.avail_out > 0) {
-      if (stream_.avail_in == 0) {
-        packed_ = source.read_block();
-        stream_.next_in = reinterpret_cast<Bytef*>(packed_.data());
-        stream_.avail_in = packed_.size();
-      }
-      // Files that were joined by `cat` hold several streams.
-      if (status_ == Z_STREAM_END && packed_.empty()) break;
-      if (status_ == Z_STREAM_END) inflateReset(&stream_);
-      status_ = inflate(&stream_, Z_NO_FLUSH);
-      if (status_ == Z_OK || status_ == Z_STREAM_END) continue;
-      throw InputError(source.file_.path(),
-                       status_ == Z_BUF_ERROR ? "is a gzip file that is cut short"
-                                              : "is a gzip file that is damaged",
-                       "copy or download it again");
-    }
-    block.resize(block.size() - stream_.avail_out);
-    return block;
-  }
-
- private:
-  z_stream stream_{};
-  std::string packed_;
-  int status_ = Z_OK;
-};
-
-class DecodedFile::Recoder {
- public:
-  Recoder(const char* encoding, Path file)
-      : encoding_(encoding), file_(std::move(file)), converter_(iconv_open("UTF-8", encoding)) {
-    if (reinterpret_cast<std::intptr_t>(converter_) != -1) return;
-    throw InputError(file_, fmt::format("is {}, which this system cannot recode", encoding),
-                     kSaveAsUtf8);
-  }
-  Recoder(const Recoder&) = delete;
-  Recoder& operator=(const Recoder&) = delete;
-  ~Recoder() { iconv_close(converter_); }
-
-  /// An empty block marks the end.
-  std::string recode(const std::string& block) {
-    pending_ += block;
-    std::string text(2 * pending_.size(), '\0');
-    char* from = pending_.data();
-    char* to = text.data();
-    std::size_t left = pending_.size();
-    std::size_t room = text.size();
-    iconv(converter_, &from, &left, &to, &room);
-    text.resize(text.size() - room);
-    line_ += std::ranges::count(text, '\n');
-    constexpr std::size_t kLongestCharacter = 4;
-    if (left >= kLongestCharacter || (left > 0 && text.empty()))
-      throw InputError(file_, fmt::format("line {} is not valid {}", line_, encoding_),
-                       kSaveAsUtf8);
-    pending_.erase(0, pending_.size() - left);
-    return text;
-  }
-
- private:
-  const char* encoding_;
-  Path file_;
-  iconv_t converter_;
-  std::string pending_;
-  Index line_ = 1;
-};
-
 DecodedFile::DecodedFile(const InputFile& file) : file_(file) {
-  if (file.first_bytes().starts_with("\x1F\x8B")) unpacker_ = std::make_unique<Unpacker>();
+  if (!file.first_bytes().starts_with("\x1F\x8B")) return;
+  constexpr int kGzipOnly = 16;
+  gzip_ = {new z_stream{}, free_gzip};
+  if (inflateInit2(gzip_.get(), MAX_WBITS + kGzipOnly) != Z_OK) throw std::bad_alloc();
 }
-
-DecodedFile::~DecodedFile() = default;
 
 std::string DecodedFile::read_block() {
   std::string block(std::min(kBlockBytes, file_.size() - offset_), '\0');
@@ -116,14 +43,60 @@ std::string DecodedFile::read_block() {
   return block;
 }
 
-std::string DecodedFile::next_block() {
-  std::string block = unpacker_ ? unpacker_->unpack_block(*this) : read_block();
-  if (!std::exchange(has_begun_, true)) {
-    if (const char* encoding = wide_encoding_of(block))
-      recoder_ = std::make_unique<Recoder>(encoding, file_.path());
-    if (block.starts_with(kUtf8Mark)) block.erase(0, kUtf8Mark.size());
+// zlib's own loop, `gzread`, would silently drop rows that were appended to a gzip file.
+std::string DecodedFile::inflate_block() {
+  std::string block(kBlockBytes, '\0');
+  gzip_->next_out = reinterpret_cast<Bytef*>(block.data());
+  for (gzip_->avail_out = block.size(); gzip_->avail_out > 0;) {
+    if (gzip_->avail_in == 0) {
+      packed_ = read_block();
+      if (packed_.empty() && gzip_->total_in == 0) break;
+      gzip_->next_in = reinterpret_cast<Bytef*>(packed_.data());
+      gzip_->avail_in = packed_.size();
+    }
+    int status = inflate(gzip_.get(), Z_NO_FLUSH);
+    // Files that were joined by `cat` hold several streams.
+    if (status == Z_STREAM_END) status = inflateReset(gzip_.get());
+    if (status == Z_OK) continue;
+    throw InputError(
+        file_.path(),
+        fmt::format("is a gzip file that is {}", status == Z_BUF_ERROR ? "cut short" : "damaged"),
+        "copy or download it again");
   }
-  return recoder_ ? recoder_->recode(block) : block;
+  block.resize(block.size() - gzip_->avail_out);
+  return block;
+}
+
+std::string DecodedFile::recode(std::string_view block) {
+  pending_ += block;
+  std::string text(2 * pending_.size(), '\0');
+  char* from = pending_.data();
+  char* to = text.data();
+  std::size_t unread = pending_.size();
+  std::size_t unwritten = text.size();
+  iconv(converter_.get(), &from, &unread, &to, &unwritten);
+  text.resize(text.size() - unwritten);
+  pending_.erase(0, pending_.size() - unread);
+  line_ += std::ranges::count(text, '\n');
+  constexpr std::size_t kLongestCharacter = 4;
+  if (unread == 0 || (unread < kLongestCharacter && !text.empty())) return text;
+  throw InputError(file_.path(), fmt::format("line {} is not valid {}", line_, encoding_),
+                   kSaveAsUtf8);
+}
+
+std::string DecodedFile::next_block() {
+  std::string block = gzip_ ? inflate_block() : read_block();
+  if (encoding_ != nullptr) return converter_ ? recode(block) : block;
+  encoding_ = marked_encoding(block);
+  if (encoding_ == "UTF-8"sv)
+    return block.substr(block.starts_with(kUtf8Mark) ? kUtf8Mark.size() : 0);
+  iconv_t converter = iconv_open("UTF-8", encoding_);
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    throw InputError(file_.path(), fmt::format("is {}, which this system cannot recode", encoding_),
+                     kSaveAsUtf8);
+  }
+  converter_ = {converter, iconv_close};
+  return recode(block);
 }
 
 }  // namespace shardpress

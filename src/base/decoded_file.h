@@ -5,29 +5,35 @@
 
 #include "base/file.h"
 
+struct z_stream_s;
+
 namespace shardpress {
 
 /// A text file from start to end, as if it were saved in plain UTF-8: gzip is unpacked, UTF-16 and
-/// UTF-32 are recoded if they have a byte-order mark, and that mark is left out.
+/// UTF-32 are recoded, and a byte-order mark is left out. Only that mark selects an encoding.
 class DecodedFile {
  public:
   explicit DecodedFile(const InputFile& file);
-  ~DecodedFile();
 
-  /// Under a megabyte, which may end within a character; empty at the end. Throws `InputError`.
+  /// The next text, under a megabyte, which may end within a character; empty at the end of the
+  /// file. Throws `InputError`.
   [[nodiscard]] std::string next_block();
 
  private:
-  class Unpacker;
-  class Recoder;
-
   [[nodiscard]] std::string read_block();
+  [[nodiscard]] std::string inflate_block();
+  [[nodiscard]] std::string recode(std::string_view block);
 
   const InputFile& file_;
   Index offset_ = 0;
-  bool has_begun_ = false;
-  std::unique_ptr<Unpacker> unpacker_;
-  std::unique_ptr<Recoder> recoder_;
+  /// zlib's state and its current input, for a gzip file.
+  std::unique_ptr<z_stream_s, void (*)(z_stream_s*)> gzip_{nullptr, nullptr};
+  std::string packed_;
+  const char* encoding_ = nullptr;
+  /// iconv's state, and the start of a character that the next block completes.
+  std::unique_ptr<void, int (*)(void*)> converter_{nullptr, nullptr};
+  std::string pending_;
+  Index line_ = 1;
 };
 
 }  // namespace shardpress

@@ -7,7 +7,6 @@
 #include "base/decoded_file.h"
 #include "base/error.h"
 #include "base/json_scan.h"
-#include "base/json_tokens.h"
 
 namespace shardpress {
 namespace {
@@ -50,7 +49,7 @@ std::string_view guess_slip(std::string_view rest, std::string_view kind) {
 
 std::string describe_fault(std::string_view text, const Json::parse_error& error) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos) return "it is empty";
-  // It counts from 1, and is the last that the parser read.
+  // `error.byte` counts from 1, and is the last byte that the parser read.
   if (error.byte > text.size()) return "it ends too early";
   const std::string_view before = text.substr(0, error.byte - 1);
   const std::string_view slip = guess_slip(text.substr(before.size()), error.what());
@@ -74,7 +73,7 @@ std::string dump(const Json& value, int indent) {
 Json parse_json(std::string_view text, const std::string& where, const std::string& remedy,
                 limits::JsonSize most) {
   refuse_placeholder(text, where);
-  scan_json(text, most, {where, "the JSON", remedy});
+  check_json_limits(text, most, where, "the JSON", remedy);
   try {
     return Json::parse(text, nullptr, true, true);
   } catch (const Json::parse_error& error) {

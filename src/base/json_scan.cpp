@@ -3,78 +3,62 @@
 #include <algorithm>
 #include <array>
 
-#include "base/json_tokens.h"
-
 namespace shardpress {
-namespace {
 
-bool is_control(char byte) { return static_cast<unsigned char>(byte) < ' '; }
+bool is_json_comment(std::string_view token) {
+  return token.starts_with('#') || token.starts_with("//") || token.starts_with("/*");
+}
 
-class Scanner {
- public:
-  Scanner(std::string_view text, limits::JsonSize most, const JsonOrigin& origin)
-      : text_(text), most_(most), origin_(origin) {}
+std::string_view first_json_token(std::string_view text) {
+  if (text.starts_with("/*")) return text.substr(0, std::min(text.find("*/", 2), text.size()) + 2);
+  if (is_json_comment(text)) return text.substr(0, text.find_first_of("\r\n"));
+  JsonQuotes quotes;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    quotes.enclose(text[at]);
+    if (!quotes.are_open()) return text.substr(0, at + 1);
+  }
+  return text;
+}
 
-  JsonCounts scan() {
-    check(std::ssize(text_), most_.bytes, "bytes");
-    // The parser, too, takes a NUL for the end.
-    text_ = text_.substr(0, text_.find('\0'));
-    while (!text_.empty()) {
-      const std::string_view token = first_json_token(text_);
-      text_.remove_prefix(token.size());
-      if (is_json_comment(token) || is_control(token.front())) {
-        add_line_breaks(std::ranges::count_if(token, is_control));
-      } else if (token != " ") {
-        count(token.front());
-      }
+// The library's SAX interface cannot do this: it keeps two copies of each string, and every line
+// break since the last string or number, before it reports anything.
+Index check_json_limits(std::string_view text, limits::JsonSize most, const std::string& where,
+                        std::string_view subject, std::string_view remedy) {
+  const auto check = [&](Index found, Index limit, std::string_view unit) {
+    if (found > limit) refuse_excess(where, subject, limit, unit, remedy);
+  };
+  const auto is_control = [](unsigned char byte) { return byte < ' '; };
+  check(std::ssize(text), most.bytes, "bytes");
+  Index values = 1;
+  Index depth = 0;
+  Index line_breaks = 0;
+  std::array<Index, limits::kJsonDepth + 1> keys_at_depth{};
+  bool has_just_opened = false;
+  // The parser, too, takes a NUL for the end.
+  for (text = text.substr(0, text.find('\0')); !text.empty();) {
+    const std::string_view token = first_json_token(text);
+    text.remove_prefix(token.size());
+    const char first = token.front();
+    if (first == ' ' || is_control(first) || is_json_comment(token)) {
+      line_breaks += std::ranges::count_if(token, is_control);
+      check(line_breaks, limits::kJsonLineBreaks, "line breaks and tabs in a row");
+      continue;
     }
-    counts_.keys = keys_[1];
-    return counts_;
-  }
-
- private:
-  void check(Index found, Index limit, std::string_view unit) const {
-    if (found > limit) refuse_excess(origin_.where, origin_.subject, limit, unit, origin_.remedy);
-  }
-
-  void add_value() { check(++counts_.values, most_.values, "values"); }
-
-  void add_line_breaks(Index count) {
-    check(line_breaks_ += count, limits::kJsonLineBreaks, "line breaks and tabs in a row");
-  }
-
-  void count(char byte) {
-    const bool closes = byte == ']' || byte == '}';
-    if (byte == ',' || (has_just_opened_ && !closes)) add_value();
-    has_just_opened_ = byte == '[' || byte == '{';
-    if (has_just_opened_) {
-      check(++depth_, limits::kJsonDepth, "levels of nesting");
-      counts_.depth = std::max(counts_.depth, depth_);
-      keys_[depth_] = 0;
+    const bool closes = first == ']' || first == '}';
+    if (first == ',' || (has_just_opened && !closes)) check(++values, most.values, "values");
+    has_just_opened = first == '[' || first == '{';
+    if (has_just_opened) {
+      check(++depth, limits::kJsonDepth, "levels of nesting");
+      keys_at_depth[depth] = 0;
     } else if (closes) {
-      depth_ = std::max<Index>(depth_ - 1, 0);
-    } else if (byte == ':') {
-      check(++keys_[depth_], limits::kJsonKeys, "tensors or other keys in one object");
-    } else if (byte == '"' || ('0' <= byte && byte <= '9')) {
-      line_breaks_ = 0;
+      depth = std::max<Index>(depth - 1, 0);
+    } else if (first == ':') {
+      check(++keys_at_depth[depth], limits::kJsonKeys, "tensors or other keys in one object");
+    } else if (first == '"' || ('0' <= first && first <= '9')) {
+      line_breaks = 0;
     }
   }
-
-  std::string_view text_;
-  limits::JsonSize most_;
-  const JsonOrigin& origin_;
-  JsonCounts counts_;
-  Index depth_ = 0;
-  /// Of the object that is open at each depth.
-  std::array<Index, limits::kJsonDepth + 1> keys_{};
-  Index line_breaks_ = 0;
-  bool has_just_opened_ = false;
-};
-
-}  // namespace
-
-JsonCounts scan_json(std::string_view text, limits::JsonSize most, const JsonOrigin& origin) {
-  return Scanner(text, most, origin).scan();
+  return keys_at_depth[1];
 }
 
 }  // namespace shardpress

@@ -1,6 +1,7 @@
 #include "base/strings.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 #include <cctype>
@@ -39,7 +40,7 @@ constexpr std::array<Unit, 14> kUnits{{{"", 1},
                                        {"mib", 0x1p20},
                                        {"gib", 0x1p30},
                                        {"tib", 0x1p40},
-                                       // As Slurm reads them.
+                                       // Single letters are binary, as in Slurm.
                                        {"k", 0x1p10},
                                        {"m", 0x1p20},
                                        {"g", 0x1p30},
@@ -48,12 +49,7 @@ constexpr std::array<Unit, 14> kUnits{{{"", 1},
 }  // namespace
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (&part != &parts.front()) text += separator;
-    text += part;
-  }
-  return text;
+  return fmt::to_string(fmt::join(parts, separator));
 }
 
 std::string lower_case(std::string_view text) {

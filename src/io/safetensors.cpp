@@ -45,7 +45,7 @@ std::string read_header_text(const InputFile& file) {
 }
 
 Index count_tensors(std::string_view text, const std::string& file) {
-  const Index keys = scan_json(text, limits::kJson, {file, "its header", kRemedy}).keys;
+  const Index keys = check_json_limits(text, limits::kJson, file, "its header", kRemedy);
   return keys - (text.find(R"("__metadata__")") == text.npos ? 0 : 1);
 }
 

@@ -5,20 +5,23 @@
 #include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <sstream>
 
 #include "base/error.h"
-#include "base/json_tokens.h"
+#include "base/json_scan.h"
 
 namespace shardpress {
 namespace {
 
 bool is_space(char byte) { return byte == ' ' || byte == '\t' || byte == '\n' || byte == '\r'; }
 
+// Overwrites comments and trailing commas with spaces, so that all else keeps its line and column.
 void blank_out_extras(std::string& text) {
   char* last = nullptr;
   for (std::size_t at = 0; at < text.size();) {
     const std::string_view token = first_json_token(std::string_view(text).substr(at));
-    // One that never ends is left for the parser to refuse.
+    // A comment that never ends is left for the parser to refuse.
     if (is_json_comment(token) && (!token.starts_with("/*") || token.ends_with("*/"))) {
       std::ranges::replace_if(std::span(text).subspan(at, token.size()), std::not_fn(is_space),
                               ' ');
@@ -30,45 +33,32 @@ void blank_out_extras(std::string& text) {
   }
 }
 
-struct Visitor {
-  std::function<void(const JsonPath& path, Index line)> value = [](const JsonPath&, Index) {};
-  std::function<void(const std::string& key, Index first, Index line)> repeated_key =
-      [](const std::string&, Index, Index) {};
-};
-
-// The JSON library does not tell where a value stands. Requires valid JSON.
-void walk(std::string_view text, const Visitor& visit) {
-  struct Open {
-    bool is_list;
-    Index items = 0;
-    std::map<std::string, Index> key_lines;
-  };
-  std::vector<Open> open;
+// Visits each member and list item of valid JSON, in order. The library gives no positions, so the
+// line comes from how far it has read.
+void for_each_value(std::string_view text,
+                    const std::function<void(const JsonPath&, Index)>& visit) {
+  using Event = Json::parse_event_t;
+  std::istringstream input(with_non_finite_as_null(text));
+  const char* counted = input.view().data();
+  Index line = 1;
   JsonPath path;
-  bool starts_item = false;
-  for (Index line = 1; !text.empty() && text.front() != '\0';) {
-    const std::string_view token = first_json_token(text);
-    text.remove_prefix(token.size());
-    if (token == "\n") ++line;
-    if (is_space(token.front())) continue;
-    if (token == "}" || token == "]") {
-      open.pop_back();
-      path.pop_back();
-    } else if (starts_item) {
-      Open& parent = open.back();
-      path.back() =
-          parent.is_list ? std::to_string(parent.items++) : Json::parse(token).get<std::string>();
-      if (!parent.is_list) {
-        const auto [known, is_new] = parent.key_lines.try_emplace(path.back(), line);
-        if (!is_new) visit.repeated_key(path.back(), known->second, line);
-      }
-      visit.value(path, line);
+  std::vector<std::optional<Index>> next_items;  // Of each open list; nothing for an object.
+  const Json unused = Json::parse(input, [&](int depth, Event event, const Json& parsed) {
+    if (event == Event::object_end || event == Event::array_end) return false;
+    next_items.resize(depth);
+    if (event == Event::key || (depth > 0 && next_items.back())) {
+      // The last byte that was read may be the line feed after a number.
+      const char* last = input.view().data() + input.tellg() - 1;
+      line += std::count(std::exchange(counted, last), last, '\n');
+      path.resize(depth);
+      auto& item = next_items.back();
+      path.back() = item ? std::to_string((*item)++) : parsed.get<std::string>();
+      visit(path, line);
     }
-    starts_item = token == "," || token == "{" || token == "[";
-    if (!starts_item || token == ",") continue;
-    open.push_back({token == "["});
-    path.emplace_back();
-  }
+    if (event == Event::array_start) next_items.emplace_back(0);
+    // False keeps a value out of the tree, but would also hide the content of a list or an object.
+    return event == Event::array_start || event == Event::object_start;
+  });
 }
 
 }  // namespace
@@ -86,21 +76,25 @@ Json JobText::parse() const {
   Json job = parse_json(text_, file_, remedy_, limits::kSettings);
   if (!job.is_object())
     throw InputError(file_, "holds " + brief(job) + " where a JSON object belongs", remedy_);
-  walk(text_, {.repeated_key = [&](const std::string& key, Index first, Index line) {
-         throw InputError(file_,
-                          fmt::format("line {}: the key {} is also on line {}, and either could be "
-                                      "meant",
-                                      line, brief(key), first),
-                          "keep one of the two");
-       }});
+  std::vector<std::map<std::string, Index>> key_lines;  // Of each open object or list.
+  for_each_value(text_, [&](const JsonPath& path, Index line) {
+    key_lines.resize(path.size());
+    const auto [first, is_new] = key_lines.back().try_emplace(path.back(), line);
+    if (is_new) return;
+    throw InputError(
+        file_,
+        fmt::format("line {}: the key {} is also on line {}, and either could be meant", line,
+                    brief(path.back()), first->second),
+        "keep one of the two");
+  });
   return job;
 }
 
 Index JobText::line_of(const JsonPath& path) const {
   Index found = 1;
-  walk(text_, {.value = [&](const JsonPath& each, Index line) {
-         if (each == path) found = line;
-       }});
+  for_each_value(text_, [&](const JsonPath& each, Index line) {
+    if (each == path) found = line;
+  });
   return found;
 }
 

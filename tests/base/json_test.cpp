@@ -43,26 +43,35 @@ std::string random_json(Random& random, Index depth) {
   return text + random_gap(random) + (is_object ? "}" : "]");
 }
 
-JsonCounts count_tree(const Json& tree) {
-  JsonCounts counts{.keys = tree.is_object() ? std::ssize(tree) : 0};
-  if (!tree.is_structured()) return counts;
-  for (const Json& child : tree) {
-    const JsonCounts inner = count_tree(child);
-    counts.values += inner.values;
-    counts.depth = std::max(counts.depth, inner.depth);
-  }
-  ++counts.depth;
-  return counts;
+Index count_values(const Json& tree) {
+  Index values = 1;
+  if (!tree.is_structured()) return values;
+  for (const Json& child : tree) values += count_values(child);
+  return values;
 }
 
-TEST(JsonScan, CountsWhatTheLibraryBuilds) {
+Index depth_of(const Json& tree) {
+  if (!tree.is_structured()) return 0;
+  Index deepest = 0;
+  for (const Json& child : tree) deepest = std::max(deepest, depth_of(child));
+  return deepest + 1;
+}
+
+Index check_limits(const std::string& text, Index values = limits::kJson.values) {
+  return check_json_limits(text, {limits::kJson.bytes, values}, "a.json", "it", "repair it");
+}
+
+TEST(JsonLimits, CountWhatTheLibraryBuilds) {
   for_seeds(500, [](Random& random) {
     const std::string text = random_json(random, 5);
-    const JsonCounts built = count_tree(Json::parse(text, nullptr, true, true));
-    const JsonCounts counted = scan_json(text, limits::kJson, {});
-    EXPECT_EQ(counted.values, built.values) << text;
-    EXPECT_EQ(counted.depth, built.depth) << text;
-    EXPECT_EQ(counted.keys, built.keys) << text;
+    const Json tree = Json::parse(text, nullptr, true, true);
+    const auto nested = [&](Index levels) { return repeated("[", levels) + text; };
+    EXPECT_EQ(check_limits(text, count_values(tree)), tree.is_object() ? std::ssize(tree) : 0);
+    EXPECT_THAT(refusal_of([&] { return check_limits(nested(1), count_values(tree)); }),
+                HasSubstr("values"));
+    EXPECT_NO_THROW(check_limits(nested(128 - depth_of(tree)))) << text;
+    EXPECT_THAT(refusal_of([&] { return check_limits(nested(129 - depth_of(tree))); }),
+                HasSubstr("128 levels"));
   });
 }
 
@@ -89,7 +98,7 @@ TEST(Json, MayReachItsLimitsOfValuesAndBytes) {
 
 TEST(Json, LineBreaksAreLimitedOnlyInARow) {
   const std::string breaks(600'000, '\n');
-  EXPECT_NO_THROW(scan_json("[" + breaks + "1," + breaks + "2]", limits::kJson, {}));
+  EXPECT_NO_THROW(check_limits("[" + breaks + "1," + breaks + "2]"));
   EXPECT_THAT(refusal("[" + breaks + "/*" + breaks), HasSubstr("limit of 1000000 line breaks"));
 }
 

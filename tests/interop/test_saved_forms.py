@@ -148,6 +148,8 @@ def test_a_recipe_in_capitals(program, model):
         ('{\n"prune": {"sparsity": "50%"}}', "line 2: 'prune.sparsity' is \"50%\""),
         ('{"prune": {},\n\n"prune": {}}', 'line 3: the key "prune" is also on line 1'),
         ('{"overrides": [{"match": "a"},\n{"match": "a",\n"match": "b"}]}', "line 3: the key"),
+        ('{"ignore": ["a",\n1\n,\n"b"]}', "line 2: 'ignore' is 1"),
+        ('{"ignore": [\n"a",\n[\n]]}', "line 3: 'ignore' is []"),
         ('/* a\nb */ {"quantize": {"schema": "FP8"}}', "line 2: unknown key 'quantize.schema'"),
         ('{"quantize": {},\n"max_shard_size": "5,5 GB"}', "line 2: 'max_shard_size'"),
         ('{\r"prune": {\r"sparsity": 50}}', "line 3: 'prune.sparsity'"),
@@ -174,12 +176,13 @@ def test_an_ambiguous_job_is_refused_by_line(program, model, tmp_path, text, cau
     [
         (b'{"text": "a"}\n{"text": "a", "text": "b"}', "line 2 has a key twice"),
         (gzip.compress(CLEAN["data.jsonl"].encode())[:-9], "is a gzip file that is cut short"),
+        (gzip.compress(b'{"text": "a"}\n') + b'{"text": "b"}\n', "is a gzip file that is damaged"),
         (CLEAN["data.jsonl"].encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         ('{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2 is not valid UTF-8"),
         (b'{\n  "text": "a"\n}\n', "line 1 starts an object that goes on over several lines"),
         (b'{"text": NaN}', 'its keys are "text" (null)'),
     ],
-    ids=["key", "gzip", "no mark", "cp1252", "indented", "no text"],
+    ids=["key", "gzip", "row after gzip", "no mark", "cp1252", "indented", "no text"],
 )
 def test_ambiguous_data_is_refused(program, model, tmp_path, content, cause):
     (tmp_path / "data.jsonl").write_bytes(content)

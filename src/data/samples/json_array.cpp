@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/error.h"
-#include "base/json_tokens.h"
+#include "base/json_scan.h"
 #include "base/limits.h"
 
 namespace shardpress {

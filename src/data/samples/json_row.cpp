@@ -72,11 +72,11 @@ class RowParser {
   }
 
   [[nodiscard]] Json parse_value(std::string_view line) const {
-    const JsonCounts counts =
-        scan_json(line, limits::kJson, {request_.data, place_, "split the row, or remove it"});
+    const Index keys = check_json_limits(line, limits::kJson, request_.data, place_,
+                                         "split the row, or remove it");
     try {
       Json row = Json::parse(line);
-      if (row.is_object() && std::ssize(row) < counts.keys)
+      if (row.is_object() && std::ssize(row) < keys)
         refuse("has a key twice, and either could be meant", "keep one of the two");
       return row;
     } catch (const Json::parse_error& error) {

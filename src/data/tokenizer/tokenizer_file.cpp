@@ -132,7 +132,7 @@ class Loader : public Json::json_sax_t {
 TokenizerFile::TokenizerFile(const Path& file) : path(file), tree(std::make_shared<Json>()) {
   const std::string text = read_json_text(path, kRepair);
   refuse_placeholder(text, path);
-  scan_json(text, limits::kJson, {path, "the JSON", kRepair});
+  check_json_limits(text, limits::kJson, path, "the JSON", kRepair);
   Loader loader(*this);
   Json::sax_parse(text, &loader);
 }
