@@ -26,7 +26,7 @@ class Checksum {
 };
 
 [[nodiscard]] std::string checksum_of_text(std::string_view text);
-/// 64-bit XXH3.
+/// The 64-bit XXH3 hash of the bytes.
 [[nodiscard]] std::uint64_t seeded_hash(std::span<const std::byte> bytes, std::uint64_t seed);
 
 }  // namespace shardpress

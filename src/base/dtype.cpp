@@ -124,14 +124,14 @@ bool all_finite(std::span<const std::byte> bytes, FloatType type) {
 }
 
 float largest_magnitude(std::span<const float> values) {
-  std::int32_t bits = 0;  // They order as the magnitudes do, and integer maxima vectorize.
+  std::int32_t bits = 0;  // Bits order as magnitudes do, and integer maxima vectorize.
   for (const float value : values)
     bits = std::max(bits, static_cast<std::int32_t>(bits_of(magnitude(value))));
   return float_from(bits);
 }
 
 std::optional<Index> first_non_finite(std::span<const float> values) {
-  // With no early exit it vectorizes; the search runs only on a damaged tensor.
+  // A loop with no early exit vectorizes; the search runs only on a damaged tensor.
   int found = 0;
   for (const float value : values) found |= is_finite(value) ? 0 : 1;
   if (found == 0) return std::nullopt;

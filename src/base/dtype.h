@@ -47,7 +47,7 @@ constexpr DType kI64{"I64", 64};
 [[nodiscard]] Bytes narrow(std::span<const float> values, FloatType type);
 
 [[nodiscard]] bool all_finite(std::span<const std::byte> bytes, FloatType type);
-/// Requires finite values.
+/// The largest absolute value. Requires finite values.
 [[nodiscard]] float largest_magnitude(std::span<const float> values);
 /// The position of the first NaN or infinity.
 [[nodiscard]] std::optional<Index> first_non_finite(std::span<const float> values);

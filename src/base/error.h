@@ -32,7 +32,7 @@ class RunError : public Error {
 };
 
 struct Complaint {
-  /// With the file that it concerns.
+  /// What went wrong, after the name of the file that it concerns.
   std::string cause;
   std::string remedy;
 };
@@ -40,7 +40,7 @@ struct Complaint {
 /// Takes an error's message apart. The remedy is empty if it has none.
 [[nodiscard]] Complaint split_message(std::string_view message);
 
-/// The exception being handled, as one that can be shown.
+/// The exception being handled, as an `Error` with a cause and a remedy.
 [[nodiscard]] Error current_error();
 
 /// Shows an error's message to the user.

@@ -19,18 +19,18 @@ class Fields {
   Fields(const Json& object, std::string file, std::string prefix = {});
 
   [[nodiscard]] bool has(const std::string& key) const;
-  /// Present, and null.
+  /// Whether the member is present, and null.
   [[nodiscard]] bool is_null(const std::string& key) const;
-  /// Present, and not an empty object or list.
+  /// Whether the member is present, and neither null nor an empty object or list.
   [[nodiscard]] bool has_content(const std::string& key) const;
   [[nodiscard]] bool is_text(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
 
   // Without a fallback, the member is required.
   [[nodiscard]] Index integer(const std::string& key, std::optional<Index> fallback = {}) const;
-  /// An integer from 1 to 2^31 - 1.
+  /// A member that is an integer from 1 to 2^31 - 1.
   [[nodiscard]] Index count(const std::string& key, std::optional<Index> fallback = {}) const;
-  /// The same, up to one of the `limits`, which is in `unit`.
+  /// A member that is an integer from 1 to `limit`, one of the `limits`, which counts `unit`.
   [[nodiscard]] Index count_up_to(Index limit, std::string_view unit, const std::string& key,
                                   std::optional<Index> fallback = {}) const;
   [[nodiscard]] double number(const std::string& key, std::optional<double> fallback = {}) const;
@@ -38,14 +38,14 @@ class Fields {
   [[nodiscard]] bool flag(const std::string& key, bool fallback) const;
   [[nodiscard]] std::string text(const std::string& key,
                                  const std::optional<std::string>& fallback = {}) const;
-  /// Empty if absent.
+  /// A member that is a list of strings; empty if it is absent.
   [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
-  /// A list of integers that are not negative.
+  /// A member that is a list of integers that are not negative.
   [[nodiscard]] std::vector<Index> sizes(const std::string& key) const;
-  /// An empty object if absent.
+  /// A member that is an object; an empty one if it is absent.
   [[nodiscard]] Fields object(const std::string& key) const;
 
-  /// "FILE: 'KEY' PROBLEM".
+  /// The error "FILE: 'KEY' PROBLEM", for the caller to throw.
   [[nodiscard]] InputError error(const std::string& key, const std::string& problem,
                                  const std::string& remedy) const;
   /// Throws if `found`, which comes from this member, is past one of the `limits`.

@@ -25,7 +25,7 @@ constexpr std::chrono::milliseconds kRetryPause{100};
 
 std::atomic<Index> transfers = 0;
 
-// Otherwise the disk would idle until the commit, which also reports any failure.
+// Starts write-back early, or the disk would idle until the commit. The commit reports any failure.
 void start_writing_out(const Descriptor& file, Range bytes) {
   ::sync_file_range(file.get(), bytes.begin, bytes.size(), SYNC_FILE_RANGE_WRITE);
 }

@@ -43,7 +43,7 @@ class InputFile {
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] Index size() const { return size_; }
 
-  /// Fills all of `into`, retrying a passing fault a few times. Throws `RunError`.
+  /// Fills all of `into`, retrying a transient fault a few times. Throws `RunError`.
   void read(Index offset, std::span<std::byte> into) const;
 
   /// Enough of the start of the file to tell what kind it is.
@@ -58,7 +58,7 @@ class InputFile {
   Index size_ = 0;
 };
 
-/// What was committed to disk.
+/// The size and XXH3 checksum of a file, as it was committed to disk.
 struct FileRecord {
   Index bytes = 0;
   std::string checksum;
@@ -66,9 +66,9 @@ struct FileRecord {
   friend bool operator==(const FileRecord&, const FileRecord&) = default;
 };
 
-/// Reads the whole file.
+/// The size and checksum of a file, found by reading all of it.
 [[nodiscard]] FileRecord record_of(const InputFile& file);
-/// Whether the file is there, with these bytes.
+/// Whether the file exists, with the size and checksum of the record.
 [[nodiscard]] bool matches(const Path& path, const FileRecord& record);
 
 /// A file that appears under its name only once it is whole and on disk. Throws `RunError`.
@@ -94,7 +94,7 @@ class OutputFile {
 /// `RunError`.
 class PatchedFile {
  public:
-  /// Keeps what is there.
+  /// Opens or creates the incomplete file, without truncating it.
   explicit PatchedFile(Path path);
 
   void write(Index offset, std::span<const std::byte> bytes);
@@ -105,7 +105,7 @@ class PatchedFile {
   Descriptor descriptor_;
 };
 
-/// Room on disk that has no name, so that it goes when the process ends, however it ends. Throws
+/// A temporary file that has no name, so that it goes when the process ends in any way. Throws
 /// `RunError`.
 class ScratchFile {
  public:
@@ -123,10 +123,10 @@ class ScratchFile {
 
 /// The folder, or the nearest one above it that exists.
 [[nodiscard]] Path nearest_existing(Path folder);
-/// What an ordinary user can still write there; nothing if the file system does not say.
+/// Bytes that an ordinary user can still write in a folder; nothing if its file system won't say.
 [[nodiscard]] std::optional<Index> free_space(const Path& folder);
 
-/// What the files in and below a folder take; 0 if there is no such folder.
+/// Bytes of disk that the files in and below a folder take; 0 if there is no such folder.
 [[nodiscard]] Index bytes_on_disk(const Path& folder);
 
 /// Where a file is written until it is committed.
@@ -137,10 +137,10 @@ FileRecord commit_incomplete(const Path& path);
 [[nodiscard]] std::string read_file(const Path& path);
 FileRecord write_file(const Path& path, std::string_view text);
 
-/// Leaves the reason for a failure in `errno`.
+/// Writes all the bytes at an offset, or returns false with the reason in `errno`.
 [[nodiscard]] bool write_all(const Descriptor& file, Index offset,
                              std::span<const std::byte> bytes);
-/// Replaces `to`, if it exists. Throws `RunError`.
+/// Renames a file, and replaces `to` if that exists. Throws `RunError`.
 void move_file(const Path& from, const Path& to);
 
 /// How many reads, writes and flushes this process has finished.
@@ -151,7 +151,7 @@ void sync_folder(const Path& folder);
 
 /// Whether these first bytes of a file are what Git LFS or git-annex leaves in place of content.
 [[nodiscard]] bool is_placeholder(std::string_view start);
-/// Throws an `InputError` that names `where` if they are.
+/// Throws an `InputError` that names `where` if a file's first bytes are a large-file placeholder.
 void refuse_placeholder(std::string_view start, const std::string& where);
 
 /// The system's wording for an `errno` value.
@@ -159,7 +159,7 @@ void refuse_placeholder(std::string_view start, const std::string& where);
 /// Throws the `RunError` for an `errno` value; `action` follows "cannot".
 [[noreturn]] void fail_to_write(const Path& path, std::string_view action, int number = errno);
 
-/// Throws `InputError` unless the folder, or the one that it will be made in, has room.
+/// Throws `InputError` unless the folder, or the one that it will be made in, has `bytes` free.
 void check_free_space(const Path& folder, Index bytes, const std::string& what,
                       const std::string& remedy);
 

@@ -34,7 +34,7 @@ SHARDPRESS_HOST_DEVICE inline float magnitude(float value) {
 }
 SHARDPRESS_HOST_DEVICE inline float larger(float a, float b) { return a > b ? a : b; }
 SHARDPRESS_HOST_DEVICE inline float smaller(float a, float b) { return a < b ? a : b; }
-/// NaN stays NaN, so that an overflow upstream is not hidden.
+/// Clamps to [low, high]. NaN stays NaN, so that an overflow upstream is not hidden.
 SHARDPRESS_HOST_DEVICE inline float clamped(float value, float low, float high) {
   return smaller(high, larger(low, value));
 }
@@ -70,7 +70,7 @@ struct Minifloat {
     return size < power_of_two(min_exponent) ? subnormal : normal;
   }
 
-  /// The inverse of `fields_of`.
+  /// The non-negative value that has these exponent and mantissa fields.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float value_of(std::uint32_t fields) const {
     const float normal =
         float_from((fields << (23 - mantissa_bits)) + bits_of(power_of_two(min_exponent - 1)));
@@ -107,7 +107,7 @@ SHARDPRESS_HOST_DEVICE inline float f16_to_float(std::uint16_t bits) {
   return float_from(size | ((bits & 0x8000U) << 16));
 }
 
-/// Overflows to infinity, as the format does.
+/// Rounds to the nearest float16, and overflows to infinity as that format does.
 SHARDPRESS_HOST_DEVICE inline float round_to_f16(float value) {
   const float infinity = float_from(kExponentBits | (bits_of(value) & kSignBit));
   return magnitude(value) >= 65520.0F ? infinity : half_precision().round(value);
@@ -120,7 +120,7 @@ SHARDPRESS_HOST_DEVICE inline std::uint16_t float_to_f16(float value) {
   return static_cast<std::uint16_t>(fields | ((bits_of(value) >> 16) & 0x8000U));
 }
 
-/// E4M3 has no infinity; its two NaNs are 0x7F and 0xFF.
+/// Decodes FP8 E4M3, which has no infinity; its two NaNs are 0x7F and 0xFF.
 SHARDPRESS_HOST_DEVICE inline float e4m3_to_float(std::uint8_t bits) {
   const std::uint32_t fields = bits & 0x7FU;
   const std::uint32_t size =
@@ -128,31 +128,31 @@ SHARDPRESS_HOST_DEVICE inline float e4m3_to_float(std::uint8_t bits) {
   return float_from(size | ((bits & 0x80U) << 24));
 }
 
-/// Saturates at 448.
+/// Encodes as FP8 E4M3, ties to even, and saturates at 448.
 SHARDPRESS_HOST_DEVICE inline std::uint8_t float_to_e4m3(float value) {
   const float size = e4m3_precision().round(smaller(magnitude(value), 448.0F));
   return static_cast<std::uint8_t>(e4m3_precision().fields_of(size) |
                                    ((bits_of(value) >> 24) & 0x80U));
 }
 
-/// E2M1, in the low four bits, has neither infinity nor NaN.
+/// Decodes FP4 E2M1 from the low four bits. The format has neither infinity nor NaN.
 SHARDPRESS_HOST_DEVICE inline float e2m1_to_float(std::uint8_t bits) {
   return float_from(bits_of(e2m1_precision().value_of(bits & 7U)) | ((bits & 8U) << 28));
 }
 
-/// Saturates at 6.
+/// Encodes as FP4 E2M1, ties to even, and saturates at 6.
 SHARDPRESS_HOST_DEVICE inline std::uint8_t float_to_e2m1(float value) {
   const float size = e2m1_precision().round(smaller(magnitude(value), 6.0F));
   return static_cast<std::uint8_t>(e2m1_precision().fields_of(size) |
                                    ((bits_of(value) >> 28) & 8U));
 }
 
-/// E8M0 is 2^(bits - 127). Its least value is a subnormal float32.
+/// Decodes E8M0, which is 2^(bits - 127). Its least value is a subnormal float32.
 SHARDPRESS_HOST_DEVICE inline float e8m0_to_float(std::uint8_t bits) {
   return float_from(bits == 0 ? 1U << 22 : static_cast<std::uint32_t>(bits) << 23);
 }
 
-/// Requires a value of the format.
+/// Encodes as E8M0. Requires a power of two that the format holds.
 SHARDPRESS_HOST_DEVICE inline std::uint8_t float_to_e8m0(float value) {
   return static_cast<std::uint8_t>(bits_of(value) >> 23);
 }

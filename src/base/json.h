@@ -20,10 +20,10 @@ using Json = nlohmann::json;
 [[nodiscard]] Json parse_json(std::string_view text, const std::string& where,
                               const std::string& remedy, limits::JsonSize most = limits::kJson);
 
-/// With null for each of Python's NaN and Infinity.
+/// The JSON text with null in place of each of Python's NaN, Infinity and -Infinity.
 [[nodiscard]] std::string with_non_finite_as_null(std::string_view text);
 
-/// A file's text as `DecodedFile` gives it, unless it has more bytes than JSON may.
+/// A file's text as `DecodedFile` gives it. Throws `InputError` if that exceeds `most.bytes`.
 [[nodiscard]] std::string read_json_text(const Path& path, const std::string& remedy,
                                          limits::JsonSize most = limits::kJson);
 
@@ -31,10 +31,10 @@ using Json = nlohmann::json;
 [[nodiscard]] Json read_json_object(const Path& path, const std::string& remedy,
                                     limits::JsonSize most = limits::kJson);
 
-/// Indented, with sorted keys and a final newline.
+/// The value as indented JSON, with sorted keys and a final newline.
 [[nodiscard]] std::string pretty(const Json& value);
 
-/// On one line and cut short, for messages.
+/// The value as one line of JSON, cut to 80 bytes, for messages.
 [[nodiscard]] std::string brief(const Json& value);
 
 }  // namespace shardpress

@@ -10,16 +10,16 @@
 namespace shardpress {
 namespace limits {
 
-/// Of the safetensors format itself.
+/// Bytes of one safetensors header, as the format itself limits them.
 constexpr Index kHeaderBytes = 100'000'000;
-/// Of all the headers of a checkpoint together.
+/// Bytes of all the safetensors headers of a checkpoint together.
 constexpr Index kAllHeaderBytes = 150'000'000;
 constexpr Index kTensors = 1'000'000;
 constexpr Index kWeightFiles = 100'000;
-/// Of a tensor, or of a file in an index.
+/// Bytes in the name of a tensor, or of a file in an index.
 constexpr Index kNameBytes = 1024;
 constexpr Index kDimensions = 64;
-/// Of one tensor. The bytes of `kTensors` of them, in the widest type, still fit in an `Index`.
+/// Elements of one tensor. The bytes of `kTensors` such tensors still fit in an `Index`.
 constexpr Index kElements = 1'000'000'000'000;
 
 /// A tensor takes about 12 values and 35 instructions in a pickle, and a value 120 bytes of memory.
@@ -37,22 +37,22 @@ struct JsonSize {
   Index bytes;
   Index values;
 };
-/// config.json and jobs, whose trees are copied and kept.
+/// The size limits of config.json and of job files, whose trees are copied and kept.
 constexpr JsonSize kSettings{50'000'000, 1'000'000};
-/// Any other JSON, such as an index or a tokenizer.
+/// The size limits of JSON other than settings, such as an index or a tokenizer.
 constexpr JsonSize kJson{150'000'000, 5'000'000};
-/// The JSON library copies and prints by recursion.
+/// Levels of nesting in JSON, which the library copies and prints by recursion.
 constexpr Index kJsonDepth = 128;
-/// In one object. An index has one for each tensor.
+/// Keys in one JSON object. An index has one for each tensor.
 constexpr Index kJsonKeys = kTensors;
-/// Between strings or numbers. The library's error would spell each out, in several copies.
+/// Line breaks in a row in JSON. The library's error would spell each out, in several copies.
 constexpr Index kJsonLineBreaks = 1'000'000;
-/// Of JSON Lines. Plain text is read in passages, so its lines may have any length.
+/// Bytes in a line of JSON Lines. Plain text is read in passages, so its lines have no limit.
 constexpr Index kLineBytes = 100'000'000;
 
-/// Of normalizers, and again of pre-tokenizers. They call one another.
+/// Normalizers in a tokenizer, and likewise pre-tokenizers. Each stage calls the next.
 constexpr Index kTokenizerStages = 128;
-/// How many times as long either kind may make a text. NFKC can make it 11 times.
+/// The factor by which normalizers, or pre-tokenizers, may lengthen a text. NFKC's can be 11.
 constexpr Index kTextGrowth = 32;
 constexpr Index kAddedTokenBytes = 8'000'000;
 

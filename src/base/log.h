@@ -20,22 +20,22 @@ class Stopwatch {
 };
 
 /// Time-stamped lines on standard error and, on request, in a file. Every rank logs the same lines
-/// and one of them speaks, so that each appears once.
+/// and only one rank prints them, so that each appears once.
 class Log {
  public:
   explicit Log(bool speaks) : speaks_(speaks) {}
 
   void info(const std::string& line);
   void warn(const std::string& line);
-  /// Adds a line to the file alone.
+  /// Adds a line to the log file, but not to standard error.
   void record(const std::string& line);
 
-  /// The same for any thread of any rank, which is about to end the job.
+  /// Adds a line to the log file from any thread of any rank that is about to end the job.
   void record_last_words(const std::string& line);
   /// Counts a warning that an earlier run has given.
   void recall_warning(const std::string& line);
 
-  /// Adds the lines so far to the file, and all later ones. All ranks name it.
+  /// Makes `path` the log file, for the lines so far and all later ones. Every rank calls it.
   void keep_in(const Path& path);
 
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }

@@ -14,7 +14,7 @@ constexpr std::string_view kSpaces = " \t\r\n";
 
 struct OriginKey {
   std::string_view quoted;
-  /// Else it becomes null, and the loader takes the file from the model's folder.
+  /// If false, the path becomes null, and the loader takes the file from the model's folder.
   bool keeps_base_name;
 };
 constexpr std::array kOriginKeys{OriginKey{R"("_name_or_path")", true},
@@ -49,7 +49,7 @@ bool is_local_path(std::string_view value) {
          std::ranges::count(value, '/') > 1;
 }
 
-// Of a path as JSON spells it, on Windows too.
+// The last part of a Unix or Windows path, as JSON spells it.
 std::string last_part_of(std::string_view value) {
   std::size_t begin = 0;
   std::string_view last;
@@ -75,7 +75,7 @@ bool starts_path(std::string_view text, std::size_t at) {
          (at == 0 || std::string_view(" \n'\"`(=[").find(text[at - 1]) != kNowhere);
 }
 
-// Whether it ends as "rank 3 on " does.
+// Whether the text ends as "rank 3 on " does, so that a host name comes next.
 bool follows_rank(std::string_view text) {
   constexpr std::string_view kOn = " on ";
   if (!text.ends_with(kOn)) return false;

@@ -20,16 +20,16 @@ namespace shardpress {
 /// their origin, such as `_name_or_path`. All other bytes stay.
 [[nodiscard]] std::string without_origin_paths(std::string text);
 
-/// Paths and host names, each with what a published text says in its place.
+/// Local paths and host names, each with the stand-in that replaces it in published text.
 class PrivateNames {
  public:
-  /// Covers the path as it is given, made absolute, and with its links resolved.
+  /// Hides a path in each spelling: as it is given, made absolute, and with its links resolved.
   void add_path(const Path& path, const std::string& stand_in);
   void add_path(const Path& path) { add_path(path, base_name(path)); }
-  /// Hosts are numbered in the order in which they are added.
+  /// Hides a host name behind a number, which counts up in the order of the calls.
   void add_host(const std::string& host);
 
-  /// Also cuts any other absolute path down to its base name, and hides any host of a rank.
+  /// The text with its stand-ins. Other absolute paths become base names, and other hosts "#?".
   [[nodiscard]] std::string conceal(std::string_view text) const;
 
   /// Adds the names that earlier runs have kept in this file, and keeps all there.

@@ -19,7 +19,7 @@ class Regex {
 
   /// The bytes of the first match at or after `from`. `text` must be valid UTF-8.
   [[nodiscard]] std::optional<Range> find(std::string_view text, Index from = 0) const;
-  /// With the first match replaced. In `replacement`, "${1}" stands for the first group.
+  /// The text with its first match replaced. In `replacement`, "${1}" stands for the first group.
   [[nodiscard]] std::string replace(std::string_view text, const std::string& replacement) const;
 
  private:
@@ -27,7 +27,7 @@ class Regex {
   std::shared_ptr<pcre2_real_code_8> code_;
 };
 
-/// An expression that matches this text, here and in Python.
+/// A regular expression that matches this text literally, in PCRE2 and in Python.
 [[nodiscard]] std::string escape_regex(std::string_view text);
 
 }  // namespace shardpress

@@ -20,16 +20,17 @@ struct Character {
   std::string_view bytes;
 };
 
-/// Both require text that is not empty.
+/// The first character of a text that is not empty.
 [[nodiscard]] Character first_character(std::string_view text);
+/// The last character of a text that is not empty.
 [[nodiscard]] Character last_character(std::string_view text);
 
 [[nodiscard]] std::string to_utf8(char32_t code);
 
-/// Letters, marks, digits and connectors: `\w` of Unicode's standard for regular expressions.
+/// Whether Unicode's `\w` matches the character: a letter, a mark, a digit or a connector.
 [[nodiscard]] bool is_word_character(char32_t code);
 
-/// Both remove characters that have the White_Space property.
+/// The text without the characters at its start that have Unicode's White_Space property.
 [[nodiscard]] std::string_view without_leading_space(std::string_view text);
 [[nodiscard]] std::string_view without_trailing_space(std::string_view text);
 
@@ -40,7 +41,7 @@ struct NormalForm {
 
 [[nodiscard]] std::string to_normal_form(std::string_view text, NormalForm form);
 
-/// Maps each character on its own, so a final sigma gets no special form.
+/// Lowers the case of each character on its own, so a final sigma gets no special form.
 [[nodiscard]] std::string to_lower_case(std::string_view text);
 
 }  // namespace shardpress

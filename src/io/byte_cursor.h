@@ -16,10 +16,10 @@ class ByteCursor {
   [[nodiscard]] Index left() const { return rest_.size(); }
 
   [[nodiscard]] std::uint8_t byte();
-  /// Little-endian, of up to 8 bytes. The top bit of 8 makes it negative.
+  /// Reads a little-endian integer of up to 8 bytes. Only one of 8 bytes can be negative.
   [[nodiscard]] Index integer(int bytes);
   [[nodiscard]] std::string text(Index bytes);
-  /// Returns what it has passed, unread.
+  /// Moves past `bytes` bytes without reading them, and returns their place in the file.
   Range skip(Index bytes);
 
  private:

@@ -62,13 +62,13 @@ enum class Hdf5Kind { kInteger, kBoolean, kFloat, kText, kOther };
 /// What each element of a dataset is.
 struct Hdf5Type {
   Hdf5Kind kind = Hdf5Kind::kOther;
-  /// Whether it is a list of such values, with a length of its own.
+  /// Whether each element is a variable-length list of values of `kind`.
   bool is_list = false;
-  /// Of a value that is no list.
+  /// Bytes of one element, if it is not a list.
   Index bytes = 0;
 };
 
-/// "integers", "lists of floating-point numbers".
+/// A type's name for messages, such as "integers" or "lists of floating-point numbers".
 [[nodiscard]] std::string describe(Hdf5Type type);
 
 struct Hdf5Entry {
@@ -83,14 +83,14 @@ class Hdf5Dataset {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] Hdf5Type type() const { return type_; }
   [[nodiscard]] const std::vector<Index>& shape() const { return shape_; }
-  /// The rows that are stored together. Reading any of them costs as much as reading all.
+  /// Rows in one HDF5 chunk. Reading any of them costs as much as reading all.
   [[nodiscard]] Index chunk_rows() const { return chunk_rows_; }
 
-  /// Takes one range for each dimension.
+  /// Reads a hyperslab, which `part` gives as one range for each dimension.
   template <class T>
   [[nodiscard]] std::vector<T> read(const std::vector<Range>& part) const;
 
-  /// For a dataset of lists that has one dimension.
+  /// Reads rows of a one-dimensional dataset of variable-length lists.
   template <class T>
   [[nodiscard]] std::vector<std::vector<T>> read_lists(Range rows) const;
 
@@ -108,8 +108,8 @@ class Hdf5Dataset {
   Index chunk_rows_ = 1;
 };
 
-/// Takes no file lock, and refuses whatever would make it open another file. Throws `InputError`,
-/// or `RunError` if the file system fails.
+/// Reads an HDF5 file without locking it, and refuses whatever would make it open another file.
+/// Throws `InputError`, or `RunError` if the file system fails.
 class Hdf5Reader {
  public:
   explicit Hdf5Reader(const Path& path);

@@ -28,7 +28,7 @@ herr_t note_failure(unsigned /*depth*/, const H5E_error2_t* error, void* into) {
 Hdf5Lock::Hdf5Lock() : lock_(library_mutex()) {
   // A file that failed to close, as on a full disk, would crash the library's exit handler.
   [[maybe_unused]] static const herr_t once = H5dont_atexit();
-  // Each thread has a setting of its own.
+  // Whether the library prints its errors is set for each thread.
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
 }
 

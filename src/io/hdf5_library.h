@@ -34,7 +34,7 @@ struct Hdf5Failure {
 /// The properties with which to open or create a file.
 [[nodiscard]] Hdf5Handle hdf5_file_access();
 
-/// "a", "b" and "c" for "/a/b/c".
+/// The parts of an object's path: "a", "b" and "c" for "/a/b/c".
 [[nodiscard]] std::vector<std::string> hdf5_name_parts(const std::string& name);
 
 template <class T>

@@ -54,7 +54,7 @@ void set_root_attribute(const WriteAttempt& attempt, hid_t file, const std::stri
   attempt.check(H5Awrite(attribute.get(), type, value));
 }
 
-// The library can do this itself, but then gives the groups timestamps.
+// The library can create a name's parent groups itself, but then gives them timestamps.
 void create_groups_above(const WriteAttempt& attempt, hid_t file, const std::string& name) {
   const std::vector<std::string> parts = hdf5_name_parts(name);
   std::string group;
@@ -67,12 +67,12 @@ void create_groups_above(const WriteAttempt& attempt, hid_t file, const std::str
   }
 }
 
-/// Each chunk is one run of the values. They are of even size, since the last is stored padded.
-std::vector<hsize_t> chunk_shape(const std::vector<Index>& shape, Index room) {
+/// The shape of contiguous chunks. They divide the values evenly, since the last is stored padded.
+std::vector<hsize_t> chunk_shape(const std::vector<Index>& shape, Index capacity) {
   std::vector<hsize_t> chunk(shape.size());
   for (std::size_t i = shape.size(); i-- > 0;) {
-    chunk[i] = ceil_div(shape[i], ceil_div(shape[i], room));
-    room = std::max<Index>(room / shape[i], 1);
+    chunk[i] = ceil_div(shape[i], ceil_div(shape[i], capacity));
+    capacity = std::max<Index>(capacity / shape[i], 1);
   }
   return chunk;
 }

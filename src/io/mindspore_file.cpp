@@ -46,7 +46,7 @@ std::string trailer_for(std::uint32_t crc) {
   return std::string(kCrcLabel) + number;
 }
 
-// Returns the part before the trailer.
+// Checks the CRC, if the file ends with one, and returns the part that holds the records.
 Range check_crc(const InputFile& file) {
   constexpr Index kPieceBytes = 1 << 20;
   const Range body{0, file.size() - kTrailerBytes};
@@ -122,7 +122,7 @@ class RecordReader {
 
   Index field_end() {
     const Index bytes = varint();
-    if (bytes > cursor_.left()) cursor_.skip(bytes);  // It throws.
+    if (bytes > cursor_.left()) cursor_.skip(bytes);  // Throws, since the file is cut short.
     return cursor_.position() + bytes;
   }
 
@@ -173,7 +173,7 @@ FoundTensor begin_tensor(const Record& record, const Path& file) {
                      "cast it in MindSpore, and save it again");
   }
   FoundTensor tensor{{record.name, dtype_named(type->safetensors).value(), record.shape}};
-  // How older releases write a scalar.
+  // Older releases of MindSpore give a scalar the shape [0].
   if (tensor.shape == std::vector<Index>{0} && !record.data.empty()) tensor.shape.clear();
   check_spec(tensor, file);
   return tensor;

@@ -6,11 +6,11 @@
 
 namespace shardpress {
 
-/// Leaves out strings and the random state. If the file ends with a CRC, it reads all of it to
-/// check that. Throws `InputError`.
+/// The tensors of a .ckpt file, without its strings and random state. A file that ends with a CRC
+/// is read in full to check it. Throws `InputError`.
 [[nodiscard]] std::vector<FoundTensor> read_mindspore_file(const InputFile& file);
 
-/// It has no FP8, and would take an empty tensor for a scalar.
+/// Whether a .ckpt can hold a tensor. MindSpore has no FP8, and reads an empty one as a scalar.
 [[nodiscard]] bool mindspore_holds(const TensorSpec& tensor);
 void write_mindspore_file(OutputFile& file, const std::vector<TensorSpec>& tensors,
                           const TensorFeed& feed, bool with_crc);

@@ -7,7 +7,7 @@
 
 namespace shardpress {
 
-/// Throws `InputError`.
+/// The tensors of a .pdparams file. Throws `InputError`.
 [[nodiscard]] std::vector<FoundTensor> read_pdparams_file(const InputFile& file);
 
 [[nodiscard]] bool pdparams_holds(DType dtype);

@@ -37,7 +37,7 @@ class PickleWriter {
     return put(Opcode::kTuple);
   }
 
-  /// All since the last call.
+  /// Hands over the bytes written since the last call.
   [[nodiscard]] std::string take() { return std::exchange(bytes_, {}); }
 
  private:

@@ -19,13 +19,13 @@ namespace shardpress {
 /// short is what a kill leaves, and does not count.
 Index read_records(const Path& path, const std::function<void(std::string_view)>& visit);
 
-/// Throws `RunError`.
+/// Appends sealed records to a file. All members throw `RunError`.
 class RecordLog {
  public:
-  /// The file must be new.
+  /// Creates the file, which must not exist yet.
   explicit RecordLog(Path path);
 
-  /// They are on disk when it returns.
+  /// Appends records, and returns once they are on disk.
   void append(const std::vector<std::string>& records);
   void close();
   [[nodiscard]] Index size() const { return size_; }

@@ -10,7 +10,7 @@
 namespace shardpress {
 
 struct StoredTensor : TensorSpec {
-  /// From the start of the file.
+  /// Bytes from the start of the file to the tensor's data.
   Index offset = 0;
 };
 
@@ -33,8 +33,8 @@ class SafetensorsHeader {
   Index tensor_count_;
 };
 
-/// Everything that comes before the data, for tensors that will follow in this order.
-/// Without a framework, it has no metadata.
+/// The bytes that come before the data, for tensors that will follow in this order.
+/// An empty `framework` leaves out the metadata.
 [[nodiscard]] std::string make_safetensors_header(const std::vector<TensorSpec>& tensors,
                                                   std::string_view framework = "pt");
 

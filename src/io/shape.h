@@ -27,7 +27,7 @@ namespace shardpress {
   return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies());
 }
 
-/// "[576, 1536]".
+/// A shape for messages, such as "[576, 1536]".
 [[nodiscard]] std::string format_shape(const std::vector<Index>& shape);
 
 struct TensorSpec {

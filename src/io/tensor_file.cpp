@@ -33,8 +33,8 @@ std::string little_endian(std::uint64_t value, int bytes) {
 }
 
 std::uint32_t update_crc32(std::uint32_t crc, std::span<const std::byte> bytes) {
-  // Unlike zlib 1.2, libdeflate uses the processor's carry-less products. It takes a null pointer
-  // as a request for the initial value.
+  // Unlike zlib 1.2, libdeflate uses the processor's carry-less multiplication. It takes a null
+  // pointer as a request for the initial value.
   return bytes.empty() ? crc : ::libdeflate_crc32(crc, bytes.data(), bytes.size());
 }
 

@@ -12,24 +12,24 @@ namespace shardpress {
 
 constexpr const char* kGetFileAgain = "copy or download the file again";
 
-/// A run of a file.
+/// Consecutive bytes of a file that hold part of a tensor.
 struct FileRun {
   Range stored;
-  /// How many bytes it stands for. If fewer, they are stored as the UTF-8 of Latin-1 characters.
+  /// Bytes of tensor data. If fewer than `stored`, each is stored as a Latin-1 character in UTF-8.
   Index bytes = stored.size();
 };
 
 struct FoundTensor : TensorSpec {
-  /// Joined, they hold its storage from its first element on.
+  /// The runs that, joined, hold the tensor's storage from its first element on.
   std::vector<FileRun> runs;
-  /// In elements. Empty if it is row-major.
+  /// Strides in elements; empty if the tensor is row-major.
   std::vector<Index> strides;
 };
 
-/// Whether a safetensors header can hold it: it is UTF-8, and not the format's own key.
+/// Whether a safetensors header can hold this name: it is UTF-8, and not the format's own key.
 [[nodiscard]] bool can_name_tensor(std::string_view name);
 
-/// Throws `InputError` if its name or shape is past a limit, or no tensor can have the name.
+/// Throws `InputError` if a tensor's name or shape is past a limit, or no tensor may have the name.
 void check_spec(const TensorSpec& tensor, const Path& file);
 
 using ByteSink = std::function<void(std::span<const std::byte>)>;
@@ -41,7 +41,7 @@ inline void append_text(OutputFile& file, std::string_view text) {
 }
 
 [[nodiscard]] std::string little_endian(std::uint64_t value, int bytes);
-/// zlib's.
+/// Extends a CRC-32 with these bytes, as zlib's `crc32` does.
 [[nodiscard]] std::uint32_t update_crc32(std::uint32_t crc, std::span<const std::byte> bytes);
 
 }  // namespace shardpress

@@ -196,7 +196,7 @@ std::vector<FoundTensor> read_zip(const InputFile& file, std::vector<std::string
       .tensors(notes);
 }
 
-// Five pickles, and then each storage after its count of elements.
+// The legacy container is five pickles, and then each storage after its count of elements.
 std::vector<FoundTensor> read_legacy(const InputFile& file, std::vector<std::string>& notes) {
   ByteCursor cursor(file, {0, file.size()});
   for (int i = 0; i < 3; ++i) {

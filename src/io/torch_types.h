@@ -9,7 +9,7 @@ namespace shardpress {
 struct TorchType {
   std::string_view safetensors;
   std::string_view name;
-  /// The class in the module `torch`. The later types have none, and lie in untyped storage.
+  /// The storage class in the module `torch`. Newer types have none, and use untyped storage.
   std::string_view storage;
 };
 

@@ -18,7 +18,7 @@ constexpr std::string_view kEnd = "PK\5\6";
 constexpr Index kLocalHeaderBytes = 30;
 constexpr Index kLocatorBytes = 20;
 constexpr Index kEndBytes = 22;
-/// In a field of 32 bits: the value is in the zip64 field.
+/// What a 32-bit field holds if its real value is in the zip64 extra field.
 constexpr Index kSeeZip64 = 0xFFFFFFFF;
 constexpr Index kZip64Field = 1;
 
@@ -72,7 +72,7 @@ std::string extra_field(Index kind, const std::string& content) {
   return little_endian(kind, 2) + little_endian(content.size(), 2) + content;
 }
 
-// What both headers have, from the version needed to the name's length.
+// The fields that local and central headers share, from the version needed to the name's length.
 std::string common_fields(const std::string& name, std::uint32_t crc, Index bytes) {
   constexpr Index kZip64Version = 45;
   constexpr Index kUtf8AndDescriptor = 0x0808;

@@ -11,7 +11,7 @@
 
 namespace shardpress {
 
-/// All members throw `InputError`.
+/// Finds the entries of a zip or zip64 archive. All members throw `InputError`.
 class ZipReader {
  public:
   explicit ZipReader(const InputFile& file);
@@ -34,12 +34,12 @@ class ZipReader {
   std::map<std::string, Entry> entries_;
 };
 
-/// Aligns each entry to 64 bytes, for readers that map the file.
+/// Writes a zip64 archive with each entry aligned to 64 bytes, for readers that map the file.
 class ZipWriter {
  public:
   explicit ZipWriter(OutputFile& file) : file_(file) {}
 
-  /// `fill` gives the sink exactly `bytes`.
+  /// Adds an entry, for which `fill` must give the sink exactly `bytes` bytes.
   void add(const std::string& name, Index bytes, const std::function<void(const ByteSink&)>& fill);
   void add(const std::string& name, std::string_view content);
   void finish();

@@ -14,18 +14,18 @@ using JsonPath = std::vector<std::string>;
 /// a list.
 class JobText {
  public:
-  /// Throws `InputError` if it cannot be read.
+  /// Reads the file, or throws an `InputError` with this remedy.
   JobText(Path file, std::string remedy);
 
-  /// Throws `InputError` unless it is an object, and at a key that stands twice.
+  /// The job. Throws `InputError` unless it is a JSON object in which no key is repeated.
   [[nodiscard]] Json parse() const;
-  /// Counts from 1. Requires that `parse` has succeeded.
+  /// The line of a value, counted from 1. Requires that `parse` has succeeded.
   [[nodiscard]] Index line_of(const JsonPath& path) const;
 
  private:
   Path file_;
   std::string remedy_;
-  /// Plain JSON, with everything on the line that it was on.
+  /// The file as plain JSON, with every value on its original line.
   std::string text_;
 };
 

@@ -42,7 +42,7 @@ void collect_keys(const Json& schema, const std::string& prefix, std::vector<std
   }
 }
 
-// Also looks in other sections, for a key that is spelt right and put in the wrong place.
+// The remedy for an unknown key, which may be misspelt, or spelt right in the wrong section.
 std::string advise_on_key(const std::string& prefix, const std::string& name, const Json& known) {
   std::vector<std::string> meant;
   for (const std::string& key : job_keys()) {

@@ -15,7 +15,7 @@ void check_against_schema(Json& job, const std::string& where, const JobText* te
 
 void fill_defaults(Json& job);
 
-/// Dotted, as `--set` takes them.
+/// All the keys of a job, dotted as `--set` takes them.
 [[nodiscard]] std::vector<std::string> job_keys();
 
 }  // namespace shardpress

@@ -68,7 +68,7 @@ Index count_matches(const Regex& regex, std::string_view text) {
   return count;
 }
 
-// Tokenized as text, they would give the ids of their digits. A heading or a wrapper, as in
+// Token ids that are read as text would give the ids of their digits. A heading or a wrapper, as in
 // `tensor([1, 2])`, must not hide them.
 void refuse_ids_as_text(const Path& path, std::string_view start) {
   const Index words = count_matches(Regex(R"([^\s,;()[\]]+)", path), start);

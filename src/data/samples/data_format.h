@@ -6,11 +6,11 @@ namespace shardpress {
 
 enum class DataFormat { kPlainText, kJsonLines, kJsonArray, kHdf5 };
 
-/// Decides from a file's name and first bytes. Throws an `InputError`, with the way to convert it,
-/// for whatever would be misread as one of these.
+/// A file's format, by its name and first bytes. Throws an `InputError`, with the way to convert
+/// the file, for any other format that would be misread.
 [[nodiscard]] DataFormat detect_format(const InputFile& file, const SampleRequest& request);
 
-/// The remedy for data that only the helper script reads.
+/// The remedy for data that only `shardpress-ids` reads: the command that converts it.
 [[nodiscard]] std::string suggest_helper(const SampleRequest& request);
 
 }  // namespace shardpress

@@ -14,7 +14,7 @@ namespace {
 // How many ids are read at a time: usually, and at most to finish a band of compressed chunks.
 constexpr Index kPieceIds = Index{1} << 20;
 constexpr Index kMostPieceIds = Index{1} << 23;
-// Few, because their lengths are not known before they are read.
+// Variable-length rows read at a time: few, because their lengths are not known beforehand.
 constexpr Index kPieceLists = 32;
 
 constexpr const char* kIdsName = "input_ids";
@@ -109,7 +109,7 @@ class IdReader {
     }
   }
 
-  /// Whole chunks if they fit, so that none is decompressed twice.
+  /// Rows to read at a time: whole chunks if they fit, so that none is decompressed twice.
   [[nodiscard]] Index rows_per_piece(Index width) const {
     width = std::max<Index>(width, 1);
     return std::min(round_up(kPieceIds / width, ids_.chunk_rows()), kMostPieceIds / width);

@@ -11,9 +11,9 @@ class ArrayReader {
   /// Requires a text whose first character other than white space is '['.
   explicit ArrayReader(TextReader& text) : text_(text) {}
 
-  /// Nothing after the last. Throws `InputError`, also past `limits::kLineBytes`.
+  /// The text of the next element, if any. Throws `InputError`, also past `limits::kLineBytes`.
   [[nodiscard]] std::optional<std::string> next_element();
-  /// The line on which that began.
+  /// The line, counted from 1, on which the last returned element began.
   [[nodiscard]] Index line() const { return element_line_; }
 
  private:

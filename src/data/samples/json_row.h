@@ -9,7 +9,7 @@
 namespace shardpress {
 
 struct RowIds {
-  /// Less those that a mask hides.
+  /// The row's token ids, without those that its `attention_mask` hides.
   Sample ids;
   bool had_mask = false;
 };
@@ -17,9 +17,9 @@ struct RowIds {
 /// What one line of JSON Lines holds: text, or token ids.
 using JsonRow = std::variant<std::string, RowIds>;
 
-/// Throws an `InputError` that names the line by its `number`.
+/// Parses one line of JSON Lines. Throws an `InputError` that names the line by its `number`.
 [[nodiscard]] JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request);
-/// The same for an element of an array, which may also be a bare text or a list of ids.
+/// Parses one element of a JSON array: an object as in `parse_row`, a string, or a list of ids.
 [[nodiscard]] JsonRow parse_element(std::string_view text, Index number, Index line,
                                     const SampleRequest& request);
 

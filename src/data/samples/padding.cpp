@@ -14,7 +14,7 @@ namespace {
 
 // Text repeats a token now and then, and a document may end and the next begin with the same.
 constexpr Index kShortestRun = 4;
-// Of all tokens. Text does not come near it with one id at the ends of its rows.
+// The share of all tokens at which runs of one id at the ends of rows count as padding.
 constexpr double kTellingShare = 0.01;
 
 // Many models have no padding token, and their users pad with the end token.

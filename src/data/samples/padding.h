@@ -13,7 +13,7 @@ class PaddingCheck {
  public:
   explicit PaddingCheck(const SampleRequest& request) : request_(request) {}
 
-  /// A row may come in several pieces. What calibration cuts off is not looked at.
+  /// Takes the next piece of a row. Tokens that calibration cuts off are not looked at.
   void add(std::span<const TokenId> ids, bool ends_row, bool is_stream = false);
   /// Throws `InputError` if there was padding.
   void finish() const;

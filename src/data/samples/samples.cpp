@@ -73,7 +73,7 @@ class SampleReader {
  private:
   [[nodiscard]] Index ample_bytes() const { return kAmpleBytesPerToken * request_.length; }
 
-  // By its text, so that the way it was saved does not change the samples.
+  // Measures the decoded text, so that the way the file was saved does not change the samples.
   [[nodiscard]] bool is_far_more_than_needed() const {
     if (request_.purpose != Purpose::kCalibration || !request_.count) return false;
     constexpr Index kStep = Index{64} << 10;

@@ -32,7 +32,7 @@ struct SampleRequest {
 };
 
 struct Samples {
-  /// In file order. None is empty, and none is longer than the requested length.
+  /// The chosen samples in file order. None is empty, or longer than the requested length.
   std::vector<Sample> rows;
   /// Usable samples in the data, chosen or not. Evaluation may stop counting once it has enough.
   Index available = 0;
@@ -42,7 +42,7 @@ struct Samples {
   Index dropped = 0;
   /// The tokenizer has a start token, and no row begins with it. Never set for token ids.
   bool lack_start_token = false;
-  /// An estimate of the memory that reading and tokenizing took.
+  /// An estimate of the bytes of memory that reading and tokenizing took.
   Index reading_bytes = 0;
 };
 

@@ -27,7 +27,7 @@ class TextReader {
   /// The line, counted from 1, on which the last returned text began.
   [[nodiscard]] Index line() const { return line_; }
 
-  /// The size of the longest returned text.
+  /// Bytes of the longest line or passage returned so far.
   [[nodiscard]] Index longest() const { return longest_; }
   /// Whether the passage just returned was the last.
   [[nodiscard]] bool is_at_end() const { return has_read_all_ && unread().empty(); }

@@ -13,9 +13,9 @@ namespace shardpress {
 
 struct AddedToken {
   TokenId id = 0;
-  /// Counts only if no word character touches it.
+  /// Whether the token matches only where no word character touches it.
   bool single_word = false;
-  /// Swallows the white space on that side.
+  /// Whether a match also takes in the white space on its left.
   bool strips_left = false;
   bool strips_right = false;
 };

@@ -39,7 +39,7 @@ class Bpe {
   std::array<std::optional<TokenId>, 0x180> low_characters_;
   std::array<std::optional<TokenId>, 256> byte_tokens_;
   Path file_;
-  /// If empty, characters that have no token are left out.
+  /// The unknown token. If it is empty, characters that have no token are left out.
   std::string unknown_text_;
   bool fuses_unknown_;
   bool prefers_whole_words_;

@@ -10,7 +10,7 @@ namespace shardpress {
 /// The merges of byte-pair encoding, by token id.
 class MergeTable {
  public:
-  /// Has room for `count` merges.
+  /// Makes a table with the capacity for `count` merges.
   explicit MergeTable(std::size_t count);
 
   /// Adds a merge that yields to all earlier ones. It replaces one for the same pair.

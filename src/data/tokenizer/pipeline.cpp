@@ -15,7 +15,7 @@ void check_growth(Index before, Index after, const Path& file) {
 struct Pipeline::Pass {
   const PieceSink& sink;
   Index bytes_given;
-  /// By each stage, over all its pieces.
+  /// Bytes that each stage has made, over all its pieces.
   std::vector<Index> bytes_made;
 };
 

@@ -15,7 +15,7 @@ namespace shardpress {
 /// A tokenizer.model, run by the SentencePiece library.
 class SentencePiece {
  public:
-  /// Throws `InputError`.
+  /// Loads the model. Throws `InputError`.
   explicit SentencePiece(const Path& file);
 
   [[nodiscard]] std::optional<TokenId> find(std::string_view token) const;

@@ -19,16 +19,16 @@ class Tokenizer {
   /// Throws an `InputError` if the file is damaged, or naming a part that is not supported.
   explicit Tokenizer(const Path& file) : Tokenizer(TokenizerFile(file)) {}
 
-  /// From whichever files a model's folder has; nothing if none. Throws likewise.
+  /// The tokenizer of whichever files a model's folder has; nothing if none. Throws `InputError`.
   [[nodiscard]] static std::optional<Tokenizer> of_model(const Path& folder);
 
-  /// An estimate of what loading it took.
+  /// An estimate of the bytes of memory that loading the tokenizer took.
   [[nodiscard]] Index memory_bytes() const { return memory_bytes_; }
 
-  /// The ids of the text alone. Requires valid UTF-8.
+  /// The token ids of a text, without start and end tokens. Requires valid UTF-8.
   [[nodiscard]] Sample encode(std::string_view text) const;
 
-  /// What the post-processor puts before and after a text.
+  /// The token ids that the post-processor puts before a text.
   [[nodiscard]] const Sample& start_tokens() const { return start_tokens_; }
   [[nodiscard]] const Sample& end_tokens() const { return end_tokens_; }
 
@@ -39,7 +39,7 @@ class Tokenizer {
   [[nodiscard]] std::optional<TokenId> find(std::string_view token) const;
   [[nodiscard]] TokenId model_size() const;
 
-  /// What a config leaves unsaid.
+  /// A family's special tokens, for a tokenizer_config.json that does not name them.
   struct Defaults {
     const char* start;
     const char* end;

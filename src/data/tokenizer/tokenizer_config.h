@@ -9,23 +9,23 @@
 
 namespace shardpress {
 
-/// From tokenizer_config.json, special_tokens_map.json and added_tokens.json, which may be absent.
+/// What tokenizer_config.json, special_tokens_map.json and added_tokens.json say, if they exist.
 class TokenizerConfig {
  public:
-  /// Throws `InputError`.
+  /// Reads the files in a model's folder. Throws `InputError`.
   explicit TokenizerConfig(const Path& folder);
 
   [[nodiscard]] TokenizerSetting settings() const { return {*settings_, path_, ""}; }
-  /// "llama" for LlamaTokenizerFast. If no class is named, the model's type.
+  /// The family, such as "llama" for LlamaTokenizerFast; the model's type if no class is named.
   [[nodiscard]] const std::string& family() const { return family_; }
 
-  /// The text of a role such as "bos_token".
+  /// The text of the special token that has a role such as "bos_token".
   [[nodiscard]] std::string token(const char* role, std::string otherwise) const;
-  /// The texts of all roles.
+  /// The texts of the special tokens of all roles.
   [[nodiscard]] std::vector<std::string> special_tokens() const;
   [[nodiscard]] const std::map<std::string, AddedToken>& added_tokens() const { return added_; }
 
-  /// Throws an `InputError` that names the class.
+  /// Throws the `InputError` for an unsupported tokenizer class, which it names.
   [[noreturn]] void refuse_family(const Path& vocabulary) const;
 
  private:

@@ -31,7 +31,7 @@ class TokenizerSetting {
 
   [[nodiscard]] const Path& file() const { return *file_; }
 
-  /// Both throw an `InputError` that names this setting.
+  /// Throws an `InputError` that names this setting, and says that `what` is not supported.
   [[noreturn]] void unsupported(const std::string& what) const;
   [[noreturn]] void damaged(const std::string& how) const;
 
@@ -71,7 +71,7 @@ struct TokenizerFile {
   Path path;
   std::shared_ptr<Json> tree;
   Vocabulary vocabulary;
-  /// By falling priority.
+  /// The merge rules, highest priority first.
   std::vector<MergeRule> merges;
 };
 
