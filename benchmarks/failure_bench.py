@@ -111,7 +111,7 @@ class Bench:
 
     def failure(self, name: str) -> Figure:
         kind, bound = FAILURES[name]
-        result = self.with_fault(kind, 1)
+        result = self.with_fault(kind, 1000)  # The program tries a failed read again.
         expect(result.exit_code != 0 and "fault in" in result.log, name, result)
         return Figure(name, result.seconds_after_fault, bound)
 
@@ -121,7 +121,7 @@ class Bench:
         expect(plain.exit_code == 0, "a plain job", plain)
         expect(slowed.exit_code == 0 and slowed.log.count("fault in") == reads, "slow", slowed)
         share = (slowed.cpu_seconds - plain.cpu_seconds) / (reads * seconds_per_read)
-        return Figure("Rank 1 reads slowly", share, WAITING_SHARE_OF_CORE)
+        return Figure("Rank 1 reads slowly", max(share, 0), WAITING_SHARE_OF_CORE)
 
 
 def report(title: str, heading: str, figures: list[Figure]) -> list[str]:

@@ -17,4 +17,6 @@ if(SHARDPRESS_INSTRUMENT STREQUAL "TESTS")
 else()
   string(APPEND CMAKE_CXX_COMPILE_OBJECT " -O1")
   add_compile_options(-fsanitize=fuzzer-no-link)
+  # A layer is linked whole, with the few calls into OpenMP that the fuzzers never reach.
+  link_libraries(gomp)
 endif()

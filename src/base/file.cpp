@@ -217,13 +217,13 @@ std::optional<Index> free_space(const Path& folder) {
 }
 
 Index bytes_on_disk(const Path& folder) {
-  constexpr Index kBlockBytes = 512;
+  constexpr Index kStatBlockBytes = 512;
   Index bytes = 0;
   std::error_code error;
   for (std::filesystem::recursive_directory_iterator entry(folder, error), end;
        !error && entry != end; entry.increment(error)) {
     struct stat status{};  // Shards are written out of order, so they may have holes.
-    if (::lstat(entry->path().c_str(), &status) == 0) bytes += status.st_blocks * kBlockBytes;
+    if (::lstat(entry->path().c_str(), &status) == 0) bytes += status.st_blocks * kStatBlockBytes;
   }
   return bytes;
 }

@@ -8,8 +8,11 @@
 #include "io/tensor_file.h"
 
 namespace shardpress {
+namespace {
 
 using Kind = PickleValue::Kind;
+
+}  // namespace
 
 class Pickle::Machine {
  public:
