@@ -6,7 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "stream/converted_files.h"
+#include "stream/conversion.h"
+#include "stream/exported_files.h"
 #include "tools/convert.h"
 
 namespace shardpress {
@@ -69,19 +70,17 @@ void save_tensors(std::span<const Tensor> tensors, const Path& file, const SaveO
   const Path folder = file.has_parent_path() ? file.parent_path() : ".";
   const Cluster alone;
   Log log(true);
-  const Conversion conversion =
-      plan_conversion({alone, 1, log}, request_for(file, options), source);
-  PlannedShard shard = plan_files(conversion, std::numeric_limits<Index>::max()).front();
-  shard.name = file.filename();
-  PassProgress progress(log, "writing", shard.tensor_bytes());
-  write_shard(source, conversion, shard, folder, 1, progress);
+  Conversion conversion = plan_conversion({alone, 1, log}, request_for(file, options), source);
+  const Exported exported = conversion.take_shards(std::numeric_limits<Index>::max());
+  PassProgress progress(log, "writing", exported.tensor_bytes());
+  write_exported_file(exported.files.front(), file, 1, progress);
   sync_folder(folder);
 }
 
 void save_model(std::span<const Tensor> tensors, const std::string& config, const Path& folder,
                 const SaveOptions& options) {
   constexpr const char* kRemedy = "give the text of a config.json";
-  check_conversion_format(options.format, "the format");
+  conversion_format(options.format, "the format");
   const Json json = parse_json(config, "the config", kRemedy);
   if (!json.is_object()) throw InputError("the config", "is not a JSON object", kRemedy);
   const Cluster alone;

@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, 8> kCompressedParts{
     "weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale",
     "weight_g_idx",  "qweight",      "scale_packed",     "bitmask"};
 
-// Each once, even if it has several of the leaves.
+// The modules that have a tensor whose name ends in one of the leaves.
 std::set<std::string> modules_with(const Checkpoint& source,
                                    std::initializer_list<std::string_view> leaves) {
   std::set<std::string> modules;
@@ -67,14 +67,7 @@ LogicalTensor as_view(const std::string& name, const LazyTensor& view,
 }  // namespace
 
 FloatType LogicalCheckpoint::model_type() const {
-  if (const std::optional<FloatType> type = declared_type(checkpoint_->config())) return *type;
-  std::pair largest{Index{0}, FloatType::kBF16};
-  for (const auto& [name, tensor] : checkpoint_->tensors()) {
-    if (const auto type = float_type_of(tensor.dtype)) {
-      largest = std::max(largest, {tensor.bytes(), *type});
-    }
-  }
-  return largest.second;
+  return type_of_model(checkpoint_->config(), checkpoint_->tensors());
 }
 
 Index LogicalTensor::elements() const { return bytes() * 8 / dtype.bits; }
@@ -88,12 +81,14 @@ std::string LogicalTensor::storage() const {
   return masked ? fmt::format("{} in {}", values, name_of(masked->format)) : values;
 }
 
+Index piece_step(const std::vector<Index>& shape) {
+  const bool by_rows = shape.size() == 2 && shape[1] > 0 && shape[1] <= kPieceElements;
+  return by_rows ? kRowStep * shape[1] : 1;
+}
+
 std::vector<Range> pieces_of(const std::vector<Index>& shape) {
-  const Index elements = elements_of(shape);
-  if (elements == 0) return {};
-  const bool by_rows = shape.size() == 2 && shape[1] <= kPieceElements;
   std::vector<Range> pieces;
-  for_each_piece({0, elements}, round_up(kPieceElements, by_rows ? kRowStep * shape[1] : 1),
+  for_each_piece({0, elements_of(shape)}, round_up(kPieceElements, piece_step(shape)),
                  [&](Range piece) { pieces.push_back(piece); });
   return pieces;
 }
@@ -207,7 +202,7 @@ void LogicalCheckpoint::add_quantized(const std::string& module, FloatType type)
                    "remove the one that is stale, or copy the model again");
 }
 
-// Passing these on as they are would make a checkpoint that looks dense and is not.
+// Passing unexplained codes on as they are would make a checkpoint that looks dense and is not.
 void LogicalCheckpoint::refuse_unexplained(const LogicalTensor& tensor) const {
   const bool is_codes =
       quantization_ && tensor.shape.size() >= 2 && (tensor.dtype == kI8 || tensor.dtype == kF8E4M3);

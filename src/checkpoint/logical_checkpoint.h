@@ -11,7 +11,7 @@
 
 namespace shardpress {
 
-/// A tensor as the dense model has it: its name, its shape, and the type that it decodes to.
+/// A tensor as the dense model has it: its name, its shape, and the type that it dequantizes to.
 struct LogicalTensor : TensorSpec {
   /// The tensors in the files that hold it, and their size.
   std::vector<std::string> stored;
@@ -40,6 +40,8 @@ using LogicalTensors = std::map<std::string, LogicalTensor>;
 /// Cuts a tensor's elements into runs of about a million. Those of a matrix are whole rows, unless
 /// a row is longer than that. They depend on the shape alone.
 [[nodiscard]] std::vector<Range> pieces_of(const std::vector<Index>& shape);
+/// The runs of `pieces_of` start at multiples of this many elements.
+[[nodiscard]] Index piece_step(const std::vector<Index>& shape);
 
 /// Any safetensors checkpoint, dense, quantized or sparse, as logical tensors that are decoded as
 /// they are read. It knows nothing of architectures. Several threads may read at once.
@@ -53,13 +55,13 @@ class LogicalCheckpoint {
   /// Lists experts that are stored fused a second time, a matrix to a tensor. Lets `find` find the
   /// tensors that split experts are fused into.
   void unfuse_experts();
-  /// Those whose experts are stored fused, or must be for transformers.
+  /// The mixtures whose experts are stored fused, or must be for transformers.
   [[nodiscard]] const std::vector<FusedMixture>& mixtures() const { return mixtures_; }
   /// `tensors()`, with a tensor for each expert and projection of the mixtures that are chosen.
-  /// Both of these refer to the checkpoint, and are for one that `unfuse_experts` has not changed.
+  /// The result refers to the checkpoint, which `unfuse_experts` must not have changed.
   [[nodiscard]] LogicalTensors with_split_experts(
       const std::function<bool(const FusedMixture&)>& is_chosen) const;
-  /// `tensors()`, with experts as transformers loads them unquantized.
+  /// `with_split_experts`, but with all experts as transformers loads them unquantized.
   [[nodiscard]] LogicalTensors with_loadable_experts() const;
 
   /// The tensors in the files, and each masked weight as if it were there too.
@@ -68,7 +70,7 @@ class LogicalCheckpoint {
   [[nodiscard]] const LogicalTensors& tensors() const { return tensors_; }
   /// Null if there is no such tensor.
   [[nodiscard]] const LogicalTensor* find(const std::string& name) const;
-  /// Of `tensors()`, but for those that `unfuse_experts` has split.
+  /// The shapes of `tensors()`, but for those that `unfuse_experts` has split.
   [[nodiscard]] ShapesByName shapes() const;
   [[nodiscard]] Index stored_bytes() const;
   /// The type in which a loader holds the model: the config's, else that of its largest float
@@ -81,7 +83,7 @@ class LogicalCheckpoint {
 
   /// A range of elements, in the tensor's type. Any range works; see `pieces_of`.
   [[nodiscard]] Bytes read(const LogicalTensor& tensor, Range elements) const;
-  /// The same values, which need not be finite. Requires one of the float types.
+  /// `read` as float32 values, which need not be finite. Requires one of the float types.
   [[nodiscard]] std::vector<float> read_floats(const LogicalTensor& tensor, Range elements) const;
   /// `read_floats` for rows of a matrix.
   [[nodiscard]] std::vector<float> read_rows(const LogicalTensor& matrix, Range rows) const {
@@ -89,17 +91,17 @@ class LogicalCheckpoint {
   }
 
  private:
-  /// Returns the sparse format.
+  /// Reads `quantization_config`, and returns the sparse format that it declares.
   std::optional<BitmaskFormat> read_config();
   void add_masked(BitmaskFormat format, const std::string& module);
   void add_quantized(const std::string& module, FloatType type);
   void refuse_unexplained(const LogicalTensor& tensor) const;
   [[nodiscard]] LazyTensor lazy(const LogicalTensor& tensor) const;
-  /// Of a mixture's stored tensors and its renamed ones, in their order.
+  /// A view for each matrix in a mixture's fused tensors, and then for each renamed tensor.
   [[nodiscard]] std::vector<LogicalTensor> views_of(const FusedMixture& mixture) const;
   [[nodiscard]] LogicalTensor join(const FusedTensor& fused, const LogicalTensors& parts) const;
 
-  /// Views point to it, so it must not move.
+  /// Views point to the checkpoint, so it must not move.
   std::unique_ptr<Checkpoint> checkpoint_;
   std::optional<QuantizationConfig> quantization_;
   LogicalTensors tensors_;

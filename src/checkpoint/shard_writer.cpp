@@ -100,9 +100,9 @@ ShardWriter::Arrival ShardWriter::collect(std::span<const Offer> offers, Message
         messages.sends.push_back({writer, {const_cast<std::byte*>(own.data()), own.size()}});
       }
     } else if (writer == cluster_.rank()) {
-      Bytes& room = arrival.received.emplace_back(offer.bytes);
-      arrival.pieces.emplace_back(room);
-      messages.receives.push_back({static_cast<int>(offer.rank), room});
+      Bytes& buffer = arrival.received.emplace_back(offer.bytes);
+      arrival.pieces.emplace_back(buffer);
+      messages.receives.push_back({static_cast<int>(offer.rank), buffer});
     }
   }
   if (bytes != tensor.bytes())

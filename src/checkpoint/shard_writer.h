@@ -24,11 +24,11 @@ using FileRecords = std::map<std::string, FileRecord>;
 [[nodiscard]] Bytes join_transposed(const TensorSpec& tensor,
                                     const std::vector<std::span<const std::byte>>& pieces);
 
-/// Told of each shard by the thread that has committed it.
+/// A callback for each shard, from the thread that has committed it.
 using ShardCommitted = std::function<void(const PlannedShard&, const FileRecord&)>;
 
-/// Writes shards whose tensors come from all ranks, a few at a time and in any order. Each file has
-/// a single writer, which is safe on NFS, and writers rotate.
+/// The collective writer, of shards whose tensors come from all ranks, a few at a time and in any
+/// order. Each file has a single writer, which is safe on NFS, and writers rotate.
 class ShardWriter {
  public:
   /// If it `overlaps`, a thread writes each delivery, which stays in memory until the next.
@@ -40,7 +40,7 @@ class ShardWriter {
         overlaps_(overlaps),
         committed_(std::move(committed)) {}
 
-  /// Chooses the shards for the two calls below.
+  /// Chooses the shards for `deliver` and `commit`.
   void begin(const ShardGroup& group);
   /// Collective. The ranks' pieces must add up to whole tensors.
   void deliver(TensorPieces pieces);
@@ -86,7 +86,7 @@ class ShardWriter {
   bool overlaps_;
   ShardCommitted committed_;
   const ShardGroup* group_ = nullptr;
-  /// Of the computed tensors, by name.
+  /// Where each computed tensor goes, sorted by name.
   std::vector<Place> places_;
   Index delivered_ = 0;
   FileRecords records_;

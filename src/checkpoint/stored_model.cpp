@@ -17,7 +17,7 @@ Checkpoint open_whole(const std::string& model) {
   return open_checkpoint(location);
 }
 
-// As if the config named the class that the tensors were saved from.
+// Describes the model as if the config named the class that the tensors were saved from.
 Architecture describe_bare_backbone(const Checkpoint& source, const TensorNames& names) {
   Json config = source.config_json();
   config["architectures"] = Json::array({"Model"});

@@ -32,14 +32,14 @@ class StoredModel {
 
   /// Null if the module is stored dense.
   [[nodiscard]] const QuantizedLayout* layout_of(const std::string& module) const;
-  /// The type of a layer's weight as it is cast, stored or decoded.
+  /// The type of a layer's weight as it is cast, stored or dequantized.
   [[nodiscard]] FloatType weight_type(const LinearSpec& linear) const;
-  /// From now on it runs as its decoded weights would, with no activations quantized.
+  /// Makes the model run as its dequantized weights would, with no activations quantized.
   void keep_weights_only() { weights_only_ = true; }
 
   /// Rows of a tensor that is not quantized; elements, if it is a vector.
   [[nodiscard]] std::vector<float> read_rows(const std::string& name, Range rows) const;
-  /// Elements of any float tensor, decoded and in `type`. Throws `InputError` unless all are
+  /// Elements of any float tensor, dequantized and in `type`. Throws `InputError` unless all are
   /// finite.
   [[nodiscard]] Bytes read_finite(const LogicalTensor& tensor, Range elements,
                                   FloatType type) const;
@@ -49,7 +49,7 @@ class StoredModel {
   void prefetch_weights(const LinearSpec& linear, Range rows) const;
 
   [[nodiscard]] std::optional<ActivationQuantizer> input_quantizer(const LinearSpec& linear) const;
-  /// Takes `key_scale_name` or `value_scale_name`.
+  /// The KV cache's quantizer with the scale of `key_scale_name` or `value_scale_name`.
   [[nodiscard]] std::optional<ActivationQuantizer> cache_quantizer(const std::string& scale) const;
 
   struct WeightReads {

@@ -47,14 +47,7 @@ void ModelTensors::unfuse_experts() {
   }
 }
 
-FloatType ModelTensors::type() const {
-  std::pair largest{Index{0}, FloatType::kBF16};
-  for (const auto& [name, tensor] : tensors) {
-    if (const auto own = float_type_of(tensor.dtype))
-      largest = std::max(largest, {tensor.bytes(), *own});
-  }
-  return declared_type(fields()).value_or(largest.second);
-}
+FloatType ModelTensors::type() const { return type_of_model(fields(), tensors); }
 
 ModelTensors tensors_of(Checkpoint checkpoint) {
   const auto source = std::make_shared<const Checkpoint>(std::move(checkpoint));

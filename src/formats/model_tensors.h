@@ -14,14 +14,14 @@ using TensorMap = std::map<std::string, LazyTensor>;
 
 struct ModelTensors {
   Json config;
-  /// For errors.
+  /// The model's folder, which errors name.
   Path folder;
   TensorMap tensors;
   /// See `Checkpoint::notes`.
   std::vector<std::string> notes;
 
   [[nodiscard]] Fields fields() const { return {config, folder / kConfigName}; }
-  /// These two throw `InputError`, also if the tensor is missing or has another shape.
+  /// Throws `InputError` if the tensor is missing or has another shape.
   [[nodiscard]] const LazyTensor& at(const std::string& name,
                                      const std::vector<Index>& shape) const;
   [[nodiscard]] Architecture describe() const;
@@ -30,7 +30,7 @@ struct ModelTensors {
 
   /// Gives experts that are stored fused a tensor for each matrix.
   void unfuse_experts();
-  /// The config's, or else that of the largest float tensor.
+  /// The type that the config declares, or else that of the largest float tensor.
   [[nodiscard]] FloatType type() const;
 };
 

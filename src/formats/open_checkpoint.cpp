@@ -1,7 +1,7 @@
 #include "formats/open_checkpoint.h"
 
 #include "formats/compressed_tensors/fused_fp8.h"
-#include "formats/layouts.h"
+#include "formats/output_format.h"
 
 namespace shardpress {
 namespace {
@@ -17,8 +17,8 @@ Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
 
 Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config config) {
   if (!location.file && !Checkpoint::find_weights(location.folder)) {
-    for (const Layout& layout : layouts()) {
-      const FolderReader& reader = layout.folder;
+    for (const OutputFormat& format : output_formats()) {
+      const FolderReader& reader = format.folder;
       if (reader.recognizes == nullptr || !reader.recognizes(location.folder)) continue;
       std::set<Path> files;
       const ModelTensors model = reader.read(location.folder, files);
@@ -26,8 +26,8 @@ Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config con
     }
   }
   Checkpoint stored(location, config);
-  for (const Layout& layout : layouts()) {
-    const TensorsReader& reader = layout.tensors;
+  for (const OutputFormat& format : output_formats()) {
+    const TensorsReader& reader = format.tensors;
     if (reader.recognizes == nullptr || !reader.recognizes(stored)) continue;
     const std::set<Path> files = stored.files();
     return adopt(reader.read(tensors_of(std::move(stored))), files);

@@ -14,7 +14,7 @@ namespace {
 constexpr std::string_view kEmbedding = "word_embeddings.weight";
 constexpr std::string_view kRotaryTable = "inv_freq";
 
-// As ChatGLM's state dict has them. Other models' names just come in their natural order.
+// Orders names as ChatGLM's state dict does. Other models' names just come in their natural order.
 std::string order_key(const std::string& name) {
   constexpr std::array<std::string_view, 12> kOrder{"embedding",
                                                     "rotary_pos_emb",
@@ -122,7 +122,7 @@ NamedTensors with_later_names(const NamedTensors& tensors, const ModelTensors& m
 
 }  // namespace
 
-Exported export_torch(const ModelTensors& model, const LayoutRequest& request) {
+Exported export_torch(const ModelTensors& model, const ExportRequest& request) {
   Exported exported{.files = {{request.name, Container::kTorch, in_order(model)}}};
   for (const auto& [own, tensor] : model.tensors) {
     if (!torch_type_name(tensor.dtype)) refuse_model(own, tensor, "PyTorch");
@@ -130,7 +130,7 @@ Exported export_torch(const ModelTensors& model, const LayoutRequest& request) {
   return exported;
 }
 
-Exported export_mindspore(const ModelTensors& model, const LayoutRequest& request) {
+Exported export_mindspore(const ModelTensors& model, const ExportRequest& request) {
   const FormatOptions& options = request.options;
   std::optional<FloatType> type = request.cast;
   if (is_chatglm(model)) type = type.value_or(FloatType::kF16);

@@ -6,7 +6,7 @@
 
 namespace shardpress {
 
-/// The counts of devices that a model can be served on. Engines split attention by head, and with
+/// The tensor-parallel degrees that a model allows. Engines split attention by head, and with
 /// more devices than key-value heads copy each of those to several.
 class ParallelDegrees {
  public:
@@ -15,11 +15,11 @@ class ParallelDegrees {
 
   /// Every device takes an equal share of `extent`, in whole units.
   void split(Index extent, Index unit = 1);
-  /// The same for the rows of keys or values.
+  /// `split` for the rows of keys or values, which devices may also replicate.
   void split_keys(Index extent, Index unit);
 
   [[nodiscard]] bool allow(Index degree) const;
-  /// In rising order, up to 1024.
+  /// The allowed degrees up to 1024, in rising order. `allow` has no such limit.
   [[nodiscard]] std::vector<Index> all() const;
 
  private:

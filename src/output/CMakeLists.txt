@@ -1,1 +1,1 @@
-shardpress_layer(output USES checkpoint)
+shardpress_layer(output USES stream)

@@ -21,7 +21,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kChecksumsName = "checksums.json";
 constexpr const char* kLockName = "lock";
-constexpr const char* kPrivateNamesName = "shardpress-private-names";
 constexpr const char* kChooseAnother = "choose another output folder";
 constexpr const char* kTempFolderPrefix = "shardpress-desk-";
 // The ranks of a killed launcher live on for a second or two.
@@ -104,12 +103,12 @@ Descriptor open_lock(const Path& folder) {
   return Descriptor(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
 }
 
-// 0, or the reason why not.
+// Returns 0 once the lock is held, and otherwise errno.
 int try_lock(const Descriptor& lock) {
   return ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
 }
 
-// 0, or the reason why the file system has no locks.
+// Returns 0 once the lock is held, or errno if the file system has no locks.
 int wait_for_lock(const Path& folder, const Descriptor& lock) {
   const Stopwatch watch;
   int refusal = try_lock(lock);
@@ -370,29 +369,6 @@ void OutputFolder::discard() noexcept {
   } catch (const std::exception&) {
     return;  // The run's own error matters more, and the next run clears the folder.
   }
-}
-
-Path open_temp_folder(const Cluster& cluster, const Path& folder,
-                      std::optional<OutputFolder>& output, Log& log) {
-  const std::string name = cluster.from_root(
-      cluster.agreed([&] { return output ? output->make_temp_folder().filename().string() : ""; }));
-  Path temp_folder = OutputFolder::staging(folder) / name;
-  cluster.together([&] {
-    if (!fs::exists(temp_folder)) {
-      throw InputError(folder, "is not the folder that rank 0 sees",
-                       "choose an output folder on a file system that all nodes share");
-    }
-    log.keep_in(OutputFolder::staged_record(folder, kLogName));
-  });
-  return temp_folder;
-}
-
-void complete_private_names(const Cluster& cluster, const Path& folder, PrivateNames& names) {
-  names.add_path(folder);
-  for (const std::string& host : cluster.gather_text(Cluster::host())) names.add_host(host);
-  cluster.together([&] {
-    if (cluster.is_root()) names.merge_with(OutputFolder::staging(folder) / kPrivateNamesName);
-  });
 }
 
 void move_files(const FileRecords& files, const Path& from, const Path& to) {

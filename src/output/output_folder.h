@@ -9,7 +9,7 @@
 
 namespace shardpress {
 
-/// In the run's own folder, if the job keeps them.
+/// The names of the records in the run's own folder.
 constexpr const char* kStatisticsName = "statistics.h5";
 constexpr const char* kMasksName = "masks.h5";
 constexpr const char* kJobName = "job.json";
@@ -35,13 +35,13 @@ class OutputFolder {
   /// Throws `InputError` if a new output in the folder would remove this input.
   static void check_spares(const Path& folder, const Path& input);
 
-  /// The same for files that are not the run's records, such as a source's, through any links.
+  /// Throws `InputError` if one of the inputs is, or links to, a file that a new output replaces.
   static void check_spares_all(const Path& folder, const std::vector<Path>& inputs);
 
   /// Throws `InputError` unless there is room for files of these names and this total size, and no
   /// file or edit of the user's would be lost.
   static void check_room(const Path& folder, const std::vector<std::string>& names, Index bytes);
-  /// What earlier runs have left, which the next uses or clears.
+  /// The bytes that earlier runs have left, which the next uses or clears.
   [[nodiscard]] static Index unfinished_bytes(const Path& folder);
 
   /// Where committed files wait.
@@ -73,9 +73,9 @@ class OutputFolder {
   void publish(FileRecords files, const std::map<std::string, std::string>& texts,
                const std::string& config, const PrivateNames& names);
 
-  /// These two free the space of a failed run: of what it had not committed, or of all but its
-  /// records.
+  /// Frees the space of the files that a failed run had not committed.
   void clear_temp_folders() noexcept;
+  /// Frees the space of all that a failed run had staged, but for its records.
   void discard() noexcept;
 
  private:
@@ -86,14 +86,6 @@ class OutputFolder {
   Path folder_;
   Descriptor lock_;
 };
-
-/// Collective. Has rank 0, where `output` is set, make a desk, and starts the log's file.
-[[nodiscard]] Path open_temp_folder(const Cluster& cluster, const Path& folder,
-                                    std::optional<OutputFolder>& output, Log& log);
-
-/// Collective, and for after `open_temp_folder`. Adds the output and the hosts to `names`, and on
-/// rank 0 also the names that earlier runs may have left in the log.
-void complete_private_names(const Cluster& cluster, const Path& folder, PrivateNames& names);
 
 /// Moves committed files from one folder to another.
 void move_files(const FileRecords& files, const Path& from, const Path& to);

@@ -65,7 +65,7 @@ void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {
   log.warn("this job has no refinement to check, so the held-out samples are wasted");
 }
 
-// Such a plan has samples without rows.
+// A job that is planned without data has samples without rows.
 void pretend_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
   plan.samples.emplace();
   check_runnable(model, length, log);
@@ -137,8 +137,8 @@ CalibrationBatches make_calibration_batches(const Job& job, const StoredModel& m
   }
   CalibrationBatches batches = hold_out(plan.calibration_rows(), plan.held_out, batch_tokens);
   if (!adds_start_token(plan)) return batches;
-  // Its activations depend on no other token, so once is enough. The sample keeps its length, and
-  // the plan its rows, by whose checksum a job and its statistics are known.
+  // The start token's activations depend on no other token, so once is enough. The sample keeps its
+  // length, and the plan its rows, by whose checksum a job and its statistics are known.
   Sample shifted = Tokenizer::of_model(model.checkpoint().folder()).value().start_tokens();
   Batch& first = batches.all.front();
   shifted.insert(shifted.end(), first.tokens.begin(), first.tokens.end());

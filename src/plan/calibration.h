@@ -17,8 +17,8 @@ void plan_calibration(const Job& job, const StoredModel& model, Index length, Pl
 /// passage tells nothing new. It stops counting once any layer has plenty.
 [[nodiscard]] Index count_distinct_tokens(const Plan& plan, const Architecture& model);
 
-/// For a job that needs no calibration. Throws `InputError` if it names data all the same, unless
-/// it is a recipe or an output's record.
+/// Throws `InputError` if a job that needs no calibration names data all the same, unless the job
+/// is a recipe or an output's record.
 void check_unread_data(const Job& job, Plan& plan, Log& log);
 
 }  // namespace shardpress

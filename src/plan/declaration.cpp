@@ -36,7 +36,7 @@ std::set<std::string> list_dense_modules(const StoredModel& model, const Plan& p
   return modules;
 }
 
-// One for each way of storing, in the order of the layers. Their targets are still modules.
+// A group for each layout, in the order of the layers. Their targets are still modules.
 std::vector<QuantizationSummary::Group> list_groups(const Plan& plan, const Inventory& model) {
   std::vector<QuantizationSummary::Group> groups;
   for (const LinearSpec* linear : model.linears()) {
@@ -85,7 +85,7 @@ void add_fused_names(Modules& modules) {
   }
 }
 
-// Its Mixtral names layers without the base model's prefix.
+// SGLang's Mixtral names layers without the base model's prefix.
 void add_bare_names(Modules& modules) {
   constexpr std::string_view kBase = "model.";
   for (const std::string& module : Modules(modules)) {
@@ -93,14 +93,14 @@ void add_bare_names(Modules& modules) {
   }
 }
 
-// It reads latent attention in blocks only from a group that targets the class.
+// SGLang reads MLA's layers in block FP8 only from a group that targets the class.
 bool has_latent_blocks(const QuantizationSummary::Group& group) {
   return group.layout.weights.granularity == Granularity::kBlock &&
          std::ranges::any_of(group.targets,
                              [](const std::string& each) { return each.ends_with(".kv_b_proj"); });
 }
 
-// For DeepSeek and its relatives.
+// The entries of `ignore` that SGLang needs for DeepSeek and its relatives.
 Modules list_sglang_entries(const StoredModel& model, const Plan& plan) {
   const Fields config = model.checkpoint().config();
   std::set<std::string> entries;
@@ -108,10 +108,10 @@ Modules list_sglang_entries(const StoredModel& model, const Plan& plan) {
     const std::string& module = set.layers.front().module;
     const std::optional<NumberedBlock> block = block_of(module);
     if (!block || !block->prefix.starts_with("model.layers.")) continue;
-    // It renames a prediction layer, also within the config's entries.
+    // SGLang renames a prediction layer, also within the config's entries.
     if (is_auxiliary(config, module) && !plan.layout_of(module) && is_expert(module))
       entries.insert(fmt::format(R"(re:model\.(layers\.{}|decoder)\.)", block->number));
-    // It fuses shared experts with routed ones in any scheme, unless this name is ignored.
+    // SGLang fuses shared experts with routed ones in any scheme, unless this name is ignored.
     const std::string mlp = block->prefix + "mlp.";
     if (module == mlp + "shared_experts.gate_proj" &&
         plan.layout_of(module) != plan.layout_of(mlp + "experts.0.gate_proj")) {
@@ -125,7 +125,7 @@ void adapt_to_sglang(const Inventory& model, QuantizationSummary& summary, Modul
   const bool is_mixtral = model.family == "mixtral";
   if (is_mixtral) add_bare_names(dense);
   for (QuantizationSummary::Group& group : summary.groups) {
-    // It changes no stored byte, and bars the Triton kernel for experts.
+    // Declaring the order changes no stored byte, and bars the Triton kernel for experts.
     group.activation_order = false;
     if (std::ranges::any_of(group.targets, is_expert)) summary.top_format = group.layout;
     add_fused_names(group.targets);
@@ -142,7 +142,7 @@ bool declares(const QuantizationConfig& config, const std::string& name,
   return found->describe() == layout->describe() && found->packed == layout->packed;
 }
 
-// Empty if the loader takes the module as it is stored.
+// What the loader would get wrong; empty if it takes the module as it is stored.
 std::string why_misread(const QuantizationConfig& config, const LoaderNames::View& view,
                         const std::string& module, const std::optional<QuantizedLayout>& layout) {
   if (layout && needs_dense(view.loader, module, view.is_backbone))
@@ -159,10 +159,10 @@ std::string why_misread(const QuantizationConfig& config, const LoaderNames::Vie
 
 }  // namespace
 
-Declaration::Declaration(const Job& job, const StoredModel& model, const Plan& plan,
-                         const PlannedTensors& tensors)
-    : facts_(look_up_model(model.checkpoint().config(), model.inventory())) {
-  if (plan.format == Format::kDense) return;
+Declaration::Declaration(const Job& job, const StoredModel& model, const ModelFacts& facts,
+                         const Plan& plan, const PlannedTensors& tensors)
+    : facts_(facts) {
+  if (plan.storage == Storage::kDense) return;
   Modules stored;
   for (const std::string& module : list_dense_modules(model, plan, tensors)) {
     if (is_representative(module)) layers_.emplace_back(module, std::nullopt);
@@ -211,7 +211,7 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
   for (const auto& [module, layout] : layers_) (layout ? quantized : dense).push_back(module);
   QuantizationSummary summary{.groups = list_groups(plan, model.inventory()),
                               .fp8_kv_cache = plan.method.fp8_kv_cache};
-  if (plan.format == Format::kNativeFp8) {
+  if (plan.storage == Storage::kNativeFp8) {
     summary.ignore = names_.plain(dense, Engine::kTransformers);
     summary.ignored_layers = names_.plain(dense, Engine::kVllm);
     return summary;

@@ -10,10 +10,10 @@ namespace shardpress {
 /// What an output's config must say of its tensors, so that each loader takes it as it is meant.
 class Declaration {
  public:
-  Declaration(const Job& job, const StoredModel& model, const Plan& plan,
+  Declaration(const Job& job, const StoredModel& model, const ModelFacts& facts, const Plan& plan,
               const PlannedTensors& tensors);
 
-  /// Nothing for a dense output.
+  /// What `quantization_config` must say; nothing for a dense output.
   [[nodiscard]] const std::optional<QuantizationSummary>& summary() const { return summary_; }
   [[nodiscard]] const ModelFacts& facts() const { return facts_; }
   /// Whether transformers merges the model's experts into 3-D tensors.
@@ -29,7 +29,7 @@ class Declaration {
                                               const Plan& plan,
                                               const PlannedTensors& tensors) const;
 
-  ModelFacts facts_;
+  const ModelFacts& facts_;
   /// How each representative matrix is stored; as a plain weight if it has no layout.
   std::vector<std::pair<std::string, std::optional<QuantizedLayout>>> layers_;
   LoaderNames names_;

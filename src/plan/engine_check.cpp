@@ -9,7 +9,7 @@
 namespace shardpress {
 namespace {
 
-// Those that `auto` answers to.
+// The engines that `engine: auto` answers to.
 constexpr std::array kUsualEngines{Engine::kTransformers, Engine::kVllm};
 
 std::vector<Engine> engines_of(const Job& job) {
@@ -42,7 +42,7 @@ std::optional<Engine> find_objector(const std::string& key, const EngineVerdicts
   return std::nullopt;
 }
 
-// The first two suit nearly any shape, and the third any that another scheme of its grid does.
+// W4A16 and FP8_DYNAMIC suit nearly any shape, and NVFP4A16 any that another FP4 scheme does.
 std::vector<const char*> schemes_to_offer(const Method& method) {
   std::vector schemes{"W4A16", "FP8_DYNAMIC"};
   if (method.quantization && method.quantization->scheme.weights.grid == fp4_grid())
@@ -51,7 +51,7 @@ std::vector<const char*> schemes_to_offer(const Method& method) {
 }
 
 Plan with_scheme(const Plan& plan, const char* scheme) {
-  Plan other{.method = plan.method, .format = Format::kCompressedTensors};
+  Plan other{.method = plan.method, .storage = Storage::kCompressedTensors};
   other.method.quantization = Quantization{scheme_named(scheme)};
   other.method.overrides.clear();
   other.method.overridden.clear();
@@ -66,11 +66,13 @@ std::string find_remedy(const Job& job, const StoredModel& model, const Plan& pl
   const bool is_about_layer = declaration.read_back(job, plan.config).contains(objector);
   if (is_about_layer) ways.emplace_back("leave that layer dense, by 'include' or 'ignore'");
   const bool has_codes =
-      plan.format != Format::kDense && plan.method.quantizes() && !is_about_layer;
-  const bool is_plain = job.format != Format::kNativeFp8 && plan.method.overrides.empty() &&
-                        plan.method.quantization && !plan.method.quantization->group_size;
+      plan.storage != Storage::kDense && plan.method.quantizes() && !is_about_layer;
+  const bool is_plain = job.format->storage != Storage::kNativeFp8 &&
+                        plan.method.overrides.empty() && plan.method.quantization &&
+                        !plan.method.quantization->group_size;
   for (const char* scheme : schemes_to_offer(plan.method)) {
-    if (!has_codes || job.bitmask || (is_plain && plan.method.quantization->scheme.name == scheme))
+    if (!has_codes || job.format->bitmask ||
+        (is_plain && plan.method.quantization->scheme.name == scheme))
       continue;
     const EngineVerdicts others = verdicts_of(job, model, with_scheme(plan, scheme), declaration);
     if (find_objector(job.engine, others) || is_unusable(others.at(objector))) continue;
@@ -97,7 +99,7 @@ EngineVerdicts check_engines(const Job& job, const StoredModel& model, const Pla
   EngineVerdicts verdicts = verdicts_of(job, model, plan, declaration);
   for (const auto& [engine, verdict] : declaration.read_back(job, plan.config))
     worsen(verdicts.at(engine), verdict);
-  if (job.bitmask && !engine_named(job.engine)) return verdicts;
+  if (job.format->bitmask && !engine_named(job.engine)) return verdicts;
 
   if (const std::optional<Engine> objector = find_objector(job.engine, verdicts)) {
     throw InputError(job.model, describe(*objector, verdicts.at(*objector)),
@@ -122,7 +124,7 @@ std::vector<std::string> explain_engines(const Job& job, const EngineVerdicts& v
 }
 
 bool loads_as_well(const Job& job, const StoredModel& model, const Plan& plan, const Plan& other) {
-  const Declaration declaration(job, model, other, plan_tensors(model, other));
+  const Declaration declaration(job, model, plan.facts, other, plan_tensors(model, other));
   const EngineVerdicts verdicts = verdicts_of(job, model, other, declaration);
   return std::ranges::all_of(engines_of(job), [&](Engine engine) {
     return verdicts.at(engine).loading <=
@@ -140,11 +142,11 @@ std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdi
   return std::nullopt;
 }
 
-EngineVerdicts check_foreign_engines(const Job& job) {
-  const std::string format = "the format " + job.layout;
+EngineVerdicts check_last_pass_engines(const Job& job) {
+  const std::string format = "the format " + std::string(job.format->name);
   EngineVerdicts verdicts;
   for (const Engine engine : kEngines)
-    verdicts[engine] = {key_of(engine) == job.layout ? Loading::kUntested : Loading::kFails,
+    verdicts[engine] = {engine == job.format->engine ? Loading::kUntested : Loading::kFails,
                         format};
   const std::optional<Engine> engine = engine_named(job.engine);
   if (!engine || !is_unusable(verdicts.at(*engine))) return verdicts;

@@ -21,7 +21,7 @@ namespace shardpress {
 /// The engine to serve an output with, unless none would.
 [[nodiscard]] std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts);
 
-/// `check_engines` for another framework's format.
-[[nodiscard]] EngineVerdicts check_foreign_engines(const Job& job);
+/// `check_engines` for a format with a last pass.
+[[nodiscard]] EngineVerdicts check_last_pass_engines(const Job& job);
 
 }  // namespace shardpress

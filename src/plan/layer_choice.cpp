@@ -135,9 +135,9 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers
   return assigned;
 }
 
-// In a dense output the layers are still quantized together.
+// Even where the format fuses nothing, the solver quantizes the layers of a set together.
 void check_treated_alike(const Job& job, const Layers& layers, const std::string& all,
-                         const Method& method, bool dense) {
+                         const Method& method, bool are_fused) {
   const auto is_ignored = [&](const LinearSpec* each) {
     return method.ignored.contains(each->module);
   };
@@ -153,7 +153,7 @@ void check_treated_alike(const Job& job, const Layers& layers, const std::string
                       first, other->module),
           "match all of " + all + " with one override, or none");
     }
-    if (dense) continue;
+    if (!are_fused) continue;
     throw InputError(job.name,
                      fmt::format("the job ignores {} but not {}, and serving engines fuse them",
                                  other->module, first),
@@ -163,7 +163,8 @@ void check_treated_alike(const Job& job, const Layers& layers, const std::string
 
 }  // namespace
 
-void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method) {
+void choose_layers(const Job& job, const StoredModel& source, const OutputFormat& format,
+                   Method& method) {
   const Inventory& model = source.inventory();
   method.ignored = find_ignored(job, source);
   Layers chosen = model.linears();
@@ -180,13 +181,13 @@ void choose_layers(const Job& job, const StoredModel& source, bool dense, Method
     for (const LinearSpec& linear : set.layers) {
       layers.push_back(&linear);
       names.push_back(linear.module);
-      if (!dense) mixtures[experts_of(linear.module)].push_back(&linear);
+      if (format.fuses_layers) mixtures[experts_of(linear.module)].push_back(&linear);
     }
-    check_treated_alike(job, layers, join(names, ", "), method, dense);
+    check_treated_alike(job, layers, join(names, ", "), method, format.fuses_layers);
   }
   mixtures.erase("");
   for (const auto& [experts, layers] : mixtures)
-    check_treated_alike(job, layers, experts, method, dense);
+    check_treated_alike(job, layers, experts, method, true);
 }
 
 }  // namespace shardpress

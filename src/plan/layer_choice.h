@@ -6,8 +6,9 @@
 namespace shardpress {
 
 /// Fills in which layers the method leaves alone, and which take an override. Throws `InputError`
-/// if that leaves nothing to do, or divides what serving engines treat as one. A `dense` output has
-/// nothing fused.
-void choose_layers(const Job& job, const StoredModel& source, bool dense, Method& method);
+/// if that leaves nothing to do, or divides what serving engines treat as one. A fused set must
+/// also share its `ignore` entries, and a mixture its scheme, if `format` fuses layers.
+void choose_layers(const Job& job, const StoredModel& source, const OutputFormat& format,
+                   Method& method);
 
 }  // namespace shardpress

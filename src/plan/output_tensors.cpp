@@ -35,7 +35,7 @@ struct Treatment {
   bool is_quantized = false;
 };
 
-// By the module of each mixture's experts.
+// What the job does to each mixture, by the module of its experts.
 std::map<std::string, Treatment> treatments_of(const StoredModel& model, const Plan& plan) {
   std::map<std::string, Treatment> treatments;
   for (const LinearSpec* linear : model.inventory().linears()) {
@@ -105,7 +105,7 @@ std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& 
   const std::map<std::string, Treatment> treatments = treatments_of(model, plan);
   const bool changes_any =
       std::ranges::any_of(treatments, [](const auto& each) { return each.second.is_changed; });
-  const bool is_always_split = plan.format == Format::kCompressedTensors &&
+  const bool is_always_split = plan.storage == Storage::kCompressedTensors &&
                                is_split_for_compressed_tensors(model.checkpoint().config());
   std::map<std::string_view, const FusedMixture*> fusable;
   for (const FusedMixture& mixture : model.logical().mixtures()) fusable[mixture.module] = &mixture;
@@ -118,8 +118,8 @@ std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& 
     // and a calibrated job writes each expert as soon as it is done.
     const bool is_as_released =
         model.is_described() &&
-        (plan.format == Format::kDense ? changes_any
-                                       : treatment.is_changed && plan.method.walks_blocks());
+        (plan.storage == Storage::kDense ? changes_any
+                                         : treatment.is_changed && plan.method.walks_blocks());
     if (treatment.is_quantized || is_always_split || is_as_released) continue;
     if (fusable.contains(module)) mixture.fused = fusable.at(module)->loadable;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which tensors an output has. These read only a plan's method and format.
+// Which tensors an output has. These functions read only a plan's method and storage.
 
 #include <map>
 
@@ -20,14 +20,14 @@ struct PlannedMixture {
   bool is_quantized = false;
 };
 
-/// One for each mixture that the model's inventory has.
+/// An entry for each mixture that the model's inventory has.
 [[nodiscard]] std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& plan);
 
 [[nodiscard]] PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan);
 /// A layer's weight, if the ranks compute it and it is stored as floats.
 [[nodiscard]] PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& linear);
 
-/// First what lies outside the blocks, then each block.
+/// Sets of tensors: first those outside the blocks, then those of each block.
 [[nodiscard]] std::vector<std::vector<PlannedTensor>> split_by_block(PlannedTensors tensors,
                                                                      const Inventory& model);
 

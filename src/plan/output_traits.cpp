@@ -10,7 +10,7 @@ namespace {
 
 using Probe = OutputTraits::Probe;
 
-// In an engine's order. A set may be in the alphabet's, which puts q_a_proj after kv_a_proj.
+// The layer that an engine fuses last. A set may be alphabetical, with q_a_proj after kv_a_proj.
 const LinearSpec* last_of(const FusedSet& set) {
   const LinearSpec& back = set.layers.back();
   const bool leads = set.layers.size() > 1 && fused_name(set.layers.front().module) == back.module;
@@ -24,7 +24,7 @@ class TraitFinder {
 
   OutputTraits find() && {
     traits_.is_split = job_.serve_tp > 1;
-    if (job_.bitmask) add({std::string(name_of(*job_.bitmask))});
+    if (job_.format->bitmask) add({std::string(name_of(*job_.format->bitmask))});
     if (plan_.method.fp8_kv_cache) add({"an FP8 KV cache"});
     survey_experts();
     for (const FusedSet& set : model_.inventory().sets) add_set(set);
@@ -165,10 +165,10 @@ class TraitFinder {
                dense_experts_);
   }
 
-  // These two jobs test the config's names. They quantize experts, which an output may not.
+  // The sweep's jobs "ignore" and "mixed" test the config's names, with quantized experts.
   void add_names_run(const std::string& job, const std::string& subject) {
     const bool has_dense_experts = expert_layouts_.empty() && !dense_experts_.empty();
-    if (plan_.format == Format::kNativeFp8 || has_dense_experts) return;
+    if (plan_.storage == Storage::kNativeFp8 || has_dense_experts) return;
     const auto is_packed = [](const QuantizedLayout& layout) { return layout.packed; };
     if (job == "mixed" && std::ranges::none_of(layouts_, is_packed)) return;
     traits_.runs.push_back({{job}, subject});

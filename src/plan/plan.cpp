@@ -5,13 +5,11 @@
 #include <climits>
 
 #include "base/strings.h"
-#include "formats/layouts.h"
 #include "formats/paddle/paddle.h"
 #include "plan/calibration.h"
-#include "plan/carried_files.h"
 #include "plan/engine_check.h"
 #include "plan/expert_limits.h"
-#include "plan/foreign_output.h"
+#include "plan/last_pass.h"
 #include "plan/output_tensors.h"
 #include "plan/resolve.h"
 #include "plan/sparse_output.h"
@@ -21,6 +19,16 @@
 
 namespace shardpress {
 namespace {
+
+SideFiles side_files_of(const Job& job, const Checkpoint& source) {
+  SideFileChoice choice{job.copy, job.name, job.input_files()};
+  // Repacking changes no code, so the source's scales still describe the weights.
+  for (const char* name : {"act_scales.json", "weight_scales.json"}) {
+    if (job.format_options.repack_w4a8 && std::filesystem::exists(source.folder() / name))
+      choice.patterns.emplace_back(name);
+  }
+  return find_side_files(source, choice);
+}
 
 void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
   log_side_files(plan.side_files, log);
@@ -41,17 +49,17 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   if (method.walks_blocks()) check_walkable(job, model, method, log);
   const bool is_for_vllm = job.engine == "auto" || engine_named(job.engine) == Engine::kVllm;
   Plan plan{.method = method,
-            .format = resolution.format,
+            .storage = resolution.storage,
             // On a GPU, vLLM takes a byte for each code as packed codes.
-            .packs_all = is_for_vllm && job.layout.empty() && !job.bitmask,
-            .side_files = side_files_of(job, model.checkpoint())};
+            .packs_all = is_for_vllm && !job.format->has_last_pass() && !job.format->bitmask,
+            .facts = look_up_model(model.checkpoint().config(), model.inventory())};
   PlannedTensors tensors = plan_tensors(model, plan);
   check_experts(job, model);
-  if (job.bitmask) check_maskable(job, model, plan, log);
-  const Declaration declaration(job, model, plan, tensors);
+  if (job.format->bitmask) check_maskable(job, model, plan, log);
+  const Declaration declaration(job, model, plan.facts, plan, tensors);
   plan.config =
       make_output_config(model.checkpoint().config_json(), model.cast(), declaration.summary());
-  if (job.layout.empty()) {
+  if (!job.format->has_last_pass()) {
     plan.engines = check_engines(job, model, plan, declaration, log);
     plan.notes = explain_engines(job, plan.engines);
   }
@@ -64,18 +72,16 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
 
 Index Plan::shard_bytes() const {
   Index bytes = 0;
-  for (const ShardGroup& group : shards) {
-    for (const PlannedShard& shard : group) bytes += shard.tensor_bytes();
-  }
+  for (const PlannedShard& shard : all_shards()) bytes += shard.tensor_bytes();
   return bytes;
 }
 
 std::optional<QuantizedLayout> Plan::layout_of(const std::string& module) const {
   const Quantization* quantization = method.quantization_of(module);
-  if (quantization == nullptr || format == Format::kDense) return std::nullopt;
+  if (quantization == nullptr || storage == Storage::kDense) return std::nullopt;
   QuantizedLayout layout = QuantizedLayout::of(quantization->scheme);
   if (packs_all && layout.weights.grid.bits < CHAR_BIT) layout.packed = true;
-  if (format == Format::kNativeFp8) layout.native = method.type;
+  if (storage == Storage::kNativeFp8) layout.native = method.type;
   return layout;
 }
 
@@ -115,9 +121,7 @@ std::vector<std::string> Plan::file_names() const {
     return names;
   }
   names.emplace_back(kIndexName);
-  for (const ShardGroup& group : shards) {
-    for (const PlannedShard& shard : group) names.push_back(shard.name);
-  }
+  for (const PlannedShard& shard : all_shards()) names.push_back(shard.name);
   return names;
 }
 
@@ -131,16 +135,18 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   if (job.method.walks_blocks()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
-  if (has_shards(job.layout)) warn_of_tiny_shards(job.max_shard_bytes, log);
+  if (job.format->has_shards) warn_of_tiny_shards(job.max_shard_bytes, log);
   const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
-  Plan plan = job.layout.empty() ? plan_shards() : plan_foreign_job(job, model, plan_shards, log);
+  Plan plan = job.format->has_last_pass() ? plan_with_last_pass(job, model, plan_shards, log)
+                                          : plan_shards();
+  plan.side_files = side_files_of(job, model.checkpoint());
   log_what_is_carried(model, plan, log);
   if (plan.exported) {
     plan.config = plan.exported->config;
     std::erase_if(plan.side_files.carried,
                   [&](const std::string& name) { return plan.exported->texts.contains(name); });
     log_warnings(*plan.exported, log);
-    plan.engines = check_foreign_engines(job);
+    plan.engines = check_last_pass_engines(job);
   }
 
   const Method& method = plan.method;

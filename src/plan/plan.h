@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -8,7 +9,7 @@
 #include "calibrate/saved_statistics.h"
 #include "checkpoint/stored_model.h"
 #include "data/samples/samples.h"
-#include "engine/engine.h"
+#include "engine/loader_table.h"
 #include "recipe/job.h"
 #include "stream/streamed_compression.h"
 #include "tensors/shard_plan.h"
@@ -19,22 +20,23 @@ namespace shardpress {
 /// Everything about a run that is known before any weight is read. It is the same on every rank.
 struct Plan {
   Method method;
-  /// Never `kAuto`.
-  Format format;
+  /// How the shards store quantized layers; never `kAuto`.
+  Storage storage;
   /// Whether integers of under 8 bits are packed even beside integer activations.
   bool packs_all = false;
   std::optional<Samples> samples;
-  /// How many of them no fit sees.
+  /// The number of samples that no fit sees.
   Index held_out = 0;
-  /// If set, there are no samples.
+  /// Saved statistics, which stand in for samples.
   std::shared_ptr<const SavedStatistics> statistics;
 
-  /// First what lies outside the blocks, then each block.
+  /// The shards of what lies outside the blocks, and then those of each block.
   std::vector<ShardGroup> shards;
-  /// For another framework's format, the output. The shards, if any, are then only on the way to
-  /// it.
+  /// What the format's last pass writes. The shards, if any, are then only on the way to it.
   std::shared_ptr<const Exported> exported;
   SideFiles side_files;
+  /// What the table of loaders knows of the model. Only a plan with shards looks it up.
+  ModelFacts facts;
   std::string config;
   std::string resolved_job;
   EngineVerdicts engines;
@@ -43,22 +45,24 @@ struct Plan {
 
   /// How a module is stored; as a plain weight if absent.
   [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;
-  /// For some of the shards.
+  /// The job that streams these groups of shards with the method `applied`.
   [[nodiscard]] StreamedJob as_streamed(const StoredModel& model, const Method& applied,
                                         const std::vector<ShardGroup>& groups) const {
     return {model, applied, groups,
             [this](const std::string& module) { return layout_of(module); }};
   }
-  /// Of the shards, and of the output.
+  [[nodiscard]] auto all_shards() const { return shards | std::views::join; }
+  /// The bytes of the shards' tensors.
   [[nodiscard]] Index shard_bytes() const;
+  /// The bytes of the output's tensors.
   [[nodiscard]] Index tensor_bytes() const {
     return exported ? exported->tensor_bytes() : shard_bytes();
   }
-  /// Of a layer that the method changes.
+  /// The bytes that the shards hold of a layer that the method changes.
   [[nodiscard]] Index stored_bytes(const StoredModel& model, const LinearSpec& linear) const;
   [[nodiscard]] std::span<const Sample> calibration_rows() const;
   [[nodiscard]] Index calibration_tokens() const;
-  /// Those that are not held out.
+  /// The calibration tokens that are not held out.
   [[nodiscard]] Index fitted_tokens() const;
   /// Every file of the output, outside the run's own folder.
   [[nodiscard]] std::vector<std::string> file_names() const;

@@ -12,7 +12,7 @@ namespace shardpress {
 
 struct Target {
   const LinearSpec* linear;
-  /// The parts into which serving splits its rows, and its columns.
+  /// The parts into which tensor parallelism splits its rows, and its columns.
   Index row_slices;
   Index column_slices;
 };

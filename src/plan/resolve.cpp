@@ -25,33 +25,35 @@ void check_native_fp8(const Job& job) {
 }
 
 // transformers decodes blocks in experts only from native FP8.
-Format automatic_format(const Job& job, const Inventory& model) {
+Storage automatic_storage(const Job& job, const Inventory& model) {
   const bool has_experts = std::ranges::any_of(model.sets, [](const FusedSet& set) {
     return !experts_of(set.layers.front().module).empty();
   });
   const bool is_native = engine_named(job.engine) == Engine::kTransformers && has_experts &&
-                         suits_native_fp8(job.method) && !job.bitmask && job.layout.empty();
-  return is_native ? Format::kNativeFp8 : Format::kCompressedTensors;
+                         suits_native_fp8(job.method) && !job.format->bitmask &&
+                         !job.format->has_last_pass();
+  return is_native ? Storage::kNativeFp8 : Storage::kCompressedTensors;
 }
 
-Format choose_format(const Job& job, const Inventory& model, Log& log) {
+Storage choose_storage(const Job& job, const Inventory& model, Log& log) {
   const Method& method = job.method;
-  if (job.format == Format::kNativeFp8) check_native_fp8(job);
+  if (job.format->storage == Storage::kNativeFp8) check_native_fp8(job);
   if (!method.quantizes() && !method.fp8_kv_cache) {
-    if (job.format == Format::kCompressedTensors) {
+    if (job.format->storage == Storage::kCompressedTensors) {
       log.warn("a model that is only pruned is stored dense, since loaders read no sparse format");
     }
-    return Format::kDense;
+    return Storage::kDense;
   }
   const bool conv1d = model.has_conv1d();
-  if (!conv1d && job.format != Format::kDense) {
-    return job.format == Format::kAuto ? automatic_format(job, model) : job.format;
+  if (!conv1d && job.format->storage != Storage::kDense) {
+    return job.format->storage == Storage::kAuto ? automatic_storage(job, model)
+                                                 : job.format->storage;
   }
 
   const std::string reason =
       conv1d ? "transformers cannot load quantized Conv1D layers, so this model's output is dense"
              : "format 'hf' is dense";
-  if (job.format != Format::kAuto && job.format != Format::kDense) {
+  if (job.format->storage != Storage::kAuto && job.format->storage != Storage::kDense) {
     throw InputError(job.name, reason, "remove 'format', or set it to 'hf'");
   }
   if (method.fp8_kv_cache) {
@@ -63,7 +65,7 @@ Format choose_format(const Job& job, const Inventory& model, Log& log) {
   });
   log.warn(reason + ": weights are quantized and decoded again, which makes them no smaller" +
            (has_inputs ? ", and activations stay unquantized" : ""));
-  return Format::kDense;
+  return Storage::kDense;
 }
 
 // A loader casts scales to the type that the config declares, so codes are chosen against that.
@@ -139,7 +141,8 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
 StoredModel open_source(const Job& job, Log& log) {
   StoredModel model(job.model, job.dtype);
   const FloatType type = choose_type(model, true);
-  const bool stores_codes = job.format != Format::kDense && !model.inventory().has_conv1d();
+  const bool stores_codes =
+      job.format->storage != Storage::kDense && !model.inventory().has_conv1d();
   for (const Quantization* each : job.method.quantizations()) {
     const FloatType decoded = each->scheme.weights.decoded_type(type);
     if (model.cast() || !stores_codes || decoded == type) continue;
@@ -158,10 +161,11 @@ Resolution resolve(const Job& job, const StoredModel& model, Log& log) {
     log.info("the source is quantized or masked, so its weights are decoded as they are read");
   }
   const Inventory& layers = model.inventory();
-  Resolution resolution{job.method, choose_format(job, layers, log)};
+  Resolution resolution{job.method, choose_storage(job, layers, log)};
   Method& method = resolution.method;
-  choose_layers(job, model, resolution.format == Format::kDense, method);
-  method.type = choose_type(model, resolution.format != Format::kDense);
+  const bool is_dense = resolution.storage == Storage::kDense;
+  choose_layers(job, model, is_dense ? *find_format("hf") : *job.format, method);
+  method.type = choose_type(model, !is_dense);
   check_serving_degree(job, layers);
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, resolution, log);

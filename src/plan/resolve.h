@@ -9,8 +9,8 @@ namespace shardpress {
 /// A job's choices, settled for one model.
 struct Resolution {
   Method method;
-  /// Never `kAuto`. In `kDense`, quantized weights are stored decoded.
-  Format format;
+  /// How the shards store quantized layers; never `kAuto`.
+  Storage storage;
 };
 
 /// The model that a job compresses: its weights alone, in the type that the output will have.

@@ -2,15 +2,13 @@
 
 #include <fmt/core.h>
 
-#include "output/output_folder.h"
 #include "plan/quantization_limits.h"
-#include "stream/converted_files.h"
 #include "stream/masking.h"
 
 namespace shardpress {
 
 void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, Log& log) {
-  const std::string format(name_of(job.bitmask.value()));
+  const std::string format(name_of(job.format->bitmask.value()));
   for (const LinearSpec* linear : model.inventory().linears()) {
     const std::optional<QuantizedLayout> layout = plan.layout_of(linear->module);
     if (!layout || !layout->packed) continue;
@@ -30,7 +28,7 @@ void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, 
         const std::optional<SparsityPattern>& pattern = pruning->pattern;
         return pattern && 4 % pattern->period == 0 && 2 * pattern->kept <= pattern->period;
       });
-  if (job.bitmask == BitmaskFormat::kTwoOfFour) {
+  if (job.format->bitmask == BitmaskFormat::kTwoOfFour) {
     if (!makes_two_of_four) {
       throw InputError(job.name, format + " holds 2:4 weights only",
                        "use --set prune.pattern=2:4, or the format sparse-bitmask");
@@ -41,45 +39,8 @@ void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, 
                        "use the format sparse-bitmask");
     }
   }
-  warn_or_refuse(job, unread_by_loaders(*job.bitmask), "remove 'format' to store the zeros", log);
-}
-
-Path unmasked_folder(const Path& output) {
-  return OutputFolder::staging(output) / "shardpress-unmasked";
-}
-
-FileRecords mask_output(const HostContext& context, const Job& job, const StoredModel& model,
-                        const Path& temp_folder, Plan& plan) {
-  const Path folder = unmasked_folder(job.output);
-  context.cluster.together([&] {
-    if (!context.cluster.is_root()) return;
-    write_file(folder / kIndexName, make_index(plan.shards));
-    write_file(folder / kConfigName, plan.config);
-  });
-  const LogicalCheckpoint unmasked =
-      context.cluster.agreed([&] { return LogicalCheckpoint(folder); });
-  ConvertRequest request{.input = job.model, .format = std::string(name_of(job.bitmask.value()))};
-  request.modules.emplace();
-  for (const LinearSpec* linear : model.inventory().linears()) {
-    if (plan.method.changes(linear->module)) request.modules->insert(linear->module);
-  }
-  const Conversion conversion = plan_conversion(context, request, unmasked);
-
-  std::map<std::string, std::vector<PlannedTensor>> by_file;
-  for (const auto& [name, tensor] : conversion.tensors) {
-    const Path& file = unmasked.checkpoint().tensor(tensor.logical->stored.front()).file;
-    by_file[file.filename()].push_back({tensor, Origin::kCopied});
-  }
-  ShardGroup all;
-  for (ShardGroup& group : plan.shards) {
-    for (PlannedShard& shard : group) {
-      shard.tensors = by_file[shard.name];
-      std::ranges::sort(shard.tensors, is_stored_before);
-      all.push_back(shard);
-    }
-  }
-  plan.config = conversion.config;
-  return write_shards(context, unmasked, conversion, all, temp_folder);
+  warn_or_refuse(job, unread_by_loaders(*job.format->bitmask), "remove 'format' to store the zeros",
+                 log);
 }
 
 }  // namespace shardpress

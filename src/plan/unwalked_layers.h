@@ -10,7 +10,7 @@ namespace shardpress {
 /// a prediction layer's. Nothing if there are none.
 [[nodiscard]] std::optional<Method> streamed_method(const StoredModel& model, const Method& method);
 
-/// Throws `InputError` unless those can be compressed without data, and all others can be run.
+/// Throws `InputError` unless each layer can be calibrated, or else compressed without data.
 void check_walkable(const Job& job, const StoredModel& model, const Method& method, Log& log);
 
 }  // namespace shardpress

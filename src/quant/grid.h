@@ -15,11 +15,11 @@ struct Affine {
 
 /// How scales are stored, which limits the values that they can take.
 enum class ScaleKind {
-  /// In the model's type.
+  /// Scales are in the model's type.
   kFloat,
-  /// As E8M0, in the MX formats.
+  /// Scales are E8M0 exponents, as in the MX formats.
   kPowerOfTwo,
-  /// As E4M3, to be divided by a global scale, in NVFP4.
+  /// Scales are E4M3, to be divided by a global scale, as in NVFP4.
   kE4M3,
 };
 
@@ -43,7 +43,7 @@ struct Grid {
     return nearest(round_to(steps, round_to(steps, value / affine.scale) + affine.zero_point));
   }
 
-  /// What the nearest code to `value`, chosen in float32, decodes to in `type`.
+  /// What the nearest code to `value`, chosen in float32, dequantizes to in `type`.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float rounded(float value, Affine affine,
                                                      FloatType type) const {
     const float code = nearest(value / affine.scale + affine.zero_point);
@@ -63,13 +63,13 @@ struct Grid {
     return static_cast<float>(static_cast<std::int8_t>(byte));
   }
 
-  /// Spans magnitudes up to `largest`. For 4-bit integers the divisor is 7.5, not 7.
+  /// The scale that spans magnitudes up to `largest`. For INT4 the divisor is 7.5, not 7.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit_symmetric(float largest, FloatType type) const {
     const float scale = round_to(type, largest / ((max - min) / 2));
     return {scale == 0 ? epsilon_of(type) : scale, 0};
   }
 
-  /// The same with a scale of any kind. `global` is read for `kE4M3` only.
+  /// A symmetric scale of any kind for magnitudes up to `largest`. Only `kE4M3` reads `global`.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float fit_scale(float largest, FloatType type,
                                                        ScaleKind kind, float global) const {
     if (kind == ScaleKind::kFloat) return fit_symmetric(largest, type).scale;
@@ -92,7 +92,7 @@ struct Grid {
     return is_finite(global) && global > 0 ? global : 1;
   }
 
-  /// Spans `low <= 0` to `high >= 0`.
+  /// The scale and zero point that span `low <= 0` to `high >= 0`.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit_asymmetric(float low, float high,
                                                              FloatType type) const {
     const float scale = round_to(type, round_to(type, high - low) / (max - min));
@@ -103,7 +103,7 @@ struct Grid {
   friend bool operator==(const Grid&, const Grid&) = default;
 };
 
-/// The weight that a loader computes from a code.
+/// Dequantizes a code, to exactly the weight that a loader computes.
 SHARDPRESS_HOST_DEVICE inline float decode(float code, Affine affine, FloatType type) {
   return round_to(type, (code - affine.zero_point) * affine.scale);
 }
@@ -127,7 +127,7 @@ struct ActivationQuantizer {
   Grid grid;
   /// 0 asks for scales that are found for each token.
   float static_scale = 0;
-  /// The features that share one of those; 0 for all.
+  /// The features that share a dynamic scale; 0 for all.
   std::int32_t group_size = 0;
   ScaleKind scales = ScaleKind::kFloat;
   float global_scale = 1;

@@ -37,7 +37,7 @@ struct Packing {
     return result;
   }
 
-  /// The inverse: a code, as `Grid::to_byte` gives it.
+  /// Unpacks the code at `position` from the words, as `Grid::to_byte` gives it.
   template <class WordAt>
   [[nodiscard]] std::uint8_t code(Index position, const WordAt& word_at) const {
     const Index index = position * bits / 32;

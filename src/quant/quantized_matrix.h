@@ -10,7 +10,7 @@ namespace shardpress {
 /// Consecutive rows of a quantized weight matrix, in host memory and in no file format's layout.
 struct QuantizedMatrix {
   WeightFormat format;
-  /// The type to which decoded weights are rounded.
+  /// The type to which dequantized weights are rounded.
   FloatType type = FloatType::kF32;
   Index rows = 0;
   Index columns = 0;
@@ -18,12 +18,12 @@ struct QuantizedMatrix {
   std::vector<std::uint8_t> codes;
   /// [rows, groups()]. A scale that rows share is repeated in each.
   std::vector<Affine> affines;
-  /// Empty if groups are runs of columns.
+  /// The group of each column; empty if groups are runs of columns.
   std::vector<std::int32_t> group_of_column;
 
   [[nodiscard]] Index groups() const { return format.groups(columns); }
 
-  /// The weights, [rows, columns].
+  /// The dequantized weights, [rows, columns].
   [[nodiscard]] std::vector<float> decoded() const;
 };
 

@@ -43,7 +43,7 @@ struct WeightFormat {
   [[nodiscard]] FloatType rounding_steps(FloatType model) const {
     return scales == ScaleKind::kFloat ? model : FloatType::kF32;
   }
-  /// The type to which loaders round a decoded weight, in a model of this type.
+  /// The type to which loaders round a dequantized weight, in a model of this type.
   [[nodiscard]] FloatType decoded_type(FloatType model) const {
     return scales == ScaleKind::kFloat ? model : FloatType::kBF16;
   }
@@ -63,9 +63,9 @@ struct InputFormat {
   Index group_size = 0;
   ScaleKind scales = ScaleKind::kFloat;
 
-  /// A static scale, or the global one above dynamic ones.
+  /// Whether the file holds a static scale, or a global one above the dynamic ones.
   [[nodiscard]] bool has_stored_scale() const { return !dynamic || scales == ScaleKind::kE4M3; }
-  /// That scale, from the largest input seen.
+  /// The static or global scale, from the largest input magnitude that calibration saw.
   [[nodiscard]] float stored_scale(float largest, FloatType type) const {
     return dynamic ? grid.fit_global(largest, type) : grid.fit_symmetric(largest, type).scale;
   }

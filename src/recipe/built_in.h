@@ -19,7 +19,7 @@ namespace shardpress {
 /// The text of slurm/launch.sh.
 [[nodiscard]] std::string_view slurm_launcher();
 
-/// The other files of jobs/, by name.
+/// The text of each recipe in jobs/, by name.
 [[nodiscard]] std::map<std::string, std::string> recipes();
 
 }  // namespace shardpress

@@ -53,7 +53,7 @@ void anchor_paths(Json& job, const Path& folder) {
   if (exists_quietly(folder / model) || exists_quietly(model)) anchor(job["model"]);
 }
 
-// They say what a job ran on, but not where that is. A model's could even be taken for a hub name.
+// A record's base names say what a job ran on, not where. A model's could be taken for a hub name.
 void forget_base_names(Json& job) {
   const auto forget = [](Json& holder, const char* key) {
     if (holder.contains(key) && !Path(holder[key].get<std::string>()).has_parent_path())
@@ -63,15 +63,16 @@ void forget_base_names(Json& job) {
   if (job.contains("calibration")) forget(job["calibration"], "data");
 }
 
-bool is_for_paddle(const Json& document) {
-  const Json format = document.value("format", Json());
-  return format == "paddle" || format == "pdparams";
+bool prefers_later_names(const Json& document) {
+  const Json name = document.value("format", Json());
+  const OutputFormat* format = name.is_string() ? find_format(name.get<std::string>()) : nullptr;
+  return format != nullptr && format->prefers_later_names;
 }
 
 // Sets the keys whose default is not what release 0.2.0 did, unless the job has them.
 void keep_earlier_behaviour(Json& document) {
   document.emplace("engine", "any");
-  if (is_for_paddle(document)) document["format_options"].emplace("names", "early");
+  if (prefers_later_names(document)) document["format_options"].emplace("names", "early");
 }
 
 Json read_document(const std::string& job) {
@@ -197,7 +198,7 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   if (length) document["calibration"]["length"] = *length;
   if (job.statistics) document["calibration"]["statistics"] = base_name(*job.statistics);
 
-  if (is_for_paddle(document))
+  if (job.format->prefers_later_names)
     document["format_options"]["names"] = job.format_options.later_names ? "later" : "early";
   if (method.smoothing && method.smoothing->rule == Smoothing::Rule::kSmoothQuant) {
     document["smooth"]["strength"] = method.smoothing->strength;

@@ -6,7 +6,7 @@
 
 namespace shardpress {
 
-/// Checked against the schema, and with its defaults. Throws `InputError`.
+/// The job as JSON, checked against the schema and with its defaults. Throws `InputError`.
 [[nodiscard]] Json assemble_document(const JobRequest& request);
 
 /// Gives the keys that a job of an earlier release lacks the values that keep its behaviour.

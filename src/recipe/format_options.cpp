@@ -3,20 +3,17 @@
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
-#include "formats/layouts.h"
 #include "recipe/document.h"
 
 namespace shardpress {
 
-FormatOptions read_format_options(const Fields& options, const std::string& format) {
-  const Layout* layout = find_layout(format);
-  const std::vector keys = layout != nullptr ? layout->options : std::vector<std::string>();
-  // FastDeploy 2 silently skips the early names.
-  const bool is_paddle = format == "paddle" || format == "pdparams";
-  const bool later_names = options.text("names", is_paddle ? "later" : "early") == "later";
+FormatOptions read_format_options(const Fields& options, const OutputFormat& format) {
+  const std::vector<std::string>& keys = format.options;
+  const bool later_names =
+      options.text("names", format.prefers_later_names ? "later" : "early") == "later";
   for (const std::string& key : options.keys()) {
     if (std::ranges::count(keys, key) == 0) {
-      throw options.error(key, "is no option of the format " + format,
+      throw options.error(key, "is no option of the format " + std::string(format.name),
                           keys.empty() ? "leave it out" : "that takes " + join(keys, ", "));
     }
     if (!later_names && (key.ends_with("_concat") || key == "use_rearrange_rope"))
@@ -36,7 +33,7 @@ FormatOptions read_format_options(const Fields& options, const std::string& form
 }
 
 FormatOptions parse_format_options(const std::vector<std::string>& settings,
-                                   const std::string& format) {
+                                   const OutputFormat& format) {
   Json document = Json::object();
   for (const std::string& setting : settings)
     apply_setting(document, "format_options." + setting, "--option " + setting);

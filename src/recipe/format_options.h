@@ -4,16 +4,16 @@
 #include <vector>
 
 #include "base/fields.h"
-#include "tensors/exported.h"
+#include "formats/output_format.h"
 
 namespace shardpress {
 
-/// From a job's `format_options`, which the schema has checked. Throws `InputError` at one that
+/// Reads a job's `format_options`, which the schema has checked. Throws `InputError` at one that
 /// the format does not take.
-[[nodiscard]] FormatOptions read_format_options(const Fields& options, const std::string& format);
+[[nodiscard]] FormatOptions read_format_options(const Fields& options, const OutputFormat& format);
 
-/// The same from `convert`'s KEY=VALUE.
+/// `read_format_options` for the KEY=VALUE settings of `convert --option`.
 [[nodiscard]] FormatOptions parse_format_options(const std::vector<std::string>& settings,
-                                                 const std::string& format);
+                                                 const OutputFormat& format);
 
 }  // namespace shardpress

@@ -5,7 +5,6 @@
 #include "base/dtype.h"
 #include "base/fields.h"
 #include "base/strings.h"
-#include "formats/layouts.h"
 #include "recipe/document.h"
 #include "recipe/format_options.h"
 #include "recipe/method_keys.h"
@@ -51,11 +50,10 @@ void check_calibration(const Fields& fields, const Job& job) {
   }
 }
 
-void read_layout(const Fields& fields, Job& job) {
-  const std::string format = fields.text("format");
-  if (find_layout(format) != nullptr) job.layout = format;
+void read_format(const Fields& fields, Job& job) {
+  job.format = find_format(fields.text("format"));
   const Fields options = fields.object("format_options");
-  job.format_options = read_format_options(options, format);
+  job.format_options = read_format_options(options, *job.format);
   if (job.format_options.is_mtp) job.include.emplace_back("re:.*mtp_block", job.name);
   if (!options.has("tp")) job.format_options.tp = job.serve_tp;
   if (job.serve_tp != 1 && job.serve_tp != job.format_options.tp)
@@ -64,10 +62,6 @@ void read_layout(const Fields& fields, Job& job) {
 }
 
 void read_storage(const Fields& fields, Job& job) {
-  if (fields.text("format") == "hf") job.format = Format::kDense;
-  if (fields.text("format") == "compressed-tensors") job.format = Format::kCompressedTensors;
-  if (fields.text("format") == "fp8") job.format = Format::kNativeFp8;
-  job.bitmask = bitmask_format_named(fields.text("format"));
   job.dtype = float_type_named(fields.text("dtype"));
   job.serve_tp = fields.count("serve_tp");
   job.engine = fields.text("engine");
@@ -101,7 +95,7 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
   for (const std::string& entry : fields.texts("ignore")) job.ignore.emplace_back(entry, name);
   for (const std::string& entry : fields.texts("include")) job.include.emplace_back(entry, name);
   read_storage(fields, job);
-  read_layout(fields, job);
+  read_format(fields, job);
   check_calibration(fields, job);
   return job;
 }

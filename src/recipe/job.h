@@ -6,9 +6,8 @@
 #include <vector>
 
 #include "base/json.h"
-#include "formats/bitmask/bitmask.h"
+#include "formats/output_format.h"
 #include "methods/method.h"
-#include "tensors/exported.h"
 #include "tensors/module_pattern.h"
 
 namespace shardpress {
@@ -23,17 +22,15 @@ struct JobRequest {
   std::string engine;
   std::string model;
   std::string output;
-  /// It is only planned, so it may lack an output and data.
+  /// The job is only planned, so it may lack an output and data.
   bool is_dry_run = false;
   /// See `Job::is_continued`.
   bool is_continued = false;
 };
 
-enum class Format { kAuto, kCompressedTensors, kNativeFp8, kDense };
-
 /// A valid job. What depends on the model is still open; `resolve` settles it.
 struct Job {
-  /// What messages call it: its file or recipe.
+  /// What messages call the job: its file or recipe.
   std::string name;
   std::string model;
   Path output;
@@ -42,23 +39,20 @@ struct Job {
   Index samples = 0;
   std::optional<Index> length;
   std::uint64_t seed = 0;
-  /// The fraction of the samples.
+  /// The fraction of the samples that is held out of every fit.
   double held_out = 0;
   std::optional<Path> statistics;
-  /// Whether a GPU, too, multiplies in float32.
+  /// Whether a GPU, too, runs its GEMMs in float32.
   bool float32 = false;
 
   Method method;
-  /// One for each of the method's overrides, of quantization and of pruning.
+  /// The patterns of the method's overrides, of quantization and of pruning, in their order.
   std::vector<ModulePattern> override_matches;
   std::vector<ModulePattern> pruning_matches;
   std::vector<ModulePattern> ignore;
   std::vector<ModulePattern> include;
-  Format format = Format::kAuto;
-  /// Applied last, to what `format` gives.
-  std::optional<BitmaskFormat> bitmask;
-  /// "trtllm", "paddle" or "pdparams"; else empty.
-  std::string layout;
+  /// A row of `output_formats()`.
+  const OutputFormat* format = nullptr;
   FormatOptions format_options;
   std::optional<FloatType> dtype;
   Index max_shard_bytes = 0;
@@ -69,12 +63,16 @@ struct Job {
   std::vector<std::string> copy;
   /// Whether `name` is that of a built-in recipe.
   bool is_recipe = false;
-  /// Release 0.2.0 began or finished this job, so what it leaves out means what it meant then.
+  /// Release 0.2.0 began or finished this job, which therefore keeps that release's behaviour:
+  /// - keys that it leaves out take the values of `keep_earlier_behaviour`;
+  /// - its layers are those of `keep_earlier_choice`, and `ignore` names only whole layers;
+  /// - too few tokens, unread data, entries that match nothing and unknown experts are not refused;
+  /// - its finished output may have other shards, and more side files.
   bool is_continued = false;
 
   std::shared_ptr<const Json> document;
 
-  /// Its own file, its data and its statistics, as far as it has them.
+  /// The job's own file, its data and its statistics, as far as it has them.
   [[nodiscard]] std::vector<Path> input_files() const;
 };
 

@@ -84,7 +84,7 @@ Quantization read_quantization(const Fields& quantize) {
                             .passes = quantize.integer("passes")};
   if (quantize.text("scales") == "importance") quantization.scales = Scales::kImportance;
   if (quantize.text("scales") == "hessian") quantization.scales = Scales::kHessian;
-  // Other grids are the same either way round, and engines that multiply in integers assume a sign.
+  // A negative scale gains nothing on other grids, and engines with integer GEMMs assume a sign.
   const Scheme& scheme = quantization.scheme;
   quantization.negative_scales = quantize.flag("negative_scales", false) &&
                                  quantization.scales != Scales::kMinMax && !scheme.inputs &&

@@ -9,7 +9,6 @@
 #include "base/strings.h"
 #include "output/output_folder.h"
 #include "plan/engine_check.h"
-#include "plan/foreign_output.h"
 
 namespace shardpress {
 namespace {
@@ -115,14 +114,10 @@ bool gains_from_more_bits(const Method& method, const std::string& module) {
          method.pruning_of(module) == nullptr;
 }
 
-bool is_for_fastdeploy(const Job& job) {
-  return job.layout == "paddle" || job.layout == "pdparams";
-}
-
 // Empty if no engine would load the output.
 std::string serving_command(const Job& job, const Plan& plan, const std::string& output) {
-  if (!job.layout.empty()) return fmt::format("{} {}", foreign_serving_command(job), output);
-  if (job.bitmask) return "shardpress convert " + output + " " + output + "-dense --to hf";
+  if (!job.format->serving_command.empty())
+    return fmt::format(fmt::runtime(job.format->serving_command), output);
   const std::optional<Engine> engine = serving_engine(job, plan.engines);
   if (!engine) return "";
   constexpr std::array kCommands{"transformers serve {0}",
@@ -136,7 +131,7 @@ std::string serving_command(const Job& job, const Plan& plan, const std::string&
 // The plan, with the layers that `spared` matches in more bits, or dense.
 Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spared,
              bool overrides) {
-  Plan other{.method = plan.method, .format = plan.format, .packs_all = plan.packs_all};
+  Plan other{.method = plan.method, .storage = plan.storage, .packs_all = plan.packs_all};
   Method& method = other.method;
   if (overrides) method.overrides.push_back({scheme_named(kHigherScheme)});
   for (const LinearSpec* linear : model.linears()) {
@@ -172,20 +167,20 @@ Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
     return line;
   };
   Advice advice{.name = base_name(job.output),
-                .commands = {{job.bitmask ? "Unpack it for serving" : "Serve it",
+                .commands = {{job.format->bitmask ? "Unpack it for serving" : "Serve it",
                               serving_command(job, plan, output)},
                              {"Check its files", "shardpress verify " + output},
                              {"Make it again, on any number of ranks", rerun("-again")}}};
   if (advice.commands.front().line.empty()) advice.commands.erase(advice.commands.begin());
-  if (is_for_fastdeploy(job) && !job.format_options.later_names) {
+  if (job.format->prefers_later_names && !job.format_options.later_names) {
     advice.commands.front() = {
         "Make it for FastDeploy 2, which silently skips tensors of these names",
         rerun("-later") + " --set format_options.names=later"};
   }
 
   const std::vector<std::string> sets = find_worst(model, outcomes, advice);
-  // The other frameworks' formats take one scheme for all layers.
-  if (sets.empty() || !job.layout.empty()) return advice;
+  // Formats with a last pass take one scheme for all layers.
+  if (sets.empty() || job.format->has_last_pass()) return advice;
   const Json match = "re:(" + join(sets, "|") + ")$";
   const ModulePattern spared(match, job.name);
   const auto works = [&](bool with_override) {

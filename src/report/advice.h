@@ -17,13 +17,13 @@ struct Advice {
     double error = 0;
   };
 
-  /// The output folder's.
+  /// The base name of the output folder.
   std::string name;
   /// The report's key for the error that the run measured; empty if it measured none.
   std::string error_key;
   /// The worst of each set of layers that must be treated alike, worst first.
   std::vector<Loss> worst;
-  /// Apart from those, since loaders read all experts in one way.
+  /// The worst expert, which is listed apart since loaders read all experts in one way.
   Loss worst_expert;
   /// "overrides" or "ignore", and the JSON of an entry for it that spares those sets. Both are
   /// empty if there is none.

@@ -78,10 +78,8 @@ const char* fate_of(const LogicalTensor& source, const PlannedTensor* planned) {
 // What became of each tensor in the source's files.
 Json account_for_tensors(const StoredModel& model, const Plan& plan) {
   std::map<std::string_view, const PlannedTensor*> planned;
-  for (const ShardGroup& group : plan.shards) {
-    for (const PlannedShard& shard : group) {
-      for (const PlannedTensor& tensor : shard.tensors) planned[tensor.name] = &tensor;
-    }
+  for (const PlannedShard& shard : plan.all_shards()) {
+    for (const PlannedTensor& tensor : shard.tensors) planned[tensor.name] = &tensor;
   }
   std::map<std::string, std::vector<std::string>> fates;
   const std::vector<std::string> dropped =
@@ -126,19 +124,8 @@ std::vector<std::string> gather_accounts(Worker worker, int threads, Index memor
   return worker.cluster.gather_text(pretty(own));
 }
 
-void conceal_in_report(Json& report, const PrivateNames& names) {
-  const auto conceal = [&](Json& text) { text = names.conceal(text.get<std::string>()); };
-  for (const char* key : {"warnings", "notes", "files_left_behind"}) {
-    if (!report.contains(key)) continue;
-    for (Json& text : report[key]) conceal(text);
-  }
-  if (!report.contains("ranks")) return;
-  for (Json& rank : report["ranks"]) conceal(rank.at("host"));
-}
-
 Json make_report(Worker worker, const StoredModel& model, const Plan& plan, const RankWork& work,
-                 const std::vector<std::string>& accounts, const std::vector<std::string>& warnings,
-                 double seconds) {
+                 const std::vector<std::string>& accounts, double seconds) {
   Json ranks = Json::array();
   for (const std::string& entry : accounts) ranks.push_back(Json::parse(entry));
   Json modules = Json::array();
@@ -162,7 +149,6 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
           {"precision", precision_name(worker.precision)},
           {"source_bytes", model.logical().stored_bytes()},
           {"output_bytes", plan.tensor_bytes()},
-          {"warnings", warnings},
           {"notes", plan.notes},
           {"engines", by_key(plan.engines)},
           {"calibration", describe_calibration(plan)},
@@ -175,8 +161,6 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
                                                     {"files", work.earlier_files},
                                                     {"replayed_blocks", work.replayed_blocks}}},
           {"source_tensors", account_for_tensors(model, plan)},
-          {"files_copied", plan.side_files.carried},
-          {"files_left_behind", plan.side_files.left_behind},
           {"ranks", ranks}};
 }
 

@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "base/private_names.h"
 #include "calibrate/block_compressor.h"
 #include "checkpoint/shard_writer.h"
 #include "plan/plan.h"
@@ -14,11 +13,11 @@ namespace shardpress {
 struct RankWork {
   /// The files that it committed.
   FileRecords files;
-  /// These two are the same on all ranks.
+  /// The outcomes of layers and experts, which are the same on all ranks.
   std::vector<LayerOutcome> outcomes;
   std::vector<ExpertOutcome> experts;
   PhaseClock::Times times;
-  /// The most activations that were off its GPU, and that were on disk.
+  /// The peak bytes of activations that were off the rank's GPU, and that were on disk.
   Index spilled_bytes = 0;
   Index scratch_bytes = 0;
   /// The runs that came before, and the shards that they had finished.
@@ -26,7 +25,7 @@ struct RankWork {
   Index earlier_files = 0;
   Index replayed_blocks = 0;
   Index snapshots = 0;
-  /// On the journal and the snapshots.
+  /// The seconds spent on the journal and the snapshots.
   double journal_seconds = 0;
 };
 
@@ -36,12 +35,9 @@ struct RankWork {
                                                        const StoredModel& model,
                                                        const RankWork& work);
 
-/// Conceals the names in those parts of a report that may have any.
-void conceal_in_report(Json& report, const PrivateNames& names);
-
-/// What report.json holds, before that.
+/// What report.json holds, but for what `Publisher::finish` adds to every command's report.
 [[nodiscard]] Json make_report(Worker worker, const StoredModel& model, const Plan& plan,
                                const RankWork& work, const std::vector<std::string>& accounts,
-                               const std::vector<std::string>& warnings, double seconds);
+                               double seconds);
 
 }  // namespace shardpress

@@ -9,7 +9,7 @@ namespace shardpress {
 
 struct BlockStep {
   Index block;
-  /// It is finished, and the samples only pass through it.
+  /// The block is finished, and the samples only pass through it.
   bool is_replay = false;
   /// The activations first come from the snapshot.
   bool restores = false;

@@ -24,19 +24,20 @@ struct StartRecord {
   /// The program, processor and libraries.
   std::string maker;
   bool overwrites = false;
-  /// Counts from 1.
+  /// The run's number, from 1.
   Index run = 0;
 };
 
 struct ShardRecord {
   std::string name;
   FileRecord file;
-  /// For a shard that was streamed.
+  /// What compressing its layers counted, if the shard was streamed.
   Tallies tallies;
   /// Release 0.2.0 wrote it. For a model known only by names, it chose other layers and fused sets.
   bool predates_sweep = false;
 };
 
+/// A decision: the sparsity of each module, and what choosing those warned of.
 struct AllocationRecord {
   std::map<std::string, double> sparsities;
   std::vector<std::string> warnings;
@@ -45,11 +46,11 @@ struct AllocationRecord {
 /// A block that has been computed. It is finished once its shards are recorded too.
 struct BlockRecord {
   Index number = 0;
-  /// With names in place of their specs, which are null.
+  /// The outcomes of the block's layers and experts, by name. Their specs are null.
   std::vector<std::pair<std::string, LayerOutcome>> layers;
   std::vector<std::pair<std::string, ExpertOutcome>> experts;
   std::vector<std::string> warnings;
-  /// Its share of the files that the job keeps.
+  /// The block's share of the files that the job keeps.
   FileRecords parts;
 };
 
@@ -77,12 +78,12 @@ struct GapRecord {};
 [[nodiscard]] std::string encode(GapRecord gap);
 [[nodiscard]] std::vector<std::string> encode(const Reads& reads);
 
-/// These records are many, and are needed only if the source's files have been touched.
+/// Records of reads are many, and are needed only if the source's files have been touched.
 [[nodiscard]] bool is_of_reads(std::string_view record);
 [[nodiscard]] bool is_of_lengths(std::string_view record);
 
 struct History {
-  /// The last run's.
+  /// The last run's start record.
   std::optional<StartRecord> start;
   std::map<std::string, ShardRecord> shards;
   std::optional<AllocationRecord> allocation;

@@ -98,7 +98,7 @@ std::string identity_of(const Job& job, const StoredModel& model, const Plan& pl
   // Every run copies the side files anew.
   for (const char* key : {"model", "output", "copy"}) keys.erase(key);
   for (const char* key : {"data", "statistics"}) keys["calibration"].erase(key);
-  // So the next run, too, takes it for a job of the earlier release.
+  // Without the key, the next run also takes this for a job of release 0.2.0.
   if (job.is_continued && job.engine == "any") keys.erase("engine");
   Json config = model.checkpoint().config_json();
   shorten_paths(config);

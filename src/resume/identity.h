@@ -18,8 +18,8 @@ namespace shardpress {
 /// Whether release 0.2.0, which had no key `engine`, began the job with this identity.
 [[nodiscard]] bool predates_engines(const std::string& identity);
 
-/// Such as "quantize.damping is 0.1, and was 0.01". Empty if nothing differs. A key that one of
-/// the two lacks counts as set to the behaviour from before it existed.
+/// Lines such as "quantize.damping is 0.1, and was 0.01", or none. A key that one of the two
+/// identities lacks counts as set to the behaviour from before it existed.
 [[nodiscard]] std::vector<std::string> differences(const std::string& identity,
                                                    const std::string& earlier);
 

@@ -93,7 +93,7 @@ Journal::Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces
   start_ = encode(start);
   cluster.together([&] {
     log_.emplace(folder / log_name(run_, cluster.rank()));
-    // Twice, since all the work is of no use without it.
+    // The start record is written twice, since all the work is of no use without it.
     if (cluster.is_root()) append({start_, start_});
   });
   model.checkpoint().note_reads_in(ledger_);

@@ -40,26 +40,25 @@ class Journal {
   /// The work of earlier runs that has been checked, and can be used.
   [[nodiscard]] const History& earlier() const { return earlier_; }
   [[nodiscard]] const JournalPlaces& places() const { return places_; }
-  /// It differs from run to run.
+  /// This run's number, from 1.
   [[nodiscard]] Index run() const { return run_; }
 
-  /// Takes a committed shard from the desk. Any thread of any rank may call it.
+  /// Takes a committed shard from the temporary folder. Any thread of any rank may call it.
   void keep(const PlannedShard& shard, const FileRecord& file, const Tallies& tallies = {});
 
-  /// The same for a file that may rest on all that this rank has read so far.
+  /// `keep` for a file that may rest on all that this rank has read so far.
   void keep_exported(const std::string& name, const FileRecord& file);
 
-  // These are collective.
-  /// For a pass over the whole model, on which any later work may rest.
+  /// Collective. Records the reads of a pass over the whole model, on which later work may rest.
   void note_all_reads();
+  /// Collective. Each `add` appends a record, and takes its files from the temporary folder.
   void add(const AllocationRecord& allocation);
-  /// These two take the record's files from the desk.
   void add(const BlockSpec& spec, const BlockRecord& block);
   void add(const SnapshotRecord& snapshot);
-  /// Leaves in the staged output what a later run needs to recognize it.
+  /// Collective. Leaves in the staged output what a later run needs to recognize it.
   void finish();
 
-  /// This rank's time on the journal, on all its threads.
+  /// This rank's seconds on the journal, on all its threads.
   [[nodiscard]] double seconds() const;
 
  private:

@@ -49,7 +49,7 @@ void check_may_go(const Path& folder, const History& history, bool overwrite,
                    "output folder");
 }
 
-// Collective. Those that are missing, unreadable or changed.
+// Collective. The files that are missing, unreadable or changed.
 std::set<Path> find_damaged(const HostContext& context, const ExpectedFiles& files,
                             decltype(&matches) is_intact = matches) {
   // Recorded sizes only share out the work.
@@ -82,9 +82,8 @@ std::string names_of(const std::set<Path>& files) {
 // By name, what each file of weights begins with; nothing if it is not safetensors.
 std::map<std::string, std::function<std::string()>> planned_headers(const Plan& plan) {
   std::map<std::string, std::function<std::string()>> headers;
-  for (const ShardGroup& group : plan.shards) {
-    for (const PlannedShard& shard : group) headers[shard.name] = [&] { return shard.header(); };
-  }
+  for (const PlannedShard& shard : plan.all_shards())
+    headers[shard.name] = [&] { return shard.header(); };
   if (!plan.exported) return headers;
   for (const ExportedFile& file : plan.exported->files) {
     headers[file.name] = [&] {
@@ -157,14 +156,15 @@ void check_work_may_go(const Path& folder, bool overwrite, const std::string& wh
                why);
 }
 
-void check_inputs_are_spared(const Job& job, const StoredModel& model, const Plan& plan) {
-  OutputFolder::check_spares_all(job.output, files_of_source(model.checkpoint(), plan.side_files));
-  OutputFolder::check_spares_all(job.output, job.input_files());
+std::vector<Path> input_files_of(const Job& job, const StoredModel& model, const Plan& plan) {
+  std::vector<Path> files = files_of_source(model.checkpoint(), plan.side_files);
+  std::ranges::copy(job.input_files(), std::back_inserter(files));
+  return files;
 }
 
 void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
                         Log& log) {
-  check_inputs_are_spared(job, model, plan);
+  OutputFolder::check_spares_all(job.output, input_files_of(job, model, plan));
   const std::string identity = identity_of(job, model, plan);
   if (!overwrite && holds_known_output(job.output)) {
     const std::string why = how_jobs_differ(
@@ -209,7 +209,7 @@ std::string Resumption::what_is_damaged() const {
   const FileRecords records = context_.cluster.agreed(
       [&] { return read_checksums(folder, "remove the output, or choose another output folder"); });
   const std::vector<std::string> planned = plan_.file_names();
-  // The earlier release copied more, and may have cut the weights into other files.
+  // Release 0.2.0 copied more, and may have cut the weights into other files.
   const std::vector<std::string>& needed = job_.is_continued ? plan_.side_files.carried : planned;
   if ((!job_.is_continued && records.size() != planned.size()) ||
       !std::ranges::all_of(needed, [&](const std::string& name) { return records.contains(name); }))
@@ -300,7 +300,7 @@ void Resumption::drop_unplanned(History& history, const Path& shards) const {
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (is_planned[i] == 0) history.shards.erase(names[i]);
   }
-  // These rest on the files that go. Shares of sparsity, and so all files, rest on all layers.
+  // The snapshot and the last pass rest on the files that go. An allocation rests on all layers.
   history.snapshot.reset();
   if (plan_.exported) {
     for (const ExportedFile& file : plan_.exported->files) history.shards.erase(file.name);
@@ -317,17 +317,17 @@ bool Resumption::would_resume() const {
   return what_differs(read_history(cluster, files, WithReads::kNo), files).empty();
 }
 
-History Resumption::take_over(std::optional<OutputFolder>& output, const Path& shards) const {
+History Resumption::take_over(Publisher& output, const Path& shards) const {
   const Cluster& cluster = context_.cluster;
-  const std::vector<Path> files =
-      cluster.agreed([&] { return output ? journal_files(job_.output) : std::vector<Path>(); });
+  const std::vector<Path> files = cluster.agreed(
+      [&] { return cluster.is_root() ? journal_files(job_.output) : std::vector<Path>(); });
   History history = read_history(cluster, files, WithReads::kNo);
   const std::string why =
       history.has_work() || history.has_gaps ? what_differs(history, files) : "";
   if (!why.empty() || !history.has_work()) {
     cluster.together([&] {
       check_may_go(job_.output, history, overwrite_, why);
-      if (output) output->clear();
+      output.clear();
     });
     if (!why.empty()) context_.log.warn("starting again without the earlier run's work: " + why);
     return {};
@@ -341,8 +341,8 @@ History Resumption::take_over(std::optional<OutputFolder>& output, const Path& s
   }
   drop_damaged(history, shards);
   drop_unplanned(history, shards);
-  Index planned = plan_.exported ? std::ssize(plan_.exported->files) : 0;
-  for (const ShardGroup& group : plan_.shards) planned += std::ssize(group);
+  const Index planned = std::ranges::distance(plan_.all_shards()) +
+                        (plan_.exported ? std::ssize(plan_.exported->files) : 0);
   context_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),
                                 counted(planned, "file")));
   return history;

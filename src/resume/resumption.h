@@ -2,7 +2,7 @@
 
 // What a run makes of the work that it finds in its output folder.
 
-#include "output/output_folder.h"
+#include "output/publisher.h"
 #include "plan/plan.h"
 #include "resume/history.h"
 
@@ -15,15 +15,15 @@ namespace shardpress {
 /// `why` it is of no use.
 void check_work_may_go(const Path& folder, bool overwrite, const std::string& why);
 
-/// Not collective. Throws `InputError` if replacing the output would change one of the job's
-/// inputs.
-void check_inputs_are_spared(const Job& job, const StoredModel& model, const Plan& plan);
+/// The files of the job's source and data, none of which its output may replace.
+[[nodiscard]] std::vector<Path> input_files_of(const Job& job, const StoredModel& model,
+                                               const Plan& plan);
 
-/// Not collective. The refusals below, as far as they need no weights.
+/// Not collective. Makes the refusals of `Resumption`, as far as they need no weights.
 void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& plan, bool overwrite,
                         Log& log);
 
-/// Everything is collective.
+/// Compares a job with the work in its output folder. All methods are collective.
 class Resumption {
  public:
   Resumption(const HostContext& context, const Job& job, const StoredModel& model, const Plan& plan,
@@ -39,11 +39,11 @@ class Resumption {
   [[nodiscard]] bool would_resume() const;
 
   /// The unfinished work that is of this job and intact, with shards in `shards`. Any other is
-  /// cleared, or refused with an `InputError`. `output` is set on rank 0.
-  [[nodiscard]] History take_over(std::optional<OutputFolder>& output, const Path& shards) const;
+  /// cleared, or refused with an `InputError`.
+  [[nodiscard]] History take_over(Publisher& output, const Path& shards) const;
 
  private:
-  /// Empty if the work is of this job, data and source.
+  /// Why the work is of no use; empty if it is of this job, data and source.
   [[nodiscard]] std::string what_differs(const History& history,
                                          const std::vector<Path>& files) const;
   [[nodiscard]] std::string what_is_damaged() const;

@@ -9,7 +9,7 @@
 namespace shardpress {
 namespace {
 
-// So they take at most 2% of a run.
+// This ratio keeps snapshots to at most 2% of a run.
 constexpr double kWorkPerCost = 50;
 constexpr double kGuessedBytesPerSecond = 300e6;
 constexpr double kGuessedLatency = 0.03;
@@ -29,19 +29,19 @@ double wanted_work_per_cost() {
 
 }  // namespace
 
-Snapshots::Snapshots(Worker worker, Journal& journal, NamedStores streams, Range features,
+Snapshots::Snapshots(Worker worker, Journal& journal, NamedStores stores, Range features,
                      std::function<Index()> spare_bytes, Log& log)
     : worker_(worker),
       all_(worker.cluster.whole()),
       journal_(journal),
-      streams_(std::move(streams)),
+      stores_(std::move(stores)),
       features_(features),
       spare_bytes_(std::move(spare_bytes)),
       log_(log),
       work_per_cost_(all_.agreed(wanted_work_per_cost)),
       latest_block_(journal.earlier().snapshot ? journal.earlier().snapshot->block : 0) {
-  for (const auto& [name, stream] : streams_)
-    bytes_ += count_tokens(stream->batches()) * features.size() * Index{sizeof(float)};
+  for (const auto& [name, store] : stores_)
+    bytes_ += count_tokens(store->batches()) * features.size() * Index{sizeof(float)};
   cost_ =
       kGuessedLatency + static_cast<double>(all_.max({bytes_}).front()) / kGuessedBytesPerSecond;
 }
@@ -51,13 +51,13 @@ void Snapshots::restore() {
   for (const auto& [name, features] : journal_.earlier().snapshot.value().features)
     files.push_back({journal_folder(journal_.places().output) / name, features});
   worker_.device.shed_idle_memory();
-  all_.together([&] { read_snapshot(worker_.device, files, features_, streams_); });
+  all_.together([&] { read_snapshot(worker_.device, files, features_, stores_); });
   worker_.device.shed_idle_memory();
   since_last_ = {};
 }
 
 bool Snapshots::is_due(Index next_block, bool is_stopping) const {
-  if (streams_.empty() || next_block <= latest_block_) return false;
+  if (stores_.empty() || next_block <= latest_block_) return false;
   const bool is_late = all_.is_root() && since_last_.seconds() > work_per_cost_ * cost_;
   return is_stopping || all_.max({is_late ? 1 : 0}).front() != 0;
 }
@@ -97,7 +97,7 @@ std::string Snapshots::take(Index next_block) {
   worker_.device.shed_idle_memory();
   all_.together([&] {
     try {
-      own[name_of(all_.rank())] = write_snapshot(worker_.device, streams_, {path, features_});
+      own[name_of(all_.rank())] = write_snapshot(worker_.device, stores_, {path, features_});
     } catch (const UnwrittenSnapshot& error) {
       problem = split_message(error.what()).cause;
     }

@@ -12,35 +12,35 @@ namespace shardpress {
 class Snapshots {
  public:
   /// `features` are this rank's. `spare_bytes` is the disk that the rest of the job does not need.
-  Snapshots(Worker worker, Journal& journal, NamedStores streams, Range features,
+  Snapshots(Worker worker, Journal& journal, NamedStores stores, Range features,
             std::function<Index()> spare_bytes, Log& log);
 
-  /// Collective. Fills the streams from the earlier runs' snapshot.
+  /// Collective. Fills the activation stores from the earlier runs' snapshot.
   void restore();
-  /// Whether enough work has been done since the last, or the run is about to stop.
+  /// Whether enough work has been done since the last snapshot, or the run is about to stop.
   [[nodiscard]] bool is_due(Index next_block, bool is_stopping) const;
-  /// A disk that cannot take it gives only a warning.
+  /// Collective. Takes a snapshot. A disk that cannot hold it gives only a warning.
   void save(Index next_block);
 
   [[nodiscard]] Index count() const { return count_; }
   [[nodiscard]] double seconds() const { return seconds_; }
 
  private:
-  /// Empty if it has been recorded, and else what went wrong.
+  /// Returns what went wrong; empty if the snapshot has been recorded.
   [[nodiscard]] std::string take(Index next_block);
   void remove_all_but(const FileRecords& files) const;
 
   Worker worker_;
   const Cluster& all_;
   Journal& journal_;
-  NamedStores streams_;
+  NamedStores stores_;
   Range features_;
   std::function<Index()> spare_bytes_;
   Log& log_;
   double work_per_cost_;
-  /// This rank's share of one.
+  /// This rank's bytes of one snapshot.
   Index bytes_ = 0;
-  /// The seconds that one takes: a guess, until one has been timed.
+  /// The seconds that a snapshot takes: a guess, until one has been timed.
   double cost_ = 0;
   Stopwatch since_last_;
   Index latest_block_ = 0;

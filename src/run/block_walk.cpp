@@ -45,13 +45,9 @@ void BlockWalk::check_statistics(const SavedStatistics& saved) const {
                   origin.precision, origin.device));
 }
 
-void BlockWalk::allocate(Method& method) {
-  Survey survey;
-  if (std::ranges::any_of(method.prunings(), &Pruning::needs_survey)) {
-    survey = plan_.statistics ? survey_model(worker_.cluster, model_, *plan_.statistics)
-                              : survey_model(worker_, model_, batches_, pools_, log_);
-  }
-  allocate_sparsity(all_, model_, survey, method, log_);
+Survey BlockWalk::survey() {
+  return plan_.statistics ? survey_model(worker_.cluster, model_, *plan_.statistics)
+                          : survey_model(worker_, model_, batches_, pools_, log_);
 }
 
 const ShardGroup& BlockWalk::shards_of(const BlockSpec& block) const {
@@ -91,9 +87,9 @@ std::vector<BlockStep> BlockWalk::steps_after(const History& earlier) const {
   return steps;
 }
 
-RankWork BlockWalk::run(const HostContext& context, Journal& journal) {
+RankWork BlockWalk::run(const HostContext& context, Journal& journal, PhaseClock& clock) {
   const std::vector<ShardGroup> others = other_shards(journal.earlier());
-  const bool streams = streamed_method(model_, plan_.method).has_value();
+  const std::optional<Method> rest = streamed_method(model_, plan_.method);
   ShardWriter writer(
       all_, model_, journal.places().temp_folder, worker_.device.memory().has_value(),
       [&](const PlannedShard& shard, const FileRecord& file) { journal.keep(shard, file); });
@@ -101,24 +97,20 @@ RankWork BlockWalk::run(const HostContext& context, Journal& journal) {
   RankWork work;
   StreamedResult streamed;
   try {
+    clock.enter(Phase::kWrite);
     // What needs no computing goes first, so that a fault in it shows at once.
-    for (std::size_t i = 0; !streams && i < others.size(); ++i) {
+    for (std::size_t i = 0; !rest && i < others.size(); ++i) {
       writer.begin(others[i]);
       writer.commit();
     }
     writer.finish();
-    PhaseClock clock(worker_.device);
-    clock.enter(Phase::kPrune);
-    Method method = plan_.method;
-    allocate_once(journal, method, log_, [&] { allocate(method); });
-    if (streams) {
+    if (rest) {
       clock.enter(Phase::kRound);
-      const Method rest = streamed_method(model_, method).value();
-      streamed =
-          stream_missing(context, worker_.device, plan_.as_streamed(model_, rest, others), journal);
+      streamed = stream_missing(context, worker_.device, plan_.as_streamed(model_, *rest, others),
+                                journal);
     }
     worker_.device.shed_idle_memory();
-    take_steps(method, {journal, writer, clock}, work);
+    take_steps({journal, writer, clock}, work);
     writer.finish();
     work.times = clock.finish();
   } catch (const AgreedError&) {
@@ -142,13 +134,13 @@ RankWork BlockWalk::run(const HostContext& context, Journal& journal) {
   return work;
 }
 
-void BlockWalk::take_steps(const Method& method, const Tools& tools, RankWork& work) {
+void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
   const std::vector<BlockStep> steps = steps_after(tools.journal.earlier());
   if (steps.empty()) return;
   const Architecture& architecture = model_.architecture();
   BlockCompressor compressor({.worker = worker_,
                               .model = model_,
-                              .method = method,
+                              .method = plan_.method,
                               .clock = tools.clock,
                               .log = log_,
                               .tokens = count_distinct_tokens(plan_, architecture)},

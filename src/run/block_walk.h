@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 #include "calibrate/block_compressor.h"
+#include "methods/prune/allocation.h"
 #include "plan/plan.h"
 #include "report/report.h"
 #include "resume/block_steps.h"
@@ -20,12 +21,15 @@ class BlockWalk {
             const CalibrationBatches& batches, MemoryPools pools,
             std::function<Index()> spare_bytes, Log& log);
 
+  /// Collective. The statistics of each layer's input in the dense model, for `make_decisions`.
+  [[nodiscard]] Survey survey();
+
   /// Collective. Does what the journal lacks. No rank is still writing when it throws an
   /// `AgreedError`.
-  [[nodiscard]] RankWork run(const HostContext& context, Journal& journal);
+  [[nodiscard]] RankWork run(const HostContext& context, Journal& journal, PhaseClock& clock);
 
  private:
-  /// What a run works with.
+  /// What the steps of one run share.
   struct Tools {
     Journal& journal;
     ShardWriter& writer;
@@ -33,12 +37,10 @@ class BlockWalk {
   };
 
   void check_statistics(const SavedStatistics& saved) const;
-  /// Settles each layer's sparsity.
-  void allocate(Method& method);
   [[nodiscard]] const ShardGroup& shards_of(const BlockSpec& block) const;
   [[nodiscard]] std::vector<ShardGroup> other_shards(const History& earlier) const;
   [[nodiscard]] std::vector<BlockStep> steps_after(const History& earlier) const;
-  void take_steps(const Method& method, const Tools& tools, RankWork& work);
+  void take_steps(const Tools& tools, RankWork& work);
   void replay_block(BlockCompressor& compressor, Block block, const Journal& journal) const;
   [[nodiscard]] BlockRecord compress_block(BlockCompressor& compressor, Block block,
                                            const Tools& tools) const;
@@ -52,7 +54,7 @@ class BlockWalk {
   CalibrationBatches batches_;
   MemoryPools pools_;
   std::function<Index()> spare_bytes_;
-  /// Of this run and earlier ones.
+  /// The finished blocks of this run and earlier ones, by number.
   std::map<Index, BlockRecord> records_;
 };
 

@@ -9,7 +9,7 @@
 
 namespace shardpress {
 
-/// One block's. Everything is collective.
+/// One block's parts of the kept files. All methods are collective.
 class KeptParts {
  public:
   KeptParts(const Cluster& cluster, const Keeping& keeps, const Path& folder, Index block);
@@ -32,7 +32,7 @@ class KeptParts {
 void merge_kept_files(Worker worker, const StoredModel& model, const Plan& plan,
                       const Path& output);
 
-/// The disk that the parts take, and as much again for the files.
+/// The bytes of disk that the parts take, and as much again for the files.
 [[nodiscard]] Index kept_bytes(const StoredModel& model, const Method& method);
 
 }  // namespace shardpress

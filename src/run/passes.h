@@ -2,16 +2,11 @@
 
 // The passes besides the walk through the blocks, as far as earlier runs have not made them.
 
-#include <functional>
-
+#include "output/publisher.h"
+#include "plan/plan.h"
 #include "resume/journal.h"
-#include "tensors/exported.h"
 
 namespace shardpress {
-
-/// Collective. `allocate` fills in `method.allocated`, unless the journal has that.
-void allocate_once(Journal& journal, Method& method, Log& log,
-                   const std::function<void()>& allocate);
 
 /// Collective. The outcomes are of all the job's shards, and the files of this run's.
 [[nodiscard]] StreamedResult stream_missing(const HostContext& context, Backend& device,
@@ -20,5 +15,13 @@ void allocate_once(Journal& journal, Method& method, Log& log,
 /// Collective. Writes the files that no earlier run has finished, and returns this rank's records.
 [[nodiscard]] FileRecords export_missing(const HostContext& context, const Exported& exported,
                                          Journal& journal);
+
+/// Where a job in a bitmask format first writes its shards, since masked sizes depend on the data.
+[[nodiscard]] Path unmasked_folder(const Path& output);
+
+/// Collective. Stages the masked form of each of those shards, and brings the plan's shards and
+/// config up to date. Returns the records of all ranks.
+[[nodiscard]] FileRecords mask_output(const HostContext& context, const Job& job,
+                                      const StoredModel& model, Publisher& output, Plan& plan);
 
 }  // namespace shardpress

@@ -77,7 +77,7 @@ MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
   if (streamed_ && !plan_.shards.empty())
     streaming = streaming_memory(plan_.as_streamed(model_, *streamed_, plan_.shards), processor,
                                  ranks.threads);
-  if (job_.bitmask)
+  if (job_.format->bitmask)
     streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
   if (plan_.exported)
     streaming.raise_to({.host = exporting_bytes(ranks.threads) + header_bytes(model_)});
@@ -119,7 +119,7 @@ Index JobResources::disk_bytes() const {
   constexpr Index kSlackBytes = Index{256} << 10;
   constexpr Index kSlackPerTensor = 1024;
   // A last pass keeps the shards that it reads until it is done.
-  return plan_.tensor_bytes() + (job_.bitmask || plan_.exported ? plan_.shard_bytes() : 0) +
+  return plan_.tensor_bytes() + (job_.format->bitmask || plan_.exported ? plan_.shard_bytes() : 0) +
          plan_.side_files.carried_bytes + kSlackBytes + kept_bytes(model_, plan_.method) +
          kSlackPerTensor * std::ssize(model_.logical().tensors());
 }

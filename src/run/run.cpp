@@ -6,15 +6,13 @@
 
 #include "base/strings.h"
 #include "cluster/stop.h"
-#include "methods/prune/allocation.h"
-#include "output/output_folder.h"
-#include "output/source_guard.h"
+#include "output/publisher.h"
 #include "plan/resolve.h"
-#include "plan/sparse_output.h"
 #include "report/report_page.h"
 #include "resume/continued_job.h"
 #include "resume/resumption.h"
 #include "run/block_walk.h"
+#include "run/decisions.h"
 #include "run/passes.h"
 #include "run/resources.h"
 #include "runtime/checks.h"
@@ -49,27 +47,10 @@ Arrangement fit(Worker worker, const JobResources& resources, const RunOptions& 
   return arrangement;
 }
 
-// Collective. Returns the side files' records, on rank 0.
-FileRecords begin_output(const Cluster& cluster, const Job& job, const StoredModel& model,
-                         const Plan& plan) {
-  return cluster.agreed([&] {
-    FileRecords files;
-    if (!cluster.is_root()) return files;
-    write_file(OutputFolder::staged_record(job.output, kJobName), plan.resolved_job);
-    for (const std::string& name : plan.side_files.carried) {
-      files[name] = copy_side_file(model.checkpoint().folder() / name,
-                                   OutputFolder::staging(job.output) / name);
-    }
-    return files;
-  });
-}
-
 // Collective.
 RankWork stream_all(const HostContext& context, Backend& device, const StoredModel& model,
-                    Plan& plan, Journal& journal) {
+                    const Plan& plan, Journal& journal) {
   if (plan.shards.empty()) return {};
-  allocate_once(journal, plan.method, context.log,
-                [&] { allocate_sparsity(context.cluster, model, {}, plan.method, context.log); });
   StreamedResult result =
       stream_missing(context, device, plan.as_streamed(model, plan.method, plan.shards), journal);
   return {std::move(result.files), std::move(result.outcomes)};
@@ -78,15 +59,8 @@ RankWork stream_all(const HostContext& context, Backend& device, const StoredMod
 // Collective. Returns the records of all the output's weights, which are then in the staging
 // folder.
 FileRecords finish_shards(const HostContext& context, const Job& job, const StoredModel& model,
-                          Plan& plan, Journal& journal, RankWork& work) {
-  if (job.bitmask) {
-    FileRecords shards = mask_output(context, job, model, journal.places().temp_folder, plan);
-    context.cluster.together([&] {
-      if (context.cluster.is_root())
-        move_files(shards, journal.places().temp_folder, OutputFolder::staging(job.output));
-    });
-    return shards;
-  }
+                          Plan& plan, Journal& journal, Publisher& output, RankWork& work) {
+  if (job.format->bitmask) return mask_output(context, job, model, output, plan);
   if (plan.exported) work.files = export_missing(context, *plan.exported, journal);
   FileRecords shards = gather_records(context.cluster, work.files);
   for (const auto& [name, shard] : journal.earlier().shards) shards.try_emplace(name, shard.file);
@@ -102,32 +76,20 @@ std::map<std::string, std::string> texts_of(const Plan& plan) {
 }
 
 void check_coverage(const Plan& plan, const FileRecords& files, const Path& folder) {
-  for (const ShardGroup& group : plan.shards) {
-    for (const PlannedShard& shard : group) {
-      const auto record = files.find(shard.name);
-      const Index bytes = std::ssize(shard.header()) + shard.tensor_bytes();
-      if (record != files.end() && record->second.bytes == bytes) continue;
-      throw RunError(folder / shard.name, "no rank committed this file as planned",
-                     "check that all ranks run the same build, then run the job again");
-    }
+  for (const PlannedShard& shard : plan.all_shards()) {
+    const auto record = files.find(shard.name);
+    const Index bytes = std::ssize(shard.header()) + shard.tensor_bytes();
+    if (record != files.end() && record->second.bytes == bytes) continue;
+    throw RunError(folder / shard.name, "no rank committed this file as planned",
+                   "check that all ranks run the same build, then run the job again");
   }
 }
 
-PrivateNames paths_of(const Job& job, const StoredModel& model, const Path& scratch) {
+PrivateNames paths_of(const Job& job, const Path& scratch) {
   PrivateNames names;
   if (scratch != default_scratch(job)) names.add_path(scratch, "the scratch folder");
-  if (public_model_name(job.model) != job.model) names.add_path(job.model);
-  names.add_path(model.checkpoint().folder());
   for (const Path& file : job.input_files()) names.add_path(file);
   return names;
-}
-
-void write_reports(const Job& job, const Plan& plan, Json report, const Advice& advice,
-                   const PrivateNames& names) {
-  conceal_in_report(report, names);
-  write_file(OutputFolder::staged_record(job.output, kReportName), pretty(report));
-  write_file(OutputFolder::staged_record(job.output, kPageName),
-             make_report_page(report, advice, plan.method.describe()));
 }
 
 Index count_fallbacks(const RankWork& work) {
@@ -181,65 +143,66 @@ RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& o
                  log);
   }
 
-  std::optional<OutputFolder> output;
-  cluster.together([&] {
-    stop_if_asked();
-    if (!cluster.is_root()) return;
-    check_inputs_are_spared(job, model, plan);
-    output.emplace(job.output, options.overwrite, plan.file_names(), resources.disk_bytes(), log);
-  });
+  cluster.together([] { stop_if_asked(); });
+  Publisher output(context,
+                   {.output = job.output,
+                    .overwrite = options.overwrite,
+                    .resumes = true,
+                    .input = job.model,
+                    .source = model.checkpoint().folder(),
+                    .side_files = plan.side_files,
+                    .spared = input_files_of(job, model, plan),
+                    .watch = inputs,
+                    .private_names = cluster.agreed([&] { return paths_of(job, budget.scratch); })},
+                   plan.file_names(), resources.disk_bytes());
   log.info(fmt::format("compressing {} with {}", job.model, plan.method.describe()));
   log.info(fmt::format("running on {} of {}{} ({})", counted(cluster.size(), "rank"),
                        counted(options.threads, "thread"),
                        groups > 1 ? fmt::format(" in {} groups", groups) : "",
                        worker.device.describe()));
   const Path staging = OutputFolder::staging(job.output);
-  const Path folder = job.bitmask ? unmasked_folder(job.output) : staging;
+  const Path folder = job.format->bitmask ? unmasked_folder(job.output) : staging;
   History earlier = resumption.take_over(output, folder);
-  std::optional<Journal> journal;
-  RunSummary summary{job.output, model.logical().stored_bytes()};
-  try {
-    const Path temp_folder = open_temp_folder(cluster, job.output, output, log);
-    PrivateNames names = paths_of(job, model, budget.scratch);
-    complete_private_names(cluster, job.output, names);
-    FileRecords files = begin_output(cluster, job, model, plan);
-    journal.emplace(cluster, model, JournalPlaces{job.output, temp_folder, folder},
-                    resumption.start(), std::move(earlier));
-    RankWork work = walk ? walk->run(context, *journal)
-                         : stream_all(context, worker.device, model, plan, *journal);
-    worker.device.shed_idle_memory();
-    FileRecords shards = finish_shards(context, job, model, plan, *journal, work);
-    journal->finish();
-    work.earlier_runs = journal->earlier().runs;
-    work.earlier_files = std::ssize(journal->earlier().shards);
-    work.journal_seconds += journal->seconds();
+  const Path temp_folder = output.begin();
+  cluster.together([&] {
+    if (cluster.is_root())
+      write_file(OutputFolder::staged_record(job.output, kJobName), plan.resolved_job);
+  });
+  Journal journal(cluster, model, {job.output, temp_folder, folder}, resumption.start(),
+                  std::move(earlier));
 
-    const std::vector<std::string> accounts =
-        gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
-    cluster.together([&] {
-      if (!output) return;
-      inputs.check();
-      if (!plan.exported) check_coverage(plan, shards, staging);
-      const Advice advice = advise(job, model, plan, work.outcomes, worker);
-      write_reports(
-          job, plan,
-          make_report(grouped, model, plan, work, accounts, log.warnings(), watch.seconds()),
-          advice, names);
-      if (!advice.worst.empty()) summary.worst = advice.worst.front();
-      summary.fallbacks = count_fallbacks(work);
-      files.merge(shards);
-      output->publish(files, texts_of(plan), plan.config, names);
-    });
-  } catch (const std::exception&) {
-    if (output) output->clear_temp_folders();
-    throw;
-  }
-  summary.output_bytes = plan.tensor_bytes();
-  summary.engines = plan.engines;
-  summary.notes = plan.notes;
-  summary.left_behind = plan.side_files.left_behind;
-  summary.seconds = watch.seconds();
-  return summary;
+  PhaseClock clock(worker.device, walk.has_value());
+  clock.enter(Phase::kPrune);
+  make_decisions(context, model, [&] { return walk.value().survey(); }, journal, plan.method);
+  RankWork work = walk ? walk->run(context, journal, clock)
+                       : stream_all(context, worker.device, model, plan, journal);
+  worker.device.shed_idle_memory();
+  const FileRecords shards = finish_shards(context, job, model, plan, journal, output, work);
+  journal.finish();
+  work.earlier_runs = journal.earlier().runs;
+  work.earlier_files = std::ssize(journal.earlier().shards);
+  work.journal_seconds += journal.seconds();
+
+  const std::vector<std::string> accounts =
+      gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
+  Advice advice;
+  output.finish(
+      shards, texts_of(plan), plan.config,
+      [&] {
+        if (!plan.exported) check_coverage(plan, shards, staging);
+        advice = advise(job, model, plan, work.outcomes, worker);
+        return make_report(grouped, model, plan, work, accounts, watch.seconds());
+      },
+      [&](const Json& report) { return make_report_page(report, advice, plan.method.describe()); });
+  return {.output = job.output,
+          .source_bytes = model.logical().stored_bytes(),
+          .output_bytes = plan.tensor_bytes(),
+          .seconds = watch.seconds(),
+          .worst = advice.worst.empty() ? std::nullopt : std::optional(advice.worst.front()),
+          .fallbacks = count_fallbacks(work),
+          .engines = plan.engines,
+          .notes = plan.notes,
+          .left_behind = plan.side_files.left_behind};
 }
 
 }  // namespace shardpress

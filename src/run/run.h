@@ -21,7 +21,7 @@ struct RunSummary {
   double seconds;
   /// An earlier run had done it all.
   bool was_finished = false;
-  /// Only rank 0 has these.
+  /// The module with the largest error. Only rank 0 has it.
   std::optional<Advice::Loss> worst;
   Index fallbacks = 0;
   EngineVerdicts engines;

@@ -7,7 +7,6 @@
 #include "base/remedies.h"
 #include "base/strings.h"
 #include "formats/compressed_tensors/output_config.h"
-#include "formats/layouts.h"
 #include "formats/paddle/paddle.h"
 #include "io/tensor_file.h"
 #include "models/tensor_names.h"
@@ -17,33 +16,30 @@ namespace shardpress {
 namespace {
 
 constexpr const char* kQuantizationKey = "quantization_config";
-constexpr std::string_view kDense = "hf";
 constexpr std::string_view kCompressedTensors = "compressed-tensors";
 constexpr const char* kDecompressFirst = "decompress it first, with --to hf";
 
-std::vector<std::string> format_names() {
-  std::vector<std::string> names{std::string(kDense), std::string(kCompressedTensors),
-                                 "sparse-bitmask", "sparse-24-bitmask"};
-  for (const Layout& layout : layouts()) names.emplace_back(layout.name);
-  return names;
+// A last pass, too, starts from dense tensors.
+bool dequantizes(const OutputFormat& format) {
+  return format.storage == Storage::kDense || format.has_last_pass();
 }
 
-void check_request(const ConvertRequest& request, const LogicalCheckpoint& source) {
-  check_conversion_format(request.format, "--to");
+void check_request(const ConvertRequest& request, const OutputFormat& format,
+                   const LogicalCheckpoint& source) {
   if (request.dtype && !float_type_named(*request.dtype)) {
     throw InputError("--dtype", "'" + *request.dtype + "' is not a type of model",
                      "use float32, bfloat16 or float16");
   }
-  if (!request.ignore.empty() && !bitmask_format_named(request.format)) {
+  if (!request.ignore.empty() && !format.bitmask) {
     throw InputError("--ignore", "applies to the sparse formats only", "leave it out");
   }
   if (source.tensors().empty()) {
     throw InputError(request.input, "holds no tensors", kCopyModelAgain);
   }
   refuse_w4a8_codes(source.checkpoint());
-  if (request.format == kDense) return;
+  if (dequantizes(format)) return;
   if (source.quantization() == nullptr) {
-    if (request.format != kCompressedTensors) return;
+    if (format.bitmask) return;
     throw InputError(request.input, "is not quantized, and convert never quantizes",
                      "use `shardpress compress`, or --to hf");
   }
@@ -62,33 +58,50 @@ void check_request(const ConvertRequest& request, const LogicalCheckpoint& sourc
 }
 
 // Only matrices can be masked, and what stays quantized stays split.
-LogicalTensors arrange_experts(const ConvertRequest& request, const LogicalCheckpoint& source) {
-  if (request.format == kDense) return source.with_loadable_experts();
+LogicalTensors arrange_experts(const ConvertRequest& request, const OutputFormat& format,
+                               const LogicalCheckpoint& source) {
+  if (dequantizes(format)) return source.with_loadable_experts();
   return source.with_split_experts([&](const FusedMixture& mixture) {
-    if (!bitmask_format_named(request.format)) return false;
+    if (!format.bitmask) return false;
     if (!request.modules) return tower_of(mixture.module).empty();
     const auto next = request.modules->lower_bound(mixture.module + ".");
     return next != request.modules->end() && next->starts_with(mixture.module + ".");
   });
 }
 
-std::vector<Converted> list_tensors(const ConvertRequest& request, const LogicalCheckpoint& source,
-                                    Conversion& conversion) {
-  constexpr auto kWhole = Converted::Content::kWhole;
+LazyTensor dequantized(const LogicalCheckpoint& source, const LogicalTensor& tensor, DType dtype) {
+  const Path& file = source.checkpoint().tensor(tensor.stored.front()).file;
+  LazyTensor data(dtype, tensor.shape, file, [&source, &tensor, &file, dtype](Range elements) {
+    if (dtype == tensor.dtype && !tensor.quantized) return source.read(tensor, elements);
+    const std::vector<float> values = source.read_floats(tensor, elements);
+    if (tensor.quantized && first_non_finite(values))
+      throw InputError(file, "'" + tensor.name + "' decodes to NaN or infinity", kDamaged);
+    return narrow_checked(values, float_type_of(dtype).value(), file, tensor.name);
+  });
+  data.step = piece_step(tensor.shape);
+  return data;
+}
+
+LazyTensor as_stored(const Checkpoint& files, const SourceTensor& tensor) {
+  return {tensor.dtype, tensor.shape, tensor.file, [&files, &tensor](Range elements) {
+            return files.read(tensor, elements.scaled(tensor.dtype.bits / 8));
+          }};
+}
+
+std::vector<Converted> list_tensors(bool decodes, std::optional<FloatType> cast,
+                                    const LogicalCheckpoint& source, Conversion& conversion) {
   const Checkpoint& files = source.checkpoint();
-  const std::optional<FloatType> cast = float_type_named(request.dtype.value_or(""));
-  const bool decodes = request.format == kDense;
   std::vector<Converted> tensors;
   for (const auto& [name, tensor] : *conversion.logical) {
     if (decodes && tensor.scales_activations) {
       conversion.dropped.push_back(name);
     } else if (decodes || !tensor.quantized) {
-      tensors.push_back({tensor, kWhole, &tensor});
-      if (cast && float_type_of(tensor.dtype)) tensors.back().dtype = dtype_of(*cast);
+      const DType dtype = cast && float_type_of(tensor.dtype) ? dtype_of(*cast) : tensor.dtype;
+      tensors.push_back({name, dequantized(source, tensor, dtype), &tensor});
     } else {
       for (const std::string& part : tensor.quantized->tensor_names(files, tensor.module())) {
         if (part != name && source.find(part) != nullptr) continue;
-        tensors.push_back({files.tensor(part), kWhole, &tensor, &files.tensor(part)});
+        tensors.push_back({part, as_stored(files, files.tensor(part)), &tensor});
       }
     }
   }
@@ -98,7 +111,7 @@ std::vector<Converted> list_tensors(const ConvertRequest& request, const Logical
 // A 16-bit model keeps a few tensors, such as a router's bias, in float32 on purpose.
 void warn_of_narrowing(const std::vector<Converted>& tensors, const Fields& config, Log& log) {
   const auto is_narrowed = [](const Converted& tensor) {
-    return tensor.stored == nullptr && tensor.logical->dtype == kF32 && tensor.dtype != kF32;
+    return tensor.logical->dtype == kF32 && tensor.data.dtype != kF32;
   };
   const auto first = std::ranges::find_if(tensors, is_narrowed);
   if (first == tensors.end() || declared_type(config).value_or(FloatType::kF32) == FloatType::kF32)
@@ -129,18 +142,18 @@ void rename(const std::string& rule, std::vector<Converted>& tensors) {
                    "see the names with `shardpress inspect`");
 }
 
-Json make_config(const ConvertRequest& request, const LogicalCheckpoint& source) {
+Json make_config(bool decodes, std::optional<FloatType> cast, const LogicalCheckpoint& source) {
   Json config = source.checkpoint().config_json();
   if (nests_quantization_config(source.checkpoint().config()))
     config[kQuantizationKey] = config["text_config"][kQuantizationKey];
   if (source.checkpoint().config().has("text_config"))
     config["text_config"].erase(kQuantizationKey);
-  if (request.format == kDense || source.quantization() == nullptr) {
+  if (decodes || source.quantization() == nullptr) {
     config.erase(kQuantizationKey);
   } else {
     config[kQuantizationKey]["sparsity_config"] = Json::object();
   }
-  if (request.dtype) declare_type(config, float_type_named(*request.dtype).value());
+  if (cast) declare_type(config, *cast);
   return config;
 }
 
@@ -154,14 +167,14 @@ void declare_masks(const Masking& masking, BitmaskFormat format, Json& config) {
       {"ignore", Json::array()}};
 }
 
-void add(const Converted& tensor, std::map<std::string, Converted>& tensors) {
-  const std::string& name = tensor.name;
+void add(Converted tensor, std::map<std::string, Converted>& tensors) {
+  const std::string name = tensor.name;
   const std::string& origin = tensor.logical->name;
   if (name.empty() || !can_name_tensor(name)) {
     throw InputError("--rename", fmt::format("gives '{}' a name that no tensor may have", origin),
                      "choose another");
   }
-  const auto [entry, added] = tensors.try_emplace(name, tensor);
+  const auto [entry, added] = tensors.try_emplace(name, std::move(tensor));
   if (added) return;
   throw InputError("--rename",
                    fmt::format("'{}' and '{}' would both be named '{}'",
@@ -171,32 +184,46 @@ void add(const Converted& tensor, std::map<std::string, Converted>& tensors) {
 
 }  // namespace
 
-std::string conversion_formats() { return join(format_names(), ", "); }
+ExportedFile Conversion::take_file(const PlannedShard& shard) {
+  ExportedFile file{.name = shard.name, .framework = "pt"};
+  for (const PlannedTensor& each : shard.tensors)
+    file.tensors.emplace_back(each.name, std::move(tensors.extract(each.name).mapped().data));
+  return file;
+}
 
-void check_conversion_format(const std::string& format, const std::string& where) {
-  if (std::ranges::count(format_names(), format) > 0) return;
-  throw InputError(where, "'" + format + "' is not a format that can be written",
-                   suggest(format, format_names()) + "use one of " + conversion_formats());
+Exported Conversion::take_shards(Index max_bytes) {
+  std::vector<PlannedTensor> planned;
+  planned.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) planned.push_back(tensor.planned());
+  ShardGroup shards = plan_shards({planned}, max_bytes).front();
+  Exported exported{.config = config};
+  if (shards.size() == 1) shards.front().name = kSingleFileName;
+  if (shards.size() > 1) exported.texts[kIndexName] = make_index({shards});
+  for (const PlannedShard& shard : shards) exported.files.push_back(take_file(shard));
+  return exported;
 }
 
 Conversion plan_conversion(const HostContext& context, const ConvertRequest& request,
                            const LogicalCheckpoint& source) {
+  const OutputFormat& format = *find_format(request.format);
+  const std::optional<FloatType> cast =
+      format.casts ? std::nullopt : float_type_named(request.dtype.value_or(""));
   Conversion conversion;
   std::vector<Converted> tensors;
   context.cluster.together([&] {
-    check_request(request, source);
-    conversion.logical = std::make_shared<const LogicalTensors>(arrange_experts(request, source));
-    tensors = list_tensors(request, source, conversion);
-    warn_of_narrowing(tensors, source.checkpoint().config(), context.log);
+    check_request(request, format, source);
+    conversion.logical =
+        std::make_shared<const LogicalTensors>(arrange_experts(request, format, source));
+    tensors = list_tensors(dequantizes(format), cast, source, conversion);
+    if (cast) warn_of_narrowing(tensors, source.checkpoint().config(), context.log);
     for (const std::string& rule : request.renames) rename(rule, tensors);
   });
-  Json config = make_config(request, source);
-  if (const std::optional<BitmaskFormat> format = bitmask_format_named(request.format)) {
-    declare_masks(mask_linear_layers(context, *format, request, source, tensors), *format, config);
-  }
+  Json config = make_config(dequantizes(format), cast, source);
+  if (const std::optional<BitmaskFormat> mask = format.bitmask)
+    declare_masks(mask_linear_layers(context, *mask, request, source, tensors), *mask, config);
   conversion.config = pretty(config);
   context.cluster.together([&] {
-    for (const Converted& tensor : tensors) add(tensor, conversion.tensors);
+    for (Converted& tensor : tensors) add(std::move(tensor), conversion.tensors);
   });
   return conversion;
 }

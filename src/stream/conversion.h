@@ -6,21 +6,40 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/logical_checkpoint.h"
 #include "stream/convert_request.h"
-#include "stream/converted.h"
 #include "stream/host_context.h"
+#include "tensors/shard_plan.h"
 
 namespace shardpress {
+
+/// A tensor that a conversion writes.
+struct Converted {
+  std::string name;
+  /// Reading throws `InputError` if a cast overflows, or a weight dequantizes to NaN or infinity.
+  LazyTensor data;
+  /// The tensor of the source that it is made from.
+  const LogicalTensor* logical;
+
+  [[nodiscard]] PlannedTensor planned() const {
+    return {{name, data.dtype, data.shape}, Origin::kCopied};
+  }
+};
 
 struct Conversion {
   /// What the tensors are made from: the source's, with experts as the format needs them.
   std::shared_ptr<const LogicalTensors> logical;
-  /// By their new names.
+  /// The output's tensors, by their new names.
   std::map<std::string, Converted> tensors;
   /// Scales of activations, which a dense model does not have.
   std::vector<std::string> dropped;
   /// The text of config.json.
   std::string config;
+
+  /// Moves the shard's tensors out into a file. The conversion must outlive it.
+  [[nodiscard]] ExportedFile take_file(const PlannedShard& shard);
+  /// Moves all tensors out into shards of at most `max_bytes`, with an index if there are several.
+  [[nodiscard]] Exported take_shards(Index max_bytes);
 };
 
 /// Collective. Throws at a request that cannot be met. Reads data only for a sparse format, whose

@@ -13,9 +13,9 @@ class ExpertAssembler {
            ShardAssembler& file);
 
  private:
-  /// As [outputs, inputs], with the outputs in their stored order.
+  /// The expert under way, as [outputs, inputs], with the outputs in their stored order.
   Bytes expert_;
-  /// How many of its rows have come.
+  /// How many of that expert's rows have come.
   Index rows_ = 0;
 };
 

@@ -6,26 +6,33 @@
 #include "io/mindspore_file.h"
 #include "io/pdparams_file.h"
 #include "io/torch_file.h"
-#include "stream/deal_files.h"
 
 namespace shardpress {
 namespace {
 
 constexpr Index kPieceElements = Index{1} << 20;
 
-void feed_tensor(const LazyTensor& tensor, int threads, PassProgress& progress,
-                 const ByteSink& sink) {
-  const Index size = round_up(kPieceElements, tensor.step);
-  const Index count = ceil_div(tensor.elements(), size);
-  const auto read = [&](Index i) {
-    return tensor.read(Range{i, i + 1}.scaled(size).overlap({0, tensor.elements()}));
-  };
+using Tensors = std::span<const NamedTensors::value_type>;
+
+// Threads read ahead, from one tensor into the next.
+void feed_tensors(Tensors tensors, int threads, PassProgress& progress, const ByteSink& sink) {
+  std::vector<std::pair<const LazyTensor*, Range>> pieces;
+  for (const auto& named : tensors) {
+    const LazyTensor& tensor = named.second;
+    const auto add = [&](Range piece) { pieces.emplace_back(&tensor, piece); };
+    if (tensor.pieces) {
+      std::ranges::for_each(*tensor.pieces, add);
+    } else {
+      for_each_piece({0, tensor.elements()}, round_up(kPieceElements, tensor.step), add);
+    }
+  }
+  const auto read = [&](Index i) { return pieces[i].first->read(pieces[i].second); };
   const auto write = [&](const Bytes& bytes) {
     sink(bytes);
     progress.advance(std::ssize(bytes));
   };
-  if (count == 1) return write(read(0));
-  pipeline(count, threads, read, write);
+  if (pieces.size() == 1) return write(read(0));
+  pipeline(std::ssize(pieces), threads, read, write);
 }
 
 }  // namespace
@@ -39,15 +46,22 @@ Index exporting_bytes(int threads) {
 FileRecord write_exported_file(const ExportedFile& file, const Path& path, int threads,
                                PassProgress& progress, const std::function<void()>& before_commit) {
   const std::vector<TensorSpec> specs = file.specs();
+  const Tensors tensors = file.tensors;
+  // Reading ahead into other tensors would push out the bands that a transposing one keeps.
+  const bool reads_across =
+      std::ranges::none_of(tensors, [](const auto& each) { return each.second.transposes; });
+  const Index run = reads_across ? std::max<Index>(std::ssize(tensors), 1) : 1;
   const TensorFeed feed = [&](std::size_t i, const ByteSink& sink) {
-    feed_tensor(file.tensors[i].second, threads, progress, sink);
+    feed_tensors(tensors.subspan(i, 1), threads, progress, sink);
   };
   OutputFile output(path);
   switch (file.container) {
     case Container::kSafetensors:
       append_text(output, make_safetensors_header(specs, file.framework));
-      for (std::size_t i = 0; i < specs.size(); ++i)
-        feed(i, [&](std::span<const std::byte> bytes) { output.append(bytes); });
+      for_each_piece({0, std::ssize(tensors)}, run, [&](Range some) {
+        feed_tensors(tensors.subspan(some.begin, some.size()), threads, progress,
+                     [&](std::span<const std::byte> bytes) { output.append(bytes); });
+      });
       break;
     case Container::kTorch:
       write_torch_file(output, specs, feed);
@@ -64,14 +78,28 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
   return output.commit();
 }
 
-FileRecords write_exported_files(const HostContext& context,
-                                 const std::vector<const ExportedFile*>& files, const Path& folder,
-                                 const FileCommitted& committed) {
-  return deal_files(context, files, [&](const ExportedFile& file, PassProgress& progress) {
-    FileRecord record = write_exported_file(file, folder / file.name, context.threads, progress);
-    if (committed) committed(file.name, record);
-    return record;
+FileRecords write_exported_files(const HostContext& context, const std::vector<ExportedFile>& files,
+                                 const Path& folder, const FileCommitted& committed,
+                                 const std::set<std::string>& skipped) {
+  std::vector<const ExportedFile*> own;
+  Index bytes = 0;
+  Index turn = 0;
+  for (const ExportedFile& file : files) {
+    if (skipped.contains(file.name) || turn++ % context.cluster.size() != context.cluster.rank())
+      continue;
+    own.push_back(&file);
+    bytes += file.tensor_bytes();
+  }
+  PassProgress progress(context.log, "writing", bytes);
+  FileRecords records;
+  context.cluster.together([&] {
+    for (const ExportedFile* file : own) {
+      records[file->name] =
+          write_exported_file(*file, folder / file->name, context.threads, progress);
+      if (committed) committed(file->name, records[file->name]);
+    }
   });
+  return records;
 }
 
 void log_warnings(const Exported& exported, Log& log) {

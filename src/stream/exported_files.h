@@ -1,12 +1,16 @@
 #pragma once
 
+// The local writer: one rank streams each file of `LazyTensor`s from start to end.
+
+#include <set>
+
 #include "checkpoint/shard_writer.h"
 #include "stream/work.h"
 #include "tensors/exported.h"
 
 namespace shardpress {
 
-/// What a rank needs to write such files, beyond `kTransposingBytes`.
+/// The bytes of memory that a rank needs to write exported files, beyond `kTransposingBytes`.
 [[nodiscard]] Index exporting_bytes(int threads);
 
 /// Streams one file to `path`, and commits it unless `before_commit` throws.
@@ -16,13 +20,15 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
 
 using FileCommitted = std::function<void(const std::string& name, const FileRecord&)>;
 
-/// Collective. The ranks take the files in turn. Returns this rank's records.
+/// Collective. The ranks take the files that are not `skipped` in turn. Returns this rank's
+/// records.
 [[nodiscard]] FileRecords write_exported_files(const HostContext& context,
-                                               const std::vector<const ExportedFile*>& files,
+                                               const std::vector<ExportedFile>& files,
                                                const Path& folder,
-                                               const FileCommitted& committed = nullptr);
+                                               const FileCommitted& committed = nullptr,
+                                               const std::set<std::string>& skipped = {});
 
-/// Those, and which tensors it leaves out.
+/// Logs the export's warnings, and which tensors it leaves out.
 void log_warnings(const Exported& exported, Log& log);
 
 }  // namespace shardpress

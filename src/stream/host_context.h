@@ -5,7 +5,7 @@
 
 namespace shardpress {
 
-/// Who runs a tool.
+/// The ranks, threads and log of a pass that needs no back end.
 struct HostContext {
   const Cluster& cluster;
   int threads;

@@ -11,14 +11,12 @@
 namespace shardpress {
 namespace {
 
-using enum Converted::Content;
-
 constexpr Index kMaskedElements = Index{1} << 20;
 
 struct Count {
   Index values = 0;
   Index zeros = 0;
-  /// As `MaskedRows::crowded`; negative for none.
+  /// The first element of the first four columns that are not 2:4; negative if all are.
   Index crowded = -1;
 
   void add(const Count& other) {
@@ -27,6 +25,73 @@ struct Count {
     if (crowded < 0) crowded = other.crowded;
   }
 };
+
+/// A matrix that will be masked, a run of whole rows at a time.
+struct MaskedMatrix {
+  Converted dense;
+  BitmaskLayout layout;
+  std::vector<Range> rows;
+  /// For each run of rows, the places of its values among all that are stored.
+  std::vector<Range> values;
+  Count total;
+
+  [[nodiscard]] MaskedRows encode(Index run) const {
+    return layout.encode(dense.data.read_rows(rows[run]));
+  }
+};
+
+Bytes bytes_of(const std::vector<Index>& integers) {
+  const auto bytes = std::as_bytes(std::span(integers));
+  return {bytes.begin(), bytes.end()};
+}
+
+// A tensor whose elements `pieces[run]` are `pick(run, that run of rows, masked)`.
+LazyTensor part_of(const std::shared_ptr<const MaskedMatrix>& matrix, const TensorSpec& spec,
+                   std::vector<Range> pieces, const std::function<Bytes(Index, MaskedRows)>& pick) {
+  const auto runs = std::make_shared<const std::vector<Range>>(std::move(pieces));
+  const Index width = spec.dtype.bits / 8;
+  LazyTensor part = matrix->dense.data.derived(spec.dtype, spec.shape, [=](Range wanted) {
+    Bytes bytes;
+    for (Index run = 0; run < std::ssize(*runs); ++run) {
+      const Range all = (*runs)[run];
+      const Range own = wanted.overlap(all).shifted(-all.begin).scaled(width);
+      if (own.empty()) continue;
+      const Bytes made = pick(run, matrix->encode(run));
+      if (std::ssize(made) != all.size() * width) {
+        throw RunError(matrix->dense.data.file, "changed while it was being read",
+                       "run the command again once nothing writes to it");
+      }
+      bytes.insert(bytes.end(), made.begin() + own.begin, made.begin() + own.end);
+    }
+    return bytes;
+  });
+  part.pieces = runs;
+  return part;
+}
+
+void add_parts(const std::shared_ptr<const MaskedMatrix>& matrix, std::vector<Converted>& tensors) {
+  const BitmaskLayout& layout = matrix->layout;
+  const auto add = [&](const TensorSpec& spec, const std::vector<Range>& pieces, const auto& pick) {
+    tensors.push_back({spec.name, part_of(matrix, spec, pieces, pick), matrix->dense.logical});
+  };
+  std::vector<Range> mask_bytes = matrix->rows;
+  for (Range& run : mask_bytes) run = run.scaled(layout.mask().shape[1]);
+  add(layout.values(matrix->total.values), matrix->values,
+      [](Index /*run*/, MaskedRows rows) { return std::move(rows.values); });
+  add(layout.mask(), mask_bytes,
+      [](Index /*run*/, MaskedRows rows) { return std::move(rows.mask); });
+  const TensorSpec shape = layout.shape();
+  tensors.push_back({shape.name,
+                     holding(shape.dtype, shape.shape, bytes_of(matrix->dense.data.shape)),
+                     matrix->dense.logical});
+  if (const std::optional<TensorSpec> offsets = layout.row_offsets()) {
+    add(*offsets, matrix->rows, [matrix](Index run, MaskedRows rows) {
+      Index offset = matrix->values[run].begin;
+      for (Index& count : rows.counts) count = std::exchange(offset, offset + count);
+      return bytes_of(rows.counts);
+    });
+  }
+}
 
 std::string leave_out(const std::string& module) {
   return "leave such layers unmasked, as with --ignore " + module;
@@ -47,29 +112,33 @@ void check_maskable(const Converted& tensor, BitmaskFormat format, const std::st
       "use --to sparse-bitmask, or " + leave_out(module));
 }
 
-// Gives each tensor that will be masked its layout, and returns those.
-std::vector<Converted*> choose(BitmaskFormat format, const ConvertRequest& request, bool is_model,
-                               std::vector<Converted>& tensors, Log& log) {
+// Moves the tensors that will be masked out of `tensors`.
+std::vector<MaskedMatrix> choose(BitmaskFormat format, const ConvertRequest& request, bool is_model,
+                                 std::vector<Converted>& tensors, Log& log) {
   std::vector<ModulePattern> ignore;
   ignore.reserve(request.ignore.size());
   for (const std::string& entry : request.ignore) ignore.emplace_back(entry, "--ignore");
   std::vector<ModulePattern> unused = ignore;
-  std::vector<Converted*> chosen;
-  for (Converted& tensor : tensors) {
+  std::vector<MaskedMatrix> chosen;
+  std::erase_if(tensors, [&](const Converted& tensor) {
     const LogicalTensor& logical = *tensor.logical;
     const bool is_layer = request.modules
                               ? request.modules->contains(logical.module())
                               : is_block_linear(logical.name) && tower_of(logical.name).empty();
-    if (logical.shape.size() != 2 || logical.elements() == 0 || (is_model && !is_layer)) continue;
+    if (logical.shape.size() != 2 || logical.elements() == 0 || (is_model && !is_layer))
+      return false;
     const auto covers = [&](const ModulePattern& entry) { return entry.matches(logical.module()); };
     std::erase_if(unused, covers);
-    if (std::ranges::any_of(ignore, covers)) continue;
+    if (std::ranges::any_of(ignore, covers)) return false;
     check_maskable(tensor, format, request.input);
-    if (!tensor.name.ends_with(kWeightSuffix) || !is_maskable(tensor.dtype)) continue;
-    tensor.mask = {format, tensor.name.substr(0, tensor.name.size() - kWeightSuffix.size()),
-                   tensor.dtype, tensor.shape[0], tensor.shape[1]};
-    chosen.push_back(&tensor);
-  }
+    if (!tensor.name.ends_with(kWeightSuffix) || !is_maskable(tensor.data.dtype)) return false;
+    const std::string module = tensor.name.substr(0, tensor.name.size() - kWeightSuffix.size());
+    const LazyTensor& data = tensor.data;
+    chosen.push_back({tensor, {format, module, data.dtype, data.rows(), data.row_size()}});
+    for_each_piece({0, data.rows()}, ceil_div(kMaskedElements, data.row_size()),
+                   [&](Range rows) { chosen.back().rows.push_back(rows); });
+    return true;
+  });
   for (const ModulePattern& entry : unused) {
     log.warn("--ignore " + entry.text() + " matches no layer that would be masked");
   }
@@ -80,19 +149,18 @@ std::vector<Converted*> choose(BitmaskFormat format, const ConvertRequest& reque
                    "use the format hf, or ignore fewer layers");
 }
 
-void refuse_crowded(const std::vector<Converted*>& chosen, const std::vector<Count>& counts,
-                    const std::string& input) {
-  const auto is_crowded = [](const Count& count) { return count.crowded >= 0; };
-  const auto first = std::ranges::find_if(counts, is_crowded);
-  if (first == counts.end()) return;
-  const LogicalTensor& matrix = *chosen[first - counts.begin()]->logical;
-  const Index column = first->crowded % matrix.shape[1];
+void refuse_crowded(const std::vector<MaskedMatrix>& chosen, const std::string& input) {
+  const auto is_crowded = [](const MaskedMatrix& each) { return each.total.crowded >= 0; };
+  const auto first = std::ranges::find_if(chosen, is_crowded);
+  if (first == chosen.end()) return;
+  const LogicalTensor& matrix = *first->dense.logical;
+  const Index column = first->total.crowded % matrix.shape[1];
   throw InputError(
       input,
       fmt::format("'{}' is not 2:4: row {} has more than two values in columns {} to {} ({} of {} "
                   "are not 2:4)",
-                  matrix.module(), first->crowded / matrix.shape[1], column, column + 3,
-                  std::ranges::count_if(counts, is_crowded), counted(std::ssize(counts), "layer")),
+                  matrix.module(), first->total.crowded / matrix.shape[1], column, column + 3,
+                  std::ranges::count_if(chosen, is_crowded), counted(std::ssize(chosen), "layer")),
       "prune with --set prune.pattern=2:4, use --to sparse-bitmask, or " +
           leave_out(matrix.module()));
 }
@@ -105,54 +173,47 @@ std::string unread_by_loaders(BitmaskFormat format) {
       name_of(format));
 }
 
-std::vector<Range> pieces_of(const BitmaskLayout& mask) {
-  std::vector<Range> pieces;
-  for_each_piece({0, mask.rows * mask.columns}, round_up(kMaskedElements, mask.columns),
-                 [&](Range piece) { pieces.push_back(piece); });
-  return pieces;
-}
-
 Masking mask_linear_layers(const HostContext& context, BitmaskFormat format,
                            const ConvertRequest& request, const LogicalCheckpoint& source,
                            std::vector<Converted>& tensors) {
-  const std::vector<Converted*> chosen = context.cluster.agreed([&] {
+  std::vector<MaskedMatrix> chosen = context.cluster.agreed([&] {
     return choose(format, request, source.checkpoint().has_config(), tensors, context.log);
   });
   if (!request.modules) {
     context.log.warn(unread_by_loaders(format) + ", and `shardpress convert` turns it back");
   }
 
-  std::vector<std::vector<Range>> pieces;
-  pieces.reserve(chosen.size());
-  for (const Converted* tensor : chosen) pieces.push_back(pieces_of(*tensor->mask));
-  const std::vector<Count> counts =
-      measure_pieces(context, "counting zeros", pieces, [&](Index item, Range piece) {
-        const MaskedRows rows = chosen[item]->mask->encode(chosen[item]->read(source, piece));
-        return Count{std::reduce(rows.counts.begin(), rows.counts.end()), rows.zeros,
-                     rows.crowded ? piece.begin + *rows.crowded : -1};
-      });
-  context.cluster.together([&] { refuse_crowded(chosen, counts, request.input); });
+  std::vector<std::pair<MaskedMatrix*, Index>> runs;
+  std::vector<Index> sizes;
+  for (MaskedMatrix& matrix : chosen) {
+    for (Index run = 0; run < std::ssize(matrix.rows); ++run) {
+      runs.emplace_back(&matrix, run);
+      sizes.push_back(matrix.rows[run].size() * matrix.layout.columns);
+    }
+  }
+  const std::vector<Count> counts = share_out(context, "counting zeros", sizes, [&](Index i) {
+    const auto [matrix, run] = runs[i];
+    const MaskedRows rows = matrix->encode(run);
+    const Index first = matrix->rows[run].begin * matrix->layout.columns;
+    return Count{std::reduce(rows.counts.begin(), rows.counts.end()), rows.zeros,
+                 rows.crowded ? first + *rows.crowded : -1};
+  });
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    MaskedMatrix& matrix = *runs[i].first;
+    matrix.values.push_back(Range{0, counts[i].values}.shifted(matrix.total.values));
+    matrix.total.add(counts[i]);
+  }
+  context.cluster.together([&] { refuse_crowded(chosen, request.input); });
 
   Masking masking{};
-  std::vector<Converted> parts;
   Index zeros = 0;
   Index elements = 0;
-  for (std::size_t i = 0; i < chosen.size(); ++i) {
-    const Converted& matrix = *chosen[i];
-    const BitmaskLayout& mask = *matrix.mask;
-    const auto add = [&](const TensorSpec& spec, Converted::Content content) {
-      parts.push_back({spec, content, matrix.logical, matrix.stored, mask});
-    };
-    add(mask.values(counts[i].values), kValues);
-    add(mask.mask(), kMask);
-    add(mask.shape(), kShape);
-    if (const auto offsets = mask.row_offsets()) add(*offsets, kRowOffsets);
-    masking.modules.push_back(mask.module);
-    zeros += counts[i].zeros;
-    elements += matrix.logical->elements();
+  for (MaskedMatrix& matrix : chosen) {
+    masking.modules.push_back(matrix.layout.module);
+    zeros += matrix.total.zeros;
+    elements += matrix.dense.data.elements();
+    add_parts(std::make_shared<const MaskedMatrix>(std::move(matrix)), tensors);
   }
-  std::erase_if(tensors, [](const Converted& tensor) { return tensor.mask.has_value(); });
-  tensors.insert(tensors.end(), parts.begin(), parts.end());
   masking.sparsity = static_cast<double>(zeros) / static_cast<double>(elements);
   return masking;
 }

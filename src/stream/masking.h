@@ -9,7 +9,7 @@ namespace shardpress {
 
 struct Masking {
   std::vector<std::string> modules;
-  /// The fraction of their weights that are zero.
+  /// The fraction of the masked modules' weights that are zero.
   double sparsity;
 };
 
@@ -21,10 +21,7 @@ struct Masking {
                                          const LogicalCheckpoint& source,
                                          std::vector<Converted>& tensors);
 
-/// The warning that goes with the format.
+/// The warning that current loaders do not read the format.
 [[nodiscard]] std::string unread_by_loaders(BitmaskFormat format);
-
-/// The ranges of a masked matrix's elements that are encoded at once: whole rows.
-[[nodiscard]] std::vector<Range> pieces_of(const BitmaskLayout& mask);
 
 }  // namespace shardpress

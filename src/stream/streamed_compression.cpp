@@ -7,35 +7,16 @@
 #include "device/cpu/cpu_backend.h"
 #include "stream/expert_assembler.h"
 #include "stream/shard_assembler.h"
+#include "stream/streamed_pieces.h"
 #include "stream/work.h"
 
 namespace shardpress {
 namespace {
 
-constexpr Index kPieceWeights = Index{1} << 20;
-// What a rank's threads may hold at once, unless one piece is larger.
+// The weights that a rank's threads may hold at once, unless one piece is larger.
 constexpr Index kWeightsInFlight = Index{12} << 20;
 // The ranks vote this often, so that one's failure soon stops the others.
 constexpr Index kWeightsPerVote = Index{1} << 29;
-
-struct Layer {
-  const LinearSpec* spec;
-  std::size_t set;
-};
-
-/// Rows of a layer, or elements of a tensor that is carried over.
-struct Piece {
-  const PlannedShard* shard;
-  const PlannedTensor* tensor;
-  /// Among the job's layers; negative for a carried tensor.
-  Index layer;
-  Range range;
-  Index weights;
-  /// Set if `tensor` is put together from experts.
-  const FusedTensor* fused = nullptr;
-  /// Then, if the job leaves this one of its parts as it is, that part. The range is whole rows.
-  const LogicalTensor* part = nullptr;
-};
 
 /// A piece on its way: `weights` until it is compressed, and `parts` from then on.
 struct Load {
@@ -43,26 +24,6 @@ struct Load {
   TensorPieces parts;
   Tally tally;
 };
-
-std::vector<Layer> list_layers(const StreamedJob& job) {
-  std::vector<Layer> layers;
-  const std::vector<FusedSet>& sets = job.model.inventory().sets;
-  for (std::size_t set = 0; set < sets.size(); ++set) {
-    for (const LinearSpec& linear : sets[set].layers) {
-      if (job.method.changes(linear.module)) layers.push_back({&linear, set});
-    }
-  }
-  return layers;
-}
-
-// By name, all that a plan can have the ranks put together from experts.
-std::map<std::string, const FusedTensor*> list_fused(const StreamedJob& job) {
-  std::map<std::string, const FusedTensor*> tensors;
-  for (const FusedMixture& mixture : job.model.logical().mixtures()) {
-    for (const FusedTensor& fused : mixture.loadable) tensors.emplace(fused.name, &fused);
-  }
-  return tensors;
-}
 
 // Experts that are stored transposed are read whole, and fused ones are written whole.
 Index expert_buffer_bytes(const StreamedJob& job) {
@@ -82,11 +43,6 @@ Index expert_buffer_bytes(const StreamedJob& job) {
   return kTransposedAtOnce * reading + writing;
 }
 
-Index rows_per_piece(const Method& method, const LinearSpec& linear) {
-  const Index step = linear.transposed ? linear.rows : independent_rows(method, linear);
-  return std::min(linear.rows, std::max(step, kPieceWeights / linear.columns / step * step));
-}
-
 int threads_for(Index largest_piece, int threads) {
   return static_cast<int>(std::clamp<Index>(kWeightsInFlight / largest_piece, 1,
                                             std::min(threads, kMostPipelineThreads)));
@@ -98,30 +54,6 @@ std::vector<const PlannedShard*> shards_to_make(const StreamedJob& job, const St
     if (!hooks.is_done(shard)) shards.push_back(&shard);
   }
   return shards;
-}
-
-// The largest first, each to the rank that has least. All ranks come to the same result.
-std::vector<const PlannedShard*> own_shards(const Cluster& cluster,
-                                            const std::vector<const PlannedShard*>& shards) {
-  std::vector<std::pair<Index, const PlannedShard*>> sized;
-  for (const PlannedShard* shard : shards) {
-    // Reading and writing cost about the same, and a computed byte takes as long as several.
-    Index cost = 0;
-    for (const PlannedTensor& tensor : shard->tensors) {
-      cost += tensor.bytes() * (tensor.is_computed() ? 4 : 1);
-    }
-    sized.emplace_back(-cost, shard);
-  }
-  std::ranges::stable_sort(sized, {}, [](const auto& entry) { return entry.first; });
-  std::vector<Index> loads(cluster.size());
-  std::vector<const PlannedShard*> own;
-  for (const auto& [negated_cost, shard] : sized) {
-    const auto least = std::ranges::min_element(loads);
-    *least += 1 - negated_cost;
-    if (least - loads.begin() == cluster.rank()) own.push_back(shard);
-  }
-  std::ranges::sort(own, {}, &PlannedShard::number);
-  return own;
 }
 
 class Streamer {
@@ -140,10 +72,10 @@ class Streamer {
 
   StreamedResult run() {
     measure_sets();
-    list_pieces();
+    pieces_ = list_pieces(job_, layers_, own_shards(context_.cluster, shards_));
     Index total = 0;
     Index largest = kPieceWeights;
-    for (const Piece& piece : pieces_) {
+    for (const StreamedPiece& piece : pieces_) {
       total += piece.weights;
       largest = std::max(largest, piece.weights);
     }
@@ -194,7 +126,7 @@ class Streamer {
       }
     }
     std::set<std::size_t> sets;
-    for (const Layer& layer : layers_) {
+    for (const StreamedLayer& layer : layers_) {
       if (weights.contains(layer.spec->weight())) sets.insert(layer.set);
     }
     return sets;
@@ -224,59 +156,6 @@ class Streamer {
         });
     for (std::size_t i = 0; i < layers_.size(); ++i) largest_[layers_[i].set].add(found[i]);
     hooks_.measured();
-  }
-
-  void list_pieces() {
-    std::map<std::string, Index> layer_named;
-    for (Index i = 0; i < std::ssize(layers_); ++i) layer_named[layers_[i].spec->weight()] = i;
-    for (const PlannedShard* shard : own_shards(context_.cluster, shards_)) {
-      for (const PlannedTensor& tensor : shard->tensors) {
-        if (!tensor.is_computed()) {
-          std::vector<Range> ranges = pieces_of(tensor.shape);
-          if (ranges.empty()) ranges.emplace_back();  // Its file may have no other piece.
-          for (const Range range : ranges) {
-            pieces_.push_back({shard, &tensor, -1, range, range.size()});
-          }
-        } else if (const auto fused = fused_.find(tensor.name); fused != fused_.end()) {
-          list_experts({.shard = shard, .tensor = &tensor, .layer = -1, .fused = fused->second},
-                       layer_named);
-        } else if (const auto first_part = layer_named.extract(tensor.whole)) {
-          list_rows({.shard = shard, .tensor = &tensor, .layer = first_part.mapped()});
-        }
-      }
-    }
-  }
-
-  // These three take a piece without its range.
-  void list_experts(const Piece& whole, const std::map<std::string, Index>& layer_named) {
-    for (const std::string& part : whole.fused->parts()) {
-      Piece piece = whole;
-      if (const auto layer = layer_named.find(part); layer != layer_named.end()) {
-        piece.layer = layer->second;
-        list_rows(piece);
-      } else {
-        piece.part = job_.model.logical().find(part);
-        list_part(piece);
-      }
-    }
-  }
-
-  void list_rows(Piece piece) {
-    const LinearSpec& linear = *layers_[piece.layer].spec;
-    for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear), [&](Range rows) {
-      piece.range = rows;
-      piece.weights = rows.size() * linear.columns;
-      pieces_.push_back(piece);
-    });
-  }
-
-  void list_part(Piece piece) {
-    const Index step = round_up(kPieceWeights, piece.fused->part_columns());
-    for_each_piece({0, piece.part->elements()}, step, [&](Range elements) {
-      piece.range = elements;
-      piece.weights = elements.size();
-      pieces_.push_back(piece);
-    });
   }
 
   // Starting a thread takes longer than a small piece does, so those go together.
@@ -310,7 +189,7 @@ class Streamer {
     const auto consume = [&](std::vector<Load> loads) {
       for (Load& each : loads) {
         Load load = std::move(each);  // So that a GPU holds only one at a time.
-        const Piece& piece = pieces_[next++];
+        const StreamedPiece& piece = pieces_[next++];
         if (gpu_ != nullptr) compress(*gpu_, piece, load);
         write(piece, load, next == std::ssize(pieces_) || pieces_[next].shard != piece.shard);
         progress.advance(piece.weights);
@@ -325,11 +204,11 @@ class Streamer {
     finish_commit();
   }
 
-  [[nodiscard]] static FloatType type_of(const Piece& piece) {
+  [[nodiscard]] static FloatType type_of(const StreamedPiece& piece) {
     return float_type_of(piece.tensor->dtype).value();
   }
 
-  [[nodiscard]] Load read(const Piece& piece) const {
+  [[nodiscard]] Load read(const StreamedPiece& piece) const {
     if (piece.layer >= 0) return {job_.model.read_weights(*layers_[piece.layer].spec, piece.range)};
     Load load;
     if (piece.range.empty()) return load;
@@ -340,9 +219,9 @@ class Streamer {
     return load;
   }
 
-  void compress(Backend& device, const Piece& piece, Load& load) const {
+  void compress(Backend& device, const StreamedPiece& piece, Load& load) const {
     if (piece.layer < 0) return;
-    const Layer& layer = layers_[piece.layer];
+    const StreamedLayer& layer = layers_[piece.layer];
     const LinearSpec& linear = *layer.spec;
     const DataFreeRows rows{
         .linear = linear,
@@ -358,7 +237,7 @@ class Streamer {
     load.weights = std::vector<float>();
   }
 
-  void write(const Piece& piece, Load& load, bool ends_shard) {
+  void write(const StreamedPiece& piece, Load& load, bool ends_shard) {
     if (!file_) file_ = std::make_unique<ShardAssembler>(*piece.shard, folder_);
     for (auto& [name, part] : load.parts) {
       if (piece.fused != nullptr) {
@@ -398,13 +277,13 @@ class Streamer {
   const std::unique_ptr<Backend> one_core_ = make_cpu_backend(alone_, 1);
   int threads_ = 1;
 
-  std::vector<Layer> layers_;
+  std::vector<StreamedLayer> layers_;
   std::map<std::string, const FusedTensor*> fused_;
   std::vector<Tally> tallies_;
-  /// For each fused set.
+  /// The largest magnitude in each fused set.
   std::vector<Largest> largest_;
-  /// This rank's, in the order of its files.
-  std::vector<Piece> pieces_;
+  /// This rank's pieces, in the order of its files.
+  std::vector<StreamedPiece> pieces_;
 
   std::unique_ptr<ShardAssembler> file_;
   ExpertAssembler experts_;
@@ -416,15 +295,15 @@ class Streamer {
 }  // namespace
 
 MemoryEstimate streaming_memory(const StreamedJob& job, const Processor& processor, int threads) {
-  // Measured: for 16-bit weights that are only rounded, and more if they are scored, decoded or
-  // cast.
+  // Measured bytes for a 16-bit weight that is only rounded, and more for one that is scored,
+  // dequantized or cast.
   constexpr Index kPerWeight = 12;
   constexpr Index kPerCopy = 4;
   Index largest = kPieceWeights;
   Index piece = kPieceWeights * kPerWeight;
   Index device = 0;
   Index waiting = 0;
-  for (const Layer& layer : list_layers(job)) {
+  for (const StreamedLayer& layer : list_layers(job)) {
     const LinearSpec& linear = *layer.spec;
     const Index rows = rows_per_piece(job.method, linear);
     const bool is_copied = job.method.pruning_of(linear.module) != nullptr || linear.transposed ||

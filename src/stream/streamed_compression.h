@@ -20,7 +20,7 @@ struct StreamedJob {
   std::function<std::optional<QuantizedLayout>(const std::string&)> layout_of;
 };
 
-/// By module.
+/// What compressing each module counted, by module.
 using Tallies = std::map<std::string, Tally>;
 
 /// What ties a pass to a record of its progress.
@@ -34,13 +34,13 @@ struct StreamHooks {
 };
 
 struct StreamedResult {
-  /// Those that this rank committed.
+  /// The files that this rank committed.
   FileRecords files;
-  /// They lack the tallies of the shards that were done.
+  /// The outcomes of all layers, without the tallies of shards that an earlier run made.
   std::vector<LayerOutcome> outcomes;
 };
 
-/// What a rank needs for it with this many threads, besides `resting_bytes`.
+/// The memory that a rank needs to stream the job on this many threads, besides `resting_bytes`.
 [[nodiscard]] MemoryEstimate streaming_memory(const StreamedJob& job, const Processor& processor,
                                               int threads);
 

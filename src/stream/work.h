@@ -10,7 +10,7 @@
 
 namespace shardpress {
 
-/// More would only hold more memory: the disk is then the limit.
+/// More threads would only hold more memory, since the disk is then the limit.
 constexpr int kMostPipelineThreads = 8;
 
 /// Calls `consume(produce(i))` for each `i` below `count`, in order, while threads produce the next
@@ -42,7 +42,7 @@ class PassProgress {
   PassProgress(Log& log, std::string what, Index total)
       : log_(log), what_(std::move(what)), total_(total) {}
 
-  /// This is also where a pass stops if it is asked to.
+  /// Counts work done, and throws if the run has been asked to stop.
   void advance(Index amount);
 
  private:

@@ -8,13 +8,14 @@
 
 #include "base/remedies.h"
 #include "base/strings.h"
+#include "tensors/needed_files.h"
 
 namespace shardpress {
 namespace {
 
 namespace fs = std::filesystem;
 
-// The first four in the order in which transformers looks.
+// The first four names are in the order in which transformers looks.
 constexpr std::array kUsualWeights{kSingleFileName,        kIndexName,
                                    "pytorch_model.bin",    "pytorch_model.bin.index.json",
                                    "model_state.pdparams", "model_state.pdparams.index.json"};
@@ -40,13 +41,6 @@ SourceTensor as_source(const std::string& name, const LazyTensor& tensor) {
   return {{{name, tensor.dtype, tensor.shape}}, tensor.file, read, true};
 }
 
-// By its name alone, since in the Hugging Face cache every file is a link out of the folder.
-bool stays_inside(const std::string& name) {
-  const Path file(name);
-  return !file.empty() && file.is_relative() && name.find('\0') == name.npos &&
-         std::none_of(file.begin(), file.end(), [](const Path& part) { return part == ".."; });
-}
-
 std::vector<Path> files_named(const Fields& files_by_tensor,
                               const std::vector<std::string>& tensors, const Path& index,
                               const Path& folder) {
@@ -55,7 +49,8 @@ std::vector<Path> files_named(const Fields& files_by_tensor,
     const auto [name, is_new] = names.insert(files_by_tensor.text(tensor));
     if (!is_new) continue;
     files_by_tensor.check_limit(tensor, std::ssize(*name), limits::kNameBytes, "bytes");
-    if (!stays_inside(*name)) {
+    // The name decides, since in the Hugging Face cache every file is a link out of the folder.
+    if (!stays_in_folder(*name)) {
       throw files_by_tensor.error(tensor, "points outside the model's folder", kCopyModelAgain);
     }
     if (std::ssize(names) <= limits::kWeightFiles) continue;
@@ -69,7 +64,7 @@ std::vector<Path> files_named(const Fields& files_by_tensor,
 // A header, the tensors of another kind of file, or what is wrong with the file.
 using HeaderOrError = std::variant<SafetensorsHeader, NamedTensors, InputError>;
 
-// All before any is parsed, so that too many tensors are refused at little cost.
+// Reads all headers before any is parsed, so that too many tensors are refused at little cost.
 std::vector<HeaderOrError> read_headers(const Path& folder, const std::vector<Path>& files,
                                         const std::shared_ptr<LastOpenFile>& open,
                                         std::vector<std::string>& notes) {
@@ -247,7 +242,7 @@ void Checkpoint::add_files(const std::vector<Path>& files) {
     const Path& file = files[i];
     try {
       if (const auto* error = std::get_if<InputError>(&headers[i])) throw InputError(*error);
-      // Its text goes as its tensors come.
+      // Frees each header's text as soon as its tensors are listed.
       const HeaderOrError header = std::move(headers[i]);
       if (const auto* foreign = std::get_if<NamedTensors>(&header)) {
         for (const auto& [name, tensor] : *foreign) add_lazy(name, tensor);
@@ -261,12 +256,6 @@ void Checkpoint::add_files(const std::vector<Path>& files) {
     }
   }
   if (!errors.empty()) throw combine(folder_, errors, files.size());
-}
-
-Index Checkpoint::tensor_bytes() const {
-  Index bytes = 0;
-  for (const auto& [name, tensor] : tensors_) bytes += tensor.bytes();
-  return bytes;
 }
 
 const SourceTensor& Checkpoint::tensor(const std::string& name) const {

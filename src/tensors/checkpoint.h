@@ -44,12 +44,12 @@ class Checkpoint {
 
   /// Reads and checks every header. One `InputError` lists all the files that are bad.
   explicit Checkpoint(const ModelLocation& location, Config config = Config::kRequired);
-  /// One with no tensors yet. A null config is none.
+  /// A checkpoint with no tensors yet. A null config is none.
   [[nodiscard]] static Checkpoint in_memory(const Json& config, Path folder = {},
                                             std::set<Path> files = {});
   /// The file of weights, or their index, that a loader would take from a folder.
   [[nodiscard]] static std::optional<Path> find_weights(const Path& folder);
-  /// Just the tensors of these files.
+  /// A checkpoint of just the tensors in these files, with no config.
   [[nodiscard]] static Checkpoint of_files(const std::vector<Path>& files);
 
   /// Lists one more tensor. Throws `InputError` if its name is taken.
@@ -57,13 +57,13 @@ class Checkpoint {
 
   void add_lazy(const std::string& name, const LazyTensor& tensor);
   void add_stored(const StoredTensor& tensor, const Path& file);
-  /// The same for one that reads from `whole`, which is what the ledger then names. If its bytes
+  /// Lists a tensor that reads from `whole`, which is what the ledger then names. If its bytes
   /// lie there as they are, from `offset` on, they can be prefetched.
   void add_view(const std::string& name, const LazyTensor& view, const SourceTensor& whole,
                 std::optional<Index> offset);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
-  /// Those that its tensors come from.
+  /// The files that the checkpoint's tensors come from.
   [[nodiscard]] const std::set<Path>& files() const { return files_; }
   /// Whether reading it keeps up to `kTransposingBytes`.
   [[nodiscard]] bool transposes() const { return transposes_; }
@@ -77,12 +77,11 @@ class Checkpoint {
   [[nodiscard]] Fields config() const { return {*config_, folder_ / kConfigName}; }
   [[nodiscard]] const std::map<std::string, SourceTensor>& tensors() const { return tensors_; }
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
-  [[nodiscard]] Index tensor_bytes() const;
 
   /// Throws `InputError` if there is no such tensor.
   [[nodiscard]] const SourceTensor& tensor(const std::string& name) const;
-  /// Also throws `InputError` unless the tensor has this shape and this type; with no `dtype`, one
-  /// of the float types.
+  /// Throws `InputError` unless the tensor exists with this shape and this type; with no `dtype`,
+  /// one of the float types.
   void expect(const std::string& name, const std::vector<Index>& shape,
               std::optional<DType> dtype = std::nullopt) const;
 
@@ -99,13 +98,13 @@ class Checkpoint {
                                                std::optional<FloatType> cast = std::nullopt) const;
   void prefetch(const SourceTensor& tensor, Range bytes) const;
 
-  /// From now on. No other thread may be reading.
+  /// Hashes all later reads into the ledger. No other thread may be reading meanwhile.
   void note_reads_in(std::shared_ptr<ReadLedger> ledger) const {
     reading_->ledger = std::move(ledger);
   }
-  /// The tensor data read so far.
+  /// The bytes of tensor data read so far.
   [[nodiscard]] Index bytes_read() const { return reading_->bytes; }
-  /// What the calling thread has read, of any checkpoint.
+  /// The bytes that the calling thread has read, of any checkpoint.
   [[nodiscard]] static Index bytes_read_by_thread();
 
  private:

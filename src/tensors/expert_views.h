@@ -18,7 +18,7 @@ void check_split_count(const std::vector<FusedMixture>& mixtures, Index tensors,
 
 /// The parts of `whole`, in their order. A transposed expert is read once, and held whole.
 [[nodiscard]] NamedTensors split_experts(const FusedTensor& fused, const LazyTensor& whole);
-/// The reverse. Parts of several float types give float32.
+/// Joins the experts' matrices into the fused tensor. Parts of several float types give float32.
 [[nodiscard]] LazyTensor fuse_experts(const FusedTensor& fused, std::vector<LazyTensor> parts);
 
 }  // namespace shardpress

@@ -1,6 +1,6 @@
 #pragma once
 
-// An output in another framework's layout, before any of it is read or written.
+// An output's files as lazy tensors, before any of them is read or written.
 
 #include <map>
 #include <string>
@@ -30,9 +30,9 @@ enum class Container { kSafetensors, kTorch, kPdparams, kMindSpore, kMindSporeWi
 struct ExportedFile {
   std::string name;
   Container container = Container::kSafetensors;
-  /// In the order of their data.
+  /// The file's tensors, in the order of their data.
   NamedTensors tensors;
-  /// In a safetensors file's metadata, which it lacks if this is empty.
+  /// The `format` in a safetensors file's metadata. If this is empty, the file has no metadata.
   std::string framework;
 
   [[nodiscard]] std::vector<TensorSpec> specs() const {
@@ -46,7 +46,7 @@ struct ExportedFile {
     for (const auto& [own, tensor] : tensors) bytes += tensor.bytes();
     return bytes;
   }
-  /// In the order that aligns each to its element.
+  /// Puts the tensors in the order that aligns each to its element.
   void sort_for_safetensors() {
     std::ranges::stable_sort(tensors, std::greater(),
                              [](const auto& each) { return each.second.dtype.bits; });
@@ -55,7 +55,7 @@ struct ExportedFile {
 
 struct Exported {
   std::vector<ExportedFile> files;
-  /// Other files, by name.
+  /// The texts of small files beside the weights, such as an index, by name.
   std::map<std::string, std::string> texts;
   std::string config;
   /// Tensors that have no place in the layout.
@@ -67,7 +67,7 @@ struct Exported {
     for (const ExportedFile& file : files) bytes += file.tensor_bytes();
     return bytes;
   }
-  /// All but the config.
+  /// The names of all files but the config.
   [[nodiscard]] std::vector<std::string> file_names() const {
     std::vector<std::string> names;
     names.reserve(files.size() + texts.size());

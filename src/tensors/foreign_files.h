@@ -21,7 +21,7 @@ class LastOpenFile {
 
 using NamedTensors = std::vector<std::pair<std::string, LazyTensor>>;
 
-/// Nothing if the file is to be taken for safetensors. Throws `InputError`.
+/// The file's tensors; nothing if it is to be taken for safetensors. Throws `InputError`.
 [[nodiscard]] std::optional<NamedTensors> read_foreign_file(
     const InputFile& file, const std::shared_ptr<LastOpenFile>& files,
     std::vector<std::string>& notes);

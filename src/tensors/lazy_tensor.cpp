@@ -52,9 +52,9 @@ void read_columns(const LazyTensor& matrix, Range rows, Range columns, const Vis
 // Some columns of a matrix, as rows. All who wait for it help to make it.
 class Band {
  public:
-  /// `room` is an earlier band's memory, since fresh pages cost as much as the work.
-  Band(const std::shared_ptr<const LazyTensor>& matrix, Range columns, Bytes room)
-      : matrix_(matrix), columns_(columns), bytes_(std::move(room)) {
+  /// `reused` is an earlier band's memory, since fresh pages cost as much as the work.
+  Band(const std::shared_ptr<const LazyTensor>& matrix, Range columns, Bytes reused)
+      : matrix_(matrix), columns_(columns), bytes_(std::move(reused)) {
     const auto size = static_cast<std::size_t>(columns.size() * matrix->rows() * width_of(*matrix));
     if (bytes_.size() < size) bytes_ = Bytes();
     if (bytes_.empty()) bytes_.resize(size);
@@ -71,7 +71,7 @@ class Band {
   [[nodiscard]] bool holds(const std::shared_ptr<const LazyTensor>& matrix, Range columns) const {
     return matrix_.lock() == matrix && columns_ == columns;
   }
-  [[nodiscard]] Bytes give_up_room() { return std::move(bytes_); }
+  [[nodiscard]] Bytes release_memory() { return std::move(bytes_); }
 
   [[nodiscard]] const std::byte* bytes() {
     for (std::size_t i = next_slice_++; i < slices_.size(); i = next_slice_++) slices_[i].wait();
@@ -108,16 +108,16 @@ std::shared_ptr<Band> band_of(const std::shared_ptr<const LazyTensor>& matrix, R
   for (const std::shared_ptr<Band>& band : bands) {
     if (band->holds(matrix, columns)) return band;
   }
-  Bytes room;
+  Bytes reused;
   if (bands.size() == kBandsKept) {
     if (bands.front().use_count() == 1) {
       // Its last reader's reads come before our writes.
       std::atomic_thread_fence(std::memory_order_acquire);
-      room = bands.front()->give_up_room();
+      reused = bands.front()->release_memory();
     }
     bands.pop_front();
   }
-  return bands.emplace_back(std::make_shared<Band>(matrix, columns, std::move(room)));
+  return bands.emplace_back(std::make_shared<Band>(matrix, columns, std::move(reused)));
 }
 
 LazyTensor transposed_in_bands(const LazyTensor& matrix, Index bands) {
@@ -147,7 +147,7 @@ LazyTensor transposed_in_bands(const LazyTensor& matrix, Index bands) {
   return result;
 }
 
-// Empty unless all have one.
+// The parts' cheap transposes; empty unless every part has one.
 std::vector<LazyTensor> transposes_of(const std::vector<LazyTensor>& parts) {
   std::vector<LazyTensor> all;
   for (const LazyTensor& part : parts) {
@@ -157,7 +157,7 @@ std::vector<LazyTensor> transposes_of(const std::vector<LazyTensor>& parts) {
   return all;
 }
 
-// Checks that the parts fit together, and returns the first's like with `reader`.
+// Checks that the parts fit together, and returns a tensor of their joined shape with `reader`.
 LazyTensor joined(const std::vector<LazyTensor>& parts, std::size_t axis,
                   LazyTensor::Reader reader) {
   LazyTensor whole =
@@ -285,7 +285,7 @@ LazyTensor stack_rows(std::vector<LazyTensor> parts) {
 LazyTensor join_columns(std::vector<LazyTensor> parts) {
   if (parts.size() == 1) return parts.front();
   const LazyTensor whole = joined(parts, 1, nullptr);
-  // Or each read would need a band of every part.
+  // Joining the transposes spares each read a band of every part.
   if (const std::vector turned = transposes_of(parts); !turned.empty())
     return transposed(stack_rows(turned));
   return whole.derived_by_rows(

@@ -1,6 +1,6 @@
 #pragma once
 
-// Tensors that are cut, joined and turned only as they are read. Layouts are made of these.
+// Tensors that are cut, joined and transposed only as they are read. Layouts are made of these.
 
 #include <functional>
 #include <memory>
@@ -18,10 +18,12 @@ struct LazyTensor {
 
   DType dtype;
   std::vector<Index> shape;
-  /// The one that errors name.
+  /// The file that errors name.
   Path file;
   /// Reads that start at multiples of this many elements waste nothing.
   Index step = 1;
+  /// If set, the runs of elements in which it is cheapest to read, in place of `step`.
+  std::shared_ptr<const std::vector<Range>> pieces;
   /// Whether reading it keeps up to `kTransposingBytes`.
   bool transposes = false;
   /// Set if its transpose is cheaper to read than it is. Transposing twice would take very long.
@@ -41,9 +43,9 @@ struct LazyTensor {
   /// Requires one of the float types.
   [[nodiscard]] std::vector<float> float_rows(Range range) const;
 
-  /// One that is made from this one.
+  /// A tensor that `reader` makes from this one, whose file and `transposes` it inherits.
   [[nodiscard]] LazyTensor derived(DType type, std::vector<Index> extents, Reader reader) const;
-  /// The same, where `make` gives whole rows, from a multiple of `row_step` to another or the end.
+  /// `derived`, where `make` gives whole rows, from a multiple of `row_step` to another or the end.
   [[nodiscard]] LazyTensor derived_by_rows(DType type, std::vector<Index> extents, Index row_step,
                                            std::function<Bytes(Range rows)> make) const;
 
@@ -54,27 +56,27 @@ struct LazyTensor {
 /// What all transposed tensors of a process may keep together, to read their sources less often.
 constexpr Index kTransposingBytes = 180'000'000;
 
-/// The same bytes.
+/// `reshaped` and `retyped` reinterpret the bytes, and change none.
 [[nodiscard]] LazyTensor reshaped(LazyTensor tensor, std::vector<Index> shape);
 [[nodiscard]] LazyTensor retyped(LazyTensor tensor, DType dtype);
 
 [[nodiscard]] LazyTensor rows_of(const LazyTensor& tensor, Range rows);
 [[nodiscard]] LazyTensor columns_of(const LazyTensor& matrix, Range columns);
-/// These two throw `InputError` if the parts differ in type, or in the other dimension.
+/// Concatenation throws `InputError` if the parts differ in type, or in the other dimension.
 [[nodiscard]] LazyTensor stack_rows(std::vector<LazyTensor> parts);
 [[nodiscard]] LazyTensor join_columns(std::vector<LazyTensor> parts);
 [[nodiscard]] LazyTensor transposed(const LazyTensor& matrix);
-/// The same, from a single pass over the matrix, which is then held whole. Reading such tensors one
-/// after another keeps up to `kTransposedAtOnce` of them.
+/// `transposed`, in a single pass over the matrix, which is then held whole. Reading such tensors
+/// in turn keeps up to `kTransposedAtOnce` of them.
 [[nodiscard]] LazyTensor transposed_whole(const LazyTensor& matrix);
 constexpr Index kTransposedAtOnce = 3;
-/// Within each run of `period` rows, which is even and divides them.
+/// De-interleaves each run of `period` rows. The period must be even, and divide the rows.
 [[nodiscard]] LazyTensor even_rows_first(const LazyTensor& tensor, Index period);
 
 /// A float tensor in another float type. Reading throws an `InputError` that names it if a value
 /// overflows.
 [[nodiscard]] LazyTensor cast(const LazyTensor& tensor, FloatType type, const std::string& name);
-/// `narrow`, with that check.
+/// `narrow`, but throws an `InputError` that names the tensor if a finite value overflows.
 [[nodiscard]] Bytes narrow_checked(std::span<const float> values, FloatType type, const Path& file,
                                    const std::string& name);
 [[nodiscard]] LazyTensor filled(FloatType type, std::vector<Index> shape, float value);

@@ -68,7 +68,7 @@ constexpr std::array kLicenceFolders{"licen[cs]e", "licen[cs]es"};
 // What a part of the model with a folder of its own has there, beside the files above.
 constexpr std::array kModuleFiles{"config.json", "*_config.json", "model.safetensors",
                                   "pytorch_model.bin", "adapter_model.*"};
-// Code may name these too, but loading never needs them.
+// Files that loading never needs, even where code names them.
 constexpr std::array kNeverCalledFor{
     ".*",        "*secret*", "*credential*", "*password*", "*token.*",    "*.pem",
     "*.key",     "*.env",    "*.log",        "*.out",      "*.jsonl",     "*.csv",
@@ -85,7 +85,7 @@ bool is_among(const Patterns& patterns, const std::string& name) {
                              [&](const char* pattern) { return matches_pattern(pattern, lower); });
 }
 
-// Not a licence key, nor an editor's backup.
+// A licence key and an editor's backup do not count.
 bool is_legal_text(const Path& name) {
   const std::string ending = lower_case(name.extension().native());
   const auto is_ending = [&](const char* each) { return matches_pattern(each, ending); };
@@ -176,7 +176,7 @@ class Search {
       add(package / "__init__.py");
   }
 
-  // "module.Class". With "repository--" before it, the code is elsewhere.
+  // `reference` is "module.Class". With "repository--" before it, the code is elsewhere.
   void add_class(const Path& folder, const std::string& reference) {
     const std::size_t dot = reference.rfind('.');
     if (dot != std::string::npos) add_module(folder / as_path(reference.substr(0, dot)));
@@ -196,7 +196,7 @@ class Search {
     for (const auto& member : value.items()) follow_settings(member.value(), folder, member.key());
   }
 
-  // Of sentence-transformers: each has a class, and most a folder.
+  // Each module of sentence-transformers has a class, and most a folder.
   void follow_module(const Json& type, const Json& place, const Path& folder) {
     follow_classes(type, {});
     if (!place.is_string() || place.get<std::string>().empty()) return;
@@ -224,7 +224,7 @@ class Search {
     follow_settings(json, folder, "");
   }
 
-  // Such as "..package.module", from a file in `folder`.
+  // Follows an import such as "..package.module", from a file in `folder`.
   void follow_import(const Path& folder, const std::string& module) {
     const std::size_t dots = std::min(module.find_first_not_of('.'), module.size());
     Path base = folder;

@@ -9,11 +9,11 @@
 
 namespace shardpress {
 
-/// Relative to the model's folder: the files that loaders and licences know by name, and all that
+/// The paths in the model's folder that loaders and licences know by name, and all that
 /// those files and the config call for in turn. Throws `InputError` if one cannot be read.
 [[nodiscard]] std::set<std::string> find_needed_files(const Checkpoint& source);
 
-/// As a shell matches one part of a path, so a wildcard matches no leading dot.
+/// Matches as a shell does one part of a path, so a wildcard matches no leading dot.
 [[nodiscard]] bool matches_pattern(const std::string& pattern, const std::string& name);
 
 /// Whether this relative path names something inside its folder.

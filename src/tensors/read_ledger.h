@@ -22,25 +22,25 @@ struct ReadRun {
   Index bytes = 0;
   Index step = 0;
   Index count = 1;
-  /// The sum of their `hash_of_read`.
+  /// The sum of the reads' `hash_of_read`.
   std::uint64_t hash = 0;
 
   friend auto operator<=>(const ReadRun&, const ReadRun&) = default;
 };
 
-/// By the tensor's name.
+/// What has been read of each tensor, by the tensor's name.
 using Reads = std::map<std::string, std::vector<ReadRun>>;
 
 /// `offset` is within the tensor, so it does not matter which file holds that.
 [[nodiscard]] std::uint64_t hash_of_read(Index offset, std::span<const std::byte> bytes);
 
-/// Any thread may use it.
+/// Collects the hashes of reads. Any thread may use it.
 class ReadLedger {
  public:
   void note(const std::string& tensor, Index offset, std::span<const std::byte> bytes);
   /// Removes and returns what has been noted of these tensors.
   [[nodiscard]] Reads take(const std::function<bool(const std::string& tensor)>& is_wanted);
-  /// The time that all threads have spent on hashing.
+  /// The seconds that all threads have spent on hashing.
   [[nodiscard]] double seconds() const;
 
  private:

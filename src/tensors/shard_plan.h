@@ -21,7 +21,7 @@ enum class Origin {
 
 struct PlannedTensor : TensorSpec {
   Origin origin;
-  /// The logical tensor that it stands for. The parts of one share a file.
+  /// The logical tensor that it stands for. All parts of a logical tensor share a file.
   std::string whole = name;
 
   [[nodiscard]] bool is_computed() const {
@@ -31,7 +31,7 @@ struct PlannedTensor : TensorSpec {
 
 struct PlannedShard {
   std::string name;
-  /// In the order of their data.
+  /// The shard's tensors, in the order of their data.
   std::vector<PlannedTensor> tensors;
   /// Counts the shards from 0.
   Index number = 0;

@@ -149,7 +149,7 @@ SideFiles sort_files(const Checkpoint& source, const SideFileChoice& choice) {
   return files;
 }
 
-// The output's version, if this is a file of settings.
+// The text of a file of settings without its origin paths; nothing for any other file.
 std::optional<std::string> cleaned_settings(const InputFile& file) {
   if (!file.path().native().ends_with("config.json") || file.size() > kLargestSettings)
     return std::nullopt;
@@ -187,7 +187,7 @@ void log_side_files(const SideFiles& files, Log& log) {
 FileRecord copy_side_file(const Path& from, const Path& to) {
   const InputFile input(from);
   fs::create_directories(to.parent_path());
-  // Made beforehand, so that it is never open to more readers than its source.
+  // The copy is created beforehand, so that it is never open to more readers than its source.
   const auto others = static_cast<mode_t>(fs::status(from).permissions()) & 066;
   fs::remove(incomplete_path(to));
   const int made =

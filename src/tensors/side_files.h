@@ -16,14 +16,14 @@ struct SideFiles {
   /// What a loader or a licence needs, and what the user asks for.
   std::vector<std::string> carried;
   Index carried_bytes = 0;
-  /// All the rest. A folder of which nothing is carried has one entry, with a final slash.
+  /// The files not copied. A folder of which nothing is carried has one entry, with a final slash.
   std::vector<std::string> left_behind;
 };
 
 struct SideFileChoice {
   /// Shell patterns of more files to carry, relative to the model's folder.
   std::vector<std::string> patterns;
-  /// The file or flag that gave them, for errors.
+  /// The file or flag that gave the patterns, for errors.
   std::string where;
   /// The job's own files, which are carried only if a pattern spells their name out.
   std::vector<Path> inputs;
@@ -33,7 +33,7 @@ struct SideFileChoice {
 /// and at a pattern that adds nothing.
 [[nodiscard]] SideFiles find_side_files(const Checkpoint& source, const SideFileChoice& choice);
 
-/// For a message, so cut short if there are very many.
+/// The names as a list for a message, cut short if there are very many.
 [[nodiscard]] std::string list_names(const std::vector<std::string>& names);
 void log_side_files(const SideFiles& files, Log& log);
 

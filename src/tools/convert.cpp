@@ -6,9 +6,8 @@
 
 #include "base/remedies.h"
 #include "base/strings.h"
-#include "formats/layouts.h"
 #include "recipe/format_options.h"
-#include "stream/converted_files.h"
+#include "stream/conversion.h"
 #include "stream/exported_files.h"
 #include "tools/publish.h"
 #include "tools/source.h"
@@ -34,20 +33,15 @@ void log_what_is_left(const Conversion& conversion, const SideFiles& side_files,
   log_side_files(side_files, log);
 }
 
-bool is_single_file(const ConvertRequest& request) {
-  const Layout* layout = find_layout(request.format);
-  return layout != nullptr && layout->is_one_file;
-}
-
 // Returns the side files. A lone file has none, since its folder may hold anything.
 SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, Log& log) {
-  if (!request.copy.empty() && (is_single_file(request) || !source.has_config()))
+  const std::optional<std::string_view> suffix = find_format(request.format)->file_suffix;
+  if (!request.copy.empty() && (suffix || !source.has_config()))
     throw InputError("--copy", "takes a folder as the input and as the output", "leave it out");
-  if (is_single_file(request)) {
-    const std::string_view suffix = find_layout(request.format)->suffix;
-    if (!request.output.ends_with(suffix)) {
+  if (suffix) {
+    if (!request.output.ends_with(*suffix)) {
       throw InputError(request.output,
-                       fmt::format("does not end in {}, which its loader insists on", suffix),
+                       fmt::format("does not end in {}, which its loader insists on", *suffix),
                        "add that");
     }
     check_single_output(request.output, source, request.overwrite);
@@ -69,45 +63,18 @@ SideFiles check_output(const ConvertRequest& request, const Checkpoint& source, 
   return {};
 }
 
-// The other frameworks' formats start from plain tensors.
-ConvertRequest as_plain(ConvertRequest request) {
-  const Layout* layout = find_layout(request.format);
-  if (layout == nullptr) return request;
-  if (layout->casts && float_type_named(request.dtype.value_or(""))) request.dtype.reset();
-  request.format = "hf";
-  return request;
-}
-
 Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
-                 const LogicalCheckpoint& source, const Conversion& plain) {
+                 const LogicalCheckpoint& source, Conversion& plain) {
   ModelTensors model{parse_json(plain.config, request.input, kCopyModelAgain),
                      source.checkpoint().folder()};
-  for (const auto& [name, tensor] : plain.tensors) {
-    const std::string& stored = tensor.logical->stored.front();
-    LazyTensor lazy(
-        tensor.dtype, tensor.shape, source.checkpoint().tensor(stored).file,
-        [&source, own = &tensor](Range elements) { return own->read(source, elements); });
-    if (tensor.logical->is_stored_as_is()) source.checkpoint().add_shortcut(stored, lazy);
-    model.add(name, lazy);
+  for (auto& [name, tensor] : std::exchange(plain.tensors, {})) {
+    if (tensor.logical->is_stored_as_is())
+      source.checkpoint().add_shortcut(tensor.logical->stored.front(), tensor.data);
+    model.add(name, tensor.data);
   }
-  return find_layout(request.format)
+  return find_format(request.format)
       ->write(model, {options, float_type_named(request.dtype.value_or("")),
                       Path(request.output).filename(), request.max_shard_bytes});
-}
-
-void fill_with_shards(const HostContext& context, const LogicalCheckpoint& source,
-                      const Conversion& conversion, Index max_bytes, Publication& publication) {
-  const ShardGroup shards = plan_files(conversion, max_bytes);
-  for (const PlannedShard& shard : shards) {
-    publication.weight_files.push_back(shard.name);
-    publication.tensor_bytes += shard.tensor_bytes();
-  }
-  publication.tensors = std::ssize(conversion.tensors);
-  publication.write = [&, shards](const Path& folder) {
-    return write_shards(context, source, conversion, shards, folder);
-  };
-  if (shards.size() > 1) publication.texts[kIndexName] = make_index({shards});
-  publication.config = conversion.config;
 }
 
 }  // namespace
@@ -121,30 +88,30 @@ ConvertSummary convert(const HostContext& context, const ConvertRequest& request
                        const LogicalCheckpoint& source) {
   const Cluster& cluster = context.cluster;
   check_same_view(cluster, "the command line", pretty(describe(request)));
-  Publication publication{request.output, request.overwrite, source.checkpoint().folder()};
-  publication.input = request.input;
+  Publication publication{.output = request.output,
+                          .overwrite = request.overwrite,
+                          .input = request.input,
+                          .source = source.checkpoint().folder()};
+  const OutputFormat& format =
+      *cluster.agreed([&] { return &conversion_format(request.format, "--to"); });
   const FormatOptions options = cluster.agreed([&] {
-    check_conversion_format(request.format, "--to");
     if (cluster.is_root()) {
       publication.watch.add(source.checkpoint());
       publication.side_files = check_output(request, source.checkpoint(), context.log);
-      publication.source_files = files_of_source(source.checkpoint(), publication.side_files);
+      publication.spared = files_of_source(source.checkpoint(), publication.side_files);
     }
-    return parse_format_options(request.options, request.format);
+    return parse_format_options(request.options, format);
   });
-  const Conversion conversion = plan_conversion(context, as_plain(request), source);
+  Conversion conversion = plan_conversion(context, request, source);
   log_what_is_left(conversion, publication.side_files, context.log);
-  if (has_shards(request.format)) warn_of_tiny_shards(request.max_shard_bytes, context.log);
-  Exported exported;
-  if (find_layout(request.format) != nullptr) {
-    exported = cluster.agreed([&] { return lay_out(request, options, source, conversion); });
-    log_warnings(exported, context.log);
-    publication.fill_from(context, exported);
-  } else {
-    fill_with_shards(context, source, conversion, request.max_shard_bytes, publication);
-  }
+  if (format.has_shards) warn_of_tiny_shards(request.max_shard_bytes, context.log);
+  const Exported exported = cluster.agreed([&] {
+    return format.has_last_pass() ? lay_out(request, options, source, conversion)
+                                  : conversion.take_shards(request.max_shard_bytes);
+  });
+  log_warnings(exported, context.log);
 
-  if (is_single_file(request)) {
+  if (format.file_suffix) {
     cluster.together([&] {
       if (cluster.is_root()) publish_file(exported, publication, context.threads, context.log);
     });
@@ -153,9 +120,9 @@ ConvertSummary convert(const HostContext& context, const ConvertRequest& request
     report["source_bytes"] = source.stored_bytes();
     report["dropped_tensors"] = conversion.dropped;
     for (const std::string& name : exported.dropped) report["dropped_tensors"].push_back(name);
-    publish_folder(context, publication, std::move(report));
+    publish_folder(context, publication, exported, std::move(report));
   }
-  return {source.stored_bytes(), publication.tensor_bytes, std::ssize(publication.weight_files)};
+  return {source.stored_bytes(), exported.tensor_bytes(), std::ssize(exported.files)};
 }
 
 }  // namespace shardpress

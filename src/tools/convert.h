@@ -15,7 +15,7 @@ struct ConvertSummary {
 
 /// Collective. Checks a request, writes its output and publishes it. Each file has one writer.
 [[nodiscard]] ConvertSummary convert(const HostContext& context, const ConvertRequest& request);
-/// The same from a source that is open already, and may be in memory. `request.input` names it.
+/// Converts a source that is open already, and may be in memory. `request.input` names it.
 ConvertSummary convert(const HostContext& context, const ConvertRequest& request,
                        const LogicalCheckpoint& source);
 

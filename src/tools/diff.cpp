@@ -11,7 +11,7 @@ namespace {
 
 struct Distance {
   Index differing = 0;
-  /// Those of them that are not finite on one side, which the figures below leave out.
+  /// The differing values that are not finite on one side, which the errors leave out.
   Index non_finite = 0;
   double largest = 0;
   double squared_error = 0;

@@ -17,7 +17,7 @@ struct Difference {
 struct Comparison {
   /// The names that either checkpoint has, less the unmatched scales.
   Index tensors = 0;
-  /// By name.
+  /// The tensors that differ, sorted by name.
   std::vector<Difference> differences;
   /// Tensors with equal values that are stored in different ways.
   Index stored_differently = 0;
@@ -25,7 +25,7 @@ struct Comparison {
   Index unmatched_scales = 0;
 };
 
-/// Collective. Compares decoded values. Zeros of either sign are equal, and so are NaNs.
+/// Collective. Compares dequantized values. Zeros of either sign are equal, and so are NaNs.
 [[nodiscard]] Comparison compare(const HostContext& context, const LogicalCheckpoint& a,
                                  const LogicalCheckpoint& b);
 

@@ -8,7 +8,7 @@
 
 namespace shardpress {
 
-/// What a pass over the decoded values of some float tensors found.
+/// What a pass over the dequantized values of some float tensors found.
 struct Census {
   Index values = 0;
   Index zeros = 0;
@@ -21,8 +21,8 @@ struct Census {
   [[nodiscard]] bool is_two_of_four() const { return values > 0 && crowded == 0; }
 };
 
-/// Collective. One for each of the checkpoint's tensors, in their order; empty for other types than
-/// floats.
+/// Collective. A census for each of the checkpoint's tensors, in their order; empty for other types
+/// than floats.
 [[nodiscard]] std::vector<Census> take_census(const HostContext& context,
                                               const LogicalCheckpoint& source);
 

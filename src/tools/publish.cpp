@@ -6,9 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/single_file.h"
-#include "output/output_folder.h"
 #include "recipe/built_in.h"
-#include "report/report.h"
 #include "resume/resumption.h"
 #include "runtime/budget.h"
 #include "stream/exported_files.h"
@@ -21,10 +19,13 @@ namespace fs = std::filesystem;
 constexpr const char* kChooseAnother = "choose another output";
 
 // With room for the run's records, and for each tensor's lines in a header and the index.
-Index with_slack(Index bytes, Index tensors) {
+Index with_slack(const Exported& exported) {
   constexpr Index kSlackBytes = Index{256} << 10;
   constexpr Index kSlackPerTensor = 512;
-  return bytes + kSlackBytes + kSlackPerTensor * tensors;
+  Index bytes = exported.tensor_bytes() + kSlackBytes;
+  for (const ExportedFile& file : exported.files)
+    bytes += kSlackPerTensor * std::ssize(file.tensors);
+  return bytes;
 }
 
 Descriptor lock_incomplete(const Path& file) {
@@ -70,81 +71,26 @@ void check_listing_may_go(const Path& file, bool overwrite) {
 
 }  // namespace
 
-void Publication::fill_from(const HostContext& context, const Exported& exported) {
-  std::vector<const ExportedFile*> files;
-  for (const ExportedFile& file : exported.files) {
-    files.push_back(&file);
-    weight_files.push_back(file.name);
-    tensors += std::ssize(file.tensors);
-  }
-  tensor_bytes = exported.tensor_bytes();
-  write = [&context, files](const Path& folder) {
-    return gather_records(context.cluster, write_exported_files(context, files, folder));
-  };
-  texts = exported.texts;
-  config = exported.config;
-}
-
-void publish_folder(const HostContext& context, const Publication& publication, Json report) {
-  const Cluster& cluster = context.cluster;
-  const Path& folder = publication.output;
-  const SideFiles& side_files = publication.side_files;
-  std::vector<std::string> names = side_files.carried;
+void publish_folder(const HostContext& context, const Publication& publication,
+                    const Exported& exported, Json report) {
+  std::vector<std::string> names = publication.side_files.carried;
   names.insert(names.end(), {kConfigName, kIndexName});
-  names.insert(names.end(), publication.weight_files.begin(), publication.weight_files.end());
-  for (const auto& [name, text] : publication.texts) names.push_back(name);
-
-  const Path staging = OutputFolder::staging(folder);
-  std::optional<OutputFolder> output;
-  FileRecords files;
-  PrivateNames private_names;
-  if (public_model_name(publication.input) != publication.input)
-    private_names.add_path(publication.input);
-  private_names.add_path(publication.source);
-  cluster.together([&] {
-    if (!cluster.is_root()) return;
-    OutputFolder::check_spares_all(folder, publication.source_files);
-    output.emplace(
-        folder, publication.overwrite, names,
-        with_slack(publication.tensor_bytes + side_files.carried_bytes, publication.tensors),
-        context.log);
-    check_work_may_go(folder, publication.overwrite, "this is a conversion");
-    output->clear();
+  std::ranges::move(exported.file_names(), std::back_inserter(names));
+  Publisher output(context, publication, names,
+                   with_slack(exported) + publication.side_files.carried_bytes);
+  context.cluster.together([&] {
+    if (!context.cluster.is_root()) return;
+    check_work_may_go(publication.output, publication.overwrite, "this is a conversion");
+    output.clear();
   });
-  try {
-    const Path temp_folder = open_temp_folder(cluster, folder, output, context.log);
-    complete_private_names(cluster, folder, private_names);
-    cluster.together([&] {
-      if (!output) return;
-      for (const std::string& name : side_files.carried)
-        files[name] = copy_side_file(publication.source / name, staging / name);
-    });
-    FileRecords written = publication.write(temp_folder);
-    cluster.together([&] {
-      if (!output) return;
-      publication.watch.check();
-      move_files(written, temp_folder, staging);
-    });
-    files.merge(written);
-  } catch (const AgreedError&) {
-    if (output) output->discard();
-    throw;
-  }
-  cluster.together([&] {
-    if (!output) return;
-    report.update(
-        {{"version", 1},
-         {"program", {{"version", program_version()}}},
-         {"source",
-          publication.source.empty() ? Json() : Json(public_model_name(publication.input))},
-         {"output_bytes", publication.tensor_bytes},
-         {"warnings", context.log.warnings()},
-         {"files_copied", side_files.carried},
-         {"files_left_behind", side_files.left_behind}});
-    conceal_in_report(report, private_names);
-    write_file(OutputFolder::staged_record(folder, kReportName), pretty(report));
-    output->publish(files, publication.texts, publication.config, private_names);
-  });
+  output.begin();
+  report.update(
+      {{"version", 1},
+       {"program", {{"version", program_version()}}},
+       {"source", publication.source.empty() ? Json() : Json(public_model_name(publication.input))},
+       {"output_bytes", exported.tensor_bytes()}});
+  output.finish(output.write(exported.files), exported.texts, exported.config,
+                [&] { return report; });
 }
 
 void check_single_output(const Path& file, const Checkpoint& source, bool overwrite) {
@@ -169,8 +115,8 @@ void publish_file(const Exported& exported, const Publication& publication, int 
   const Descriptor lock = lock_incomplete(file);
   try {
     fs::resize_file(incomplete_path(file), 0);
-    check_free_space(folder, with_slack(content.tensor_bytes(), std::ssize(content.tensors)),
-                     "the output needs", "free some space, or choose another output");
+    check_free_space(folder, with_slack(exported), "the output needs",
+                     "free some space, or choose another output");
     PassProgress progress(log, "writing", content.tensor_bytes());
     write_exported_file(content, file, threads, progress, [&] { publication.watch.check(); });
   } catch (const std::exception&) {

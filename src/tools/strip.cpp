@@ -13,7 +13,7 @@ using OrderedJson = nlohmann::ordered_json;
 
 constexpr const char* kRemedy = "give the folder of a TensorRT-LLM checkpoint";
 
-// The script's list. The output projection is really `attention.dense`, and so survives.
+// The list of trtllm-prune. The output projection is really `attention.dense`, and so survives.
 constexpr std::array<std::string_view, 5> kStripped{"attention.qkv.weight", "attention.proj.weight",
                                                     "mlp.fc.weight", "mlp.proj.weight",
                                                     "mlp.gate.weight"};
@@ -73,7 +73,7 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Publicat
   const Checkpoint source =
       Checkpoint::in_memory(json, request.checkpoint, {ranks.begin(), ranks.end()});
   publication.watch.add(source);
-  publication.source_files = files_of_source(source, {});
+  publication.spared = files_of_source(source, {});
   for (const Path& rank : ranks) {
     ExportedFile& file = exported.files.emplace_back(ExportedFile{rank.filename()});
     for (const auto& [name, tensor] : tensors_of(Checkpoint::of_files({rank})).tensors) {
@@ -96,7 +96,7 @@ Exported plan_strip(const StripRequest& request, StripSummary& summary, Publicat
 StripSummary strip(const HostContext& context, const StripRequest& request) {
   StripSummary summary{request.output};
   Publication publication{
-      .overwrite = request.overwrite, .source = request.checkpoint, .input = request.checkpoint};
+      .overwrite = request.overwrite, .input = request.checkpoint, .source = request.checkpoint};
   const Exported exported = context.cluster.agreed([&] {
     Exported planned = plan_strip(request, summary, publication, context.log);
     if (summary.output.empty()) summary.output = default_output(request.checkpoint);
@@ -107,8 +107,7 @@ StripSummary strip(const HostContext& context, const StripRequest& request) {
   check_same_view(context.cluster, request.checkpoint,
                   exported.config + std::to_string(summary.output_bytes));
   publication.output = summary.output;
-  publication.fill_from(context, exported);
-  publish_folder(context, publication,
+  publish_folder(context, publication, exported,
                  {{"format", "trtllm"},
                   {"prune_all", request.everything},
                   {"source_bytes", summary.source_bytes}});

@@ -5,10 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/logical_checkpoint.h"
-#include "formats/layouts.h"
+#include "formats/output_format.h"
 #include "models/unusual_tensors.h"
 #include "output/output_folder.h"
-#include "stream/convert_request.h"
 #include "stream/work.h"
 #include "tensors/side_files.h"
 
@@ -141,7 +140,8 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
 void check_contents(const Path& folder, Verdict& verdict) {
   try {
     const Json report = report_of(folder);
-    if (find_layout(Fields(report, folder).text("format", "")) != nullptr) {
+    const OutputFormat* format = find_format(Fields(report, folder).text("format", ""));
+    if (format != nullptr && format->has_last_pass()) {
       verdict.notes.emplace_back(
           "only the checksums were checked, since the format is another framework's");
       return;

@@ -8,10 +8,10 @@
 namespace shardpress {
 
 struct Verdict {
-  /// What the checksums list.
+  /// The number and the size of the files that the checksums list.
   Index files = 0;
   Index bytes = 0;
-  /// Each starts with the file at fault. These two are on rank 0 alone.
+  /// Each fault starts with its file. Only rank 0 has the faults and the notes.
   std::vector<std::string> faults;
   /// What was not checked, and why.
   std::vector<std::string> notes;

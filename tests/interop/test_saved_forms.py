@@ -96,6 +96,16 @@ def test_a_size_that_has_lost_its_unit_is_pointed_out(program, model, size, warn
         assert ("a shard may hold only 5 bytes" in result.stderr) == warns
 
 
+def test_a_format_without_shards_ignores_their_size(program, model):
+    for command, *flags in (
+        ["compress", "--job", "trtllm-w8a16", "--set", "max_shard_size=5"],
+        ["convert", "--to", "trtllm", "--max-shard-size", "5"],
+        ["convert", "--to", "torch", "--max-shard-size", "5"],
+    ):
+        result = succeeded(program.run(command, model, program.fresh_path("output"), *flags))
+        assert "a shard may hold only" not in result.stderr
+
+
 @pytest.mark.parametrize(("size", "same"), [("20 KiB", 20480), ("20kb", 20000), ("0.02 MB", 20000)])
 def test_a_size_is_its_bytes(program, model, size, same):
     spelt, plain = (

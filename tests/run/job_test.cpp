@@ -1,5 +1,6 @@
 #include "recipe/job.h"
 
+#include "formats/compressed_tensors/quantized_layout.h"
 #include "recipe/built_in.h"
 #include "support/helpers.h"
 
@@ -25,6 +26,20 @@ TEST(Job, EveryRecipeAndEverySchemeIsAccepted) {
     const Job job = job_with({"quantize.scheme=" + std::string(scheme.name)});
     EXPECT_EQ(job.method.quantization->scheme.name, scheme.name);
   }
+}
+
+TEST(Job, TheSchemaNamesExactlyTheFormatsThatJobsCanWrite) {
+  std::vector<std::string> rows;
+  for (const OutputFormat& format : output_formats()) {
+    if (!format.has_last_pass() || format.check != nullptr) rows.emplace_back(format.name);
+  }
+  const std::vector<std::string> names = Json::parse(job_schema())["properties"]["format"]["enum"];
+  EXPECT_THAT(rows, testing::UnorderedElementsAreArray(names));
+}
+
+TEST(Job, EverySchemeHasACodec) {
+  for (const Scheme& scheme : schemes())
+    EXPECT_NE(QuantizedLayout::of(scheme).codec(), nullptr) << scheme.name;
 }
 
 TEST(Job, VersionOneHasTheseDefaults) {

@@ -58,11 +58,11 @@ struct BitmaskLayout {
   [[nodiscard]] TensorSpec values(Index count) const;
   [[nodiscard]] TensorSpec mask() const;
   [[nodiscard]] TensorSpec shape() const;
-  /// Absent from 2:4.
+  /// The tensor of where each row's values start, which 2:4 lacks.
   [[nodiscard]] std::optional<TensorSpec> row_offsets() const;
   [[nodiscard]] std::vector<std::string> tensor_names() const;
 
-  /// Takes whole rows. Where four columns of 2:4 have fewer than two values, the first zeros are
+  /// Masks whole rows. Where four columns of 2:4 have fewer than two values, the first zeros are
   /// stored too.
   [[nodiscard]] MaskedRows encode(std::span<const std::byte> dense) const;
   /// A range of the dense weight's bytes. Throws `InputError` if mask and values disagree.

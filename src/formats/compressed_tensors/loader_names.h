@@ -7,7 +7,7 @@
 
 namespace shardpress {
 
-/// Whether a module can stand for its like: any but an expert after the first of its mixture.
+/// Whether a config needs to consider the module. The first expert stands for its whole mixture.
 [[nodiscard]] bool is_representative(const std::string& module);
 
 /// Writes modules as entries of `targets` or `ignore` that match them under the names that loaders

@@ -50,7 +50,7 @@ Json input_arguments(const std::optional<InputFormat>& format) {
 
 Json make_group(const QuantizationSummary::Group& group) {
   return {{"targets", group.targets},
-          {"format", format_name(group.layout)},
+          {"format", group.layout.codec()->name},
           {"weights", weight_arguments(group.layout.weights, group.activation_order)},
           {"input_activations", input_arguments(group.layout.inputs)},
           {"output_activations", nullptr}};
@@ -62,8 +62,8 @@ Json make_groups(const QuantizationSummary& summary) {
   for (const QuantizationSummary::Group& group : summary.groups) add(make_group(group));
   // transformers fails on a config without groups.
   if (all.empty()) add({{"targets", Json::array()}, {"format", "dense"}, {"weights", nullptr}});
-  // It merges weights by the first group whose expression has "experts" in it, and only for an FP8
-  // group does it take dense ones. This one matches no layer.
+  // transformers merges experts by the first group whose expression has "experts" in it, and takes
+  // dense ones only for an FP8 group. This group matches no layer.
   if (summary.passes_dense_experts) {
     add(make_group({.layout = QuantizedLayout::of(scheme_named("FP8_DYNAMIC")),
                     .targets = {"re:experts_are_dense$"}}));
@@ -71,11 +71,11 @@ Json make_groups(const QuantizationSummary& summary) {
   return all;
 }
 
-std::string top_format(const QuantizationSummary& summary) {
-  if (summary.top_format) return format_name(*summary.top_format);
+std::string_view top_format(const QuantizationSummary& summary) {
+  if (summary.top_format) return summary.top_format->codec()->name;
   if (summary.groups.empty()) return "dense";
-  const std::string first = format_name(summary.groups.front().layout);
-  const auto is_alike = [&](const auto& group) { return format_name(group.layout) == first; };
+  const std::string_view first = summary.groups.front().layout.codec()->name;
+  const auto is_alike = [&](const auto& group) { return group.layout.codec()->name == first; };
   return std::ranges::all_of(summary.groups, is_alike) ? first : "mixed-precision";
 }
 
@@ -123,7 +123,7 @@ std::string make_output_config(const Json& source, std::optional<FloatType> cast
                                const std::optional<QuantizationSummary>& quantization) {
   Json config = source;
   if (cast) declare_type(config, *cast);
-  // It names the source's file of weights.
+  // This key names the source's file of weights.
   config.erase("transformers_weights");
   config.erase("quantization_config");
   if (config.contains("text_config") && config["text_config"].is_object())

@@ -16,12 +16,12 @@ struct QuantizationSummary {
     std::vector<std::string> targets;
   };
 
-  /// Empty if only the KV cache is quantized. Native FP8 has just one.
+  /// There are no groups if only the KV cache is quantized, and native FP8 has just one.
   std::vector<Group> groups;
   std::vector<std::string> ignore;
   /// Native FP8 has a second list, for vLLM and SGLang.
   std::vector<std::string> ignored_layers;
-  /// In place of the format that the groups imply.
+  /// The layout that the top-level `format` names, if not the one that the groups imply.
   std::optional<QuantizedLayout> top_format;
   /// Whether to add the group that makes transformers merge dense experts as they are.
   bool passes_dense_experts = false;

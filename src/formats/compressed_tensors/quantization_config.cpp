@@ -98,10 +98,10 @@ QuantizedLayout read_group(const Fields& group, const std::string& common_format
   const WeightFormat& weights = layout.weights;
   const bool plain = !layout.packed && weights.scales == ScaleKind::kFloat;
   const bool fp4 = weights.grid == fp4_grid();
-  const bool packs_integers = layout.packed && !weights.grid.floating;
-  if ((format != format_name(layout) && !(plain && format == "naive-quantized")) ||
-      (weights.grid.floating && layout.packed != fp4) || (!weights.symmetric && !packs_integers) ||
-      (fp4 && (weights.scales == ScaleKind::kFloat || weights.group_size % 8 != 0))) {
+  const Codec* codec = layout.codec();
+  if (codec == nullptr || (format != codec->name && !(plain && format == "naive-quantized")) ||
+      (weights.grid.floating && layout.packed != fp4) ||
+      (!weights.symmetric && codec->codes != kI32) || (fp4 && weights.group_size % 8 != 0)) {
     refuse(group, "format", "is '" + format + "' for these weights");
   }
   if (group.has("input_activations")) {
@@ -121,16 +121,6 @@ QuantizedLayout read_native_fp8(const Fields& config, FloatType model_type) {
 }
 
 }  // namespace
-
-std::string format_name(const QuantizedLayout& layout) {
-  const WeightFormat& weights = layout.weights;
-  if (weights.scales == ScaleKind::kE4M3) return "nvfp4-pack-quantized";
-  if (weights.scales == ScaleKind::kPowerOfTwo) {
-    return layout.packed ? "mxfp4-pack-quantized" : "mxfp8-quantized";
-  }
-  if (layout.packed) return "pack-quantized";
-  return weights.grid.floating ? "float-quantized" : "int-quantized";
-}
 
 std::string scale_dtype_name(ScaleKind kind) {
   if (kind == ScaleKind::kFloat) return "";

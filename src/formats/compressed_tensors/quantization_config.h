@@ -12,12 +12,22 @@
 
 namespace shardpress {
 
-/// The `format` of a group.
-[[nodiscard]] std::string format_name(const QuantizedLayout& layout);
-/// The `scale_dtype` of its arguments; empty for the model's type.
+/// The `scale_dtype` in a group's arguments; empty for the model's type.
 [[nodiscard]] std::string scale_dtype_name(ScaleKind kind);
 /// The type that a config.json declares.
 [[nodiscard]] std::optional<FloatType> declared_type(const Fields& model_config);
+/// The type in which a loader holds a model: the config's, or else that of its largest float
+/// tensor.
+template <class TensorsByName>
+[[nodiscard]] FloatType type_of_model(const Fields& config, const TensorsByName& tensors) {
+  if (const std::optional<FloatType> type = declared_type(config)) return *type;
+  std::pair largest{Index{0}, FloatType::kBF16};
+  for (const auto& [name, tensor] : tensors) {
+    if (const auto type = float_type_of(tensor.dtype))
+      largest = std::max(largest, {tensor.bytes(), *type});
+  }
+  return largest.second;
+}
 /// Whether a config.json has its `quantization_config` inside `text_config` alone.
 [[nodiscard]] bool nests_quantization_config(const Fields& model_config);
 
@@ -30,7 +40,7 @@ class QuantizationConfig {
 
   /// Null for a dense module. Native FP8 need not list those: there, ask `is_stored` too.
   [[nodiscard]] const QuantizedLayout* layout_of(const std::string& module) const;
-  /// Has one stored scale per block for keys, and one for values.
+  /// The grid of the KV cache, with one stored scale per block for keys, and one for values.
   [[nodiscard]] const std::optional<Grid>& kv_cache() const { return kv_cache_; }
 
  private:

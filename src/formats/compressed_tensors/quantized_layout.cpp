@@ -13,6 +13,15 @@ namespace {
 
 constexpr Index kWordBytes = Packing::kWordBytes;
 
+constexpr std::array kCodecs{
+    Codec{"int-quantized", false, ScaleKind::kFloat, false, kI8},
+    Codec{"pack-quantized", false, ScaleKind::kFloat, true, kI32},
+    Codec{"float-quantized", true, ScaleKind::kFloat, false, kF8E4M3},
+    Codec{"nvfp4-pack-quantized", true, ScaleKind::kE4M3, true, kU8, kF8E4M3},
+    Codec{"mxfp4-pack-quantized", true, ScaleKind::kPowerOfTwo, true, kU8, kU8},
+    Codec{"mxfp8-quantized", true, ScaleKind::kPowerOfTwo, false, kF8E4M3, kU8},
+};
+
 Outbound store_codes(Backend& device, const QuantizedRows& matrix, bool packed) {
   const Packing packing = Packing::of(matrix.format.grid);
   const Index row_bytes = packed ? packing.words(matrix.columns) * kWordBytes : matrix.columns;
@@ -34,7 +43,7 @@ Outbound store_zero_points(Backend& device, const QuantizedRows& matrix) {
   return {device, std::move(bytes)};
 }
 
-// Of every `step`th row of the whole matrix.
+// Stores the scales of every `step`th row of the whole matrix.
 Outbound store_scales(Backend& device, const QuantizedRows& matrix, Index first_row, Index step,
                       FloatType type) {
   const Index skipped = std::min(round_up(first_row, step) - first_row, matrix.rows);
@@ -46,12 +55,6 @@ Outbound store_scales(Backend& device, const QuantizedRows& matrix, Index first_
   device.launch(StoreScales{matrix.affines.data() + skipped * groups, rows, groups, step * groups,
                             kind, type, matrix.global_scale, bytes.data()});
   return {device, std::move(bytes)};
-}
-
-DType scale_dtype(const QuantizedLayout& layout, FloatType type) {
-  if (layout.weights.scales == ScaleKind::kE4M3) return kF8E4M3;
-  if (layout.weights.scales == ScaleKind::kPowerOfTwo) return kU8;
-  return layout.native ? kF32 : dtype_of(type);
 }
 
 FloatType input_scale_type(const InputFormat& inputs, FloatType type) {
@@ -72,6 +75,14 @@ QuantizedLayout QuantizedLayout::of(const Scheme& scheme) {
   const bool packed =
       grid.floating ? grid.bits < 8 : !scheme.inputs || scheme.inputs->grid.floating;
   return {scheme.weights, scheme.inputs, packed};
+}
+
+const Codec* QuantizedLayout::codec() const {
+  const auto* found = std::ranges::find_if(kCodecs, [&](const Codec& each) {
+    return each.floating == weights.grid.floating && each.scale_kind == weights.scales &&
+           each.packed == packed;
+  });
+  return found == kCodecs.end() ? nullptr : found;
 }
 
 std::string QuantizedLayout::describe() const {
@@ -95,19 +106,13 @@ std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, Float
   const Names name = names(linear.module);
   const Packing packing = Packing::of(weights.grid);
   const Index groups = weights.groups(linear.columns);
-  const Index words = packing.words(linear.columns);
-  std::vector<TensorSpec> specs;
-  if (!packed) {
-    specs.push_back(
-        {name.codes, weights.grid.floating ? kF8E4M3 : kI8, {linear.rows, linear.columns}});
-  } else if (weights.grid.floating) {  // Its groups fill whole words.
-    specs.push_back({name.codes, kU8, {linear.rows, words * kWordBytes}});
-  } else {
-    specs.push_back({name.codes, kI32, {linear.rows, words}});
-    specs.push_back({name.shape, kI64, {2}});
-  }
-  specs.push_back(
-      {name.scales, scale_dtype(*this, type), {ceil_div(linear.rows, weights.block_rows), groups}});
+  const Codec& own = *codec();
+  const Index width = packed ? packing.words(linear.columns) * 32 / own.codes.bits : linear.columns;
+  std::vector<TensorSpec> specs{{name.codes, own.codes, {linear.rows, width}}};
+  if (own.codes == kI32) specs.push_back({name.shape, kI64, {2}});
+  specs.push_back({name.scales,
+                   own.scales.value_or(native ? kF32 : dtype_of(type)),
+                   {ceil_div(linear.rows, weights.block_rows), groups}});
   if (weights.granularity == Granularity::kTensor) specs.back().shape = {1};
   if (weights.scales == ScaleKind::kE4M3) specs.push_back({name.global_scale, kF32, {1}});
   if (!weights.symmetric) {
@@ -126,12 +131,11 @@ void QuantizedLayout::store(Backend& device, const LinearSpec& linear, Index fir
   const Names name = names(linear.module);
   pieces.emplace(name.codes, store_codes(device, rows, packed));
   if (!weights.symmetric) pieces.emplace(name.zero_points, store_zero_points(device, rows));
-  const Index step = weights.granularity == Granularity::kTensor ? linear.rows : weights.block_rows;
-  pieces.emplace(name.scales,
-                 store_scales(device, rows, first_row, step, native ? FloatType::kF32 : rows.type));
+  pieces.emplace(name.scales, store_scales(device, rows, first_row, rows_per_scale(linear),
+                                           native ? FloatType::kF32 : rows.type));
   if (first_row > 0) return;
 
-  if (packed && !weights.grid.floating) {
+  if (codec()->codes == kI32) {
     const std::array shape{linear.rows, linear.columns};
     const auto bytes = std::as_bytes(std::span(shape));
     pieces.emplace(name.shape, Bytes(bytes.begin(), bytes.end()));

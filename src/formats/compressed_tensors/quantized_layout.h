@@ -20,6 +20,20 @@ using TensorPieces = std::map<std::string, Outbound>;
 /// Starts bringing floats from a back end's memory to the host, in `type`.
 [[nodiscard]] Outbound store_floats(Backend& device, std::span<const float> values, FloatType type);
 
+/// A row of the table of codecs: how the codes and scales of one kind of weights become tensors.
+struct Codec {
+  /// The `format` of a group in `quantization_config`.
+  std::string_view name;
+  /// The weights that the codec is for.
+  bool floating;
+  ScaleKind scale_kind;
+  bool packed;
+  /// I32 words hold integers, whose true shape is then stored too. U8 holds two FP4 codes.
+  DType codes;
+  /// Nothing for scales in a float type.
+  std::optional<DType> scales;
+};
+
 struct QuantizedLayout {
   struct Names {
     std::string codes;
@@ -42,6 +56,12 @@ struct QuantizedLayout {
   /// The layout in which loaders of compressed-tensors expect a scheme.
   [[nodiscard]] static QuantizedLayout of(const Scheme& scheme);
 
+  /// Null only while a config that pairs the weights with the wrong packing is being refused.
+  [[nodiscard]] const Codec* codec() const;
+  /// The rows that share each row of stored scales.
+  [[nodiscard]] Index rows_per_scale(const LinearSpec& linear) const {
+    return weights.granularity == Granularity::kTensor ? linear.rows : weights.block_rows;
+  }
   /// "int4, groups of 128; int8 inputs".
   [[nodiscard]] std::string describe() const;
   [[nodiscard]] Names names(const std::string& module) const;
@@ -55,14 +75,14 @@ struct QuantizedLayout {
 
   /// Whether the checkpoint has the module's scales.
   [[nodiscard]] bool is_stored(const Checkpoint& source, const std::string& module) const;
-  /// All that it has of the module's tensors in this layout.
+  /// The names of the module's tensors in this layout, as far as the checkpoint has them.
   [[nodiscard]] std::vector<std::string> tensor_names(const Checkpoint& source,
                                                       const std::string& module) const;
   /// The weight's columns, going by the stored tensors alone. Throws `InputError`.
   [[nodiscard]] Index columns_stored(const Checkpoint& source, const std::string& module) const;
   /// Throws `InputError` unless the checkpoint holds the layer in this layout.
   void check(const Checkpoint& source, const LinearSpec& linear) const;
-  /// Requires `check`.
+  /// Reads and unpacks rows of a layer that has passed `check`.
   [[nodiscard]] QuantizedMatrix load(const Checkpoint& source, const LinearSpec& linear,
                                      Range rows) const;
 

@@ -56,7 +56,7 @@ void load_zero_points(const Checkpoint& source, const SourceTensor& tensor, Rang
   }
 }
 
-// Empty if the groups are contiguous, which -1 says.
+// Each column's group; empty if the groups are contiguous, which an index of -1 says.
 std::vector<std::int32_t> load_group_indices(const Checkpoint& source, const SourceTensor& tensor,
                                              const QuantizedMatrix& matrix) {
   auto indices = read_values<std::int32_t>(source, tensor, {0, matrix.columns});
@@ -90,8 +90,8 @@ Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::strin
   const Names name = names(module);
   const SourceTensor& codes = source.tensor(name.codes);
   Index columns = codes.shape.size() == 2 ? codes.shape[1] : 0;
-  if (packed && weights.grid.floating) columns = columns * 8 / weights.grid.bits;
-  if (packed && !weights.grid.floating && columns > 0) {
+  if (codec()->codes == kU8) columns = columns * 8 / weights.grid.bits;
+  if (codec()->codes == kI32 && columns > 0) {
     const SourceTensor& shape = source.tensor(name.shape);
     source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
     const Index most = columns * 32;
@@ -146,7 +146,7 @@ QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec
                           packed ? std::optional(Packing::of(weights.grid)) : std::nullopt)};
 
   const Index groups = matrix.groups();
-  const Index step = weights.granularity == Granularity::kTensor ? linear.rows : weights.block_rows;
+  const Index step = rows_per_scale(linear);
   const Range scale_rows{rows.begin / step, ceil_div(rows.end, step)};
   const std::vector<float> scales = load_scales(source, scale_tensor, scale_rows.scaled(groups));
   const float global = weights.scales == ScaleKind::kE4M3

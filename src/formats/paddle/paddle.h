@@ -4,9 +4,8 @@
 
 #include <set>
 
-#include "formats/model_tensors.h"
+#include "formats/output_format.h"
 #include "formats/paddle/paddle_codes.h"
-#include "tensors/exported.h"
 
 namespace shardpress {
 
@@ -26,30 +25,23 @@ constexpr const char* kWeightOrder = "sm80";
 [[nodiscard]] bool is_paddle_layout(const Checkpoint& stored);
 [[nodiscard]] bool has_paddle_ranks(const Path& folder);
 
-/// Decodes what is quantized. Experts that are calibrated for w4a8 cannot be decoded, and stay
+/// Unfuses and dequantizes. Experts that are calibrated for w4a8 cannot be dequantized, and stay
 /// fused, as I8 [inputs / 2, outputs]. Throws `InputError`.
 [[nodiscard]] ModelTensors read_paddle(const ModelTensors& stored);
-/// The same for folders rank0, rank1 and so on. Adds the files that it stands for.
+/// `read_paddle` for folders rank0, rank1 and so on, whose files it adds to `files`.
 [[nodiscard]] ModelTensors read_paddle_ranks(const Path& folder, std::set<Path>& files);
 
-/// The first of those experts' weights; empty if there is none.
+/// The name of the first expert's weight that is calibrated for w4a8; empty if there is none.
 [[nodiscard]] std::string find_w4a8_codes(const Checkpoint& source);
 
-/// Throws `InputError` if there is one.
+/// Throws `InputError` if the source has experts that are calibrated for w4a8.
 void refuse_w4a8_codes(const Checkpoint& source);
 
-struct PaddleRequest {
-  FormatOptions options;
-  /// Of all floats but the routers'.
-  std::optional<FloatType> cast;
-  bool as_pdparams = false;
-  Index max_shard_bytes = 0;
-  /// By a module's Hugging Face name. Null if nothing is quantized.
-  std::function<PaddleType(const std::string&)> type_of;
-};
-
-/// These two throw `InputError`.
-void check_paddle_family(const Fields& config);
-[[nodiscard]] Exported export_paddle(ModelTensors model, const PaddleRequest& request);
+/// Throws `InputError` unless the job only rounds an ERNIE 4.5 model, or repacks one for w4a8.
+[[nodiscard]] LastPassInput check_paddle_job(const ExportRequest& request);
+/// Fuses and transposes the layers, and in a job quantizes them. A cast spares the routers.
+[[nodiscard]] Exported export_paddle(const ModelTensors& model, const ExportRequest& request);
+/// `export_paddle`, into one pickled file in place of safetensors shards.
+[[nodiscard]] Exported export_pdparams(const ModelTensors& model, const ExportRequest& request);
 
 }  // namespace shardpress

@@ -12,7 +12,7 @@ constexpr Index kBlock = 128;
 constexpr float kFp8Largest = 448;
 constexpr float kLeastRange = 1e-4F;
 
-// Few at a time, so that their floats stay in the cache.
+// Rows are taken a few at a time, so that their floats stay in the cache.
 Index rows_in_cache(Index columns) { return std::max<Index>((Index{1} << 16) / columns, 1); }
 
 using Codes = std::vector<std::uint8_t>;
@@ -77,7 +77,7 @@ class Interleave {
   std::array<Index, kRun> places_{};
 };
 
-// Of each column. It spares a weight that is stored transposed a second turning.
+// Each column's largest magnitude. A weight that is stored transposed then needs no transposing.
 std::vector<float> column_ranges(const LazyTensor& matrix) {
   const Index columns = matrix.row_size();
   std::vector<std::int32_t> largest(columns);

@@ -26,6 +26,15 @@ constexpr std::array<TypeNames, 5> kTypeNames{{{"", "", nullptr},
 
 const TypeNames& names_of(PaddleType type) { return kTypeNames.at(static_cast<std::size_t>(type)); }
 
+PaddleType paddle_type_of(std::string_view scheme, const FormatJob& job) {
+  if (scheme == "W8A16") return kInt8;
+  if (scheme == "W4A16") return kInt4;
+  if (scheme == "FP8_BLOCK") return kFp8;
+  throw InputError(
+      job.name, fmt::format("Paddle's format has no place for {}", scheme),
+      "use W8A16, W4A16 or FP8_BLOCK; the recipe paddle-w4a8 repacks calibrated experts");
+}
+
 struct Fusion {
   std::string_view fused;
   std::vector<std::string_view> layers;
@@ -41,7 +50,7 @@ bool is_router(const std::string& name) {
 
 class PaddleWriter {
  public:
-  PaddleWriter(const ModelTensors& model, const PaddleRequest& request)
+  PaddleWriter(const ModelTensors& model, const ExportRequest& request)
       : model_(model),
         request_(request),
         options_(request.options),
@@ -54,7 +63,7 @@ class PaddleWriter {
     for (const auto& [name, tensor] : model.tensors) fuse_and_add(name, tensor);
   }
 
-  [[nodiscard]] Exported finish() const {
+  [[nodiscard]] Exported finish(bool as_pdparams) const {
     Exported exported{.config = pretty(config())};
     const auto odd_one = std::ranges::find_if(float_layers_, [&](const std::string& module) {
       return (experts_of(module).empty() ? dense_ : experts_) != kFloat;
@@ -69,7 +78,7 @@ class PaddleWriter {
       }
       exported.warnings.push_back(problem);
     }
-    if (request_.as_pdparams) {
+    if (as_pdparams) {
       exported.files.push_back(
           {kPdparamsName, Container::kPdparams, {tensors_.begin(), tensors_.end()}});
       return exported;
@@ -94,7 +103,10 @@ class PaddleWriter {
   }
 
   [[nodiscard]] PaddleType type_of(const std::string& tensor) const {
-    return request_.type_of ? request_.type_of(tensor.substr(0, tensor.rfind('.'))) : kFloat;
+    if (request_.job == nullptr) return kFloat;
+    const auto found = request_.job->layers.find(tensor.substr(0, tensor.rfind('.')));
+    return found == request_.job->layers.end() ? kFloat
+                                               : paddle_type_of(found->second, *request_.job);
   }
 
   void fuse_and_add(const std::string& name, const LazyTensor& tensor) {
@@ -243,7 +255,7 @@ class PaddleWriter {
   }
 
   const ModelTensors& model_;
-  const PaddleRequest& request_;
+  const ExportRequest& request_;
   const FormatOptions& options_;
   FloatType type_;
   Json input_ranges_;
@@ -255,19 +267,17 @@ class PaddleWriter {
   PaddleType experts_ = kFloat;
 };
 
-void check_regrouping(const Path& source, const PaddleRequest& request) {
+void check_regrouping(const Path& source, const ExportRequest& request) {
   if (request.options.repack_w4a8 || has_paddle_ranks(source)) {
     throw InputError(source, "is cut for ranks or calibrated for w4a8, and cannot be regrouped",
                      "leave the option 'interleaved_gate' out, or give the whole float checkpoint");
   }
-  if (!request.type_of && !request.options.later_names) {
+  if (request.job == nullptr && !request.options.later_names) {
     throw InputError("--option interleaved_gate",
                      "changes no float weights under the early names, whose loader regroups those",
                      "leave out either it or --option names=early");
   }
 }
-
-}  // namespace
 
 void check_paddle_family(const Fields& config) {
   const std::string family = config.text("model_type", "");
@@ -278,11 +288,48 @@ void check_paddle_family(const Fields& config) {
   }
 }
 
-Exported export_paddle(ModelTensors model, const PaddleRequest& request) {
+Exported export_for_paddle(ModelTensors model, ExportRequest request, bool as_pdparams) {
+  if (request.job == nullptr && request.options.repack_w4a8)
+    throw InputError("--option repack_w4a8", "is for compress", "use the recipe paddle-w4a8");
+  if (request.job != nullptr && request.job->type == FloatType::kF32) {
+    request.job->log.info(
+        "casting the model to bfloat16, since Paddle quantizes 16-bit models only");
+    request.cast = FloatType::kBF16;
+  }
   check_paddle_family(model.fields());
   if (request.options.interleaved_gate) check_regrouping(model.folder, request);
   model.unfuse_experts();
-  return PaddleWriter(model, request).finish();
+  return PaddleWriter(model, request).finish(as_pdparams);
+}
+
+}  // namespace
+
+LastPassInput check_paddle_job(const ExportRequest& request) {
+  const FormatJob& job = *request.job;
+  check_paddle_family(job.source.config());
+  if (!job.only_rounds_rows) {
+    throw InputError(
+        job.name, "Paddle's format holds weights that are only rounded, by row or by block",
+        "keep only 'scheme' in 'quantize' and its overrides, and remove the other stages");
+  }
+  if (find_w4a8_codes(job.source).empty() == request.options.repack_w4a8) {
+    throw InputError(job.model,
+                     request.options.repack_w4a8 ? "has no experts that are calibrated for w4a8"
+                                                 : "has experts that are calibrated for w4a8",
+                     "the recipe paddle-w4a8 is for such a source, and for no other");
+  }
+  if (request.cast == FloatType::kF32)
+    throw InputError(job.name, "Paddle quantizes 16-bit models only",
+                     "set 'dtype' to bfloat16 or float16");
+  return LastPassInput::kSourceToQuantize;
+}
+
+Exported export_paddle(const ModelTensors& model, const ExportRequest& request) {
+  return export_for_paddle(model, request, false);
+}
+
+Exported export_pdparams(const ModelTensors& model, const ExportRequest& request) {
+  return export_for_paddle(model, request, true);
 }
 
 }  // namespace shardpress

@@ -4,12 +4,11 @@
 
 #include <set>
 
-#include "formats/model_tensors.h"
-#include "tensors/exported.h"
+#include "formats/output_format.h"
 
 namespace shardpress {
 
-/// Beside our outputs: what merging needs to give the source back exactly.
+/// The file beside our outputs that holds what merging needs to give the source back exactly.
 constexpr const char* kOriginName = "hf_origin.json";
 
 constexpr const char* kTrtFp8 = "FP8";
@@ -17,15 +16,15 @@ constexpr const char* kTrtAwq = "W4A16_AWQ";
 constexpr const char* kTrtSmoothQuant = "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN";
 
 [[nodiscard]] bool is_trtllm(const Path& folder);
-/// Throws `InputError` if one of those that the config calls for is missing.
+/// The rank files that the config calls for. Throws `InputError` if one is missing.
 [[nodiscard]] std::vector<Path> trtllm_rank_files(const Path& folder, const Fields& config);
 
-/// Merges the ranks, and decodes what is quantized. Adds the files that it stands for. Throws
+/// Merges the ranks, and dequantizes. Adds the files that it reads to `files`. Throws
 /// `InputError`.
 [[nodiscard]] ModelTensors read_trtllm(const Path& folder, std::set<Path>& files);
 
 struct TrtQuantization {
-  /// `quant_algo`; empty for none. For the three above, the model's layers are as
+  /// `quant_algo`; empty for none. For FP8, AWQ and SmoothQuant, the model's layers are as
   /// compressed-tensors stores them. For others they are floats, which the engine's builder
   /// quantizes.
   std::string algorithm;
@@ -37,8 +36,13 @@ struct TrtQuantization {
 /// kind. Throws `InputError` if it has scales, which depend on how it was cut.
 [[nodiscard]] TrtQuantization quantization_to_reshard(const Path& folder);
 
-/// Throws `InputError`.
-[[nodiscard]] Exported export_trtllm(ModelTensors model, const FormatOptions& options,
-                                     const TrtQuantization& quantization = {});
+/// Throws `InputError` unless the job gives all layers one scheme that the rank files can hold.
+[[nodiscard]] LastPassInput check_trtllm_job(const ExportRequest& request);
+/// How the rank files declare a job that has passed that check. Throws `InputError` if the job
+/// leaves some layers unquantized.
+[[nodiscard]] TrtQuantization quantization_of_job(const FormatJob& job);
+
+/// Cuts the model into a file for each rank. Throws `InputError`.
+[[nodiscard]] Exported export_trtllm(const ModelTensors& source, const ExportRequest& request);
 
 }  // namespace shardpress

@@ -8,11 +8,11 @@ namespace shardpress {
 
 /// Throws `InputError` unless the layout has a place for this kind of model.
 void check_trtllm_family(const Fields& config);
-/// The same, and also if TensorRT-LLM's config would make another model of it.
+/// `check_trtllm_family`, which also throws if TensorRT-LLM's config would describe another model.
 void check_trtllm_source(const Fields& config);
-/// All but its type, mapping and quantization.
+/// TensorRT-LLM's config of the model, without its type, mapping and quantization.
 [[nodiscard]] Json trtllm_config_of(const ModelTensors& model, const Architecture& architecture);
-/// Throws `InputError`.
+/// Hugging Face's config of a TensorRT-LLM checkpoint. Throws `InputError`.
 [[nodiscard]] Json config_from_trtllm(const ModelTensors& checkpoint, bool has_head);
 
 }  // namespace shardpress

@@ -24,7 +24,7 @@ struct TrtMapping {
 };
 
 struct TrtLinear {
-  /// Of a layer seen as [outputs, inputs].
+  /// A rectangle of a layer that is seen as [outputs, inputs].
   struct Part {
     const LinearSpec* linear;
     Range rows;
@@ -32,10 +32,10 @@ struct TrtLinear {
   };
 
   std::string module;
-  /// One below the other.
+  /// The rectangles that make up the tensor, stacked by rows.
   std::vector<Part> parts;
   bool is_cut_by_column = false;
-  /// If any, they are a first dimension.
+  /// The number of experts in the tensor. If it has any, they are its first dimension.
   Index experts = 0;
 
   [[nodiscard]] Index rows() const;
@@ -57,11 +57,11 @@ struct TrtRank {
 
   bool has_embedding;
   bool has_head;
-  /// Of the head, and past the vocabulary where that is padded.
+  /// The rank's rows of the head, which run past the vocabulary where that is padded.
   Range vocabulary;
   std::vector<TrtLinear> linears;
   std::vector<TrtWhole> wholes;
-  /// Each with the prefix of its names.
+  /// The rank's blocks, each with the prefix of its tensors' names.
   std::vector<std::pair<std::string, const BlockSpec*>> blocks;
 };
 

@@ -53,7 +53,7 @@ LazyTensor unpair_rows(const LazyTensor& packed) {
 }
 
 struct Scaling {
-  /// One row for all, or one for each; a column for each group.
+  /// One row of scales for all rows of codes, or one for each; a column for each group.
   LazyTensor scales;
   /// A factor for each column, or its reciprocal.
   std::optional<LazyTensor> inputs;
@@ -131,7 +131,7 @@ class RankReader {
     return take(name, shape, [](DType dtype) { return dtype == kI8 || dtype == kF8E4M3; });
   }
 
-  // Writers differ in the dimensions of 1 that they give these.
+  // Writers differ in the dimensions of 1 that they give a vector.
   LazyTensor vector(const std::string& name, Index size) {
     const auto found = file_.tensors.find(name);
     if (found != file_.tensors.end() && found->second.elements() == size)

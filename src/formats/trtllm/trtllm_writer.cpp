@@ -119,7 +119,7 @@ class RankWriter {
     if (quantization_.algorithm == kTrtSmoothQuant) add_channel_scales(layer);
   }
 
-  // Fused layers share both.
+  // Fused layers share the scale of their weights, and that of their input.
   void add_fp8_scales(const TrtLinear& layer) {
     const std::string& module = layer.parts.front().linear->module;
     add(layer.module + ".weights_scaling_factor",
@@ -161,7 +161,7 @@ class RankWriter {
     add(layer.module + ".prequant_scaling_factor", filled(type_, {1, layer.columns()}, 1));
   }
 
-  // Keys and values share one.
+  // Keys and values share one scale.
   void add_cache_scale(const std::string& prefix, const BlockSpec& block) {
     const LazyTensor both = stack_rows({floats(key_scale_name(block), {1}, FloatType::kF32),
                                         floats(value_scale_name(block), {1}, FloatType::kF32)});
@@ -192,7 +192,8 @@ Json describe(const TrtQuantization& quantization) {
                : Json::array({"lm_head", "*router", "*vocab_embedding", "*position_embedding"})}};
 }
 
-// A rotary table is small enough to keep. Others, such as GPT-2's causal masks, are dropped.
+// A RoPE table is small enough to keep. Other unused tensors, such as GPT-2's causal masks, are
+// dropped.
 Json describe_origin(const ModelTensors& model, const Architecture& architecture,
                      const std::set<std::string>& used, std::vector<std::string>& dropped) {
   Json origin{{"version", 1},
@@ -221,15 +222,18 @@ Json describe_origin(const ModelTensors& model, const Architecture& architecture
 
 }  // namespace
 
-Exported export_trtllm(ModelTensors model, const FormatOptions& options,
-                       const TrtQuantization& quantization) {
+Exported export_trtllm(const ModelTensors& source, const ExportRequest& request) {
+  const TrtQuantization quantization = request.job != nullptr
+                                           ? quantization_of_job(*request.job)
+                                           : quantization_to_reshard(source.folder);
+  ModelTensors model = source;
   check_trtllm_source(model.fields());
   model.unfuse_experts();
   const Architecture architecture = model.describe();
-  // Its unusual settings change the layout, whereas the others' are just copied.
+  // ChatGLM's unusual settings change the layout, whereas other families' are just copied.
   if (architecture.cannot_run && architecture.family == "chatglm")
     throw InputError(*architecture.cannot_run);
-  const TrtMapping mapping{options.tp, options.pp};
+  const TrtMapping mapping{request.options.tp, request.options.pp};
   mapping.check(architecture, model.folder);
   const FloatType type = model.type();
 

@@ -1,0 +1,100 @@
+#include "output/publisher.h"
+
+#include "stream/exported_files.h"
+
+namespace shardpress {
+namespace {
+
+void conceal_in_report(Json& report, const PrivateNames& names) {
+  const auto conceal = [&](Json& text) { text = names.conceal(text.get<std::string>()); };
+  for (const char* key : {"warnings", "notes", "files_left_behind"}) {
+    if (!report.contains(key)) continue;
+    for (Json& text : report[key]) conceal(text);
+  }
+  if (!report.contains("ranks")) return;
+  for (Json& rank : report["ranks"]) conceal(rank.at("host"));
+}
+
+}  // namespace
+
+Publisher::Publisher(const HostContext& context, Publication publication,
+                     const std::vector<std::string>& names, Index bytes)
+    : context_(context), publication_(std::move(publication)) {
+  context.cluster.together([&] {
+    if (!context.cluster.is_root()) return;
+    OutputFolder::check_spares_all(publication_.output, publication_.spared);
+    folder_.emplace(publication_.output, publication_.overwrite, names, bytes, context.log);
+  });
+}
+
+Publisher::~Publisher() {
+  if (folder_) discards_ ? folder_->discard() : folder_->clear_temp_folders();
+}
+
+void Publisher::clear() {
+  if (folder_) folder_->clear();
+}
+
+Path Publisher::begin() {
+  const Cluster& cluster = context_.cluster;
+  const Path& output = publication_.output;
+  const Path staging = OutputFolder::staging(output);
+  discards_ = !publication_.resumes;
+  temp_folder_ = staging / cluster.from_root(cluster.agreed([&] {
+    return folder_ ? folder_->make_temp_folder().filename().string() : "";
+  }));
+  cluster.together([&] {
+    if (!std::filesystem::exists(temp_folder_)) {
+      throw InputError(output, "is not the folder that rank 0 sees",
+                       "choose an output folder on a file system that all nodes share");
+    }
+    context_.log.keep_in(OutputFolder::staged_record(output, kLogName));
+  });
+  const std::vector<std::string> hosts = cluster.gather_text(Cluster::host());
+  cluster.together([&] {
+    if (!folder_) return;
+    PrivateNames& names = publication_.private_names;
+    if (public_model_name(publication_.input) != publication_.input)
+      names.add_path(publication_.input);
+    names.add_path(publication_.source);
+    names.add_path(output);
+    for (const std::string& host : hosts) names.add_host(host);
+    // The log may also hold the names of earlier runs.
+    names.merge_with(staging / "shardpress-private-names");
+    for (const std::string& name : publication_.side_files.carried)
+      side_files_[name] = copy_side_file(publication_.source / name, staging / name);
+  });
+  return temp_folder_;
+}
+
+FileRecords Publisher::write(const std::vector<ExportedFile>& files) {
+  FileRecords records =
+      gather_records(context_.cluster, write_exported_files(context_, files, temp_folder_));
+  context_.cluster.together([&] {
+    if (folder_) move_files(records, temp_folder_, OutputFolder::staging(publication_.output));
+  });
+  return records;
+}
+
+void Publisher::finish(FileRecords weights, const std::map<std::string, std::string>& texts,
+                       const std::string& config, const std::function<Json()>& make_report,
+                       const std::function<std::string(const Json&)>& make_page) {
+  context_.cluster.together([&] {
+    if (!folder_) return;
+    publication_.watch.check();
+    Json report = make_report();
+    report.update({{"warnings", context_.log.warnings()},
+                   {"files_copied", publication_.side_files.carried},
+                   {"files_left_behind", publication_.side_files.left_behind}});
+    conceal_in_report(report, publication_.private_names);
+    write_file(OutputFolder::staged_record(publication_.output, kReportName), pretty(report));
+    if (make_page)
+      write_file(OutputFolder::staged_record(publication_.output, kPageName), make_page(report));
+    // Once files move into place, the next run needs the staged ones to recognize the folder.
+    discards_ = false;
+    side_files_.merge(weights);
+    folder_->publish(side_files_, texts, config, publication_.private_names);
+  });
+}
+
+}  // namespace shardpress
