@@ -26,69 +26,63 @@ BlockCompressor::BlockCompressor(const CompressContext& context, const Calibrati
                                  : worker.cluster.agreed(another);
   worker.device.shed_idle_memory();
   worker.cluster.together([&] {
-    Track& real = real_.emplace(make_track(std::move(residual), true));
+    Track& real = real_.emplace(worker, model, std::move(residual), pools.samples);
     const bool is_observed = method_.inputs == Inputs::kBlock;
-    if (is_observed || method_.smoothing) trial_.emplace(make_track(another(), is_observed));
+    if (is_observed || method_.smoothing)
+      trial_.emplace(worker, model, another(), pools.samples, is_observed);
     executor_.emplace(worker, model, model.blocks, batches, pools.samples);
     if (!method_.correction) return;
-    Track& dense = dense_.emplace(make_track(another(), true));
+    Track& dense = dense_.emplace(worker, model, another(), pools.samples);
     if (calibration.starts_at_embedding) dense.residual.assign(real.residual);
     reference_.emplace(worker, model, model.blocks, dense.residual, pools.samples);
   });
 }
 
-BlockCompressor::Track BlockCompressor::make_track(ActivationStore residual, bool reaches_experts) {
-  return {std::move(residual),
-          make_mixture_inputs(context_.worker, context_.model.architecture(),
-                              reaches_experts ? Batches(calibration_.batches.all) : Batches(),
-                              pools_.samples)};
-}
-
-BlockCompressor::Track& BlockCompressor::observed() {
+Track& BlockCompressor::observed() {
   return method_.inputs == Inputs::kBlock ? trial_.value() : real_.value();
 }
 
-// One sweep serves every choice of inputs. They differ in whether a site runs before or after it is
-// compressed, and in whether a second sweep follows.
+// One walk serves every choice of inputs. They differ in whether a site runs before or after it is
+// compressed, and in whether a second walk follows.
 BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   const BlockSpec& spec = *block.spec;
-  context_.widest = widest_input(spec);
+  const Architecture& model = context_.model.architecture();
+  context_.widest = spec.widest_input();
   const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
-  const bool feeds_another = &spec != &context_.model.architecture().blocks.back();
-  const bool sweeps_twice = executor_ && method_.inputs == Inputs::kBlock;
-  const bool needs_cache =
-      context_.committed == nullptr && (method_.fp8_kv_cache || sink.statistics != nullptr);
+  const bool feeds_another = &spec != &model.blocks.back();
+  const bool walks_twice = executor_ && method_.inputs == Inputs::kBlock;
+  const bool needs_cache = calibration_.committed == nullptr && spec.attention() != nullptr &&
+                           (method_.fp8_kv_cache || sink.statistics != nullptr);
 
   context_.clock.enter(Phase::kForward);
-  if (sweeps_twice) observed().residual.assign(real_.value().residual);
+  if (walks_twice) observed().residual.assign(real_.value().residual);
   std::optional<CacheObserver> cache;
-  if (executor_ && needs_cache) cache.emplace(executor_->make_cache_observer());
-  const Passage passage{.batches = calibration_.batches,
-                        .saved = calibration_.saved,
-                        .executor = executor_ ? &*executor_ : nullptr,
-                        .store = executor_ ? &observed().residual : nullptr,
-                        .reference = reference_ ? &*reference_ : nullptr,
-                        .cache = cache ? &*cache : nullptr,
-                        .goes_on = feeds_another && !sweeps_twice};
-
-  BlockOutcome outcome;
-  compress_sites(context_, passage, block, kAttentionSites, smoothed, sink, outcome.layers);
-  if (executor_)
-    route_track(
-        observed(), block,
-        calibrates_experts(method_, spec) ? Lending::of(context_.model.architecture()) : Lending());
-  if (dense_) route_track(*dense_, block);
-  compress_sites(context_, passage, block, kMlpSites, smoothed, sink, outcome.layers);
-  if (needs_cache) outcome.cache_scales = finish_cache(spec, passage.cache, sink);
-  if (sweeps_twice && feeds_another) sweep_again(block);
+  if (executor_ && needs_cache) cache.emplace(context_.worker, *spec.attention());
+  Walk walk;
+  if (executor_) {
+    walk = {&*executor_, &observed().residual, feeds_another && !walks_twice,
+            cache ? &*cache : nullptr, [&] {
+              route(observed(), block,
+                    calibrates_experts(method_, spec) ? Lending::of(model) : Lending());
+              if (dense_) route(*dense_, block);
+            }};
+  }
+  BlockOutcome outcome{SiteCalibration{context_, calibration_, block, walk,
+                                       reference_ ? &*reference_ : nullptr, smoothed, sink}
+                           .run()};
+  if (needs_cache) outcome.cache_scales = finish_cache(spec, walk.cache, sink);
+  if (walks_twice && feeds_another) {
+    context_.clock.enter(Phase::kForward);
+    walk_block(block, {&*executor_, &real_->residual, true, nullptr, [&] { route(*real_, block); }});
+  }
   if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
   return outcome;
 }
 
 void BlockCompressor::replay(Block& block, const CommittedBlock& committed) {
-  context_.committed = &committed;
+  calibration_.committed = &committed;
   compress(block, {});
-  context_.committed = nullptr;
+  calibration_.committed = nullptr;
 }
 
 NamedStores BlockCompressor::carried() {
@@ -102,45 +96,23 @@ Smoothed BlockCompressor::smooth_block(const Block& block) {
   context_.clock.enter(Phase::kSmooth);
   ActivationStore& trial = trial_.value().residual;
   trial.assign(real_.value().residual);
-  BlockFeatures features;
-  survey_sites(context_.worker, context_.model, executor_.value(), block, kSites, trial,
-               calibration_.batches, features);
+  const BlockFeatures features = survey_block(
+      context_.worker, context_.model, block, {&executor_.value(), &trial, false}, calibration_.batches);
   return smooth(context_.worker, context_.model, method_, features, block);
 }
 
-void BlockCompressor::route_track(Track& track, const Block& block, Lending lending) {
+void BlockCompressor::route(Track& track, const Block& block, Lending lending) {
   context_.clock.enter(Phase::kForward);
-  track.routing = {};
-  track.routing = route(context_.worker, executor_.value(), block, calibration_.batches,
-                        track.residual, track.mixed, lending);
-}
-
-void BlockCompressor::sweep_again(const Block& block) {
-  context_.clock.enter(Phase::kForward);
-  Track& real = real_.value();
-  executor_.value().advance(block, kAttentionSites, real.residual);
-  route_track(real, block);
-  executor_.value().advance(block, kMlpSites, real.residual);
+  track.route(context_.worker, executor_.value(), block, calibration_.batches, lending);
 }
 
 ExpertFlows BlockCompressor::expert_flows(bool feeds_another) {
   if (!executor_) return {};
-  const auto onwards = [&](Track& track) {
-    return feeds_another ? std::optional(Flow{&track.routing, &track.mixed, &track.residual})
-                         : std::nullopt;
-  };
-  Track& seen = observed();
-  const Flow dead_end{&seen.routing, &seen.mixed, nullptr};
-  ExpertFlows flows{.observed = dead_end};
-  if (method_.inputs == Inputs::kBlock) {
-    flows.after = onwards(real_.value());
-  } else if (feeds_another) {
-    flows.observed = onwards(seen);
-  }
-  if (dense_) {
-    flows.ideal = {&seen.routing, &dense_->mixed, nullptr};
-    flows.before = onwards(*dense_);
-  }
+  const bool walks_twice = method_.inputs == Inputs::kBlock;
+  ExpertFlows flows{.observed = Flow::of(observed(), feeds_another && !walks_twice)};
+  if (walks_twice && feeds_another) flows.after = Flow::of(real_.value(), true);
+  if (dense_) flows.ideal = {&observed().routing, &dense_->expert_inputs, nullptr};
+  if (dense_ && feeds_another) flows.before = Flow::of(*dense_, true);
   return flows;
 }
 
@@ -153,7 +125,7 @@ void BlockCompressor::compress_mixture(const BlockSpec& block, bool feeds_anothe
   const Routing& routing = executor_ ? observed().routing : recorded;
   if (sink.statistics != nullptr) sink.statistics->write(block, routing);
   for (const LayerOutcome& layer : compress_experts(
-           context_, block, routing, expert_flows(feeds_another), saved, pools_, sink)) {
+           context_, block, routing, expert_flows(feeds_another), calibration_, pools_, sink)) {
     outcome.layers.push_back(layer);
   }
   if (!method_.needs_calibration()) return;
@@ -170,7 +142,7 @@ std::optional<CacheScales> BlockCompressor::finish_cache(const BlockSpec& block,
   const auto range_of = [&](const FeatureObserver& observer) {
     const std::vector<FeatureStatistic> features = observer.finish();
     check_activations(context_.worker, context_.model, features,
-                      "keys or values of " + block.attention_module);
+                      "keys or values of " + block.attention()->module);
     return largest_of(features);
   };
   const CacheRange range =
@@ -181,7 +153,7 @@ std::optional<CacheScales> BlockCompressor::finish_cache(const BlockSpec& block,
   if (!method_.fp8_kv_cache) return std::nullopt;
   const auto scale_of = [&](float largest) {
     const float scale = fp8_grid().fit_symmetric(largest, method_.type).scale;
-    check_fits_type(context_, std::isfinite(scale), block.attention_module);
+    check_fits_type(context_, std::isfinite(scale), block.attention()->module);
     return scale;
   };
   return {{scale_of(range.keys), scale_of(range.values)}};

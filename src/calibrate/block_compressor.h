@@ -7,21 +7,12 @@
 
 namespace shardpress {
 
-/// Where statistics come from: samples, a file, or nowhere if the method needs none.
-struct Calibration {
-  /// This group's.
-  const CalibrationBatches& batches;
-  const SavedStatistics* saved = nullptr;
-  /// Else the caller fills `BlockCompressor::carried`.
-  bool starts_at_embedding = true;
-};
-
 struct CacheScales {
   float keys;
   float values;
 };
 
-/// It is the same on every rank.
+/// What happened to a block. It is the same on every rank.
 struct BlockOutcome {
   std::vector<LayerOutcome> layers;
   /// Empty unless the job is calibrated.
@@ -45,21 +36,10 @@ class BlockCompressor {
   [[nodiscard]] NamedStores carried();
 
  private:
-  /// The samples in one state of the model.
-  struct Track {
-    ActivationStore residual;
-    /// What the experts read, and which tokens go to each.
-    ActivationStore mixed;
-    Routing routing;
-  };
-
-  [[nodiscard]] Track make_track(ActivationStore residual, bool reaches_experts);
-  /// The one that the sites are observed in.
+  /// The track in which the sites are observed.
   [[nodiscard]] Track& observed();
   [[nodiscard]] Smoothed smooth_block(const Block& block);
-  void route_track(Track& track, const Block& block, Lending lending = {});
-  /// Takes the samples through the compressed block, but for its experts.
-  void sweep_again(const Block& block);
+  void route(Track& track, const Block& block, Lending lending = {});
   void compress_mixture(const BlockSpec& block, bool feeds_another, const BlockSink& sink,
                         BlockOutcome& outcome);
   [[nodiscard]] ExpertFlows expert_flows(bool feeds_another);
@@ -76,7 +56,7 @@ class BlockCompressor {
   /// A copy that goes through the dense block, for smoothing and for `Inputs::kBlock`.
   std::optional<Track> trial_;
   std::optional<BlockExecutor> executor_;
-  /// The twin's.
+  /// The samples in the reference model, for error correction.
   std::optional<Track> dense_;
   std::optional<ReferenceModel> reference_;
 };

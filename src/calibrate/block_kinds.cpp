@@ -10,14 +10,16 @@ BlockKinds::BlockKinds(const Architecture& model, const Method& method) {
   std::map<std::vector<Layer>, std::size_t> places;
   for (const BlockSpec* block : model.blocks_and_experts()) {
     std::vector<Layer> layers;
-    for (const std::vector<LinearSpec>& site : block->linears) {
-      for (const LinearSpec& linear : site) {
+    for (const Site& site : block->sites) {
+      for (const LinearSpec& linear : site.linears) {
         layers.emplace_back(linear.rows, linear.columns, method.pruning_of(linear.module),
                             method.quantization_of(linear.module), method.changes(linear.module));
       }
     }
+    if (const AttentionOp* op = block->attention())
+      layers.emplace_back(op->kv_heads, op->window, nullptr, nullptr, false);
     if (block->mixture) layers.emplace_back();
-    std::vector<BlockKind>& kinds = block->is_expert() ? experts : blocks;
+    std::vector<BlockKind>& kinds = block->is_expert ? experts : blocks;
     const auto [place, is_new] = places.try_emplace(std::move(layers), kinds.size());
     if (is_new) kinds.push_back({block, 0});
     ++kinds[place->second].count;

@@ -23,9 +23,9 @@ struct FlowList {
 class ExpertCompressor {
  public:
   ExpertCompressor(const CompressContext& context, const ExpertFlows& flows,
-                   const SavedStatistics* saved, const BlockSink& sink)
+                   const Calibration& calibration, const BlockSink& sink)
       : context_(context),
-        saved_(saved),
+        calibration_(calibration),
         sink_(sink),
         observed_(flows_.add(flows.observed)),
         ideal_(flows_.add(flows.ideal)),
@@ -54,40 +54,35 @@ class ExpertCompressor {
                                   stopped,
                                   silent,
                                   0,
-                                  context_.committed,
                                   std::min(tokens, context_.tokens),
-                                  widest_input(*job.expert.spec)};
-    std::vector<LayerOutcome> outcomes;
-    if (!observed_) {
-      compress_sites(context, {CalibrationBatches(), saved_}, job.expert, kMlpSites, {}, sink_,
-                     outcomes);
-      return outcomes;
+                                  job.expert.spec->widest_input()};
+    const CalibrationBatches none;
+    const Calibration calibration{observed_ ? job.tokens[*observed_]->batches : none,
+                                  calibration_.saved, false, calibration_.committed};
+    std::optional<BlockExecutor> executor;
+    Walk walk;
+    if (observed_) {
+      walk = {&executor.emplace(job.executor(model, *observed_)),
+              &job.tokens[*observed_]->values.value(), false};
     }
-
-    auto& [batches, values] = *job.tokens[*observed_];
-    BlockExecutor executor = job.executor(model, *observed_);
     Smoothed smoothed;
     if (context.method.smoothing) {
-      BlockFeatures features;
-      survey_sites(job.worker, context.model, executor, job.expert, kMlpSites, values.value(),
-                   batches, features);
-      smoothed = smooth(job.worker, context.model, context.method, features, job.expert);
+      smoothed = smooth(job.worker, context.model, context.method,
+                        survey_block(job.worker, context.model, job.expert, walk, calibration.batches),
+                        job.expert);
     }
+    walk.needs_output = observed_ && flows()[*observed_].residual != nullptr;
     std::optional<ReferenceModel> reference;
     if (ideal_)
       reference.emplace(job.worker, model, std::span(job.expert.spec, 1),
                         job.tokens[*ideal_]->values.value(), job.pool);
-    const Passage passage{.batches = batches,
-                          .executor = &executor,
-                          .store = &values.value(),
-                          .reference = reference ? &*reference : nullptr,
-                          .goes_on = flows()[*observed_].residual != nullptr};
-    compress_sites(context, passage, job.expert, kMlpSites, smoothed, sink_, outcomes);
-    return outcomes;
+    return SiteCalibration{context, calibration, job.expert, walk,
+                           reference ? &*reference : nullptr, smoothed, sink_}
+        .run();
   }
 
   const CompressContext& context_;
-  const SavedStatistics* saved_;
+  const Calibration& calibration_;
   const BlockSink& sink_;
   FlowList flows_;
   std::optional<std::size_t> observed_;
@@ -113,8 +108,8 @@ std::vector<LayerOutcome> share(const CompressContext& context, const BlockSpec&
 
   std::vector<LayerOutcome> outcomes;
   for (std::size_t expert = 0; expert < by_expert.size(); ++expert) {
-    for (const std::vector<LinearSpec>& site : block.experts()[expert].linears) {
-      for (const LinearSpec& linear : site) {
+    for (const Site& site : block.experts()[expert].sites) {
+      for (const LinearSpec& linear : site.linears) {
         if (!context.method.changes(linear.module)) continue;
         LayerOutcome& outcome = outcomes.emplace_back(all.at(outcomes.size()).outcome);
         outcome.spec = &linear;
@@ -157,10 +152,10 @@ void announce_fallbacks(const std::vector<LayerOutcome>& outcomes, Log& log) {
 
 std::vector<LayerOutcome> compress_experts(const CompressContext& context, const BlockSpec& block,
                                            const Routing& routing, const ExpertFlows& flows,
-                                           const SavedStatistics* saved, MemoryPools& pools,
+                                           const Calibration& calibration, MemoryPools& pools,
                                            const BlockSink& sink) {
-  if (context.committed == nullptr) announce_borrowing(context, block, routing);
-  const ExpertCompressor compressor(context, flows, saved, sink);
+  if (calibration.committed == nullptr) announce_borrowing(context, block, routing);
+  const ExpertCompressor compressor(context, flows, calibration, sink);
   std::vector<std::vector<LayerOutcome>> by_expert(block.experts().size());
   const auto pause = [&] {
     context.clock.enter(Phase::kWrite);
@@ -174,19 +169,19 @@ std::vector<LayerOutcome> compress_experts(const CompressContext& context, const
                    },
                .wave_done = pause,
                .clock = &context.clock});
-  if (context.committed != nullptr) return {};
+  if (calibration.committed != nullptr) return {};
   std::vector<LayerOutcome> outcomes = share(context, block, routing, by_expert);
   announce_fallbacks(outcomes, context.log);
   return outcomes;
 }
 
 bool calibrates_experts(const Method& method, const BlockSpec& block) {
-  const auto is_calibrated = [&](const LinearSpec& each) {
-    return method.needs_input_statistics(each.module);
-  };
-  return std::ranges::any_of(block.experts(), [&](const BlockSpec& expert) {
-    return std::ranges::any_of(expert.linears | std::views::join, is_calibrated);
-  });
+  for (const BlockSpec& expert : block.experts()) {
+    for (const Site& site : expert.sites) {
+      if (needs_of(method, site).statistics) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace shardpress

@@ -2,7 +2,7 @@
 
 #include <optional>
 #include <vector>
-#include "calibrate/site_sweep.h"
+#include "calibrate/site_calibration.h"
 #include "runtime/mixture.h"
 
 namespace shardpress {
@@ -19,12 +19,12 @@ struct ExpertFlows {
 };
 
 /// Collective. Compresses a block's experts, each on one rank, and gives all ranks the outcomes.
-/// `routing` has the counts of their tokens, and `saved` may be null.
+/// `routing` has the counts of their tokens.
 [[nodiscard]] std::vector<LayerOutcome> compress_experts(const CompressContext& context,
                                                          const BlockSpec& block,
                                                          const Routing& routing,
                                                          const ExpertFlows& flows,
-                                                         const SavedStatistics* saved,
+                                                         const Calibration& calibration,
                                                          MemoryPools& pools, const BlockSink& sink);
 
 /// Whether the tokens of any of a block's experts matter.

@@ -20,11 +20,11 @@ constexpr const char* kCastKey = "read_as";
 constexpr std::size_t kDifferencesShown = 3;
 
 // The layers of a site share their input, which is filed under the first.
-std::string dataset(const BlockSpec& block, Site site, const char* name) {
-  return fmt::format("inputs/{}/{}", block.linears[site].front().module, name);
+std::string dataset(const Site& site, const char* name) {
+  return fmt::format("inputs/{}/{}", site.linears.front().module, name);
 }
 
-std::string cache_dataset(const BlockSpec& block) { return "kv_cache/" + block.attention_module; }
+std::string cache_dataset(const BlockSpec& block) { return "kv_cache/" + block.attention()->module; }
 
 std::string routing_dataset(const BlockSpec& block) { return "tokens/" + block.name(); }
 
@@ -85,7 +85,7 @@ void describe_statistics(const Cluster& cluster, const StoredModel& model,
   });
 }
 
-void StatisticsWriter::add(const BlockSpec& block, Site site, const InputStatistics& inputs) {
+void StatisticsWriter::add(const Site& site, const InputStatistics& inputs) {
   const Index size = std::ssize(inputs.features);
   std::vector<double> squares;
   std::vector<float> largest;
@@ -93,23 +93,23 @@ void StatisticsWriter::add(const BlockSpec& block, Site site, const InputStatist
     squares.push_back(feature.squares);
     largest.push_back(feature.largest);
   }
-  file_.add(dataset(block, site, "squares"), {size}, std::move(squares));
-  file_.add(dataset(block, site, "largest"), {size}, std::move(largest));
+  file_.add(dataset(site, "squares"), {size}, std::move(squares));
+  file_.add(dataset(site, "largest"), {size}, std::move(largest));
   if (!with_hessians_) return;
   std::vector<float> hessian = inputs.hessian.download();
   for (Index row = 1; row < size; ++row) {
     std::memmove(&hessian[row * size], &hessian[row * padded_stride(size)], size * sizeof(float));
   }
   hessian.resize(size * size);
-  file_.add(dataset(block, site, "hessian"), {size, size}, std::move(hessian));
+  file_.add(dataset(site, "hessian"), {size, size}, std::move(hessian));
 }
 
-void StatisticsWriter::write(Worker worker, const BlockSpec& block, Site site,
+void StatisticsWriter::write(Worker worker, const BlockSpec& block, const Site& site,
                              const InputStatistics& inputs) {
   worker.cluster.together([&] {
-    if (is_root_ || block.is_expert()) add(block, site, inputs);
+    if (is_root_ || block.is_expert) add(site, inputs);
   });
-  if (!block.is_expert()) flush();
+  if (!block.is_expert) flush();
 }
 
 void StatisticsWriter::write(const BlockSpec& block, CacheRange range) {
@@ -135,13 +135,13 @@ SavedStatistics::SavedStatistics(Path path, const StoredModel& model, const Meth
   for (const BlockSpec* spec : model.architecture().blocks_and_experts()) {
     const BlockSpec& block = *spec;
     if (block.mixture) static_cast<void>(routing(block));
-    for (const Site site : block.sites()) {
-      static_cast<void>(features(block, site));
+    for (const Site& site : block.sites) {
+      static_cast<void>(features(site));
       const bool needs_hessian = std::ranges::any_of(
-          block.linears[site],
-          [&](const LinearSpec& each) { return method.needs_hessian(each.module); });
-      const std::string name = dataset(block, site, "hessian");
-      const std::vector shape(2, block.linears[site].front().columns);
+          site.linears,
+          [&](const LinearSpec& each) { return method.needs(each.module).hessian; });
+      const std::string name = dataset(site, "hessian");
+      const std::vector shape(2, site.columns());
       if (!needs_hessian || (file_.contains(name) && file_.shape(name) == shape)) continue;
       throw InputError(path_, "holds no Hessians, and this job needs them",
                        R"(save the statistics again with --set 'keep=["hessians"]')");
@@ -221,14 +221,14 @@ void SavedStatistics::check_model(const Cluster& cluster, const StoredModel& mod
   cluster.together([&] { compare_fingerprint("tensors", checksums); });
 }
 
-std::vector<FeatureStatistic> SavedStatistics::features(const BlockSpec& block, Site site) const {
-  const Index size = block.linears[site].front().columns;
-  const std::vector squares = file_.read<double>(dataset(block, site, "squares"), {size});
-  const std::vector largest = file_.read<float>(dataset(block, site, "largest"), {size});
+std::vector<FeatureStatistic> SavedStatistics::features(const Site& site) const {
+  const Index size = site.columns();
+  const std::vector squares = file_.read<double>(dataset(site, "squares"), {size});
+  const std::vector largest = file_.read<float>(dataset(site, "largest"), {size});
   std::vector<FeatureStatistic> features(size);
   for (Index i = 0; i < size; ++i) {
     if (squares[i] < 0 || largest[i] < 0 || !std::isfinite(squares[i] + largest[i])) {
-      throw InputError(path_, dataset(block, site, "") + " holds a negative or infinite value",
+      throw InputError(path_, dataset(site, "") + " holds a negative or infinite value",
                        kSaveAgain);
     }
     features[i] = {squares[i], largest[i]};
@@ -236,15 +236,15 @@ std::vector<FeatureStatistic> SavedStatistics::features(const BlockSpec& block, 
   return features;
 }
 
-InputStatistics SavedStatistics::read(Worker worker, const BlockSpec& block, Site site,
+InputStatistics SavedStatistics::read(Worker worker, const Site& site,
                                       bool with_hessian) const {
-  const Index size = block.linears[site].front().columns;
+  const Index size = site.columns();
   InputStatistics inputs;
   if (with_hessian) inputs.hessian = allocate_square(worker, size);
   worker.cluster.together([&] {
-    inputs.features = features(block, site);
+    inputs.features = features(site);
     if (!with_hessian) return;
-    const Hdf5Dataset stored = file_.open(dataset(block, site, "hessian"));
+    const Hdf5Dataset stored = file_.open(dataset(site, "hessian"));
     const Matrix hessian = inputs.hessian_view();
     for_each_piece({0, size}, round_up(rows_per_read(size), stored.chunk_rows()), [&](Range rows) {
       const std::vector values = stored.read<float>({rows, {0, size}});

@@ -43,14 +43,14 @@ class StatisticsWriter {
       : is_root_(cluster.is_root()), with_hessians_(with_hessians), file_(cluster, path) {}
 
   /// For an expert, this involves its own rank alone, and the rest is left to `flush`.
-  void write(Worker worker, const BlockSpec& block, Site site, const InputStatistics& inputs);
+  void write(Worker worker, const BlockSpec& block, const Site& site, const InputStatistics& inputs);
   void write(const BlockSpec& block, CacheRange range);
   void write(const BlockSpec& block, const Routing& routing);
   void flush() { file_.flush(); }
   [[nodiscard]] FileRecord commit() { return file_.commit(); }
 
  private:
-  void add(const BlockSpec& block, Site site, const InputStatistics& inputs);
+  void add(const Site& site, const InputStatistics& inputs);
 
   bool is_root_;
   bool with_hessians_;
@@ -68,12 +68,12 @@ class SavedStatistics {
   /// Collective. Refuses a model whose config or tensors differ, and says which.
   void check_model(const Cluster& cluster, const StoredModel& model) const;
 
-  [[nodiscard]] std::vector<FeatureStatistic> features(const BlockSpec& block, Site site) const;
+  [[nodiscard]] std::vector<FeatureStatistic> features(const Site& site) const;
   /// Collective.
-  [[nodiscard]] InputStatistics read(Worker worker, const BlockSpec& block, Site site,
+  [[nodiscard]] InputStatistics read(Worker worker, const Site& site,
                                      bool with_hessian) const;
   [[nodiscard]] CacheRange cache_range(const BlockSpec& block) const;
-  /// Just the counts of its experts' tokens.
+  /// A routing that has only the counts of the experts' tokens.
   [[nodiscard]] Routing routing(const BlockSpec& block) const;
 
  private:

@@ -9,10 +9,9 @@
 namespace shardpress {
 namespace {
 
-void record_site(Survey& survey, const std::vector<LinearSpec>& layers,
-                 std::vector<FeatureStatistic> features) {
+void record_site(Survey& survey, const Site& site, std::vector<FeatureStatistic> features) {
   const auto shared = std::make_shared<const std::vector<FeatureStatistic>>(std::move(features));
-  for (const LinearSpec& linear : layers) survey[&linear] = shared;
+  for (const LinearSpec& linear : site.linears) survey[&linear] = shared;
 }
 
 // Each expert's rank surveys it, and tells all the others.
@@ -22,57 +21,54 @@ void survey_experts(Worker worker, const StoredModel& model, const BlockSpec& bl
   const auto look = [&](const ExpertJob& job) {
     auto& [batches, values] = *job.tokens.front();
     BlockExecutor executor = job.executor(model.architecture(), 0);
-    survey_sites(job.worker, model, executor, job.expert, kMlpSites, values.value(), batches,
-                 seen[job.number]);
-    if (flow.residual != nullptr) executor.advance(job.expert, kMlpOutput, values.value());
+    seen[job.number] = survey_block(job.worker, model, job.expert,
+                                    {&executor, &values.value(), flow.residual != nullptr}, batches);
   };
   run_mixture(worker, model, block, *flow.routing, {flow}, pools, {look});
   for (std::size_t i = 0; i < seen.size(); ++i) {
-    for (const Site site : kMlpSites) {
-      record_site(survey, block.experts()[i].linears[site],
-                  worker.cluster.whole().concatenate(seen[i].fitted[site]));
-    }
+    for (const Site& site : block.experts()[i].sites)
+      record_site(survey, site, worker.cluster.whole().concatenate(seen[i].fitted[&site]));
   }
 }
 
 }  // namespace
 
-void survey_sites(Worker worker, const StoredModel& model, BlockExecutor& executor,
-                  const Block& block, std::span<const Site> sites, ActivationStore& store,
-                  const CalibrationBatches& batches, BlockFeatures& features) {
-  for (const Site site : block.spec->sites(sites)) {
+BlockFeatures survey_block(Worker worker, const StoredModel& model, const Block& block,
+                           const Walk& walk, const CalibrationBatches& batches) {
+  BlockFeatures features;
+  walk_block(block, walk, [&](const Site& site, const std::function<void()>& advance) {
     const auto observe = [&](Range range) {
-      std::vector seen = executor.observe(block, site, store, range, false).features;
-      check_activations(worker, model, seen,
-                        "inputs of " + block.spec->linears[site].front().module);
+      std::vector seen = walk.executor->observe(block, site, *walk.residual, range, false).features;
+      check_activations(worker, model, seen, "inputs of " + site.linears.front().module);
       return seen;
     };
-    features.fitted[site] = observe(batches.fitted());
-    if (batches.any_held_out) features.held_out[site] = observe(batches.held_out());
-    if (site != kMlpOutput) executor.advance(block, site, store);
-  }
+    features.fitted[&site] = observe(batches.fitted());
+    features.held_out[&site] =
+        batches.any_held_out ? observe(batches.held_out()) : std::vector<FeatureStatistic>();
+    advance();
+  });
+  return features;
 }
 
 Survey survey_model(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
                     MemoryPools& pools, Log& log) {
   const Architecture& architecture = model.architecture();
-  auto [residual, executor, mixed, reader] = DensePass(worker, model, batches, pools);
+  DensePass pass(worker, model, batches, pools);
   Progress progress(log, std::ssize(architecture.blocks));
   Survey survey;
   for (const BlockSpec& spec : architecture.blocks) {
     worker.cluster.together([] { stop_if_asked(); });
-    const Block block = reader.next();
+    const Block block = pass.reader.next();
     const bool feeds_another = &spec != &architecture.blocks.back();
-    BlockFeatures features;
-    survey_sites(worker, model, executor, block, kAttentionSites, residual, batches, features);
-    const Routing routing =
-        route(worker, executor, block, batches, residual, mixed, Lending::of(architecture));
-    survey_sites(worker, model, executor, block, kMlpSites, residual, batches, features);
-    if (feeds_another) executor.advance(block, kMlpOutput, residual);
-    survey_experts(worker, model, spec, {&routing, &mixed, feeds_another ? &residual : nullptr},
-                   pools, survey);
-    for (const Site site : spec.sites())
-      record_site(survey, spec.linears[site], features.fitted[site]);
+    const auto route = [&] {
+      pass.track.route(worker, pass.executor, block, batches, Lending::of(architecture));
+    };
+    BlockFeatures features = survey_block(
+        worker, model, block, {&pass.executor, &pass.track.residual, feeds_another, nullptr, route},
+        batches);
+    if (spec.mixture)
+      survey_experts(worker, model, spec, Flow::of(pass.track, feeds_another), pools, survey);
+    for (auto& [site, seen] : features.fitted) record_site(survey, *site, std::move(seen));
     progress.step_done(fmt::format("surveyed block {}/{}", &spec - architecture.blocks.data() + 1,
                                    architecture.blocks.size()));
   }
@@ -84,8 +80,7 @@ Survey survey_model(const Cluster& cluster, const StoredModel& model,
   return cluster.agreed([&] {
     Survey survey;
     for (const BlockSpec* block : model.architecture().blocks_and_experts()) {
-      for (const Site site : block->sites())
-        record_site(survey, block->linears[site], saved.features(*block, site));
+      for (const Site& site : block->sites) record_site(survey, site, saved.features(site));
     }
     return survey;
   });

@@ -1,17 +1,18 @@
 #pragma once
 
-// Sweeps through dense blocks that only look. Everything is collective.
+// Walks through dense blocks that only observe. Everything is collective.
 
 #include "calibrate/saved_statistics.h"
 #include "methods/prune/allocation.h"
 #include "methods/smooth/smoothing.h"
+#include "runtime/walk.h"
 
 namespace shardpress {
 
-/// Adds these sites to `features`. It takes `store` through them, but for the MLP's output.
-void survey_sites(Worker worker, const StoredModel& model, BlockExecutor& executor,
-                  const Block& block, std::span<const Site> sites, ActivationStore& store,
-                  const CalibrationBatches& batches, BlockFeatures& features);
+/// Walks a block or an expert as it is, and returns the statistics of its sites' inputs.
+[[nodiscard]] BlockFeatures survey_block(Worker worker, const StoredModel& model,
+                                         const Block& block, const Walk& walk,
+                                         const CalibrationBatches& batches);
 
 [[nodiscard]] Survey survey_model(Worker worker, const StoredModel& model,
                                   const CalibrationBatches& batches, MemoryPools& pools, Log& log);

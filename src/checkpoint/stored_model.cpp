@@ -7,6 +7,7 @@
 #include "engine/measured_layers.h"
 #include "formats/open_checkpoint.h"
 #include "models/unusual_tensors.h"
+#include "models/family.h"
 
 namespace shardpress {
 namespace {
@@ -62,7 +63,9 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
       matrices.push_back({name, tensor.shape});
     }
   }
-  inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices));
+  const Family* family = find_family(config);
+  inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices),
+ family != nullptr ? family->dense : std::span<const std::string_view>());
   inventory_.unsplit_experts = std::move(unsplit);
   for (FusedSet& set : inventory_.sets) {
     const LogicalTensor* weight = logical_.find(set.layers.front().weight());
@@ -98,6 +101,7 @@ void StoredModel::check_tensors(const Architecture& model) const {
   }
   if (quantization == nullptr || !quantization->kv_cache()) return;
   for (const BlockSpec& block : model.blocks) {
+    if (block.attention() == nullptr) continue;
     expect_scalar(checkpoint(), key_scale_name(block));
     expect_scalar(checkpoint(), value_scale_name(block));
   }

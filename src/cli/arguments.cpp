@@ -130,7 +130,7 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
       ->transform(whole_number(1, kMostRanks));
   command
       ->add_option("--rates", arguments.rates,
-                   "JSON with a rank's speeds, as under 'rates' in --json")
+                   "What `selftest --json` prints, or a rank's speeds as under 'rates' in --json")
       ->type_name("FILE");
   CLI::Option* json = command->add_flag("--json", arguments.json, "Print the result as JSON");
   command->add_flag("--sbatch", arguments.sbatch, "Print a script to submit to Slurm")

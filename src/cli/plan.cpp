@@ -37,8 +37,8 @@ std::string forecast_json(const Forecast& forecast) {
       {"least_device_bytes", if_any(memory_plan.least_device_memory)},
       {"scratch_bytes", memory_plan.scratch},
       {"most_scratch_bytes", memory_plan.most_scratch},
-      {"traffic_bytes", std::llround(forecast.effort.traffic)},
-      {"seconds", forecast.effort.total()},
+      {"traffic_bytes", std::llround(forecast.time.traffic)},
+      {"seconds", forecast.time.total()},
       {"smallest", nullptr}};
   for (const ModuleGroup& group : forecast.modules) {
     result["schemes"].push_back({{"modules", group.pattern},
@@ -46,8 +46,8 @@ std::string forecast_json(const Forecast& forecast) {
                                  {"scheme", group.scheme ? Json(*group.scheme) : Json()},
                                  {"bytes", group.bytes}});
   }
-  for (std::size_t i = 0; i < kTaskNames.size(); ++i)
-    result["phases"][kTaskNames[i]] = forecast.effort.seconds[i];
+  for (const auto& [name, seconds] : forecast.time.parts())
+    result["phases"][std::string(name)] = seconds;
   for (const auto& [name, rate] : rate_keys()) result["rates"][name] = forecast.rates.*rate;
   if (const auto& smallest = forecast.smallest) {
     result["smallest"] = {{"ranks", smallest->ranks},
@@ -70,14 +70,14 @@ std::string list_modules(const std::vector<ModuleGroup>& groups) {
 
 std::string describe_time(const Forecast& forecast, const PlanArguments& arguments) {
   std::vector<std::string> shares;
-  for (std::size_t i = 0; i < kTaskNames.size(); ++i) {
-    const double percent = 100 * forecast.effort.seconds[i] / forecast.effort.total();
-    if (percent >= 1) shares.push_back(fmt::format("{} {:.0f}%", kTaskNames[i], percent));
+  for (const auto& [name, seconds] : forecast.time.parts()) {
+    const double percent = 100 * seconds / forecast.time.total();
+    if (percent >= 1) shares.push_back(fmt::format("{} {:.0f}%", name, percent));
   }
   const char* basis = forecast.arrangement.memory_plan.peak_device_memory > 0
                           ? "rates assumed for an H100"
-                          : "this machine's cores, and assumed disks and network";
-  return fmt::format("about {} ({})\n{:<17}from {}{}", format_duration(forecast.effort.total()),
+                          : "the cores' speed, and assumed disks and network";
+  return fmt::format("about {} ({})\n{:<17}from {}{}", format_duration(forecast.time.total()),
                      join(shares, ", "), "",
                      arguments.rates.empty() ? "" : arguments.rates + ", and else from ", basis);
 }
@@ -111,7 +111,7 @@ std::string forecast_text(const Forecast& forecast, const PlanArguments& argumen
                 ? "; up to " + format_bytes(memory_plan.most_scratch) +
                       " on one, if all tokens go to one expert"
                 : ""));
-  line("traffic", format_bytes(std::llround(forecast.effort.traffic)) + " between all ranks");
+  line("traffic", format_bytes(std::llround(forecast.time.traffic)) + " between all ranks");
   line("time", describe_time(forecast, arguments));
   if (const auto& smallest = forecast.smallest) {
     line("smallest",

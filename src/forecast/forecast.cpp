@@ -100,9 +100,8 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
   const Plan plan = make_plan(job, model, log);
   if (!job.output.empty()) check_earlier_runs(job, model, plan, overwrite, log);
   const JobResources resources(job, model, plan, *processor);
-  Rates rates =
-      allocation.has_gpus ? h100_rates(resources.precision()) : measure_cpu_rates(threads);
-  if (!allocation.rates.empty()) read_rates(allocation.rates, rates);
+  const Rates rates =
+      find_rates({allocation.has_gpus, threads, resources.precision()}, allocation.rates, log);
 
   const Path& scratch = allocation.budget.scratch;
   const Budget budget{
@@ -135,8 +134,8 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
           .threads = threads,
           .arrangement = arrangement,
           .rates = rates,
-          .effort = estimate_time(model, plan, resources,
-                                  {allocation.ranks, per_node, arrangement, *processor, rates}),
+          .time = estimate_time(model, plan, resources,
+                                {allocation.ranks, per_node, arrangement, *processor, rates}),
           .smallest = smallest};
 }
 

@@ -12,16 +12,16 @@ namespace shardpress {
 /// The machines that a job is planned for.
 struct Allocation {
   int ranks = 1;
-  /// By default all ranks, or eight GPUs.
+  /// The ranks on a node: by default all ranks, or eight GPUs.
   std::optional<int> ranks_per_node;
   bool has_gpus = false;
-  /// By default, a share of this machine's cores.
+  /// A rank's threads: by default, a share of this machine's cores.
   std::optional<int> threads;
   std::optional<int> groups;
   /// Without a size, the host's memory is taken to be enough, and a GPU's to be an H100's.
   BudgetRequest budget;
   std::optional<Index> device_memory;
-  /// May be empty.
+  /// A file for `find_rates`; may be empty.
   Path rates;
 };
 
@@ -39,7 +39,7 @@ struct Forecast {
   bool is_complete;
   std::vector<ModuleGroup> modules;
   Index source_bytes;
-  /// For a masked format, before masking.
+  /// The output's tensors; for a masked format, before masking.
   Index output_bytes;
   std::optional<std::vector<Index>> serving_degrees;
   EngineVerdicts engines;
@@ -50,7 +50,7 @@ struct Forecast {
   int threads;
   Arrangement arrangement;
   Rates rates;
-  TimeEstimate effort;
+  TimeEstimate time;
 
   /// The fewest ranks on which it works, and what each then needs.
   struct Smallest {

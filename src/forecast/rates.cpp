@@ -28,7 +28,7 @@ constexpr std::array<RateKey, 12> kKeys{{
     {"transfer_bytes_per_second", &Rates::transfer_bytes_per_second},
 }};
 
-// Of one core.
+// The GEMM rate of one core.
 double measure_flops() {
   constexpr Index kSize = 1024;
   constexpr Index kRows = 256;
@@ -52,15 +52,12 @@ double measure_flops() {
   return 2 * kRows * kSize * kSize / timings.at(timings.size() / 10);
 }
 
-}  // namespace
+// Threads wait for each other, and share the way to memory.
+double gain_of(Index threads) { return std::pow(threads, 0.9); }
 
-std::span<const RateKey> rate_keys() { return kKeys; }
-
-// The other rates are the shares of that one which whole jobs have shown.
-Rates measure_cpu_rates(int threads) {
-  const double core = measure_flops();
-  // Threads wait for each other, and share the way to memory.
-  const double flops = 0.8 * core * std::pow(threads, 0.9);
+// From the best GEMM rate of one core. The shares of it are those that whole jobs have shown.
+Rates cpu_rates(double core, int threads) {
+  const double flops = 0.8 * core * gain_of(threads);
   return {.gemm_flops = flops,
           .solver_flops = 0.85 * flops,
           .attention_flops = 0.5 * flops,
@@ -75,6 +72,7 @@ Rates measure_cpu_rates(int threads) {
           .transfer_bytes_per_second = core / 20};
 }
 
+// Assumed from the data sheet, for nodes of eight.
 Rates h100_rates(Precision precision) {
   // Half of the data sheet's 989 TFLOP/s in bfloat16, and of its 67 in float32.
   constexpr double kFloat32 = 33e12;
@@ -93,19 +91,65 @@ Rates h100_rates(Precision precision) {
           .transfer_bytes_per_second = 2e10};
 }
 
-void read_rates(const Path& file, Rates& rates) {
-  const Json object = read_json_object(file, R"(give an object such as {"product_flops": 1e11})");
-  const Fields fields(object, file);
+void take_stated(const Fields& stated, Rates& rates) {
   std::vector<std::string> names;
   for (const auto& [name, rate] : kKeys) {
     names.emplace_back(name);
-    rates.*rate = fields.positive(name, rates.*rate);
+    rates.*rate = stated.positive(name, rates.*rate);
   }
-  for (const std::string& key : fields.keys()) {
+  for (const std::string& key : stated.keys()) {
     if (std::ranges::count(names, key) == 0)
-      throw fields.error(key, "is no rate",
+      throw stated.error(key, "is no rate",
                          suggest(key, names) + "use one of " + join(names, ", "));
   }
+}
+
+Rates from_selftest(const Fields& report, const RankKind& rank, Log& log) {
+  if (report.text("device").starts_with("CPU") == rank.has_gpu) {
+    throw report.error("device", "is another kind of processor than the plan is for",
+                       "give `selftest` and `plan` the same --device");
+  }
+  if (report.flag("quick", false))
+    log.warn("`selftest --quick` times only small sizes, so this forecast is too slow");
+  const Fields measured = report.object("rates");
+  if (!measured.has("tile_products_flops")) {
+    throw report.error("rates", "lacks the GEMM's rate",
+                       "run `shardpress selftest --json` without --only, on a node that passes it");
+  }
+  const double tiles = measured.positive("tile_products_flops");
+  const double strips = measured.positive("hessian_strips_flops", tiles);
+  Rates rates = rank.has_gpu ? h100_rates(rank.precision)
+                             : cpu_rates(tiles / gain_of(report.count("threads")), rank.threads);
+  rates.link_bytes_per_second =
+      measured.positive("gather_bytes_per_second", rates.link_bytes_per_second);
+  if (!rank.has_gpu) return rates;
+  rates.solver_flops = measured.positive("gemm_float32_flops", rates.solver_flops);
+  // The forward pass and the Hessians have about as many operations as each other.
+  rates.gemm_flops =
+      rank.precision == Precision::kFloat32 ? rates.solver_flops : 2 / (1 / tiles + 1 / strips);
+  rates.factor_flops = measured.positive("cholesky_flops", rates.factor_flops);
+  rates.transfer_bytes_per_second =
+      measured.positive("host_to_device_bytes_per_second", rates.transfer_bytes_per_second);
+  return rates;
+}
+
+}  // namespace
+
+std::span<const RateKey> rate_keys() { return kKeys; }
+
+Rates find_rates(const RankKind& rank, const Path& file, Log& log) {
+  const Json object =
+      file.empty()
+          ? Json::object()
+          : read_json_object(
+                file,
+                R"(give what `shardpress selftest --json` prints, or an object such as {"product_flops": 1e11})");
+  const Fields fields(object, file);
+  if (fields.has("device")) return from_selftest(fields, rank, log);
+  Rates rates =
+      rank.has_gpu ? h100_rates(rank.precision) : cpu_rates(measure_flops(), rank.threads);
+  take_stated(fields, rates);
+  return rates;
 }
 
 }  // namespace shardpress

@@ -4,15 +4,16 @@
 #include <optional>
 #include <string>
 #include "base/file.h"
+#include "base/log.h"
 #include "device/backend.h"
 
 namespace shardpress {
 
 /// What one rank does in a second.
 struct Rates {
-  /// Floating-point operations in the forward pass's products and in Hessians.
+  /// Floating-point operations in the forward pass's GEMMs and in Hessians.
   double gemm_flops;
-  /// The same in the solvers' products, which are always float32.
+  /// Floating-point operations in the solvers' GEMMs, which are always float32.
   double solver_flops;
   double attention_flops;
   double factor_flops;
@@ -24,7 +25,8 @@ struct Rates {
   double decoded_per_second;
   double read_bytes_per_second;
   double write_bytes_per_second;
-  /// From the other ranks of its node, from other nodes, and between a GPU and its host.
+  /// Bytes received from the other ranks of its node, from other nodes, and between a GPU and its
+  /// host.
   double link_bytes_per_second;
   double network_bytes_per_second;
   double transfer_bytes_per_second;
@@ -36,12 +38,15 @@ struct RateKey {
 };
 [[nodiscard]] std::span<const RateKey> rate_keys();
 
-/// Times products on this machine for a moment. Disks and networks are assumed.
-[[nodiscard]] Rates measure_cpu_rates(int threads);
-/// Assumed from the data sheet, for nodes of eight.
-[[nodiscard]] Rates h100_rates(Precision precision);
+/// What a planned rank works with.
+struct RankKind {
+  bool has_gpu;
+  int threads;
+  Precision precision;
+};
 
-/// Replaces the rates that a JSON file states. Throws `InputError`.
-void read_rates(const Path& file, Rates& rates);
+/// `file` may be empty, state some rates, or be what `selftest --json` prints. Other rates are
+/// assumed for an H100, or follow from timing this machine's GEMM. Throws `InputError`.
+[[nodiscard]] Rates find_rates(const RankKind& rank, const Path& file, Log& log);
 
 }  // namespace shardpress

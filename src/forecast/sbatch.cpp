@@ -17,7 +17,7 @@ std::string write_sbatch(const Forecast& forecast, const std::vector<std::string
   // A rank's default budget is nine tenths of its share.
   const Index mebibytes =
       ceil_div(memory_plan.peak_memory * forecast.ranks_per_node / 9 * 10, kMebibyte) + 1;
-  const Index minutes = std::lround(2 * forecast.effort.total() / 60) + kSpareMinutes;
+  const Index minutes = std::lround(2 * forecast.time.total() / 60) + kSpareMinutes;
 
   std::string script = fmt::format(
       "#!/bin/bash\n"

@@ -1,35 +1,26 @@
 #pragma once
 
-// How long a job will take, from counts of its operations.
+// How long a job will take: its counted work, at a rank's rates.
 
 #include <array>
+
 #include "forecast/rates.h"
 #include "run/resources.h"
 
 namespace shardpress {
 
-enum class Task : std::uint8_t {
-  kRead,
-  kForward,
-  kStatistics,
-  kFactor,
-  kSolve,
-  kExchange,
-  kSpill,
-  kWrite
-};
-constexpr std::array kTaskNames{"read",  "forward",  "statistics", "factor",
-                                "solve", "exchange", "spill",      "write"};
-
 struct TimeEstimate {
-  /// For each task, on the busiest rank.
-  std::array<double, kTaskNames.size()> seconds{};
+  /// The seconds of the busiest rank, in the phases that a run reports.
+  std::array<double, kPhaseNames.size()> seconds{};
+  /// The seconds that spilled activations add, which a run cannot time apart.
+  double spill = 0;
   /// The bytes that all ranks receive.
   double traffic = 0;
 
-  double& operator[](Task task) { return seconds.at(static_cast<std::size_t>(task)); }
-  void add(const TimeEstimate& other, double times);
+  double& operator[](Phase phase) { return seconds.at(static_cast<std::size_t>(phase)); }
   [[nodiscard]] double total() const;
+  /// Each phase's name and seconds, and then those of spilling.
+  [[nodiscard]] std::vector<std::pair<std::string_view, double>> parts() const;
 };
 
 struct TimeSetting {
@@ -40,7 +31,8 @@ struct TimeSetting {
   Rates rates;
 };
 
-/// Takes every router to be even, and nothing to overlap but a GPU's reading and gathers.
+/// Takes every router to be even, and nothing to overlap but a GPU's reading, writing and
+/// all-gathers.
 [[nodiscard]] TimeEstimate estimate_time(const StoredModel& model, const Plan& plan,
                                          const JobResources& resources, const TimeSetting& setting);
 

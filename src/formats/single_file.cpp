@@ -70,14 +70,15 @@ std::string replaced(std::string name, std::string_view part, std::string_view b
 }
 
 NamedTensors cut_attention(const std::string& name, const LazyTensor& fused,
-                           const Architecture& model, const FormatOptions& options) {
+                           const AttentionOp& attention, const FormatOptions& options) {
   constexpr std::array kNames{"wq", "wk", "wv"};
   std::vector<LazyTensor> parts;
   Index start = 0;
-  for (const Index heads : {model.heads, model.kv_heads, model.kv_heads}) {
-    const LazyTensor part = rows_of(fused, {start, start + heads * model.head_size});
-    parts.push_back(
-        options.rearrange_rope && parts.size() < 2 ? even_rows_first(part, model.head_size) : part);
+  for (const Index heads : {attention.heads, attention.kv_heads, attention.kv_heads}) {
+    const LazyTensor part = rows_of(fused, {start, start + heads * attention.head_size});
+    parts.push_back(options.rearrange_rope && parts.size() < 2
+                        ? even_rows_first(part, attention.head_size)
+                        : part);
     start += part.rows();
   }
   if (options.qkv_concat) return {{name, stack_rows(parts)}};
@@ -91,21 +92,22 @@ NamedTensors with_later_names(const NamedTensors& tensors, const ModelTensors& m
                               const FormatOptions& options) {
   const Architecture architecture = model.describe();
   if (architecture.cannot_run) throw InputError(*architecture.cannot_run);
-  std::map<std::string, Site> sites;
+  std::map<std::string, const Site*> sites;
   for (const BlockSpec& block : architecture.blocks) {
-    for (const Site site : {kAttentionInput, kMlpInput}) {
-      const LinearSpec& linear = block.linears[site].front();
+    for (const Site& site : block.sites) {
+      if (site.input != kResidual) continue;
+      const LinearSpec& linear = site.linears.front();
       static_cast<void>(model.at(linear.weight(), {linear.rows, linear.columns}));
       if (model.tensors.contains(linear.bias()))
         static_cast<void>(model.at(linear.bias(), {linear.rows}));
-      sites[linear.weight()] = sites[linear.bias()] = site;
+      sites[linear.weight()] = sites[linear.bias()] = &site;
     }
   }
   NamedTensors renamed;
   for (const auto& [name, tensor] : tensors) {
     const auto site = sites.find(name);
-    if (site != sites.end() && site->second == kAttentionInput) {
-      std::ranges::move(cut_attention(name, tensor, architecture, options),
+    if (site != sites.end() && std::holds_alternative<AttentionOp>(site->second->then)) {
+      std::ranges::move(cut_attention(name, tensor, *architecture.attention(), options),
                         std::back_inserter(renamed));
     } else if (site != sites.end() && !options.mlp_concat) {
       const Index half = tensor.rows() / 2;

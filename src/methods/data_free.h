@@ -13,7 +13,7 @@ struct DataFreeRows {
   Index first;
   /// The largest magnitude in the layer and its siblings, if a scale spans them.
   float largest_in_set;
-  /// Without one, the rows are stored as floats of `dense_type`.
+  /// Without a layout, the rows are stored as floats of `dense_type`.
   std::optional<QuantizedLayout> layout;
   FloatType dense_type;
 };

@@ -48,4 +48,13 @@ bool HeldOut::accepts(const Linear& linear, Matrix uncompressed, Matrix plain) c
   return best_multiple(linear, uncompressed, plain, step.view()) >= 0.5;
 }
 
+Cost HeldOut::cost(const LayerShape& layer) {
+  const Load& load = layer.load;
+  if (!load.batches.any_held_out) return {};
+  const Index operand = padded_bytes(layer.rows, layer.spec.columns, load.position.precision);
+  const Index sums = layer.rows * 2 * kParts * Index{sizeof(double)};
+  return Cost{.scratch = layer.copy() + 2 * operand + 2 * load.floats(layer.rows) + sums}.add(
+      Phase::kCheck, Unit::kGemmFlops, 4 * layer.weights() * real(load.held_out_tokens));
+}
+
 }  // namespace shardpress

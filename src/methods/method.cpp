@@ -82,28 +82,30 @@ std::optional<Pruning> Method::allocated_pruning_of(const std::string& module) c
   return own;
 }
 
-bool Method::changes(const std::string& module) const {
-  return pruning_of(module) != nullptr || quantization_of(module) != nullptr ||
-         (smoothing && !ignored.contains(module));
+Needs& Needs::operator|=(const Needs& other) {
+  for (const auto field :
+       {&Needs::statistics, &Needs::hessian, &Needs::survey, &Needs::held_out, &Needs::moves_weights})
+    this->*field = this->*field || other.*field;
+  return *this;
 }
 
-bool Method::corrects(const std::string& module) const {
-  return correction && (pruning_of(module) != nullptr || quantization_of(module) != nullptr);
+LayerMethod Method::of(const std::string& module) const {
+  if (ignored.contains(module)) return {};
+  LayerMethod own{smoothing ? &*smoothing : nullptr, {}, pruning_of(module), quantization_of(module)};
+  if (own.pruning != nullptr || own.quantization != nullptr) own.correction = correction;
+  return own;
 }
 
-bool Method::solves(const std::string& module) const {
-  const Pruning* prunes = pruning_of(module);
-  const Quantization* quantizes = quantization_of(module);
-  return corrects(module) || (prunes != nullptr && prunes->needs_hessian()) ||
-         (quantizes != nullptr && quantizes->needs_hessian());
+Needs Method::needs(const std::string& module) const {
+  return of(module).needs() |=
+         {.statistics = keeps.statistics || keeps.hessians, .hessian = keeps.hessians};
 }
 
-bool Method::needs_input_statistics(const std::string& module) const {
-  const Pruning* prunes = pruning_of(module);
-  const Quantization* quantizes = quantization_of(module);
-  return keeps.statistics || needs_hessian(module) || (smoothing && changes(module)) ||
-         (prunes != nullptr && prunes->needs_input_statistics()) ||
-         (quantizes != nullptr && quantizes->needs_input_statistics());
+Needs Method::needs() const {
+  Needs all = LayerMethod{smoothing ? &*smoothing : nullptr, correction}.needs();
+  for (const Pruning* each : prunings()) all |= LayerMethod{.pruning = each}.needs();
+  for (const Quantization* each : quantizations()) all |= LayerMethod{.quantization = each}.needs();
+  return all;
 }
 
 bool Method::needs_static_scales() const {
@@ -112,16 +114,8 @@ bool Method::needs_static_scales() const {
          });
 }
 
-bool Method::has_checks() const {
-  return correction || (smoothing && smoothing->rule == Smoothing::Rule::kAwq) ||
-         std::ranges::any_of(prunings(), [](const Pruning* each) { return each->passes > 0; }) ||
-         std::ranges::any_of(quantizations(), &Quantization::is_refined);
-}
-
 bool Method::needs_calibration() const {
-  return smoothing || correction || fp8_kv_cache || keeps.statistics ||
-         std::ranges::any_of(prunings(), &Pruning::needs_input_statistics) ||
-         std::ranges::any_of(quantizations(), &Quantization::needs_input_statistics);
+  return fp8_kv_cache || keeps.statistics || needs().statistics;
 }
 
 }  // namespace shardpress

@@ -16,13 +16,28 @@ struct SparsityPattern {
   Index period;
 };
 
+/// What a step needs of calibration.
+struct Needs {
+  /// Each input's sum of squares and largest magnitude.
+  bool statistics = false;
+  bool hessian = false;
+  /// The statistics of the whole dense model, before any block is compressed.
+  bool survey = false;
+  /// Whether held-out samples would decide anything.
+  bool held_out = false;
+  /// Whether it leaves weights with more bits than the model's type holds.
+  bool moves_weights = false;
+
+  Needs& operator|=(const Needs& other);
+};
+
 /// How a Hessian is prepared for a solver that visits its columns one by one.
 struct HessianOptions {
   /// Added to the diagonal, as a share of its mean.
   double damping = 0.01;
   /// Visit the columns with the largest inputs first.
   bool activation_order = true;
-  /// In place of the mean, which a few massive inputs can inflate.
+  /// Whether damping is a share of the median, and not of the mean, which a few massive inputs can inflate.
   bool damps_by_median = false;
   /// Runs of this many neighbouring columns are visited together.
   Index run = 1;
@@ -50,19 +65,12 @@ struct Pruning {
   Scope scope = Scope::kRow;
   std::optional<OutlierAllocation> outliers;
   HessianOptions hessian_options;
-  /// Of coordinate descent on the weights that are kept.
+  /// The passes of coordinate descent on the weights that are kept.
   Index passes = 0;
 
   [[nodiscard]] bool uses_activations() const { return rule != Rule::kMagnitude; }
-  /// Whether the weights that it keeps change.
-  [[nodiscard]] bool needs_hessian() const { return rule == Rule::kSparseGpt || passes > 0; }
-  /// Whether the layers' sparsities depend on their inputs.
-  [[nodiscard]] bool needs_survey() const {
-    return outliers || (scope == Scope::kModel && uses_activations());
-  }
-  [[nodiscard]] bool needs_input_statistics() const {
-    return uses_activations() || needs_hessian() || outliers;
-  }
+  [[nodiscard]] Needs needs() const;
+  [[nodiscard]] HessianOptions solver_options() const;
 };
 
 /// How a group's scale is chosen.
@@ -76,24 +84,20 @@ enum class Scales {
 
 struct Quantization {
   Scheme scheme;
-  /// Else round to nearest.
+  /// Whether GPTQ chooses the codes, and not rounding to nearest.
   bool gptq = false;
   HessianOptions hessian_options;
   Scales scales = Scales::kMinMax;
-  /// Whether the search may turn a grid round, so that its longer end is the positive one.
+  /// Whether the search may choose a negative scale, which makes the grid's longer end the positive one.
   bool negative_scales = false;
-  /// Of coordinate descent on the codes.
+  /// The passes of coordinate descent on the codes.
   Index passes = 0;
-  /// As the job gave it; -1 for a whole row. The scheme holds the size that was settled on.
+  /// The group size as the job gave it; -1 for a whole row. The scheme holds the size that was settled on.
   std::optional<Index> group_size;
   bool is_override = false;
 
-  [[nodiscard]] bool is_refined() const { return scales != Scales::kMinMax || passes > 0; }
-  [[nodiscard]] bool needs_factor() const { return gptq || scales == Scales::kHessian; }
-  [[nodiscard]] bool needs_hessian() const { return needs_factor() || passes > 0; }
-  [[nodiscard]] bool needs_input_statistics() const {
-    return gptq || is_refined() || scheme.has_static_inputs();
-  }
+  [[nodiscard]] Needs needs() const;
+  [[nodiscard]] HessianOptions solver_options() const;
 };
 
 struct Smoothing {
@@ -108,7 +112,7 @@ struct Smoothing {
 struct Keeping {
   bool masks = false;
   bool statistics = false;
-  /// Among the statistics.
+  /// Whether the statistics include Hessians.
   bool hessians = false;
 };
 
@@ -121,6 +125,21 @@ enum class Inputs {
   kDense,
 };
 
+/// What a job does to one layer. Each is null or empty if it does not do that.
+struct LayerMethod {
+  const Smoothing* smoothing = nullptr;
+  /// The strength of error correction.
+  std::optional<double> correction;
+  const Pruning* pruning = nullptr;
+  const Quantization* quantization = nullptr;
+
+  [[nodiscard]] bool changes() const {
+    return smoothing != nullptr || pruning != nullptr || quantization != nullptr;
+  }
+  /// What all its steps need together.
+  [[nodiscard]] Needs needs() const;
+};
+
 /// All that decides the values of a compressed block.
 struct Method {
   std::optional<Smoothing> smoothing;
@@ -129,7 +148,7 @@ struct Method {
   std::optional<double> correction;
   std::optional<Pruning> pruning;
   std::vector<Pruning> pruning_overrides;
-  /// For the modules that take one of those, its index.
+  /// For the modules that take one of `pruning_overrides`, its index.
   std::map<std::string, std::size_t> pruning_overridden;
   /// The sparsity of the modules for which `allocate_sparsity` has chosen one.
   std::map<std::string, double> allocated;
@@ -147,35 +166,32 @@ struct Method {
   /// Modules to leave as they are.
   std::set<std::string> ignored;
 
-  /// For the log.
+  /// The method's steps in words, for the log.
   [[nodiscard]] std::string describe() const;
 
   /// Null if the module is not quantized.
   [[nodiscard]] const Quantization* quantization_of(const std::string& module) const;
   /// The job's own, if it has one, and then the overrides.
   [[nodiscard]] std::vector<const Quantization*> quantizations() const;
-  /// The same two for pruning.
+  /// Null if the module is not pruned.
   [[nodiscard]] const Pruning* pruning_of(const std::string& module) const;
+  /// The job's own pruning, if it has one, and then the overrides.
   [[nodiscard]] std::vector<const Pruning*> prunings() const;
-  /// With the module's own sparsity, and a scope within its matrix.
+  /// The module's pruning, with its own sparsity and a scope within its matrix.
   [[nodiscard]] std::optional<Pruning> allocated_pruning_of(const std::string& module) const;
 
-  [[nodiscard]] bool changes(const std::string& module) const;
-  [[nodiscard]] bool corrects(const std::string& module) const;
+  [[nodiscard]] LayerMethod of(const std::string& module) const;
+  [[nodiscard]] bool changes(const std::string& module) const { return of(module).changes(); }
   [[nodiscard]] bool quantizes() const { return quantization || !overrides.empty(); }
   [[nodiscard]] bool prunes() const { return pruning || !pruning_overrides.empty(); }
 
-  /// Whether the module's weights depend on a Hessian.
-  [[nodiscard]] bool solves(const std::string& module) const;
-  [[nodiscard]] bool needs_hessian(const std::string& module) const {
-    return keeps.hessians || solves(module);
-  }
-  [[nodiscard]] bool needs_input_statistics(const std::string& module) const;
-  /// Whether held-out samples would decide anything.
-  [[nodiscard]] bool has_checks() const;
+  /// What must be observed of a module's input, for its steps and for the files that are kept.
+  [[nodiscard]] Needs needs(const std::string& module) const;
+  /// What any of the job's steps needs.
+  [[nodiscard]] Needs needs() const;
   [[nodiscard]] bool needs_static_scales() const;
   [[nodiscard]] bool needs_calibration() const;
-  /// Else it streams.
+  /// Whether the job goes block by block, and does not stream.
   [[nodiscard]] bool walks_blocks() const { return needs_calibration() || keeps.masks; }
 };
 

@@ -44,7 +44,7 @@ struct LayerOutcome {
   std::bitset<kRefinementKeys.size()> declined;
   /// The zeros that it came with, if a solver was to fill them in.
   Index zeros_at_risk = 0;
-  /// Those of its expert, borrowed ones included.
+  /// The tokens that it was calibrated on, borrowed ones included, if they are few or an expert's.
   std::optional<Index> tokens;
   /// See `Tally`.
   std::optional<double> weight_error;
@@ -63,7 +63,7 @@ struct WeightCounts {
   Index non_finite;
 };
 
-/// Collective. For each matrix, over all ranks' rows.
+/// Collective. The counts for each matrix, over all ranks' rows.
 [[nodiscard]] std::vector<WeightCounts> count_weights(Worker worker,
                                                       const std::vector<Matrix>& matrices);
 

@@ -88,4 +88,14 @@ double relative_output_error(Worker worker, const InputStatistics& inputs, bool 
   return totals[0] > 0 ? std::sqrt(std::max(totals[1], 0.0) / totals[0]) : 0;
 }
 
+Cost output_error_cost(const LayerShape& layer) {
+  // The copy before, the difference, and the two sums.
+  constexpr double kComparing = 10;
+  Cost cost = Cost().add(Phase::kCheck, Unit::kValues, kComparing * layer.weights());
+  if (!layer.has_hessian) return cost;
+  cost.scratch = layer.copy();
+  return cost.add(Phase::kCheck, Unit::kSolverFlops,
+                  2 * layer.weights() * real(layer.spec.columns + kStripColumns));
+}
+
 }  // namespace shardpress

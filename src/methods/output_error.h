@@ -3,6 +3,7 @@
 // How far compressed weights change a layer's output. Sums are the same on any number of ranks.
 
 #include "runtime/executor.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -13,7 +14,7 @@ class RowSums {
 
   /// Adds to a sum the products of the two matrices' entries. `column_weights` may be null.
   void add(Index sum, Matrix first, Matrix second, const float* column_weights = nullptr) const;
-  /// Collective. Over all ranks' rows.
+  /// Collective. Each sum over all ranks' rows.
   [[nodiscard]] std::vector<double> totals() const;
 
  private:
@@ -31,5 +32,7 @@ class RowSums {
 [[nodiscard]] double relative_output_error(Worker worker, const InputStatistics& inputs,
                                            bool by_hessian, const Linear& linear,
                                            const PaddedMatrix& original);
+
+[[nodiscard]] Cost output_error_cost(const LayerShape& layer);
 
 }  // namespace shardpress

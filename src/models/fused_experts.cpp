@@ -7,7 +7,7 @@
 #include <set>
 #include <span>
 
-#include "models/families.h"
+#include "models/decoder.h"
 #include "models/tensor_names.h"
 
 namespace shardpress {
@@ -50,55 +50,55 @@ constexpr std::array kDbrx{Spelling{.suffix = "experts.mlp.w1", .content = kGate
                            Spelling{.suffix = "experts.mlp.v1", .content = kUp, .is_flat = true},
                            Spelling{.suffix = "experts.mlp.w2", .content = kDown, .is_flat = true}};
 
-enum class Orientation : std::uint8_t { kPlain, kTransposed, kEither };
+using Fused = ExpertStorage::Fused;
+using Orientation = ExpertStorage::Orientation;
 
-constexpr ExpertNames kNumberedNames{"mlp", "w1", "w3", "w2"};
+std::span<const Spelling> spellings_of(Fused fused) {
+  const std::array<std::span<const Spelling>, 6> all{
+      {{}, kInMemory, kParallel, kStacked, kAria, kDbrx}};
+  return all.at(static_cast<std::size_t>(fused));
+}
 
-struct ModelType {
-  /// What `model_type` starts with.
-  std::string_view prefix;
-  /// Set if transformers loads unquantized experts only fused: the names to give them.
-  std::span<const Spelling> fused;
-  Orientation orientation = Orientation::kPlain;
-  bool interleaved = false;
-  ExpertNames split = kUsualNames;
-};
+constexpr ExpertStorage kNumbered{.split = {"mlp", "w1", "w3", "w2"}};
 
-// From the modelling code and `conversion_mapping.py` of transformers 5.21. It loads the experts of
-// other types split, or as `kInMemory`. The first row that matches counts.
-constexpr std::array kTypes{
-    ModelType{"aria", kAria, Orientation::kTransposed},
-    ModelType{"dbrx", kDbrx},
-    ModelType{"diffusion_gemma", kInMemory},
-    ModelType{"gemma4", kInMemory},
-    ModelType{"gpt_oss", kInMemory, Orientation::kTransposed, true},
-    ModelType{"granitemoe_swa", kInMemory},
-    ModelType{"granitemoe", kParallel},
-    ModelType{"hy_v4", kInMemory},
-    ModelType{"inkling", kInMemory},
-    ModelType{"jetmoe", kParallel},
-    ModelType{"llama4", kInMemory, Orientation::kTransposed},
-    ModelType{"mistral4", kInMemory},
-    ModelType{"muse_spark", kInMemory},
-    ModelType{"openai_privacy_filter", kInMemory, Orientation::kTransposed},
-    ModelType{"qwen3_vl_moe", kInMemory, Orientation::kEither},
-    ModelType{"step3", kStacked},
-    ModelType{"zaya", kInMemory},
-    ModelType{.prefix = "deepseek_v4", .split = kNumberedNames},
-    ModelType{.prefix = "kimi_linear", .split = kNumberedNames},
-    ModelType{.prefix = "lfm2_moe", .split = kNumberedNames},
-    ModelType{.prefix = "minimax", .split = kNumberedNames},
-    ModelType{.prefix = "mixtral", .split = kMixtralNames},
-    ModelType{.prefix = "phimoe", .split = kNumberedNames},
-};
+// Model types that have no `Family`, by what their names start with. From the modelling code and
+// `conversion_mapping.py` of transformers 5.21, which loads the experts of other types split, or as
+// `kInMemory`. The first row that matches counts.
+constexpr auto kTypes = std::to_array<std::pair<std::string_view, ExpertStorage>>({
+    {"aria", {Fused::kAria, Orientation::kTransposed}},
+    {"dbrx", {Fused::kDbrx}},
+    {"diffusion_gemma", {Fused::kInMemory}},
+    {"gemma4", {Fused::kInMemory}},
+    {"gpt_oss", {Fused::kInMemory, Orientation::kTransposed, true}},
+    {"granitemoe_swa", {Fused::kInMemory}},
+    {"granitemoe", {Fused::kParallel}},
+    {"hy_v4", {Fused::kInMemory}},
+    {"inkling", {Fused::kInMemory}},
+    {"jetmoe", {Fused::kParallel}},
+    {"llama4", {Fused::kInMemory, Orientation::kTransposed, false, kUsualNames, true}},
+    {"mistral4", {Fused::kInMemory}},
+    {"muse_spark", {Fused::kInMemory}},
+    {"openai_privacy_filter", {Fused::kInMemory, Orientation::kTransposed}},
+    {"qwen3_vl_moe", {Fused::kInMemory, Orientation::kEither}},
+    {"step3", {Fused::kStacked}},
+    {"zaya", {Fused::kInMemory}},
+    {"deepseek_v4", kNumbered},
+    {"kimi_linear", kNumbered},
+    {"lfm2_moe", kNumbered},
+    {"minimax", kNumbered},
+    {"phimoe", kNumbered},
+});
 
 // The language model's type comes before that of a multimodal model around it.
-ModelType type_of(const Fields& config) {
+ExpertStorage storage_of(const Fields& config) {
   for (const Fields& each : {config.object("text_config"), config}) {
     const std::string name = each.is_text("model_type") ? each.text("model_type") : "";
-    const auto* found = std::ranges::find_if(
-        kTypes, [&](const ModelType& type) { return name.starts_with(type.prefix); });
-    if (found != kTypes.end()) return *found;
+    for (const auto& [prefix, storage] : kTypes) {
+      if (name.starts_with(prefix)) return storage;
+    }
+    for (const Family* family : families()) {
+      if (family->experts && name.starts_with(family->model_type)) return *family->experts;
+    }
   }
   return {};
 }
@@ -115,12 +115,7 @@ std::string part_name(const FusedTensor& tensor, Index expert, const std::string
   return fmt::format("{}.{}.{}.{}", tensor.module, expert, projection, is_bias ? "bias" : "weight");
 }
 
-bool ends_with_parts(std::string_view name, std::string_view parts) {
-  return name.size() > parts.size() && name.ends_with(parts) &&
-         name[name.size() - parts.size() - 1] == '.';
-}
-
-// The longest that fits.
+// The spelling with the longest suffix that fits the name.
 const Spelling* spelling_of(const std::string& name, std::size_t dimensions) {
   const Spelling* best = nullptr;
   for (const auto all : std::initializer_list<std::span<const Spelling>>{
@@ -138,14 +133,14 @@ const Spelling* spelling_of(const std::string& name, std::size_t dimensions) {
 class Finder {
  public:
   Finder(const Fields& config, const ShapesByName& floats)
-      : config_(config), type_(type_of(config)), floats_(floats) {}
+      : config_(config), storage_(storage_of(config)), floats_(floats) {}
 
   /// `parent` is the name of the module that holds router and experts, with its dot.
   [[nodiscard]] std::optional<FusedMixture> stored(
       const std::string& parent, const std::vector<const Spelling*>& spellings) const {
     FusedMixture mixture = name_mixture(parent);
     for (const bool transposed : {false, true}) {
-      if (type_.orientation == (transposed ? Orientation::kPlain : Orientation::kTransposed))
+      if (storage_.orientation == (transposed ? Orientation::kPlain : Orientation::kTransposed))
         continue;
       std::vector<FusedTensor> tensors;
       for (const Spelling* spelling : spellings) {
@@ -164,12 +159,12 @@ class Finder {
   [[nodiscard]] std::optional<FusedMixture> split(const std::string& module) const {
     const std::string parent = module.substr(0, module.rfind('.') + 1);
     // Step's stacks have their own names only under the module's name in its releases.
-    const bool is_renamed = type_.fused.data() == kStacked.data() && !parent.ends_with(".moe.");
+    const bool is_renamed = storage_.fused == Fused::kStacked && !parent.ends_with(".moe.");
     std::vector<FusedTensor> tensors;
     std::set<std::string> taken;
-    for (const Spelling& spelling : is_renamed ? kInMemory : type_.fused) {
+    for (const Spelling& spelling : spellings_of(is_renamed ? Fused::kInMemory : storage_.fused)) {
       FusedTensor tensor =
-          begin(parent, module, spelling, type_.orientation != Orientation::kPlain);
+          begin(parent, module, spelling, storage_.orientation != Orientation::kPlain);
       if (!take_shape_of_parts(spelling, tensor)) continue;
       const std::vector<std::string> parts = tensor.parts();
       if (taken.contains(parts.front())) continue;
@@ -180,14 +175,14 @@ class Finder {
     return FusedMixture{.module = module, .loadable = unambiguous(tensors)};
   }
 
-  [[nodiscard]] bool loads_only_fused() const { return !type_.fused.empty(); }
+  [[nodiscard]] bool loads_only_fused() const { return storage_.fused != Fused::kNo; }
 
  private:
   [[nodiscard]] FusedMixture name_mixture(const std::string& parent) const {
     constexpr std::string_view kUsual = "mlp.";
     if (!parent.ends_with(kUsual)) return {parent + "experts"};
     const std::string block = parent.substr(0, parent.size() - kUsual.size());
-    const std::string released = block + type_.split.mixture + ".";
+    const std::string released = block + storage_.split.mixture + ".";
     FusedMixture mixture{released + "experts"};
     const auto rename = [&](const std::string& from, const std::string& to) {
       if (from != to && floats_.contains(from)) mixture.renames.emplace(from, to);
@@ -197,16 +192,16 @@ class Finder {
     return mixture;
   }
 
-  // All but the sizes.
+  // A fused tensor with everything set but its sizes.
   [[nodiscard]] FusedTensor begin(const std::string& parent, const std::string& module,
                                   const Spelling& spelling, bool transposed) const {
     return {.name = parent + std::string(spelling.suffix),
             .module = module,
-            .projections = projections_of(spelling.content, type_.split),
+            .projections = projections_of(spelling.content, storage_.split),
             .transposed =
                 spelling.is_flat ? spelling.content == kDown : transposed && !spelling.is_bias,
             .interleaved =
-                spelling.content == kGateAndUp && (spelling.interleaved || type_.interleaved)};
+                spelling.content == kGateAndUp && (spelling.interleaved || storage_.interleaved)};
   }
 
   [[nodiscard]] bool take_stored_shape(const Spelling& spelling, FusedTensor& tensor) const {
@@ -261,7 +256,7 @@ class Finder {
       }
       if (tensor.holds_biases()) continue;
       const std::string& first = tensor.projections.front();
-      const bool narrows = first == type_.split.down || first == "output_linear";
+      const bool narrows = first == storage_.split.down || first == "output_linear";
       widening.insert(narrows ? std::vector{tensor.part_columns(), tensor.part_rows()}
                               : tensor.part_shape);
     }
@@ -273,7 +268,7 @@ class Finder {
     const auto is_square = [](const FusedTensor& tensor) {
       return tensor.transposed && tensor.shape[1] == tensor.shape.back();
     };
-    if (type_.orientation != Orientation::kEither || std::ranges::none_of(tensors, is_square))
+    if (storage_.orientation != Orientation::kEither || std::ranges::none_of(tensors, is_square))
       return tensors;
     for (FusedTensor& tensor : tensors) {
       tensor.transposed = false;
@@ -283,7 +278,7 @@ class Finder {
   }
 
   const Fields& config_;
-  ModelType type_;
+  ExpertStorage storage_;
   const ShapesByName& floats_;
 };
 
@@ -335,7 +330,7 @@ bool looks_like_fused_experts(std::string_view name, const std::vector<Index>& s
 }
 
 bool is_split_for_compressed_tensors(const Fields& config) {
-  return type_of(config).prefix == "llama4";
+  return storage_of(config).is_split_for_compressed_tensors;
 }
 
 }  // namespace shardpress

@@ -7,10 +7,14 @@ namespace shardpress {
 namespace {
 
 Inventory described_by(const Architecture& model) {
-  Inventory inventory{.heads = model.heads, .kv_heads = model.kv_heads, .by_names = false};
+  Inventory inventory{.by_names = false};
+  if (const AttentionOp* attention = model.attention()) {
+    inventory.heads = attention->heads;
+    inventory.kv_heads = attention->kv_heads;
+  }
   for (const BlockSpec& block : model.blocks) {
     inventory.blocks.push_back(block.prefix);
-    for (const Site site : block.sites()) inventory.sets.push_back({block.linears[site]});
+    for (const Site& site : block.sites) inventory.sets.push_back({site.linears});
   }
   return inventory;
 }
@@ -32,6 +36,14 @@ bool is_tiny_mixer(const FusedSet& set) {
   return set.layers.size() == 1 && !is_customary(layer.module) &&
          experts_of(layer.module).empty() &&
          (layer.rows < kLeastSide || has_output_per_head || layer.columns % kLeastSide != 0);
+}
+
+bool has_layer_among(const FusedSet& set, std::span<const std::string_view> endings) {
+  return std::ranges::any_of(endings, [&](std::string_view ending) {
+    return std::ranges::any_of(set.layers, [&](const LinearSpec& layer) {
+      return ends_with_parts(layer.module, ending);
+    });
+  });
 }
 
 // What the names start with in blocks that have no number, as a draft model's only one may.
@@ -86,7 +98,8 @@ bool is_auxiliary(const Fields& config, const std::string& name) {
 }
 
 Inventory take_inventory(const Fields& config, const Architecture* architecture,
-                         std::vector<TensorShape> matrices) {
+                         std::vector<TensorShape> matrices,
+                         std::span<const std::string_view> dense) {
   Inventory inventory;
   if (architecture != nullptr) {
     inventory = described_by(*architecture);
@@ -128,6 +141,7 @@ Inventory take_inventory(const Fields& config, const Architecture* architecture,
   }
   for (const auto& [name, index] : set_named)
     inventory.sets[index].on_request |= is_tiny_mixer(inventory.sets[index]);
+  for (FusedSet& set : inventory.sets) set.on_request |= has_layer_among(set, dense);
   return inventory;
 }
 

@@ -11,7 +11,7 @@ namespace shardpress {
 /// Linear layers that serving engines fuse, or one that stands alone.
 struct FusedSet {
   std::vector<LinearSpec> layers;
-  /// Left alone unless a job includes it: in a tower or a prediction layer, or a small mixer.
+  /// Whether it stays dense unless a job includes it: in a tower or a prediction layer, or a small mixer.
   bool on_request = false;
   /// For experts that are stored fused, the tensor that holds these layers.
   std::string stored_in;
@@ -25,10 +25,10 @@ struct Inventory {
   std::vector<std::string> unsplit_experts;
   /// What the names in each block start with, in the order of the blocks.
   std::vector<std::string> blocks;
-  /// 1 and 1 if the config does not say.
+  /// The query and KV heads; 1 each if the config does not say.
   Index heads = 1;
   Index kv_heads = 1;
-  /// Whether no description had a part in it.
+  /// Whether the layers were found by their names alone, without a family's description.
   bool by_names = true;
 
   [[nodiscard]] std::vector<const LinearSpec*> linears() const;
@@ -39,9 +39,10 @@ struct Inventory {
 };
 
 /// The layers of `architecture`, which may be null, and those that the names of the model's
-/// `matrices` reveal. Throws `InputError`.
+/// `matrices` reveal. See `Family::dense` for `dense`. Throws `InputError`.
 [[nodiscard]] Inventory take_inventory(const Fields& config, const Architecture* architecture,
-                                       std::vector<TensorShape> matrices);
+                                       std::vector<TensorShape> matrices,
+ std::span<const std::string_view> dense);
 
 /// Whether a module or tensor is in a tower, or in a layer that predicts further tokens.
 [[nodiscard]] bool is_auxiliary(const Fields& config, const std::string& name);

@@ -1,14 +1,15 @@
-// Rotary embeddings, and the ways in which models stretch them to longer contexts. Each stretch is
-// a blend, per frequency, of the original and the original divided by a factor.
+// RoPE, and the ways in which models scale it to longer contexts. Each kind of RoPE scaling is a
+// blend, per frequency, of the original and the original divided by a factor.
 //
 // An angle multiplies any error in a frequency by the position. So every step here is rounded to
 // float32, in the order in which transformers takes them.
+
+#include "models/rope.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
-#include "models/families.h"
 
 namespace shardpress {
 namespace {
@@ -17,7 +18,7 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 float single(double value) { return static_cast<float>(value); }
 
-// Frequencies that make few turns in the original context are stretched, and fast ones are kept.
+// Frequencies that make few turns in the original context are scaled, and fast ones are kept.
 void scale_llama3(const Fields& settings, double original_context, Rope& rope) {
   const float factor = single(settings.positive("factor"));
   const double slow = settings.positive("low_freq_factor");
@@ -34,7 +35,7 @@ void scale_llama3(const Fields& settings, double original_context, Rope& rope) {
   }
 }
 
-// Positions per radian, before any stretch.
+// Positions per radian, before any scaling.
 float period_of(Index pair, Index pairs, double base) {
   return single(std::pow(base, static_cast<float>(pair) / static_cast<float>(pairs)));
 }
@@ -79,8 +80,8 @@ void scale_yarn(const Fields& settings, double base, double original_context, do
   for (Index i = 0; i < std::ssize(rope.frequencies); ++i) {
     const float kept =
         1 - std::clamp((static_cast<float>(i) - single(first)) / single(width), 0.0F, 1.0F);
-    const float stretched = 1 / (single(factor) * period_of(i, std::ssize(rope.frequencies), base));
-    rope.frequencies[i] = stretched * (1 - kept) + rope.frequencies[i] * kept;
+    const float scaled = 1 / (single(factor) * period_of(i, std::ssize(rope.frequencies), base));
+    rope.frequencies[i] = scaled * (1 - kept) + rope.frequencies[i] * kept;
   }
   rope.amplitude = single(yarn_amplitude(settings, factor));
 }
@@ -100,11 +101,20 @@ double rope_score_gain(const Fields& config) {
   return std::pow(yarn_gain(settings.positive("factor"), weight), 2);
 }
 
-void describe_rope(const Fields& config, Index size, const RopeStyle& style, Architecture& model) {
+Rope read_rope(const Fields& config, Index size, const RopeStyle& style, Architecture& model) {
   const std::string key = settings_key(config);
   const Fields settings = config.object(key);
-  const double base =
-      settings.positive("rope_theta", config.positive("rope_theta", style.default_base));
+  RopeStyle own = style;
+  own.default_base = config.positive("rope_theta", style.default_base);
+  Rope rope = read_rope(config, key, settings, size, own, model);
+  if (settings.has("full_attention") || settings.has("sliding_attention"))
+    mark_unsupported(config, key, "differs by type of layer", model);
+  return rope;
+}
+
+Rope read_rope(const Fields& config, const std::string& key, const Fields& settings, Index size,
+               const RopeStyle& style, Architecture& model) {
+  const double base = settings.positive("rope_theta", style.default_base);
   const std::string type = scaling_of(settings);
   const auto context = static_cast<double>(model.context);
   constexpr const char* kOriginal = "original_max_position_embeddings";
@@ -114,9 +124,9 @@ void describe_rope(const Fields& config, Index size, const RopeStyle& style, Arc
   const double share =
       settings.number(kPartial, config.number(kPartial, style.default_share.value_or(1)));
   const bool honours_share = style.default_share && share > 0 && share <= 1;
-  const Index turning =
+  const Index rotated =
       honours_share ? static_cast<Index>(static_cast<double>(size) * share) : size;
-  Rope rope{.frequencies = rope_frequencies(turning / 2, base), .interleaved = style.interleaved};
+  Rope rope{.frequencies = rope_frequencies(rotated / 2, base), .interleaved = style.interleaved};
   if (type == "linear") {
     for (float& frequency : rope.frequencies) frequency /= single(settings.positive("factor"));
   } else if (type == "llama3") {
@@ -126,14 +136,10 @@ void describe_rope(const Fields& config, Index size, const RopeStyle& style, Arc
   } else if (type != "default") {
     mark_unsupported(config, key, "asks for '" + type + "' scaling", model);
   }
-  model.rope = rope;
-
-  if (settings.has("full_attention") || settings.has("sliding_attention")) {
-    mark_unsupported(config, key, "differs by type of layer", model);
-  }
   if (share != 1 && !honours_share)
     mark_unsupported(config, kPartial, "rotates only part of a head", model);
-  if (turning % 2 != 0 || turning == 0) mark_unsupported(config, "head_dim", "is odd", model);
+  if (rotated % 2 != 0 || rotated == 0) mark_unsupported(config, "head_dim", "is odd", model);
+  return rope;
 }
 
 }  // namespace shardpress

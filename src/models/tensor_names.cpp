@@ -113,6 +113,11 @@ std::vector<std::string_view> parts_of(std::string_view name) {
 
 std::string_view last_part(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
+bool ends_with_parts(std::string_view name, std::string_view parts) {
+  return name.size() > parts.size() && name.ends_with(parts) &&
+         name[name.size() - parts.size() - 1] == '.';
+}
+
 bool is_number(std::string_view part) {
   return !part.empty() &&
          std::ranges::all_of(part, [](char each) { return '0' <= each && each <= '9'; });

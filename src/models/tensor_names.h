@@ -16,6 +16,8 @@ constexpr std::string_view kWeightSuffix = ".weight";
 /// The parts of a name between its dots.
 [[nodiscard]] std::vector<std::string_view> parts_of(std::string_view name);
 [[nodiscard]] std::string_view last_part(std::string_view name);
+/// Whether a name ends with a dot and then `parts`.
+[[nodiscard]] bool ends_with_parts(std::string_view name, std::string_view parts);
 [[nodiscard]] bool is_number(std::string_view part);
 
 /// "model.layers.*.mlp.experts.*.w1.weight": each part that is a number becomes a star.
@@ -37,7 +39,7 @@ struct NumberedBlock {
 
 /// Whether a matrix of this name is a linear layer of a numbered block, other than a router.
 [[nodiscard]] bool is_block_linear(std::string_view name);
-/// The same, in the block whose names start with `prefix`.
+/// Whether a matrix is a linear layer, other than a router, of the block with this prefix.
 [[nodiscard]] bool is_linear_within(std::string_view prefix, std::string_view name);
 /// Whether a module belongs to a head for speculative decoding.
 [[nodiscard]] bool is_in_draft_head(std::string_view name);
@@ -50,7 +52,7 @@ struct NumberedBlock {
 enum class Split : std::uint8_t { kNone, kRows, kKeyValueHeads, kColumns };
 [[nodiscard]] Split split_of(std::string_view module);
 
-/// The same text for layers that serving engines fuse into one, and for no others.
+/// A name that layers share exactly if serving engines fuse them into one.
 [[nodiscard]] std::string fused_name(std::string_view module);
 
 }  // namespace shardpress

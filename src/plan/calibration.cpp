@@ -30,8 +30,9 @@ void check_enough_tokens(const Job& job, Index tokens, const Method& method,
   }
   // Experts are left out, since they borrow tokens.
   for (const BlockSpec& block : model.blocks) {
-    for (const LinearSpec& linear : block.linears | std::views::join) {
-      if (tokens >= linear.columns || !method.solves(linear.module)) continue;
+    for (const LinearSpec& linear :
+         block.sites | std::views::transform(&Site::linears) | std::views::join) {
+      if (tokens >= linear.columns || !method.of(linear.module).needs().hessian) continue;
       const std::string problem =
           fmt::format("{} cannot determine the Hessian of {}, which has {} columns",
                       counted(tokens, "calibration token"), linear.module, linear.columns);
@@ -61,7 +62,7 @@ void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {
   const auto share = static_cast<Index>(job.held_out * static_cast<double>(samples));
   plan.held_out = std::max<Index>(1, share);
   log.info(fmt::format("holding {} out of every fit", counted(plan.held_out, "sample")));
-  if (plan.method.has_checks()) return;
+  if (plan.method.needs().held_out) return;
   log.warn("this job has no refinement to check, so the held-out samples are wasted");
 }
 

@@ -76,7 +76,7 @@ std::string find_remedy(const Job& job, const StoredModel& model, const Plan& pl
       continue;
     const EngineVerdicts others = verdicts_of(job, model, with_scheme(plan, scheme), declaration);
     if (find_objector(job.engine, others) || is_unusable(others.at(objector))) continue;
-    ways.push_back(is_plain && !plan.method.quantization->is_refined()
+    ways.push_back(is_plain && !plan.method.quantization->needs().held_out
                        ? fmt::format("use --set quantize.scheme={}", scheme)
                        : fmt::format("use the scheme {} alone", scheme));
   }

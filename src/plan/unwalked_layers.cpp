@@ -35,7 +35,8 @@ std::optional<Method> streamed_method(const StoredModel& model, const Method& me
 
 void check_walkable(const Job& job, const StoredModel& model, const Method& method, Log& log) {
   const Architecture& architecture = model.architecture();
-  if (method.fp8_kv_cache && architecture.has_latent_attention()) {
+  const AttentionOp* attention = architecture.attention();
+  if (method.fp8_kv_cache && attention != nullptr && attention->is_latent) {
     throw InputError(job.name,
                      "'kv_cache' scales keys and values, and this model caches a latent instead",
                      "remove 'kv_cache'");
@@ -53,7 +54,7 @@ void check_walkable(const Job& job, const StoredModel& model, const Method& meth
     }
     const Pruning* pruning = method.pruning_of(module);
     const Quantization* quantization = method.quantization_of(module);
-    if ((pruning != nullptr && (pruning->needs_input_statistics() || method.keeps.masks)) ||
+    if ((pruning != nullptr && (pruning->needs().statistics || method.keeps.masks)) ||
         (quantization != nullptr && quantization->scheme.has_static_inputs())) {
       throw InputError(job.name,
                        fmt::format("'include' names {}, which calibration does not run, so it can "
@@ -61,7 +62,7 @@ void check_walkable(const Job& job, const StoredModel& model, const Method& meth
                                    module),
                        kRemedy);
     }
-    if (method.strict && quantization != nullptr && quantization->needs_input_statistics()) {
+    if (method.strict && quantization != nullptr && quantization->needs().statistics) {
       throw InputError(job.name,
                        module +
                            " can only be rounded to nearest, since calibration does not run it, "

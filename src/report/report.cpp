@@ -28,13 +28,13 @@ Json describe_layer(const LayerOutcome& layer, const Plan& plan, Index tokens) {
              {"fallback", fallbacks.at(static_cast<std::size_t>(layer.fallback))}};
   if (layer.weight_error) entry["weight_error"] = *layer.weight_error;
   if (layer.output_error) entry["output_error_from"] = layer.had_hessian ? "hessian" : "norms";
-  if (method.solves(spec.module)) {
+  if (method.of(spec.module).needs().hessian) {
     entry["damping"] = or_null(layer.damping);
     entry["underdetermined"] = layer.tokens.value_or(tokens) < spec.columns;
   }
   if (method.smoothing) entry["smoothing"] = or_null(layer.smoothing);
   if (method.correction) entry["correction"] = or_null(layer.correction);
-  if (plan.held_out > 0 && method.has_checks()) {
+  if (plan.held_out > 0 && method.needs().held_out) {
     entry["declined"] = Json::array();
     for (std::size_t i = 0; i < kRefinementKeys.size(); ++i) {
       if (layer.declined[i]) entry["declined"].push_back(kRefinementKeys[i]);

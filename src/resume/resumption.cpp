@@ -102,7 +102,7 @@ bool covers_same_layers(const AllocationRecord& allocation, const StoredModel& m
   for (const Pruning* pruning : method.prunings()) {
     if (!pruning->outliers && pruning->scope != Pruning::Scope::kModel) continue;
     for (const LinearSpec* layer :
-         pruning->needs_survey() ? model.architecture().linears() : model.inventory().linears()) {
+         pruning->needs().survey ? model.architecture().linears() : model.inventory().linears()) {
       if (method.pruning_of(layer->module) != pruning) continue;
       if (!allocation.sparsities.contains(layer->module)) return false;
       ++count;

@@ -124,7 +124,7 @@ RankWork BlockWalk::run(const HostContext& context, Journal& journal, PhaseClock
   all_.together([&] { add_outcomes(work); });
   for (LayerOutcome outcome : streamed.outcomes) {
     const Quantization* quantization = plan_.method.quantization_of(outcome.spec->module);
-    if (quantization != nullptr && quantization->needs_input_statistics())
+    if (quantization != nullptr && quantization->needs().statistics)
       outcome.fallback = Fallback::kRoundedToNearest;
     work.outcomes.push_back(outcome);
   }
@@ -205,7 +205,7 @@ BlockRecord BlockWalk::compress_block(BlockCompressor& compressor, Block block,
   BlockSink sink{.layer =
                      [&](const BlockSpec& spec, const CompressedLayer& layer) {
                        TensorPieces own;
-                       if (spec.is_expert() || worker_.group() == 0) encoder.add(layer, own);
+                       if (spec.is_expert || worker_.group() == 0) encoder.add(layer, own);
                        const std::scoped_lock lock(mutex);
                        pieces.merge(own);
                      },

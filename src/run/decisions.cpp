@@ -11,8 +11,7 @@ void make_decisions(const HostContext& context, const StoredModel& model,
     return;
   }
   const Index before = std::ssize(log.warnings());
-  const bool needs_survey = std::ranges::any_of(method.prunings(), &Pruning::needs_survey);
-  allocate_sparsity(context.cluster, model, needs_survey ? survey() : Survey(), method, log);
+  allocate_sparsity(context.cluster, model, method.needs().survey ? survey() : Survey(), method, log);
   if (method.allocated.empty()) return;
   journal.add(
       AllocationRecord{method.allocated, {log.warnings().begin() + before, log.warnings().end()}});

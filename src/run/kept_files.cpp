@@ -58,7 +58,7 @@ void KeptParts::write_mask(Worker worker, const BlockSpec& block, const Linear& 
   std::vector<std::uint8_t> all = worker.cluster.concatenate(own);
   if (worker.cluster.whole().is_root())
     masks_.value().add(spec.module, {spec.rows, row_bytes}, std::move(all));
-  if (!block.is_expert()) masks_.value().flush();
+  if (!block.is_expert) masks_.value().flush();
 }
 
 void KeptParts::flush() {
@@ -112,13 +112,11 @@ Index kept_bytes(const StoredModel& model, const Method& method) {
   if (!method.keeps.masks && !method.keeps.statistics) return 0;
   Index bytes = 0;
   for (const BlockSpec* block : model.architecture().blocks_and_experts()) {
-    for (const std::vector<LinearSpec>& site : block->linears) {
-      if (site.empty()) continue;
-
-      const Index columns = site.front().columns;
+    for (const Site& site : block->sites) {
+      const Index columns = site.columns();
       if (method.keeps.statistics) bytes += 12 * columns + 4 * kPerDataset;
       if (method.keeps.hessians) bytes += 4 * columns * columns;
-      for (const LinearSpec& linear : site) {
+      for (const LinearSpec& linear : site.linears) {
         if (method.keeps.masks) bytes += linear.rows * ceil_div(columns, 8) + kPerDataset;
       }
     }

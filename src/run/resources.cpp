@@ -17,7 +17,7 @@
 namespace shardpress {
 namespace {
 
-// Measured.
+// Bytes of the host's memory, as measured.
 constexpr Index kMaskingPerThread = 16'000'000;
 constexpr Index kHdf5Bytes = 8'000'000;
 constexpr Index kSnapshotBytes = 4'000'000;
@@ -61,7 +61,7 @@ JobResources::JobResources(const Job& job, const StoredModel& model, const Plan&
   const Architecture& architecture = model.architecture();
   batches_ = make_calibration_batches(job, model, plan,
                                       processor.tile_sizes(architecture.hidden).batch_tokens);
-  walk_.emplace(architecture, plan.method, batches_,
+  walk_.emplace(model, plan.method, batches_,
                 [&](const LinearSpec& linear) { return plan.stored_bytes(model, linear); });
 }
 
@@ -71,7 +71,7 @@ MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
   const int members = ranks.size() / groups;
   // Only one thread may read saved statistics.
   const WaveShape wanted =
-      walk_ ? wanted_wave(walk_->model, ranks.size(), plan_.statistics ? 1 : budget.lanes)
+      walk_ ? wanted_wave(model_.architecture(), ranks.size(), plan_.statistics ? 1 : budget.lanes)
             : WaveShape();
   MemoryEstimate streaming;
   if (streamed_ && !plan_.shards.empty())
@@ -91,9 +91,11 @@ MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
     const auto estimate_of = [&](int rank) {
       MemoryEstimate estimate = streaming;
       if (walk_)
-        estimate.raise_to(calibration_memory(
-            *walk_, {processor, precision_, rank % members, members, rank / members, groups},
-            wave));
+        estimate.raise_to(
+            walk_cost(*walk_,
+                      {processor, precision_, rank % members, members, rank / members, groups},
+                      wave)
+                .memory);
       estimate.host += resting;
       estimate.start = resting + (plan_.samples ? plan_.samples->reading_bytes : 0);
       return estimate;

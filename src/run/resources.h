@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 #include <vector>
-#include "calibrate/footprint.h"
+#include "calibrate/walk_cost.h"
 #include "plan/plan.h"
 #include "stream/streamed_compression.h"
 
@@ -16,9 +16,9 @@ namespace shardpress {
 struct Ranks {
   const Processor& processor;
   int threads;
-  /// For each rank.
+  /// The host of each rank.
   std::vector<std::string> hosts;
-  /// As the user asked.
+  /// The count of groups, if the user has chosen one.
   std::optional<int> groups;
   /// The most that any rank needs, given what one of them does. If null, each is worked out here.
   std::function<MemoryEstimate(const std::function<MemoryEstimate(int rank)>&)> most;
@@ -47,7 +47,7 @@ class JobResources {
   /// Unless the user has chosen, there is a group for each node, or fewer if only those fit.
   [[nodiscard]] Arrangement arrange(const Ranks& ranks, const Budget& budget) const;
 
-  /// The output with its records.
+  /// The bytes of the output with its records.
   [[nodiscard]] Index disk_bytes() const;
   /// What the output's disk now has free, beyond all that the job has yet to write there.
   [[nodiscard]] Index spare_bytes(int ranks, const Path& scratch, Index scratch_bytes) const;
@@ -65,7 +65,7 @@ class JobResources {
   Precision precision_;
   CalibrationBatches batches_;
   std::optional<WalkShape> walk_;
-  /// For the layers that are compressed without data.
+  /// The method for the layers that are compressed without data.
   std::optional<Method> streamed_;
 };
 

@@ -16,7 +16,6 @@
 #include "run/passes.h"
 #include "run/resources.h"
 #include "runtime/checks.h"
-#include "runtime/footprint.h"
 
 namespace shardpress {
 namespace {

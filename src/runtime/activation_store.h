@@ -12,26 +12,28 @@ namespace shardpress {
 
 /// A rank's features of some activations, for every batch. Across ranks each value is stored once.
 ///
-/// Batches that find no room on the device live on the host or on disk, and pass through a few
+/// Batches that do not fit on the device live on the host or on disk, and pass through a few
 /// slots: one leaves and the next arrives while two are worked on. So a view is valid only until a
 /// batch two or more away is asked for; with a single slot, until any other is.
 class ActivationStore {
  public:
-  /// The batches that a stream usually holds on the device beyond its room.
+  /// The batches that a store usually holds on the device beyond its pool.
   static constexpr Index kSlots = 3;
 
   ActivationStore(Backend& device, Batches batches, Index features, Precision precision,
                   ActivationPool& pool, Index slots = kSlots);
 
   [[nodiscard]] Batches batches() const { return batches_; }
-  /// The most that a batch can hold.
+  /// The most features that a batch can hold.
   [[nodiscard]] Index features() const { return features_; }
+
+  [[nodiscard]] Precision precision() const { return precision_; }
 
   /// A batch's first `features` rows, to be filled. What it held before is lost.
   [[nodiscard]] Operand write(Index batch, Index features);
   /// The rows that were last written.
   [[nodiscard]] Operand read(Index batch) { return access(batch, Access::kRead); }
-  /// The same, to be changed.
+  /// The rows that were last written, to be changed.
   [[nodiscard]] Operand update(Index batch) { return access(batch, Access::kUpdate); }
 
   void assign(ActivationStore& other);
@@ -51,7 +53,7 @@ class ActivationStore {
     Quota::Lease lease;
     Buffer<std::byte> on_device;
     PinnedBuffer on_host;
-    /// Its place in `file_`.
+    /// The batch's bytes in `file_`.
     Range on_disk;
     Index features = 0;
   };

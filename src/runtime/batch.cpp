@@ -7,7 +7,7 @@ namespace shardpress {
 std::vector<Batch> make_batches(std::span<const Sample> samples, Index batch_tokens) {
   std::vector<Batch> batches;
   for (const Sample& sample : samples) {
-    make_room(std::ssize(sample), 0, batch_tokens, batches);
+    place_sample(std::ssize(sample), 0, batch_tokens, batches);
     batches.back().tokens.insert(batches.back().tokens.end(), sample.begin(), sample.end());
   }
   return batches;

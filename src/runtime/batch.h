@@ -14,7 +14,7 @@ constexpr int kParts = 8;
 
 /// Whole samples side by side, without padding: the columns of one activation matrix.
 struct Batch {
-  /// Empty if the columns are an expert's, or are only planned for.
+  /// The token ids; empty if the columns are an expert's, or are only planned for.
   std::vector<TokenId> tokens;
   /// The columns of each sample.
   std::vector<Range> samples;
@@ -33,7 +33,7 @@ using Batches = std::span<const Batch>;
 struct CalibrationBatches {
   std::vector<Batch> all;
   Index fitted_count = 0;
-  /// By any group.
+  /// Whether any group has held-out samples.
   bool any_held_out = false;
 
   [[nodiscard]] Range fitted() const { return {0, fitted_count}; }

@@ -34,45 +34,53 @@ Router read_router(Worker worker, const StoredModel& model, const MixtureSpec& m
 
 }  // namespace
 
-WeightOperand operand_of(Worker worker, const Linear& linear) {
-  const Matrix own = linear.weights();
-  if (!needs_copy(own.columns, worker.precision)) return {&linear, {}, own};
-  WeightOperand factor{&linear,
-                       padded_buffer(worker.device, own.rows, own.columns, worker.precision)};
-  factor.weights = padded_view(factor.copy, own.rows, own.columns, worker.precision);
-  worker.device.launch(Convert{own, factor.weights});
-  return factor;
-}
-
 Norm::Norm(Backend& device, const StoredModel& model, const NormSpec& spec)
-    : weight_(device, model.read_rows(spec.module + ".weight", {0, spec.size})),
-      epsilon_(spec.epsilon.value_or(model.architecture().norm_epsilon)) {
+    : spec_(&spec), weight_(device, spec.size) {
+  if (spec.gain_offset != 0) gains_ = Buffer<float>(device, spec.size);
+  set_weight(device, model.read_rows(spec.module + ".weight", {0, spec.size}));
   if (spec.centered) bias_ = Buffer(device, model.read_rows(spec.module + ".bias", {0, spec.size}));
 }
 
+void Norm::set_weight(Backend& device, std::vector<float> weight) const {
+  device.upload(std::as_bytes(std::span(weight)), weight_.data());
+  if (gains_.size() == 0) return;
+  for (float& each : weight) each += spec_->gain_offset;
+  device.upload(std::as_bytes(std::span(weight)), gains_.data());
+}
+
 void Norm::apply(Backend& device, Matrix input, Operand output) const {
-  device.launch(Normalize{input, output, weight_.size(), weight_.data(), bias_.data(), epsilon_});
+  const float* gains = (gains_.size() > 0 ? gains_ : weight_).data();
+  device.launch(Normalize{input, output, spec_->size, gains, bias_.data(), spec_->epsilon});
 }
 
 Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& spec) {
-  const auto read_norm = [&](const std::optional<NormSpec>& norm) {
-    return norm ? std::optional(Norm(worker.device, model, *norm)) : std::nullopt;
-  };
-  Block block{.spec = &spec,
-              .query_norm = read_norm(spec.query_norm),
-              .key_norm = read_norm(spec.key_norm)};
-  std::ranges::transform(spec.norms_before, block.norms_before.begin(), read_norm);
-  std::ranges::transform(spec.norms_after, block.norms_after.begin(), read_norm);
+  Block block{&spec};
+  for (const NormSpec* norm : spec.norms())
+    block.norms.try_emplace(norm->module, worker.device, model, *norm);
   if (spec.mixture) block.router = read_router(worker, model, *spec.mixture);
-  if (!spec.is_expert()) {
+  if (spec.attention() != nullptr) {
     block.key_quantizer = model.cache_quantizer(key_scale_name(spec));
     block.value_quantizer = model.cache_quantizer(value_scale_name(spec));
   }
-  Sharding(worker, model.architecture())
-      .for_each_linear(spec, [&](Site site, const LinearSpec& linear, const Partition& rows) {
-        block.linears[site].push_back(allocate_linear(worker, model, linear, rows));
-      });
+  const Sharding sharding(worker, model.architecture());
+  for (const Site& site : spec.sites) {
+    std::vector<Linear>& linears = block.linears.emplace_back();
+    for (const Partition& rows : sharding.linears(spec, site))
+      linears.push_back(allocate_linear(worker, model, site.linears[linears.size()], rows));
+  }
   return block;
+}
+
+Index block_bytes(const Load& load, const BlockSpec& spec) {
+  // Covers all that has an entry for each row or column: biases, norms and the solvers' orders.
+  constexpr Index kBytesPerFeature = 64;
+  // A router is read in float32, and then converted.
+  Index bytes = 2 * padded_bytes(std::ssize(spec.experts()), load.model.hidden);
+  load.sharding.for_each_linear(spec, [&](const LinearSpec& linear, const Partition& rows) {
+    bytes += load.own(rows) * linear.columns * kFloatBytes +
+             std::max(load.own(rows), linear.columns) * kBytesPerFeature;
+  });
+  return bytes;
 }
 
 Index rows_per_read(Index columns) { return round_up(ceil_div(kFloatsPerRead, columns), 16); }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
 #include "checkpoint/stored_model.h"
 #include "cluster/partition.h"
 #include "device/buffer.h"
+#include "runtime/cost.h"
 
 namespace shardpress {
 
@@ -15,44 +17,37 @@ struct Linear {
   Partition partition;
   Range rows;
   Buffer<float> values;
-  /// Null if the layer has none.
+  /// Empty if the layer has no bias.
   Buffer<float> bias;
   std::optional<ActivationQuantizer> input_quantizer;
 
   [[nodiscard]] Matrix weights() const { return dense_view(values, rows.size(), spec->columns); }
 };
 
-/// A layer's weights as they are now, in the form that products read.
-struct WeightOperand {
-  const Linear* linear;
-  /// Empty if `weights` are the layer's own.
-  Buffer<std::byte> copy;
-  Operand weights;
-};
-
-[[nodiscard]] WeightOperand operand_of(Worker worker, const Linear& linear);
-/// With any other stride, a tile's alignment would depend on its place among the rank's rows.
-[[nodiscard]] constexpr bool needs_copy(Index columns, Precision precision) {
-  return precision != Precision::kFloat32 || columns % 4 != 0;
-}
-
 class Norm {
  public:
+  /// The work of `apply` on each value, in `Unit::kValues`.
+  static constexpr double kValuesPerFeature = 3;
+
   Norm(Backend& device, const StoredModel& model, const NormSpec& spec);
 
   void apply(Backend& device, Matrix input, Operand output) const;
 
+  /// The weight as it is stored, without the gain offset.
   [[nodiscard]] const Buffer<float>& weight() const { return weight_; }
-  /// Empty for an RMS norm.
+  void set_weight(Backend& device, std::vector<float> weight) const;
+  /// Empty for an RMSNorm.
   [[nodiscard]] const Buffer<float>& bias() const { return bias_; }
 
  private:
+  const NormSpec* spec_;
   Buffer<float> weight_;
+  /// The weight plus the gain offset; empty if that is 0.
+  Buffer<float> gains_;
   Buffer<float> bias_;
-  float epsilon_;
 };
 
-/// All of a mixture's router.
+/// A mixture's router, which every rank holds whole.
 struct Router {
   Buffer<std::byte> values;
   Operand weights;
@@ -62,18 +57,25 @@ struct Router {
 /// A rank's share of one block without its experts, or all of one expert, in the back end's memory.
 struct Block {
   const BlockSpec* spec;
-  PerSite<std::vector<Linear>> linears;
-  PerSite<std::optional<Norm>> norms_before;
-  PerSite<std::optional<Norm>> norms_after;
+  /// The layers of each site.
+  std::vector<std::vector<Linear>> linears;
+  /// Its norms, by module.
+  std::map<std::string, Norm> norms;
   Router router;
-  std::optional<Norm> query_norm;
-  std::optional<Norm> key_norm;
   std::optional<ActivationQuantizer> key_quantizer;
   std::optional<ActivationQuantizer> value_quantizer;
+
+  [[nodiscard]] const std::vector<Linear>& linears_of(const Site& site) const {
+    return linears.at(&site - spec->sites.data());
+  }
+  [[nodiscard]] const Norm& norm(const NormSpec& which) const { return norms.at(which.module); }
 };
 
-/// Reads a block's norms, biases and scales, and makes room for this rank's rows of its weights.
+/// Reads a block's norms, biases and scales, and allocates this rank's rows of its weights.
 [[nodiscard]] Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& spec);
+
+/// The bytes of what `allocate_block` returns.
+[[nodiscard]] Index block_bytes(const Load& load, const BlockSpec& spec);
 
 /// How many rows of a matrix to read at once: a multiple of 16, and little for the host to hold.
 [[nodiscard]] Index rows_per_read(Index columns);

@@ -32,7 +32,7 @@ void BlockReader::start(Index index, std::launch policy) {
 
 void prefetch(Worker worker, const StoredModel& model, const BlockSpec& block) {
   Sharding(worker, model.architecture())
-      .for_each_linear(block, [&](Site /*site*/, const LinearSpec& linear, const Partition& rows) {
+      .for_each_linear(block, [&](const LinearSpec& linear, const Partition& rows) {
         model.prefetch_weights(linear, rows.of(worker.cluster.rank()));
       });
 }
@@ -54,6 +54,18 @@ Block BlockReader::next() {
     }
     return block;
   });
+}
+
+Cost BlockReader::cost(const Load& load, const StoredModel& model, const BlockSpec& block) {
+  Cost cost{.held = block_bytes(load, block)};
+  load.sharding.for_each_linear(block, [&](const LinearSpec& linear, const Partition& rows) {
+    const LogicalTensor& weight = model.logical().tensors().at(linear.weight());
+    const double share = real(load.own(rows)) / real(linear.rows);
+    cost.add(Phase::kRead, Unit::kReadBytes,
+             share * real(weight.quantized ? weight.stored_bytes : weight.bytes()))
+        .add(Phase::kRead, Unit::kDecodedWeights, share * real(weight.elements()));
+  });
+  return cost;
 }
 
 }  // namespace shardpress

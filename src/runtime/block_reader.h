@@ -17,12 +17,16 @@ namespace shardpress {
 class BlockReader {
  public:
   BlockReader(Worker worker, const StoredModel& model);
-  /// For these alone.
+  /// Reads only these blocks or experts.
   BlockReader(Worker worker, const StoredModel& model, std::vector<const BlockSpec*> blocks)
       : worker_(worker), model_(model), blocks_(std::move(blocks)) {}
 
   /// Collective.
   [[nodiscard]] Block next();
+
+  /// The cost of `next`, which holds the block. Beside a GPU, the largest block is held once more
+  /// on the device and once on the host, for reading ahead.
+  [[nodiscard]] static Cost cost(const Load& load, const StoredModel& model, const BlockSpec& block);
 
  private:
   /// Destroyed from the bottom up, so the threads end before their memory goes.

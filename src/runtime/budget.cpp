@@ -78,14 +78,6 @@ void divide(const MemoryEstimate& estimate, Index room, Index host, MemoryPlan& 
   result.pools.load = {estimate.wave, estimate.per_token, estimate.per_working_token};
 }
 
-Index add_streams(const Footprint& footprint, Index experts, Index features, Index count,
-                  MemoryEstimate& estimate) {
-  const StoreBytes bytes = footprint.expert_streams(experts, features);
-  estimate.wave += count * bytes.whole;
-  estimate.fullest_expert += count * footprint.fullest_expert_streams(1, features);
-  return count * bytes.slots;
-}
-
 bool is_in_memory(const Path& folder) {
   struct statfs status{};
   return ::statfs(folder.c_str(), &status) == 0 && status.f_type == TMPFS_MAGIC;
@@ -97,18 +89,6 @@ void MemoryEstimate::raise_to(const MemoryEstimate& other) {
   MemoryEstimate theirs = other;
   const std::array own = fields_of(*this);
   for (std::size_t i = 0; i < own.size(); ++i) *own[i] = std::max(*own[i], *fields_of(theirs)[i]);
-}
-
-Index MemoryEstimate::add_wave_streams(const Footprint& footprint, WaveShape shape, Index features,
-                                       Index count) {
-  per_token += count * features * bytes_per_value(footprint.position().precision);
-  return add_streams(footprint, shape.experts, features, count, *this);
-}
-
-Index MemoryEstimate::add_working_streams(const Footprint& footprint, WaveShape shape,
-                                          Index features, Index count) {
-  per_working_token += count * features * bytes_per_value(footprint.position().precision);
-  return add_streams(footprint, shape.lanes, features, count, *this);
 }
 
 MemoryEstimate most_of_ranks(const Cluster& cluster, const MemoryEstimate& own) {
@@ -172,7 +152,7 @@ WaveShape wanted_wave(const Architecture& model, int ranks, int threads) {
   const MixtureSpec* mixture = model.mixture();
   if (mixture == nullptr) return {};
   const Index share = ceil_div(std::ssize(mixture->experts), ranks);
-  const Index weights = model.hidden * mixture->experts.front().linears[kMlpOutput].front().columns;
+  const Index weights = model.hidden * mixture->experts.front().sites.back().columns();
 
   const Index lanes = weights <= kLargestSmall && share >= threads ? threads : 1;
   return {std::min(share, round_up(std::min(ceil_div(share, kWaves), kMostPerRank), lanes)),

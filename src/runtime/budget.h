@@ -5,18 +5,19 @@
 #include "base/log.h"
 #include "checkpoint/stored_model.h"
 #include "cluster/host_memory.h"
-#include "runtime/footprint.h"
+#include "runtime/cost.h"
+#include "runtime/pools.h"
 
 namespace shardpress {
 
 /// What a rank needs, in bytes.
 struct MemoryEstimate {
-  /// The most of the back end's memory at one time, without any stream.
+  /// The most of the back end's memory at one time, without any activation store.
   Index working = 0;
-  /// The same while a wave of experts is worked on.
+  /// The back end's memory, without any store, while a wave of experts is worked on.
   Index beside_wave = 0;
   StoreBytes samples;
-  /// The streams of a wave, which is cut to fit them; and those of an expert that all tokens go to.
+  /// The stores of a wave, which is cut to fit them, and of an expert that all tokens go to.
   Index wave = 0;
   Index fullest_expert = 0;
   /// See `WaveLoad`.
@@ -24,16 +25,11 @@ struct MemoryEstimate {
   Index per_working_token = 0;
   /// All that the back end does not allocate, the program itself included.
   Index host = 0;
-  /// The same while the data is read, which is over before the rest begins.
+  /// The host's memory while the data is read, which is over before the rest begins.
   Index start = 0;
 
-  /// Field by field.
+  /// Takes the larger value of each field.
   void raise_to(const MemoryEstimate& other);
-  /// Counts streams of the tokens of each expert of a wave, or only of those that are worked on.
-  /// Returns the bytes of their slots.
-  Index add_wave_streams(const Footprint& footprint, WaveShape shape, Index features, Index count);
-  Index add_working_streams(const Footprint& footprint, WaveShape shape, Index features,
-                            Index count);
 };
 
 /// Collective. The most that any rank needs.
@@ -44,16 +40,16 @@ struct MemoryEstimate {
 [[nodiscard]] Index resting_bytes(const Processor& processor, const StoredModel& model,
                                   Index tokens);
 
-/// What products add to that.
+/// The host's memory that the GEMM library takes.
 [[nodiscard]] Index blas_bytes(const Processor& processor);
-/// The headers' share of the first.
+/// The host's memory that a model's headers take, which `resting_bytes` includes.
 [[nodiscard]] Index header_bytes(const StoredModel& model);
 
 /// What every rank may use.
 struct Budget {
   MemoryShare memory;
   Path scratch;
-  /// If the back end has memory of its own.
+  /// Set if the back end has memory of its own.
   std::optional<DeviceMemory> device;
   /// See `Processor::lanes`.
   int lanes = 1;
@@ -62,7 +58,7 @@ struct Budget {
 /// What the user asked for.
 struct BudgetRequest {
   std::optional<Index> memory;
-  /// Empty for the command's own choice.
+  /// The scratch folder; empty for the command's own choice.
   Path scratch;
 };
 /// Collective. The least budget of any rank. Throws `InputError` if a given folder is none.
@@ -71,7 +67,7 @@ struct BudgetRequest {
 /// The budget of the `--memory` flag.
 [[nodiscard]] MemoryShare stated_memory(Index bytes);
 
-/// How a demand fits the budgets. All figures are for one rank.
+/// How an estimate fits the budgets. All figures are for one rank.
 struct MemoryPlan {
   MemoryPools pools;
   /// The least budgets that work, and the most that will be used. Those of the device are 0 if the
@@ -80,7 +76,7 @@ struct MemoryPlan {
   Index least_device_memory = 0;
   Index peak_memory = 0;
   Index peak_device_memory = 0;
-  /// Of the samples' streams.
+  /// The bytes of the samples' stores that spill to the host and to disk.
   Index on_host = 0;
   Index on_disk = 0;
   /// The disk that is needed, and what one rank needs if all tokens go to one expert.
@@ -93,11 +89,11 @@ struct MemoryPlan {
 /// Makes the waves as large as the budgets allow, up to `wanted`.
 [[nodiscard]] MemoryPlan plan_memory(const Budget& budget, WaveShape wanted,
                                      const std::function<MemoryEstimate(WaveShape)>& estimate);
-/// Large enough that ranks and threads have even shares, and that the samples are not read often.
+/// A wave that is large enough that ranks and threads have even shares, and that the samples are not read often.
 [[nodiscard]] WaveShape wanted_wave(const Architecture& model, int ranks, int threads);
 
-/// The same for the scratch files of `sharers` ranks, beside `other_bytes`. It only warns if just
-/// the worst router would need more.
+/// Throws `InputError` unless the scratch files of `sharers` ranks fit beside `other_bytes`. It only
+/// warns if just the worst router would need more.
 void check_scratch_space(const MemoryPlan& memory_plan, Index sharers, Index other_bytes, Log& log);
 /// Throws `InputError` unless it is a folder that can be written, and warns if it is in memory.
 void check_scratch_folder(const Path& folder, Log& log);

@@ -20,7 +20,7 @@ namespace shardpress {
 void check_runnable(const StoredModel& model, std::span<const Sample> samples, Log& log);
 void check_runnable(const StoredModel& model, Index longest, Log& log);
 
-/// Of the samples' lengths and token ids.
+/// A checksum of the samples' lengths and token ids.
 [[nodiscard]] std::string checksum_of(std::span<const Sample> samples);
 
 /// Collective. Ranks that had read different settings, headers or samples would wait for each other

@@ -4,7 +4,7 @@
 
 #include "checkpoint/stored_model.h"
 #include "runtime/block_reader.h"
-#include "runtime/executor.h"
+#include "runtime/mixture.h"
 
 namespace shardpress {
 
@@ -14,11 +14,9 @@ struct DensePass {
   DensePass(Worker worker, const StoredModel& model, const CalibrationBatches& batches,
             MemoryPools& pools);
 
-  /// It starts as the embedding.
-  ActivationStore residual;
+  /// Its residual stream starts as the embedding.
+  Track track;
   BlockExecutor executor;
-  /// What the experts read.
-  ActivationStore mixed;
   BlockReader reader;
 };
 
@@ -27,5 +25,9 @@ struct DensePass {
 [[nodiscard]] ActivationStore run_model(Worker worker, const StoredModel& model,
                                         const CalibrationBatches& batches, MemoryPools& pools,
                                         const std::function<void(Index block)>& block_done);
+
+/// What `run_model` needs of a rank, without the residual stream that it returns.
+[[nodiscard]] MemoryEstimate running_memory(const Load& load, const StoredModel& model,
+                                            WaveShape wave);
 
 }  // namespace shardpress

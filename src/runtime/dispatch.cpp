@@ -160,4 +160,21 @@ void Dispatch::send(ActivationStore& inputs) { travel(Way::kOut, inputs); }
 
 void Dispatch::bring_back(ActivationStore& residual) { travel(Way::kBack, residual); }
 
+Cost Dispatch::cost(const Load& load, WaveShape wave) {
+  // Gathering or scattering columns uses a cache line for each value.
+  constexpr double kScattering = 8;
+  const MixtureSpec& mixture = *load.model.mixture();
+  const Index ranks = Index{load.position.ranks} * load.position.groups;
+  const Index features = load.own(load.sharding.residual());
+  const Index experts = std::min(std::ssize(mixture.experts), wave.experts * ranks);
+  const Index choices = load.tokens * std::min<Index>(experts, mixture.rule.top_k) +
+                        experts * std::min(load.tokens, Lending::of(load.model).most());
+  const double values = load.values(features * mixture.rule.top_k);
+  const double bytes = values * real(bytes_per_value(load.position.precision));
+  return Cost{.scratch = experts * load.operands(features) +
+                         choices * static_cast<Index>(sizeof(Choice))}
+      .add(Phase::kExchange, Unit::kValues, kScattering * values)
+      .add(Phase::kExchange, Unit::kExchangedBytes, bytes * real(ranks - 1) / real(ranks));
+}
+
 }  // namespace shardpress

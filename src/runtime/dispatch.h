@@ -8,13 +8,13 @@ namespace shardpress {
 /// Consecutive experts that are worked on at one time.
 struct Wave {
   Range experts;
-  /// For each, its rank among those of all groups.
+  /// Each expert's rank, among those of all groups.
   std::vector<int> owners;
 
   [[nodiscard]] int owner_of(Index expert) const { return owners[expert - experts.begin]; }
 };
 
-/// Deals the experts so that the ranks have about as much to do. A wave is cut short where an
+/// Assigns the experts so that the ranks have about as much to do. A wave is cut short where an
 /// uneven router would overload a rank, unless one expert alone does.
 [[nodiscard]] std::vector<Wave> plan_waves(const Routing& routing, Index hidden, int ranks,
                                            WaveShape shape, WaveLoad load);
@@ -41,10 +41,13 @@ class Dispatch {
   /// experts.
   void bring_back(ActivationStore& residual);
 
+  /// The memory of one wave, and the work of taking all of a block's tokens one way.
+  [[nodiscard]] static Cost cost(const Load& load, WaveShape wave);
+
  private:
   /// An expert, and the number of one of its chunks.
   using Parcel = std::pair<Index, Index>;
-  /// By the step, and then the turn, in which they travel.
+  /// Parcels by the step, and then the turn, in which they travel.
   using Schedule = std::map<std::pair<Index, int>, std::vector<Parcel>>;
   enum class Way : std::uint8_t { kOut, kBack };
 
@@ -60,7 +63,7 @@ class Dispatch {
   const Wave& wave_;
   Partition features_;
   std::map<Index, ExpertTokens> arrived_;
-  /// For each expert of the wave, while tokens travel.
+  /// A buffer for each expert of the wave, while tokens travel.
   std::vector<Buffer<std::byte>> staging_;
 };
 

@@ -12,6 +12,12 @@ constexpr Index kTableFloatsPerRead = Index{1} << 19;
 using Ids = std::vector<TokenId>;
 using IdsOf = Ids (*)(const Batch&);
 
+Index rows_embedded_at_once(const Architecture& model) {
+  // About as many as a block has, which leaves the same memory free.
+  constexpr Index kLeast = 2048;
+  return std::max(kLeast, 2 * model.hidden);
+}
+
 Ids tokens_of(const Batch& batch) { return batch.tokens; }
 
 Ids positions_of(const Batch& batch) {
@@ -23,7 +29,7 @@ Ids positions_of(const Batch& batch) {
   return positions;
 }
 
-// In order, and each once.
+// The ids that the batches use, in order and each once.
 Ids list_used(Batches batches, IdsOf ids_of, Index rows) {
   std::vector<bool> is_used(rows);
   for (const Batch& batch : batches) {
@@ -41,15 +47,18 @@ std::vector<std::vector<float>> read_slices(const StoredModel& model, const std:
                                             std::span<const TokenId> ids, const Partition& features,
                                             int ranks) {
   const Index width = features.rows();
+  const Architecture& architecture = model.architecture();
+  const float scale = name == architecture.embedding ? architecture.embedding_scale : 1;
   std::vector<std::vector<float>> slices(ranks);
   for (int rank = 0; rank < ranks; ++rank)
     slices[rank].reserve(ids.size() * features.of(rank).size());
   for (auto id = ids.begin(); id != ids.end();) {
     const Index first = *id;
     const auto end = std::ranges::lower_bound(ids, first + ceil_div(kTableFloatsPerRead, width));
-    const std::vector<float> values = model.read_rows(name, {first, *std::prev(end) + 1});
+    std::vector<float> values = model.read_rows(name, {first, *std::prev(end) + 1});
     for (; id != end; ++id) {
       const auto row = values.begin() + (*id - first) * width;
+      for (float& value : std::span(row, width)) value *= scale;
       for (int rank = 0; rank < ranks; ++rank) {
         slices[rank].insert(slices[rank].end(), row + features.of(rank).begin,
                             row + features.of(rank).end);
@@ -113,12 +122,6 @@ void look_up(Worker worker, const StoredModel& model, const TensorShape& table, 
 
 }  // namespace
 
-Index rows_embedded_at_once(const Architecture& model) {
-  // About as many as a block has, which leaves the same memory free.
-  constexpr Index kLeast = 2048;
-  return std::max(kLeast, 2 * model.hidden);
-}
-
 ActivationStore embed(Worker worker, const StoredModel& model, Batches batches,
                       ActivationPool& pool) {
   const Architecture& architecture = model.architecture();
@@ -132,6 +135,13 @@ ActivationStore embed(Worker worker, const StoredModel& model, Batches batches,
             true, store);
   }
   return store;
+}
+
+Index embedding_bytes(const Load& load) {
+  const Architecture& model = load.model;
+  const Index table = std::max(model.vocabulary, model.position_embedding ? load.widest : 0);
+  const Index rows = std::min({table, load.tokens, rows_embedded_at_once(model)}) + 1;
+  return (rows * load.own(load.sharding.residual()) + load.widest) * kFloatBytes;
 }
 
 }  // namespace shardpress

@@ -2,6 +2,7 @@
 
 #include "checkpoint/stored_model.h"
 #include "runtime/activation_store.h"
+#include "runtime/cost.h"
 
 namespace shardpress {
 
@@ -11,7 +12,7 @@ namespace shardpress {
 [[nodiscard]] ActivationStore embed(Worker worker, const StoredModel& model, Batches batches,
                                     ActivationPool& pool);
 
-/// That number.
-[[nodiscard]] Index rows_embedded_at_once(const Architecture& model);
+/// The back end's memory that `embed` takes while it runs. It takes twice as much of the host's.
+[[nodiscard]] Index embedding_bytes(const Load& load);
 
 }  // namespace shardpress

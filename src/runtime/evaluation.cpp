@@ -7,14 +7,13 @@
 #include "cluster/stop.h"
 #include "device/kernels/kernel.h"
 #include "runtime/dense_pass.h"
-#include "runtime/footprint.h"
 #include "runtime/head.h"
 
 namespace shardpress {
 namespace {
 
-// Each stretch of tokens reads the weights again, which costs little beside multiplying by them.
-constexpr Index kBatchesPerStretch = 32;
+// Each slice of tokens reads the weights again, which costs little beside multiplying by them.
+constexpr Index kBatchesPerSlice = 32;
 
 // One token's distribution, put together from its tiles in order.
 struct Prediction {
@@ -96,65 +95,39 @@ struct Totals {
   }
 };
 
-std::vector<CalibrationBatches> cut_into_stretches(std::vector<Batch> batches,
-                                                   Index stretch_tokens) {
-  std::vector<CalibrationBatches> stretches;
-  Index tokens = stretch_tokens;
+std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches,
+                                                   Index slice_tokens) {
+  std::vector<CalibrationBatches> slices;
+  Index tokens = slice_tokens;
   for (Batch& batch : batches) {
-    if (tokens >= stretch_tokens) {
-      stretches.emplace_back();
+    if (tokens >= slice_tokens) {
+      slices.emplace_back();
       tokens = 0;
     }
     tokens += batch.size();
-    stretches.back().all.push_back(std::move(batch));
-    ++stretches.back().fitted_count;
+    slices.back().all.push_back(std::move(batch));
+    ++slices.back().fitted_count;
   }
-  return stretches;
+  return slices;
 }
 
-Index running_bytes(const Footprint& footprint, std::span<const BlockSpec> blocks) {
-  Index advancing = 0;
-  for (const BlockSpec& block : blocks) {
-    for (const Site site : block.sites())
-      advancing = std::max(advancing, footprint.advancing(block, site));
-  }
-  return footprint.blocks(blocks) + footprint.executor(blocks) + footprint.quantized_input(blocks) +
-         advancing;
-}
-
-// Each model's stream waits for the heads, which come when all blocks have run.
-MemoryEstimate estimate_of(const RankPosition& position,
-                           const std::vector<const StoredModel*>& models, Batches batches,
-                           WaveShape wave) {
+// Each model's residual stream waits for the heads, which come when all blocks have run.
+MemoryEstimate evaluation_memory(const RankPosition& position,
+                                 const std::vector<const StoredModel*>& models,
+                                 const CalibrationBatches& batches, WaveShape wave) {
   MemoryEstimate estimate;
   StoreBytes residuals;
   Index heads = 0;
   Index summaries = 0;
-  for (const StoredModel* stored : models) {
-    const Architecture& model = stored->architecture();
-    const Footprint footprint(position, model, batches);
-    const Index running = running_bytes(footprint, model.blocks);
-    MemoryEstimate own{.working = std::max(footprint.embedding(), running + footprint.router()),
-                       .samples = footprint.sweeper_streams() += footprint.mixture_inputs(),
-                       .host = footprint.routing() + std::max(2 * footprint.embedding(),
-                                                              footprint.read_ahead(model.blocks))};
-    if (const MixtureSpec* mixture = model.mixture()) {
-      const std::span expert = std::span(mixture->experts).first(1);
-      const Index width = expert.front().linears[kMlpOutput].front().columns;
-      const Index slots = own.add_wave_streams(footprint, wave, model.hidden, 1) +
-                          own.add_working_streams(footprint, wave, width, 1);
-      own.beside_wave =
-          running + slots +
-          std::max(footprint.dispatch(wave), wave.lanes * running_bytes(footprint.alone(), expert));
-      own.working = std::max(own.working, own.beside_wave);
-      own.host += footprint.alone().read_ahead(expert);
-    }
-    estimate.raise_to(own);
-    residuals += footprint.residual();
-    heads += footprint.head();
+  for (const StoredModel* model : models) {
+    const Load load(position, model->architecture(), batches);
+    estimate.raise_to(running_memory(load, *model, wave));
+    residuals += Track::store_bytes(load, false);
+    const Partition vocabulary = load.sharding.vocabulary();
+    const Index per_tile = load.widest * static_cast<Index>(sizeof(LogitSummary));
+    heads += Head::bytes(load) + (ceil_div(load.own(vocabulary), vocabulary.tile()) + 1) * per_tile;
     // As they are gathered, and put together.
-    summaries += 3 * Sharding(position, model).vocabulary().tiles() * footprint.widest() *
-                 static_cast<Index>(sizeof(LogitSummary));
+    summaries += 3 * vocabulary.tiles() * per_tile;
   }
   estimate.samples += residuals;
   estimate.working = std::max(estimate.working, heads);
@@ -164,7 +137,7 @@ MemoryEstimate estimate_of(const RankPosition& position,
 
 // Collective.
 MemoryPools make_pools(Worker worker, const std::vector<const StoredModel*>& models,
-                       const std::vector<CalibrationBatches>& stretches,
+                       const std::vector<CalibrationBatches>& slices,
                        const BudgetRequest& request, Log& log) {
   const char* temporary = std::getenv("TMPDIR");
   const Budget budget =
@@ -172,13 +145,13 @@ MemoryPools make_pools(Worker worker, const std::vector<const StoredModel*>& mod
   const Cluster& cluster = worker.cluster;
   const RankPosition position = RankPosition::of(worker);
   Index tokens = 0;
-  for (const CalibrationBatches& stretch : stretches) tokens += count_tokens(stretch.all);
+  for (const CalibrationBatches& slice : slices) tokens += count_tokens(slice.all);
   const MemoryPlan memory_plan =
       plan_memory(budget, wanted_wave(models.front()->architecture(), cluster.size(), budget.lanes),
                   [&](WaveShape wave) {
                     MemoryEstimate estimate;
-                    for (const CalibrationBatches& stretch : stretches)
-                      estimate.raise_to(estimate_of(position, models, stretch.all, wave));
+                    for (const CalibrationBatches& slice : slices)
+                      estimate.raise_to(evaluation_memory(position, models, slice, wave));
                     estimate.host += blas_bytes(worker.device) +
                                      resting_bytes(worker.device, *models.front(), tokens) +
                                      (models.size() > 1 ? header_bytes(*models.back()) : 0);
@@ -210,24 +183,24 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
   std::vector models{&model};
   if (reference != nullptr) models.push_back(reference);
   const Index batch_tokens = worker.device.tile_sizes(model.architecture().hidden).batch_tokens;
-  const std::vector<CalibrationBatches> stretches =
-      cut_into_stretches(make_batches(samples, batch_tokens), kBatchesPerStretch * batch_tokens);
-  MemoryPools pools = make_pools(worker, models, stretches, request, log);
+  const std::vector<CalibrationBatches> slices =
+      cut_into_slices(make_batches(samples, batch_tokens), kBatchesPerSlice * batch_tokens);
+  MemoryPools pools = make_pools(worker, models, slices, request, log);
 
-  Index steps_per_stretch = 1;
+  Index steps_per_slice = 1;
   for (const StoredModel* each : models)
-    steps_per_stretch += std::ssize(each->architecture().blocks);
-  Progress progress(log, std::ssize(stretches) * steps_per_stretch);
+    steps_per_slice += std::ssize(each->architecture().blocks);
+  Progress progress(log, std::ssize(slices) * steps_per_slice);
 
   Totals totals;
-  for (const CalibrationBatches& stretch : stretches) {
+  for (const CalibrationBatches& slice : slices) {
     const std::string part =
-        fmt::format("part {}/{}", &stretch - stretches.data() + 1, stretches.size());
+        fmt::format("part {}/{}", &slice - slices.data() + 1, slices.size());
 
     std::vector<ActivationStore> stores;
     stores.reserve(models.size());
     for (const StoredModel* each : models) {
-      stores.push_back(run_model(worker, *each, stretch, pools, [&](Index block) {
+      stores.push_back(run_model(worker, *each, slice, pools, [&](Index block) {
         worker.cluster.together([] { stop_if_asked(); });
         progress.step_done(fmt::format("{}, {}block {}/{}", part,
                                        each == &model ? "" : "reference ", block + 1,
@@ -239,8 +212,8 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
     for (std::size_t i = 0; i < models.size(); ++i) {
       heads.emplace_back(worker, *models[i], std::move(stores[i]));
     }
-    for (Index i = 0; i < std::ssize(stretch.all); ++i) {
-      totals.add(stretch.all[i], summarize(worker, heads, i, stretch.all[i]));
+    for (Index i = 0; i < std::ssize(slice.all); ++i) {
+      totals.add(slice.all[i], summarize(worker, heads, i, slice.all[i]));
     }
     check_finite(worker.cluster, totals.loss, model);
     check_finite(worker.cluster, totals.reference_loss, *models.back());

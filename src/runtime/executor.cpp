@@ -1,276 +1,233 @@
 #include "runtime/executor.h"
 
+#include <array>
+
 #include "device/kernels/kernel.h"
 
 namespace shardpress {
 namespace {
 
-void widen_for(const BlockSpec& block, const RankPosition& position, const Architecture& model,
-               ExecutorShape& shape) {
-  const Sharding sharding(position, model);
-  const auto raise = [](Index& most, Index size) { most = std::max(most, size); };
-  const auto own = [&](Site site) {
-    return sharding.linears(block, site).front().of(position.rank).size();
-  };
-  const auto own_inputs = [&](Site site) {
-    return block.has(site) ? sharding.inputs(block, site).of(position.rank).size() : 0;
-  };
-  for (const Site site : block.sites()) {
-    const Index inputs = sharding.inputs(block, site).rows();
-    const Precision stored = block.norms_before[site] ? Precision::kFloat32 : position.precision;
-    raise(shape.inputs, inputs);
-    if (position.ranks > 1) raise(shape.gathered_bytes, inputs * bytes_per_value(stored));
-    if (block.norms_before[site]) raise(shape.normalized, inputs);
-    if (block.norms_after[site]) raise(shape.assembled, model.hidden);
-    if (block.norms_after[site] || (block.is_expert() && site == kMlpOutput))
-      raise(shape.values, own(site));
-  }
-  raise(shape.inner, std::max(own_inputs(kAttentionOutput), own_inputs(kMlpOutput)));
-  raise(shape.values, own_inputs(kMlpOutput));
-  if (block.has_fused_gate()) raise(shape.assembled, own(kMlpInput));
-  if (block.has_fused_gate() || block.linears[kMlpInput].size() > 1)
-    raise(shape.multiplier, own_inputs(kMlpOutput));
-  if (!block.has(kCacheLatent)) return;
-  raise(shape.query_latent, own_inputs(kQueryLatent));
-  raise(shape.cache_latent, own_inputs(kCacheLatent));
-  const Index queries = own(attention_layers(block).front().first);
-  raise(shape.inner, queries);
-  raise(shape.values, queries);
+std::unique_ptr<OpRunner> runner_of(const Sharding& sharding, const BlockSpec& block,
+                                    const Site& site) {
+  return std::visit(
+      [&](const auto& op) {
+        return make_runner({sharding, site, sharding.linears(block, site)}, op);
+      },
+      site.then);
 }
+
+/// With any other stride, a tile's alignment would depend on its place among the rank's rows.
+constexpr bool needs_copy(Index columns, Precision precision) {
+  return precision != Precision::kFloat32 || columns % 4 != 0;
+}
+
+/// A site's layers as they are now, in the form that GEMMs read.
+class Projector {
+ public:
+  Projector(Worker worker, const std::vector<Linear>& linears, Index tokens)
+      : worker_(worker), linears_(linears) {
+    for (const Linear& linear : linears) {
+      const Matrix own = linear.weights();
+      if (linear.input_quantizer && quantized_.size() == 0)
+        quantized_ = padded_buffer(worker.device, own.columns, tokens, worker.precision);
+      Operand& weights = weights_.emplace_back(own);
+      if (!needs_copy(own.columns, worker.precision)) continue;
+      copies_.push_back(padded_buffer(worker.device, own.rows, own.columns, worker.precision));
+      weights = padded_view(copies_.back(), own.rows, own.columns, worker.precision);
+      worker.device.launch(Convert{own, weights});
+    }
+  }
+
+  void project(Operand input, const std::vector<Matrix>& outputs, float beta) const {
+    Backend& device = worker_.device;
+    std::vector<Gemm> gemms;
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      Operand operand = input;
+      if (const auto& quantizer = linears_[i].input_quantizer) {
+        device.gemm(std::exchange(gemms, {}));  // They may read the buffer to be refilled.
+        operand = padded_view(quantized_, input.rows, input.columns, worker_.precision);
+        device.launch(QuantizeActivations{input, operand, *quantizer});
+      }
+      add_tile_gemms(weights_[i], operand, outputs[i], linears_[i].partition.tile(), beta, gemms);
+    }
+    device.gemm(gemms);
+    for (std::size_t i = 0; i < linears_.size(); ++i) {
+      if (linears_[i].spec->has_bias) device.launch(AddBias{outputs[i], linears_[i].bias.data()});
+    }
+  }
+
+ private:
+  Worker worker_;
+  const std::vector<Linear>& linears_;
+  std::vector<Operand> weights_;
+  std::vector<Buffer<std::byte>> copies_;
+  Buffer<std::byte> quantized_;
+};
 
 }  // namespace
 
-ExecutorShape ExecutorShape::of(const RankPosition& position, const Architecture& model,
-                                std::span<const BlockSpec> blocks) {
-  ExecutorShape shape;
-  for (const BlockSpec& block : blocks) widen_for(block, position, model, shape);
-  return shape;
+Input Input::of(const Sharding& sharding, const BlockSpec& block, const Site& site) {
+  Input input{site.input, site.norm ? &*site.norm : nullptr, sharding.residual()};
+  for (const Site* earlier = block.sites.data(); earlier != &site; ++earlier) {
+    for (const auto& [value, features] : runner_of(sharding, block, *earlier)->writes()) {
+      if (value == site.input) input.features = features;
+    }
+  }
+  return input;
+}
+
+Cost Input::cost(const Load& load, Phase phase) const {
+  Cost cost;
+  if (norm != nullptr) {
+    cost.scratch = load.operands(norm->size);
+    cost.add(phase, Unit::kValues, Norm::kValuesPerFeature * load.values(norm->size));
+  }
+  const Precision stored = norm != nullptr ? Precision::kFloat32 : load.position.precision;
+  if (load.position.ranks > 1)
+    cost.scratch += 2 * padded_bytes(features.rows(), load.widest, stored);
+  return cost.add(phase, Unit::kGatheredBytes,
+                  load.gathered(load.values(features.rows() * bytes_per_value(stored))));
+}
+
+// A value that a norm reads stays in float32. The others are rounded as GEMMs read them.
+BlockExecutor::ValueShapes BlockExecutor::value_shapes(const RankPosition& position,
+                                                       const Architecture& model,
+                                                       std::span<const BlockSpec> blocks) {
+  const Sharding sharding(position, model);
+  ValueShapes shapes;
+  for (const BlockSpec& block : blocks) {
+    for (const Site& site : block.sites) {
+      if (site.norm && site.input != kResidual) shapes.at(site.input).second = Precision::kFloat32;
+      for (const auto& [value, features] : runner_of(sharding, block, site)->writes()) {
+        Index& most = shapes.try_emplace(value, 0, position.precision).first->second.first;
+        most = std::max(most, features.of(position.rank).size());
+      }
+    }
+  }
+  return shapes;
+}
+
+StoreBytes BlockExecutor::store_bytes(const Load& load) {
+  StoreBytes bytes;
+  for (const auto& [value, shape] : value_shapes(load.position, load.model, load.model.blocks))
+    bytes += load.store(shape.first, shape.second);
+  return bytes;
 }
 
 BlockExecutor::BlockExecutor(Worker worker, const Architecture& model,
                              std::span<const BlockSpec> blocks, Batches batches,
                              ActivationPool& pool)
-    : worker_(worker),
-      model_(model),
-      batches_(batches),
-      sharding_(worker, model),
-      shape_(ExecutorShape::of(RankPosition::of(worker), model, blocks)),
-      inner_(worker.device, batches, shape_.inner, worker.precision, pool,
-             blocks.front().is_expert() ? 1 : ActivationStore::kSlots),
-      query_latent_(worker.device, batches, shape_.query_latent, Precision::kFloat32, pool),
-      cache_latent_(worker.device, batches, shape_.cache_latent, Precision::kFloat32, pool),
-      normalized_(
-          padded_buffer(worker.device, shape_.normalized, widest(batches), worker.precision)),
-      values_(padded_buffer(worker.device, shape_.values, widest(batches))),
-      multiplier_(padded_buffer(worker.device, shape_.multiplier, widest(batches))),
-      assembled_(padded_buffer(worker.device, shape_.assembled, widest(batches))) {
-  if (!blocks.front().is_expert()) attention_.emplace(worker, model, batches);
-  for (Buffer<std::byte>& buffer : gathered_) {
-    buffer =
-        Buffer<std::byte>(worker.device, shape_.gathered_bytes * padded_stride(widest(batches)));
-  }
+    : worker_(worker), batches_(batches), sharding_(worker, model) {
+  const Index slots = blocks.front().is_expert ? 1 : ActivationStore::kSlots;
+  for (const auto& [value, shape] : value_shapes(RankPosition::of(worker), model, blocks))
+    values_.try_emplace(value, worker.device, batches, shape.first, shape.second, pool, slots);
 }
 
-ActivationStore& BlockExecutor::source_of(Site site, ActivationStore& residual) {
-  if (site == kAttentionInput || site == kMlpInput) return residual;
-  if (site == kQueryLatent) return query_latent_;
-  return site == kCacheLatent ? cache_latent_ : inner_;
-}
-
-Operand BlockExecutor::normalize(const Norm& norm, Operand whole) const {
-  const Index size = norm.weight().size();
-  const Operand input = padded_view(normalized_, size, whole.columns, worker_.precision);
-  norm.apply(worker_.device, whole.floats().row_range({0, size}), input);
-  return input;
-}
-
-void BlockExecutor::for_each_gathered(const Partition& owners, ActivationStore& own, Range batches,
-                                      const InputVisit& visit) {
+void BlockExecutor::for_each_gathered(const Block& block, const Input& input,
+                                      ActivationStore& residual, Range batches,
+                                      const std::function<void(Index, Operand, Operand)>& visit) {
+  Backend& device = worker_.device;
+  ActivationStore& own = store_of(input.value, residual);
+  const Index tokens = widest(batches_);
+  const Index size = input.norm != nullptr ? input.norm->size : 0;
+  const Buffer<std::byte> normalized = padded_buffer(device, size, tokens, worker_.precision);
+  const auto hand_over = [&](Index batch, Operand whole) {
+    if (input.norm == nullptr) return visit(batch, whole, whole);
+    const Operand result = padded_view(normalized, size, whole.columns, worker_.precision);
+    block.norm(*input.norm).apply(device, whole.floats().row_range({0, size}), result);
+    visit(batch, result, whole);
+  };
   if (worker_.cluster.size() == 1) {
-    for (Index batch = batches.begin; batch < batches.end; ++batch) visit(batch, own.read(batch));
+    for (Index batch = batches.begin; batch < batches.end; ++batch)
+      hand_over(batch, own.read(batch));
     return;
   }
-  std::array<Operand, 2> whole;
+  const Index features = input.features.rows();
+  const std::array gathered{padded_buffer(device, features, tokens, own.precision()),
+                            padded_buffer(device, features, tokens, own.precision())};
+  const auto whole = [&](Index batch) {
+    return padded_view(gathered[batch % 2], features, batches_[batch].size(), own.precision());
+  };
   const auto start = [&](Index batch) -> Completion {
     if (batch == batches.end) return [] {};
-    const Operand rows = own.read(batch);
-    whole[batch % 2] =
-        padded_view(gathered_[batch % 2], owners.rows(), rows.columns, rows.precision);
-    return all_gather_rows(worker_, owners, rows, whole[batch % 2]);
+    return all_gather_rows(worker_, input.features, own.read(batch), whole(batch));
   };
   Completion arriving = start(batches.begin);
   for (Index batch = batches.begin; batch < batches.end; ++batch) {
     std::exchange(arriving, start(batch + 1))();
-    visit(batch, whole[batch % 2]);
+    hand_over(batch, whole(batch));
   }
 }
 
-void BlockExecutor::for_each_input(const Block& block, Site site, ActivationStore& residual,
-                                   Range batches, const InputVisit& visit) {
-  const std::optional<Norm>& norm = block.norms_before[site];
-  for_each_gathered(
-      sharding_.inputs(*block.spec, site), source_of(site, residual), batches,
-      [&](Index batch, Operand whole) { visit(batch, norm ? normalize(*norm, whole) : whole); });
+void BlockExecutor::for_each_input(const Block& block, const Input& input,
+                                   ActivationStore& residual, Range batches,
+                                   const InputVisit& visit) {
+  for_each_gathered(block, input, residual, batches,
+                    [&](Index batch, Operand read, Operand /*whole*/) { visit(batch, read); });
 }
 
-InputStatistics BlockExecutor::observe(const Block& block, Site site, ActivationStore& residual,
-                                       Range batches, bool with_hessian, const InputVisit& also) {
-  const Index columns = block.spec->linears[site].front().columns;
-  const Range own =
-      sharding_.inputs(*block.spec, site).of(worker_.cluster.rank()).overlap({0, columns});
+InputStatistics BlockExecutor::observe(const Block& block, const Site& site,
+                                       ActivationStore& residual, Range batches, bool with_hessian,
+                                       const InputVisit& also) {
+  const Input input = Input::of(sharding_, *block.spec, site);
+  const Range own = input.features.of(worker_.cluster.rank()).overlap({0, site.columns()});
   FeatureObserver features(worker_, own.size());
   std::optional<HessianObserver> hessian;
   if (with_hessian)
-    hessian.emplace(worker_, columns, sharding_.tile_sizes().hessian_rows, batches_);
-  if (with_hessian || also || block.norms_before[site]) {
-    for_each_input(block, site, residual, batches, [&](Index batch, Operand input) {
-      features.add(input.row_range(own), batches_[batch].part);
-      if (hessian) hessian->add(input, batches_[batch].part);
-      if (also) also(batch, input);
+    hessian.emplace(worker_, site.columns(), sharding_.tile_sizes().hessian_rows, batches_);
+  if (with_hessian || also || site.norm) {
+    for_each_input(block, input, residual, batches, [&](Index batch, Operand read) {
+      features.add(read.row_range(own), batches_[batch].part);
+      if (hessian) hessian->add(read, batches_[batch].part);
+      if (also) also(batch, read);
     });
   } else {  // Nothing needs another rank's features.
-    for (Index batch = batches.begin; batch < batches.end; ++batch) {
-      features.add(source_of(site, residual).read(batch), batches_[batch].part);
-    }
+    for (Index batch = batches.begin; batch < batches.end; ++batch)
+      features.add(store_of(site.input, residual).read(batch), batches_[batch].part);
   }
   Buffer<float> sums = hessian ? std::move(*hessian).finish() : Buffer<float>();
   return {features.finish(), std::move(sums)};
 }
 
-void BlockExecutor::project(const std::vector<WeightOperand>& factors, Operand input,
-                            const std::vector<Matrix>& outputs, float beta) {
-  Backend& device = worker_.device;
-  std::vector<Gemm> gemms;
-  for (std::size_t i = 0; i < factors.size(); ++i) {
-    const Linear& linear = *factors[i].linear;
-    Operand operand = input;
-    if (const auto& quantizer = linear.input_quantizer) {
-      if (quantized_.size() == 0) {
-        quantized_ = padded_buffer(device, shape_.inputs, widest(batches_), worker_.precision);
-      }
-      device.gemm(std::exchange(gemms, {}));  // They may read the buffer to be refilled.
-      operand = padded_view(quantized_, input.rows, input.columns, worker_.precision);
-      device.launch(QuantizeActivations{input, operand, *quantizer});
-    }
-    add_tile_gemms(factors[i].weights, operand, outputs[i], linear.partition.tile(), beta, gemms);
-  }
-  device.gemm(gemms);
-  for (std::size_t i = 0; i < factors.size(); ++i) {
-    const Linear& linear = *factors[i].linear;
-    if (linear.spec->has_bias) device.launch(AddBias{outputs[i], linear.bias.data()});
-  }
+Cost BlockExecutor::observe_cost(const Load& load, const BlockSpec& block, const Site& site,
+                                 bool with_hessian) {
+  const Input input = Input::of(load.sharding, block, site);
+  Cost cost = FeatureObserver::cost(load, load.own(input.features));
+  const Cost reading = with_hessian || site.norm ? input.cost(load, Phase::kStatistics) : Cost();
+  if (!with_hessian) return cost.then(reading).keeping(0);
+  const Cost hessian = HessianObserver::cost(load, site.columns(), block.is_expert, reading);
+  return cost.then(hessian).keeping(hessian.held);
 }
 
-// The queries wait in the inner stream, until attention's output takes their place.
-void BlockExecutor::advance_to_latents(const Block& block, Site site,
-                                       const std::vector<WeightOperand>& factors,
-                                       ActivationStore& residual, const Watchers& watchers) {
-  const bool gives_queries = site == attention_layers(*block.spec).front().first;
-  const Index rows = factors.front().weights.rows;
-  for_each_input(block, site, residual, all_batches(), [&](Index batch, Operand input) {
-    std::vector outputs{gives_queries ? padded_view(values_, rows, input.columns)
-                                      : query_latent_.write(batch, rows).floats()};
-    if (site == kAttentionInput)
-      outputs.push_back(cache_latent_.write(batch, factors.back().weights.rows).floats());
-    project(factors, input, outputs, 0);
-    if (watchers.outputs) watchers.outputs(batch, outputs);
-    if (gives_queries) worker_.device.launch(Convert{outputs.front(), inner_.write(batch, rows)});
-  });
-}
-
-void BlockExecutor::advance_attention(const Block& block, Site site,
-                                      const std::vector<WeightOperand>& factors,
-                                      ActivationStore& residual, const Watchers& watchers) {
-  AttentionStage& stage = attention_.value();
-  const Index features = sharding_.heads().of(worker_.cluster.rank()).size();
-  const auto attend = [&](Index batch) {
-    if (batch >= 0) stage.attend(block, batch, inner_.write(batch, features), watchers.cache);
-  };
-  const auto visit = [&](Index batch, Operand whole) {
-    const Operand input = normalize(block.norms_before[site].value(), whole);
-    std::vector<Matrix> outputs = stage.projections(block, batch);
-    if (site == kCacheLatent) {
-      worker_.device.launch(Combine{inner_.read(batch), {}, 0, outputs.front()});
-      outputs.erase(outputs.begin());
-    }
-    project(factors, input, outputs, 0);
-    if (watchers.outputs) watchers.outputs(batch, outputs);
-    stage.send(block, batch, whole.floats().row_range({input.rows, whole.rows}));
-    attend(batch - 1);
-  };
-  for_each_gathered(sharding_.inputs(*block.spec, site), source_of(site, residual), all_batches(),
-                    visit);
-  attend(std::ssize(batches_) - 1);
-}
-
-void BlockExecutor::advance_mlp(const Block& block, const std::vector<WeightOperand>& factors,
-                                ActivationStore& residual, const Watchers& watchers) {
-  const Partition inner = sharding_.inputs(*block.spec, kMlpOutput);
-  const Index features = inner.of(worker_.cluster.rank()).size();
-  const bool fused = block.spec->has_fused_gate();
-  for_each_input(block, kMlpInput, residual, all_batches(), [&](Index batch, Operand input) {
-    const Matrix values = padded_view(values_, features, input.columns);
-    const Matrix multiplier =
-        fused || factors.size() > 1 ? padded_view(multiplier_, features, input.columns) : Matrix{};
-    const std::vector outputs =
-        fused ? std::vector{padded_view(assembled_, factors.front().weights.rows, input.columns)}
-              : std::vector{values, multiplier};
-    project(factors, input, outputs, 0);
-    if (watchers.outputs) watchers.outputs(batch, outputs);
-    if (fused) {  // A feature's gate and up are rows of different ranks.
-      const auto fetch = [&](Index rows_before, Matrix into) {
-        return fetch_rows(
-            worker_, factors.front().linear->partition, outputs.front(),
-            [&](int rank) { return inner.of(rank).shifted(rows_before); }, into);
-      };
-      for (const Completion& wait : {fetch(0, values), fetch(inner.rows(), multiplier)}) wait();
-    }
-    worker_.device.launch(
-        Activate{values, multiplier, inner_.write(batch, features), model_.activation});
-  });
-}
-
-void BlockExecutor::advance_output(const Block& block, Site site,
-                                   const std::vector<WeightOperand>& factors,
-                                   ActivationStore& residual, const Watchers& watchers) {
-  Backend& device = worker_.device;
-  const Linear& linear = *factors.front().linear;
-  const std::optional<Norm>& norm = block.norms_after[site];
-  const bool in_place = block.spec->adds_to_residual(site);
-  for_each_input(block, site, residual, all_batches(), [&](Index batch, Operand input) {
-    const Matrix output = in_place ? residual.update(batch).floats()
-                                   : padded_view(values_, linear.rows.size(), input.columns);
-    project(factors, input, {output}, in_place ? 1 : 0);
-    if (watchers.outputs) watchers.outputs(batch, {output});
-    if (block.spec->is_expert()) device.launch(Convert{output, residual.write(batch, output.rows)});
-    if (!norm) return;
-    const Matrix whole = padded_view(assembled_, model_.hidden, input.columns);
-    all_gather_rows(worker_, linear.partition, output, whole)();
-    norm->apply(device, whole, whole);
-    const Operand sums = residual.update(batch);
-    device.launch(Combine{sums, whole.row_range(linear.rows), 1, sums});
-  });
-}
-
-void BlockExecutor::advance(const Block& block, Site site, ActivationStore& residual,
+void BlockExecutor::advance(const Block& block, const Site& site, ActivationStore& residual,
                             const Watchers& watchers) {
-  if (!block.spec->has(site)) return;
-  std::vector<WeightOperand> factors;
-  for (const Linear& linear : block.linears[site]) factors.push_back(operand_of(worker_, linear));
-  if (site == kMlpInput) {
-    advance_mlp(block, factors, residual, watchers);
-  } else if (site == kAttentionOutput || site == kMlpOutput) {
-    advance_output(block, site, factors, residual, watchers);
-  } else if (site == kCacheLatent || !block.spec->has(kCacheLatent)) {
-    advance_attention(block, site, factors, residual, watchers);
-  } else {
-    advance_to_latents(block, site, factors, residual, watchers);
-  }
+  const Projector projector(worker_, block.linears_of(site), widest(batches_));
+  const auto for_each_batch = [&](const std::function<void(const SiteBatch&)>& visit) {
+    const auto offer = [&](Index batch, Operand input, Operand whole) {
+      visit({batch, input.columns, whole, [&](const std::vector<Matrix>& outputs, float beta) {
+               projector.project(input, outputs, beta);
+               if (watchers.outputs) watchers.outputs(batch, outputs);
+             }});
+    };
+    for_each_gathered(block, Input::of(sharding_, *block.spec, site), residual,
+                      {0, std::ssize(batches_)}, offer);
+  };
+  const auto store = [&](ValueId value) -> ActivationStore& { return store_of(value, residual); };
+  runner_of(sharding_, *block.spec, site)
+      ->run({worker_, batches_, block, watchers.cache, store, for_each_batch});
 }
 
-void BlockExecutor::advance(const Block& block, std::span<const Site> sites,
-                            ActivationStore& residual) {
-  for (const Site site : sites) advance(block, site, residual);
+Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const Site& site) {
+  Cost cost = runner_of(load.sharding, block, site)->cost(load);
+  const Precision precision = load.position.precision;
+  for (const Partition& layer : load.sharding.linears(block, site)) {
+    const Index rows = load.own(layer);
+    if (needs_copy(site.columns(), precision))
+      cost.held += padded_bytes(rows, site.columns(), precision);
+    cost.add(Phase::kForward, Unit::kGemmFlops, 2 * load.values(rows * site.columns()));
+  }
+  const Cost reading = Input::of(load.sharding, block, site).cost(load, Phase::kForward);
+  return (cost += reading.keeping(reading.peak())).keeping(0);
 }
 
 }  // namespace shardpress

@@ -1,7 +1,6 @@
 #include "runtime/head.h"
 
 #include "device/kernels/kernel.h"
-#include "runtime/executor.h"
 
 namespace shardpress {
 
@@ -11,7 +10,8 @@ Head::Head(Worker worker, const StoredModel& model, ActivationStore input)
       vocabulary_(Sharding(worker, model.architecture()).vocabulary()),
       input_(std::move(input)),
       norm_(worker.cluster.agreed(
-          [&] { return Norm(worker.device, model, model.architecture().final_norm); })) {
+          [&] { return Norm(worker.device, model, model.architecture().final_norm); })),
+ scale_(model.architecture().logit_scale) {
   worker.cluster.together([&] {
     read_weights(model);
     const Index tokens = widest(input_.batches());
@@ -47,8 +47,18 @@ Matrix Head::logits(Range ids) {
   std::vector<Gemm> gemms;
   add_tile_gemms(weights_.row_range(ids.shifted(-own.begin)), normalized_, logits,
                  vocabulary_.tile(), 0, gemms);
+  for (Gemm& gemm : gemms) gemm.alpha = scale_;
   worker_.device.gemm(gemms);
   return logits;
+}
+
+Index Head::bytes(const Load& load) {
+  const Index hidden = load.model.hidden;
+  const Partition vocabulary = load.sharding.vocabulary();
+  const Index piece = std::min(rows_per_read(hidden), load.own(vocabulary));
+  return padded_bytes(load.own(vocabulary), hidden, load.position.precision) +
+         piece * hidden * kFloatBytes + load.floats(hidden) + load.operands(hidden) +
+         load.floats(kTilesAtOnce * vocabulary.tile());
 }
 
 }  // namespace shardpress

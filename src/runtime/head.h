@@ -24,6 +24,9 @@ class Head {
   /// [ids, tokens], for a run of this rank's tiles. Valid until the next call.
   [[nodiscard]] Matrix logits(Range ids);
 
+  /// The most that one holds of the back end's memory, without its input.
+  [[nodiscard]] static Index bytes(const Load& load);
+
  private:
   void read_weights(const StoredModel& model);
 
@@ -32,6 +35,7 @@ class Head {
   Partition vocabulary_;
   ActivationStore input_;
   Norm norm_;
+  float scale_;
   Buffer<std::byte> weight_values_;
   Operand weights_;
   Buffer<float> gathered_;

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include "runtime/block_reader.h"
+#include "runtime/walk.h"
 
 namespace shardpress {
 namespace {
@@ -25,6 +26,21 @@ void work_on_own(Worker worker, const StoredModel& model, const BlockSpec& block
   });
 }
 
+// The tokens, padding included, of some experts under a somewhat uneven router, and at worst.
+std::pair<Index, Index> tokens_of_experts(const Load& load, Index experts) {
+  constexpr Index kMostPadding = 128;
+  const MixtureSpec& mixture = *load.model.mixture();
+  const Index lent = Lending::of(load.model).most();
+  const Index batches = std::ssize(load.batches.all);
+  const Index worst = load.all_tokens * std::min<Index>(experts, mixture.rule.top_k) +
+                      experts * (std::min(load.all_tokens, lent) + kMostPadding * batches);
+  // The more experts there are, the more their counts even out.
+  const Index even = load.all_tokens * mixture.rule.top_k / std::ssize(mixture.experts);
+  const Index tokens = std::max(even, lent) * (4 * experts + 2) / 4;
+  const Index chunks = std::min(batches, kParts + 2 * tokens / experts / load.widest);
+  return {std::min(tokens + experts * chunks * kRowAlignment, worst), worst};
+}
+
 }  // namespace
 
 BlockExecutor ExpertJob::executor(const Architecture& model, std::size_t flow) const {
@@ -32,7 +48,8 @@ BlockExecutor ExpertJob::executor(const Architecture& model, std::size_t flow) c
 }
 
 void ExpertJob::run(const Architecture& model, std::size_t flow) const {
-  executor(model, flow).advance(expert, kMlpSites, tokens[flow]->values.value());
+  BlockExecutor own = executor(model, flow);
+  walk_block(expert, {&own, &tokens[flow]->values.value()});
 }
 
 void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block,
@@ -67,6 +84,33 @@ void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block
     dispatches.clear();
     if (work.wave_done) work.wave_done();
   }
+}
+
+Index inner_features(const Load& load) {
+  const std::span expert = std::span(load.model.mixture()->experts).first(1);
+  Index features = 0;
+  for (const auto& each : BlockExecutor::value_shapes(load.position.alone(), load.model, expert))
+    features += each.second.first;
+  return features;
+}
+
+void add_waves(const Load& load, WaveShape wave, const ExpertNeeds& each, Index resident,
+               MemoryEstimate& estimate) {
+  Index slots = 0;
+  if (!load.batches.all.empty()) {
+    const Index bytes = bytes_per_value(load.position.precision);
+    const Index arriving = each.flows * load.model.hidden;
+    estimate.per_token = arriving * bytes;
+    estimate.per_working_token = each.working_features * bytes;
+    estimate.wave = tokens_of_experts(load, wave.experts).first * estimate.per_token +
+                    tokens_of_experts(load, wave.lanes).first * estimate.per_working_token;
+    estimate.fullest_expert =
+        tokens_of_experts(load, 1).second * (estimate.per_token + estimate.per_working_token);
+    slots = load.operands(wave.experts * arriving + wave.lanes * each.working_features);
+  }
+  estimate.beside_wave = resident + slots + wave.experts * each.cost.held +
+                         std::max(Dispatch::cost(load, wave).peak(), wave.lanes * each.cost.scratch);
+  estimate.working = std::max(estimate.working, estimate.beside_wave);
 }
 
 }  // namespace shardpress

@@ -2,6 +2,7 @@
 
 #include "device/phase_clock.h"
 #include "runtime/dispatch.h"
+#include "runtime/budget.h"
 
 namespace shardpress {
 
@@ -11,15 +12,19 @@ struct Flow {
   ActivationStore* inputs;
   /// Where the experts' outputs are added; null if they are not needed.
   ActivationStore* residual;
+
+  [[nodiscard]] static Flow of(Track& track, bool needs_output) {
+    return {&track.routing, &track.expert_inputs, needs_output ? &track.residual : nullptr};
+  }
 };
 
 /// An expert on its rank.
 struct ExpertJob {
-  /// Of this rank alone.
+  /// A worker of this rank alone.
   Worker worker;
   Index number;
   Block& expert;
-  /// For each flow. Those with a residual are to become the expert's outputs.
+  /// The tokens of each flow. In a flow with a residual they are to become the expert's outputs.
   std::vector<ExpertTokens*> tokens;
   ActivationPool& pool;
 
@@ -36,10 +41,26 @@ struct MixtureWork {
   PhaseClock* clock = nullptr;
 };
 
-/// Collective. Deals a block's experts to the ranks of all groups, a wave at a time and by their
+/// Collective. Assigns a block's experts to the ranks of all groups, a wave at a time and by their
 /// work in `routing`. Each is read when its turn comes, so memory does not grow with their number.
 void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block,
                  const Routing& routing, const std::vector<Flow>& flows, MemoryPools& pools,
                  const MixtureWork& work);
+
+/// What a rank needs for each expert of a wave.
+struct ExpertNeeds {
+  /// The back end's memory for one that is worked on. `held` stays until the wave ends.
+  Cost cost;
+  /// The flows whose tokens arrive, and the features of the other stores while it is worked on.
+  Index flows;
+  Index working_features;
+};
+
+/// The features that an expert's executor stores for each token.
+[[nodiscard]] Index inner_features(const Load& load);
+
+/// Adds what `run_mixture` takes to an estimate, beside `resident` bytes of the back end's memory.
+void add_waves(const Load& load, WaveShape wave, const ExpertNeeds& each, Index resident,
+               MemoryEstimate& estimate);
 
 }  // namespace shardpress

@@ -48,6 +48,12 @@ std::vector<FeatureStatistic> FeatureObserver::finish() const {
       }));
 }
 
+Cost FeatureObserver::cost(const Load& load, Index features) {
+  constexpr double kObserving = 3;
+  return Cost{.held = kParts * features * static_cast<Index>(sizeof(FeatureStatistic))}.add(
+      Phase::kStatistics, Unit::kValues, kObserving * load.values(features));
+}
+
 float largest_of(const std::vector<FeatureStatistic>& features) {
   return std::ranges::max(features, {}, &FeatureStatistic::largest).largest;
 }
@@ -111,6 +117,22 @@ Buffer<float> HessianObserver::finish() && {
   worker_.exchange(messages)();
   worker_.device.launch(Symmetrize{whole});
   return values;
+}
+
+Cost HessianObserver::cost(const Load& load, Index features, bool of_expert, const Cost& reading) {
+  // Copying the strips, and mirroring the triangle across its diagonal.
+  constexpr double kAssembling = 12;
+  const RankPosition& position = load.position;
+  const Index strips = Strips(features, load.sharding.tile_sizes().hessian_rows, position.ranks)
+                           .floats_of(position.rank);
+  const Index square = padded_bytes(features, features);
+  return PartSum::cost(load, strips, of_expert, reading)
+      .then({.held = square})
+      .keeping(square)
+      .add(Phase::kStatistics, Unit::kGemmFlops,
+           2 * real(strips) * real(load.tokens - load.held_out_tokens))
+      .add(Phase::kStatistics, Unit::kValues, kAssembling * real(features * features))
+      .add(Phase::kStatistics, Unit::kGatheredBytes, load.gathered(real(square)));
 }
 
 }  // namespace shardpress

@@ -5,6 +5,7 @@
 #include "device/buffer.h"
 #include "device/kernels/statistics.h"
 #include "runtime/part_sums.h"
+#include "runtime/cost.h"
 
 namespace shardpress {
 
@@ -17,6 +18,8 @@ class FeatureObserver {
   /// Collective. All ranks' features, in rank order.
   [[nodiscard]] std::vector<FeatureStatistic> finish() const;
 
+  [[nodiscard]] static Cost cost(const Load& load, Index features);
+
  private:
   Worker worker_;
   /// [parts, features]
@@ -26,16 +29,16 @@ class FeatureObserver {
 /// The largest magnitude of any feature.
 [[nodiscard]] float largest_of(const std::vector<FeatureStatistic>& features);
 
-/// Collective. Room for a `padded_view` of a Hessian or its factor: by far the largest allocations.
+/// Collective. Memory for a `padded_view` of a Hessian or its factor: by far the largest allocations.
 [[nodiscard]] Buffer<float> allocate_square(Worker worker, Index features);
 
-/// Strips of a lower triangle, dealt to the ranks by area.
+/// Strips of a lower triangle, shared among the ranks by area.
 class Strips {
  public:
   struct Strip {
     Range rows;
     int owner;
-    /// Of its first float among its owner's, where it is a `padded_view` of its own.
+    /// The place of its first float among its owner's, where it is a `padded_view` of its own.
     Index offset;
   };
 
@@ -59,6 +62,10 @@ class HessianObserver {
   void add(Operand all_features, int part = 0);
   /// Collective. The whole matrix on every rank, as a `padded_view`.
   [[nodiscard]] Buffer<float> finish() &&;
+
+  /// The cost of all batches, which `reading` supplies, and of `finish`, which holds the Hessian.
+  [[nodiscard]] static Cost cost(const Load& load, Index features, bool of_expert,
+                                 const Cost& reading);
 
  private:
   Worker worker_;

@@ -17,7 +17,7 @@ std::vector<Batch> pack_in_parts(Index samples, const std::function<Index(Index)
     const Index length = length_of(i);
     if (length == 0) continue;
     const auto part = static_cast<int>((before + length / 2) * kParts / total);
-    make_room(length, part, batch_tokens, batches);
+    place_sample(length, part, batch_tokens, batches);
     before += length;
   }
   return batches;
@@ -25,7 +25,7 @@ std::vector<Batch> pack_in_parts(Index samples, const std::function<Index(Index)
 
 }  // namespace
 
-void make_room(Index length, int part, Index batch_tokens, std::vector<Batch>& batches) {
+void place_sample(Index length, int part, Index batch_tokens, std::vector<Batch>& batches) {
   if (batches.empty() || batches.back().part != part ||
       batches.back().size() + length > batch_tokens) {
     batches.push_back({.part = part});

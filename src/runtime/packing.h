@@ -9,7 +9,7 @@
 namespace shardpress {
 
 /// Adds a sample's columns to the last batch, or to a new one.
-void make_room(Index length, int part, Index batch_tokens, std::vector<Batch>& batches);
+void place_sample(Index length, int part, Index batch_tokens, std::vector<Batch>& batches);
 
 /// The batches that `hold_out` gives, without their tokens.
 [[nodiscard]] CalibrationBatches lay_out_samples(Index samples,

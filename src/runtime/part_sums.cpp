@@ -82,11 +82,19 @@ void PartSum::add_other_groups() {
   });
 }
 
-Index PartSum::bytes(Index size, int groups) {
-  const Index floats = groups == 1 ? 2 * size
-                                   : std::max(kParts / groups, groups < kParts ? 2 : 1) * size +
-                                         kParts * std::min(size, kFloatsPerMessage);
-  return floats * static_cast<Index>(sizeof(float));
+Cost PartSum::cost(const Load& load, Index size, bool one_part, const Cost& filling) {
+  const Index bytes = size * kFloatBytes;
+  if (one_part) return Cost{.held = bytes}.then(filling);
+  const int groups = load.position.groups;
+  const int own = addends_of(load.position.group, groups);
+  const int received = 1 + (groups - 1) * kParts / groups - own;
+  const Index messages = groups > 1 ? kParts * std::min(size, kFloatsPerMessage) * kFloatBytes : 0;
+  return Cost{.held = (load.position.group == 0 && groups < kParts ? 2 : own) * bytes}
+      .then(filling)
+      .then({.scratch = messages})
+      .keeping(bytes)
+      .add(Phase::kStatistics, Unit::kValues, 2 * kParts * real(size))
+      .add(Phase::kStatistics, Unit::kExchangedBytes, received * real(bytes));
 }
 
 }  // namespace shardpress

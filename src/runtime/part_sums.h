@@ -1,18 +1,18 @@
 #pragma once
 
-// Sums over the samples that have the same bits however the parts are dealt to groups: each part is
+// Sums over the samples that have the same bits however the parts are shared among groups: each part is
 // summed from zero, and the parts are added in order.
 
 #include <map>
 #include "device/buffer.h"
-#include "runtime/batch.h"
+#include "runtime/cost.h"
 
 namespace shardpress {
 
-/// An array of floats in the back end's memory.
+/// A sum of arrays of floats, in the back end's memory.
 class PartSum {
  public:
-  /// For some of these batches.
+  /// `batches` are all those that may be added.
   PartSum(Worker worker, Index size, Batches batches);
 
   /// Where to add a batch of this part. The parts must come in order.
@@ -20,8 +20,10 @@ class PartSum {
   /// Collective.
   [[nodiscard]] Buffer<float> finish() &&;
 
-  /// The most that one takes of the back end's memory, for samples in several parts.
-  [[nodiscard]] static Index bytes(Index size, int groups);
+  /// The cost of one while `filling` goes on, and of `finish`, which holds the total. An expert's
+  /// tokens are all in one part.
+  [[nodiscard]] static Cost cost(const Load& load, Index size, bool one_part,
+                                 const Cost& filling = {});
 
  private:
   void fold(const Buffer<float>& addend);

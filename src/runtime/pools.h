@@ -15,7 +15,7 @@ class Quota {
   };
   using Lease = std::unique_ptr<Quota, GiveBack>;
 
-  /// Without limit.
+  /// A quota without limit.
   Quota() = default;
   explicit Quota(Index bytes) : bytes_(bytes) {}
 
@@ -30,10 +30,10 @@ class Quota {
   Index peak_ = 0;
 };
 
-/// Where streams of activations may live, from the best place to the worst.
+/// Where activation stores may live, from the best place to the worst.
 struct ActivationPool {
   Quota device;
-  /// Beside a device with memory of its own.
+  /// Used only beside a device with memory of its own.
   Quota host{0};
   Quota disk;
   Path scratch;
@@ -48,7 +48,7 @@ struct WaveShape {
 /// The bytes that a rank's experts may take for their tokens in a wave.
 struct WaveLoad {
   Index most = std::numeric_limits<Index>::max();
-  /// For each token that has arrived, and besides while its expert is worked on.
+  /// The bytes of each token that has arrived, and its further bytes while its expert is worked on.
   Index per_token = 0;
   Index per_working_token = 0;
 };
@@ -56,7 +56,7 @@ struct WaveLoad {
 /// What the budgets leave for activations. None of it changes a result.
 struct MemoryPools {
   ActivationPool samples;
-  /// For the tokens of a wave of experts.
+  /// The pool for the tokens of a wave of experts.
   ActivationPool experts;
   WaveShape wave;
   WaveLoad load;

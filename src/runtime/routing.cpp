@@ -13,7 +13,11 @@ std::vector<T> from_all_groups(Worker worker, const std::vector<T>& own) {
   return worker.groups() > 1 ? worker.data_parallel->concatenate(own) : own;
 }
 
-// For each batch, [tokens, chosen]. One rank decides each, so that even ranks on unlike processors
+Input router_input(const Sharding& sharding, const MixtureSpec& mixture) {
+  return {kResidual, &mixture.norm, sharding.residual()};
+}
+
+// For each batch, its top-k choices as [tokens, k]. One rank decides each, so that even ranks on unlike processors
 // agree on where the tokens go.
 std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, const Block& block,
                                         ActivationStore& residual, ActivationStore& inputs,
@@ -32,7 +36,7 @@ std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, 
 
   Choice* next = choices.data();
   executor.for_each_input(
-      block, kMlpInput, residual, {0, std::ssize(batches)}, [&](Index batch, Operand input) {
+      block, router_input(executor.sharding(), *block.spec->mixture), residual, {0, std::ssize(batches)}, [&](Index batch, Operand input) {
         device.copy(input.row_range(features).bytes(), inputs.write(batch, features.size()).data);
         if (batch % cluster.size() != cluster.rank()) return;
         const Matrix logits = padded_view(scores, experts, input.columns);
@@ -55,7 +59,7 @@ std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, 
   return by_batch;
 }
 
-// For each expert, over all groups.
+// Each expert's count, summed over all groups.
 std::vector<Index> add_up(Worker worker, const std::vector<Index>& own) {
   return worker.groups() > 1 ? worker.data_parallel->sum(own) : own;
 }
@@ -86,13 +90,13 @@ Counts fill_routes(Worker worker, Batches all, Range batches,
   Index token = std::reduce(sizes.begin(), sizes.begin() + worker.group());
   for (Index batch = batches.begin; batch < batches.end; ++batch) {
     for (Route& route : routes) route.segments.push_back({{std::ssize(route.columns), 0}});
-    const Index chosen = std::ssize(choices[batch]) / all[batch].size();
+    const Index top_k = std::ssize(choices[batch]) / all[batch].size();
     for (std::int32_t column = 0; column < all[batch].size(); ++column, ++token) {
       const auto add = [&](Choice choice) {
         routes[choice.expert].columns.push_back(column);
         routes[choice.expert].weights.push_back(choice.weight);
       };
-      const std::span own = std::span(choices[batch]).subspan(column * chosen, chosen);
+      const std::span own = std::span(choices[batch]).subspan(column * top_k, top_k);
       std::ranges::for_each(own, add);
       if (!is_among_spread(token, total, std::min(lending.count, total))) continue;
       for (const Index expert : starved) {
@@ -137,18 +141,23 @@ Lending Lending::of(const Architecture& model) {
   constexpr Index kLeastShare = 4;
   if (model.mixture() == nullptr) return {};
   const Index inputs =
-      std::max(model.hidden, model.mixture()->experts.front().linears[kMlpOutput].front().columns);
+      model.mixture()->experts.front().widest_input();
   return {ceil_div(inputs, kLeastShare), inputs};
 }
 
-Routing route(Worker worker, BlockExecutor& executor, const Block& block,
-              const CalibrationBatches& batches, ActivationStore& residual, ActivationStore& inputs,
-              Lending lending) {
-  if (!block.spec->mixture) return {};
-  Routing routing{std::vector<Route>(block.spec->experts().size()),
-                  std::ranges::max(from_all_groups(worker, std::vector{widest(batches.all)})),
-                  std::ranges::max(from_all_groups(worker, std::vector{std::ssize(batches.all)}))};
-  const std::vector choices = choose(worker, executor, block, residual, inputs,
+Track::Track(Worker worker, const Architecture& model, ActivationStore samples,
+             ActivationPool& pool, bool reaches_experts)
+    : residual(std::move(samples)),
+      expert_inputs(worker.device, residual.batches(),
+                    reaches_experts && model.mixture() != nullptr ? residual.features() : 0,
+                    worker.precision, pool) {}
+
+void Track::route(Worker worker, BlockExecutor& executor, const Block& block,
+                  const CalibrationBatches& batches, Lending lending) {
+  routing = {std::vector<Route>(block.spec->experts().size()),
+             std::ranges::max(from_all_groups(worker, std::vector{widest(batches.all)})),
+             std::ranges::max(from_all_groups(worker, std::vector{std::ssize(batches.all)}))};
+  const std::vector choices = choose(worker, executor, block, residual, expert_inputs,
                                      executor.sharding().residual().of(worker.cluster.rank()));
   const Counts counts =
       fill_routes(worker, batches.all, batches.fitted(), choices, lending, routing.routes);
@@ -166,14 +175,39 @@ Routing route(Worker worker, BlockExecutor& executor, const Block& block,
         from_all_groups(worker, cut_chunks(worker.group(), batches, routing.widest, each));
     std::ranges::stable_sort(each.chunks, {}, &Route::Chunk::held_out);
   }
-  return routing;
 }
 
-ActivationStore make_mixture_inputs(Worker worker, const Architecture& model, Batches batches,
-                                    ActivationPool& pool) {
-  const Index features = Sharding(worker, model).residual().of(worker.cluster.rank()).size();
-  return {worker.device, batches, model.mixture() != nullptr ? features : 0, worker.precision,
-          pool};
+StoreBytes Track::store_bytes(const Load& load, bool reaches_experts) {
+  const Index features = load.own(load.sharding.residual());
+  StoreBytes bytes = load.store(features, Precision::kFloat32);
+  if (!reaches_experts || load.model.mixture() == nullptr) return bytes;
+  return bytes += load.store(features, load.position.precision);
+}
+
+Cost Track::route_cost(const Load& load, const MixtureSpec& mixture) {
+  const Index experts = std::ssize(mixture.experts);
+  const Index choices = load.tokens * mixture.rule.top_k * static_cast<Index>(sizeof(Choice));
+  // A softmax, and a search of all scores for each of the top k.
+  const double choosing = load.values(experts) * (4 + mixture.rule.top_k);
+  return Cost{.held = load.floats(2 * experts + mixture.rule.groups) + choices}
+      .then(router_input(load.sharding, mixture).cost(load, Phase::kForward))
+      .add(Phase::kForward, Unit::kGemmFlops,
+           2 * load.values(experts * load.model.hidden) / load.position.ranks)
+      .add(Phase::kForward, Unit::kValues, choosing / load.position.ranks)
+      .keeping(0);
+}
+
+Index Track::routing_bytes(const Load& load) {
+  const MixtureSpec* mixture = load.model.mixture();
+  if (mixture == nullptr) return 0;
+  // The choices, as they are gathered and then sorted into lists that grow by doubling.
+  constexpr Index kCopies = 3;
+  const Index experts = std::ssize(mixture->experts);
+  const Index choices = load.tokens * mixture->rule.top_k +
+                        experts * std::min(load.tokens, Lending::of(load.model).most());
+  return kCopies * choices * static_cast<Index>(sizeof(Choice)) +
+         experts * std::ssize(load.batches.all) * 2 *
+             static_cast<Index>(sizeof(Route::Segment) + sizeof(Route::Chunk));
 }
 
 }  // namespace shardpress

@@ -10,34 +10,34 @@ struct Route {
   struct Chunk {
     int group;
     bool held_out;
-    /// Among the group's.
+    /// Its batches, numbered within the group.
     Range batches;
     Index tokens;
   };
   /// The tokens of one of this group's batches.
   struct Segment {
-    /// In `columns` and `weights`.
+    /// Their places in `columns` and `weights`.
     Range entries;
     /// Where they lie in their chunk, and its size.
     Index offset = 0;
     Index chunk_tokens = 0;
   };
 
-  /// Of all groups, in the order of the samples.
+  /// The chunks of all groups, in the order of the samples.
   std::vector<Chunk> chunks;
-  /// Of the samples that are not held out: those that chose it, and those that it was lent.
+  /// The tokens that chose the expert, and those that it was lent, without the held-out ones.
   Index routed = 0;
   Index borrowed = 0;
 
-  // Of this group alone.
+  // These describe only this group's tokens.
   std::vector<Segment> segments;
   std::vector<std::int32_t> columns;
-  /// 0 for a borrowed token.
+  /// The router's weight for each token; 0 for a borrowed one.
   std::vector<float> weights;
 };
 
 struct Routing {
-  /// For each expert.
+  /// One route for each expert.
   std::vector<Route> routes;
   /// No chunk has more tokens, and no group more batches.
   Index widest = 0;
@@ -49,22 +49,35 @@ struct Lending {
   Index least = 0;
   Index count = 0;
 
-  /// The same among the held-out tokens, so that no expert's refinements go unchecked.
+  /// `least` and `count` among the held-out tokens, so that no expert's refinements go unchecked.
   static constexpr Index kLeastHeldOut = 16;
   static constexpr Index kHeldOutCount = 64;
 
+  /// The most tokens that an expert can be lent.
+  [[nodiscard]] Index most() const { return count + kHeldOutCount; }
   /// Enough for statistics of an expert's wider input.
   [[nodiscard]] static Lending of(const Architecture& model);
 };
 
-/// Collective. Runs the router of a block that has passed attention, and puts this rank's features
-/// of what the experts read in `inputs`. Without a mixture, there are no routes.
-[[nodiscard]] Routing route(Worker worker, BlockExecutor& executor, const Block& block,
-                            const CalibrationBatches& batches, ActivationStore& residual,
-                            ActivationStore& inputs, Lending lending = {});
+/// The samples in one state of the model, such as compressed so far or dense.
+struct Track {
+  /// Not collective. `reaches_experts` says whether it is ever routed.
+  Track(Worker worker, const Architecture& model, ActivationStore samples, ActivationPool& pool,
+        bool reaches_experts = true);
 
-/// Room for those features; none if the model has no mixture.
-[[nodiscard]] ActivationStore make_mixture_inputs(Worker worker, const Architecture& model,
-                                                  Batches batches, ActivationPool& pool);
+  ActivationStore residual;
+  /// This rank's features of what the experts read.
+  ActivationStore expert_inputs;
+  Routing routing;
+
+  /// Collective. Runs a block's router, at its place among the sites.
+  void route(Worker worker, BlockExecutor& executor, const Block& block,
+             const CalibrationBatches& batches, Lending lending = {});
+
+  [[nodiscard]] static StoreBytes store_bytes(const Load& load, bool reaches_experts = true);
+  [[nodiscard]] static Cost route_cost(const Load& load, const MixtureSpec& mixture);
+  /// The host's memory that its `routing` takes, and while that is made.
+  [[nodiscard]] static Index routing_bytes(const Load& load);
+};
 
 }  // namespace shardpress

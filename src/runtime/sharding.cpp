@@ -2,49 +2,25 @@
 
 namespace shardpress {
 
-Partition Sharding::residual() const { return {model_.hidden, tile_sizes_.tile_rows, ranks_}; }
-
-Partition Sharding::heads() const {
-  return {model_.heads * model_.value_size, model_.value_size, ranks_};
-}
-
 Partition Sharding::vocabulary() const {
   // Tall tiles, because scoring sends a summary for each tile and token.
   const Index tile = round_up(ceil_div(model_.vocabulary, 64), kRowAlignment);
   return {model_.vocabulary, std::min<Index>(tile, 1024), ranks_};
 }
 
-std::vector<Partition> Sharding::linears(const BlockSpec& block, Site site) const {
+std::vector<Partition> Sharding::linears(const BlockSpec& block, const Site& site) const {
   std::vector<Partition> partitions;
   Index tiles_before = 0;
-  for (const LinearSpec& linear : block.linears[site]) {
+  for (const LinearSpec& linear : site.linears) {
     // Equal tiles waste least in the solvers, which pad the last.
     const Index even = round_up(
         ceil_div(linear.rows, ceil_div(linear.rows, tile_sizes_.expert_rows)), kRowAlignment);
-    partitions.emplace_back(linear.rows, block.is_expert() ? even : tile_sizes_.tile_rows, ranks_,
+    partitions.emplace_back(linear.rows, block.is_expert ? even : tile_sizes_.tile_rows, ranks_,
                             tiles_before);
-    // Gate and up are multiplied together, so they must be dealt alike.
-    if (site == kAttentionInput) tiles_before += partitions.back().tiles();
+    // Gate and up are multiplied together, so they must be sharded alike.
+    if (!std::holds_alternative<ActivationOp>(site.then)) tiles_before += partitions.back().tiles();
   }
   return partitions;
-}
-
-Partition Sharding::inputs(const BlockSpec& block, Site site) const {
-  if (site == kQueryLatent) return linears(block, kAttentionInput).front();
-  if (site == kCacheLatent) return linears(block, kAttentionInput).back();
-  if (site == kAttentionOutput) return heads();
-  if (site == kMlpOutput)
-    return {block.linears[site].front().columns, tile_sizes_.tile_rows, ranks_};
-  return residual();
-}
-
-Range Sharding::query_heads(int rank) const { return Partition(model_.heads, 1, ranks_).of(rank); }
-
-Range Sharding::shared_heads(int rank) const {
-  const Range queries = query_heads(rank);
-  const Index group_size = model_.heads / model_.kv_heads;
-  return queries.empty() ? Range()
-                         : Range{queries.begin / group_size, ceil_div(queries.end, group_size)};
 }
 
 Completion fetch_rows(Worker worker, const Partition& owners, Operand own,

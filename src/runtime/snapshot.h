@@ -11,7 +11,7 @@
 
 namespace shardpress {
 
-/// Float32 streams of the same batches and features, by name.
+/// Float32 stores of the same batches and features, by name.
 using NamedStores = std::map<std::string, ActivationStore*>;
 
 struct SnapshotFile {
@@ -19,17 +19,17 @@ struct SnapshotFile {
   Range features;
 };
 
-/// The file could not be written, and the streams are unharmed.
+/// The file could not be written, and the stores are unharmed.
 class UnwrittenSnapshot : public Error {
  public:
   explicit UnwrittenSnapshot(const Error& cause) : Error(cause) {}
 };
 
-/// Not collective. Throws `UnwrittenSnapshot`, or whatever a stream throws.
+/// Not collective. Throws `UnwrittenSnapshot`, or whatever a store throws.
 [[nodiscard]] FileRecord write_snapshot(Backend& device, const NamedStores& stores,
                                         const SnapshotFile& file);
 
-/// Not collective. Fills the streams, which are of these features.
+/// Not collective. Fills the stores, which are of these features.
 void read_snapshot(Backend& device, const std::vector<SnapshotFile>& files, Range features,
                    const NamedStores& stores);
 

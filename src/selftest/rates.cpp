@@ -65,7 +65,7 @@ double gemm_seconds(Trial& trial, Index size, Precision precision) {
   const Noise a(trial, size, size, precision);
   const Noise b(trial, size, size, precision);
   const Buffer<float> c = padded_buffer(device, size, size);
-  // A GPU is fastest with one product. The CPU's threads each need their own.
+  // A GPU is fastest with one GEMM. The CPU's threads each need their own.
   const Index piece = device.memory() ? size : 512;
   double best = INFINITY;
   for (const auto& [transpose_a, transpose_b] :
@@ -197,14 +197,14 @@ constexpr std::array kGauges{
           [](Trial& trial) { return measure_gemm(trial, Precision::kFloat32); }},
     Gauge{"gemm_bfloat16_flops", "GEMM in bfloat16", "FLOP",
           [](Trial& trial) { return measure_gemm(trial, Precision::kBfloat16); }},
-    Gauge{"tile_products_flops", "tile products", "FLOP", measure_tiles},
+    Gauge{"tile_products_flops", "GEMM on tiles", "FLOP", measure_tiles},
     Gauge{"hessian_strips_flops", "Hessian strips", "FLOP", measure_hessian},
     Gauge{"cholesky_flops", "Cholesky", "FLOP", measure_cholesky},
     Gauge{"host_to_device_bytes_per_second", "host to device", "B",
           [](Trial& trial) { return measure_transfer(trial, true); }},
     Gauge{"device_to_host_bytes_per_second", "device to host", "B",
           [](Trial& trial) { return measure_transfer(trial, false); }},
-    Gauge{"gather_bytes_per_second", "gather between ranks", "B", measure_gather}};
+    Gauge{"gather_bytes_per_second", "all-gather", "B", measure_gather}};
 
 }  // namespace
 

@@ -20,17 +20,17 @@ void probe(const JobRequest& request, const Context& context) {
   const Plan plan = make_plan(job, model, context.log);
   Worker worker = context.worker;
   Backend& device = worker.device;
-  const JobResources needs(job, model, plan, device);
-  worker.precision = needs.precision();
+  const JobResources resources(job, model, plan, device);
+  worker.precision = resources.precision();
   const Budget budget{stated_memory(Index{1} << 50), {}, device.memory()};
   const Ranks ranks{device, 1, worker.cluster.gather_text(Cluster::host()), 1,
                     [&](const auto& estimate_of) { return estimate_of(worker.cluster.rank()); }};
-  MemoryPlan memory_plan = needs.arrange(ranks, budget).memory_plan;
+  MemoryPlan memory_plan = resources.arrange(ranks, budget).memory_plan;
   if (memory_plan.shortfall) throw InputError(*memory_plan.shortfall);
 
   PhaseClock clock(device);
   BlockCompressor compressor({worker, model, plan.method, clock, context.log},
-                             {needs.walk()->batches}, memory_plan.pools);
+                             {resources.walk()->batches}, memory_plan.pools);
   Block block = allocate_block(worker, model, model.architecture().blocks.at(0));
   const Block next = allocate_block(worker, model, model.architecture().blocks.at(1));
   TensorPieces pieces;

@@ -1,9 +1,9 @@
 #include <cxxabi.h>
 
 #include "device/kernels/kernel.h"
-#include "relay.h"
 #include "selftest/selftest.h"
 #include "support/helpers.h"
+#include "support/relay.h"
 
 namespace shardpress {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "relay.h"
 #include "selftest/selftest.h"
+#include "support/relay.h"
 
 namespace shardpress {
 namespace {

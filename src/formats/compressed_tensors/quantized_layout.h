@@ -90,10 +90,10 @@ struct QuantizedLayout {
 };
 
 [[nodiscard]] inline std::string key_scale_name(const BlockSpec& block) {
-  return block.attention_module + ".k_scale";
+  return block.attention()->module + ".k_scale";
 }
 [[nodiscard]] inline std::string value_scale_name(const BlockSpec& block) {
-  return block.attention_module + ".v_scale";
+  return block.attention()->module + ".v_scale";
 }
 
 /// Throws `InputError` unless the tensor is one float, of shape [] or [1].

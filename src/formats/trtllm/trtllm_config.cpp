@@ -4,7 +4,8 @@
 
 #include <array>
 
-#include "models/families.h"
+#include "base/remedies.h"
+#include "formats/trtllm/trtllm_layout.h"
 
 namespace shardpress {
 namespace {
@@ -32,7 +33,7 @@ void add_llama(const ModelTensors& model, const Architecture& architecture, Json
   const BlockSpec& block = architecture.blocks.front();
   add_rope(model, block.mixture ? 1e6 : kDefaultBase, config);
   config["hidden_act"] = block.mixture ? "swiglu" : model.fields().text("hidden_act", "silu");
-  config["attn_bias"] = block.linears[kAttentionInput].front().has_bias;
+  config["attn_bias"] = block.sites[kQkv].linears.front().has_bias;
   if (model.fields().flag("mlp_bias", false)) config["mlp_bias"] = true;
   if (architecture.family == "qwen2") config["qwen_type"] = "qwen2";
   if (!block.mixture) return;
@@ -123,19 +124,19 @@ void check_trtllm_source(const Fields& config) {
 Json trtllm_config_of(const ModelTensors& model, const Architecture& architecture) {
   const Family& family = family_of(model.fields());
   const BlockSpec& first = architecture.blocks.front();
-  const BlockSpec& mlp = first.mixture ? first.experts().front() : first;
+  const AttentionOp& attention = *first.attention();
   Json config{{"architecture", family.architecture},
               {"logits_dtype", "float32"},
               {"vocab_size", architecture.vocabulary},
               {"hidden_size", architecture.hidden},
               {"num_hidden_layers", architecture.blocks.size()},
-              {"num_attention_heads", architecture.heads},
-              {"num_key_value_heads", architecture.kv_heads},
-              {"head_size", architecture.head_size},
-              {"intermediate_size", mlp.linears[kMlpOutput].front().columns},
+              {"num_attention_heads", attention.heads},
+              {"num_key_value_heads", attention.kv_heads},
+              {"head_size", attention.head_size},
+              {"intermediate_size", mlp_width(first)},
               {"max_position_embeddings", architecture.context},
               // By way of its shortest text, or 1e-5 would become 9.99999974e-6.
-              {"norm_epsilon", Json::parse(fmt::format("{:e}", architecture.norm_epsilon))},
+              {"norm_epsilon", Json::parse(fmt::format("{:e}", architecture.final_norm.epsilon))},
               {"use_parallel_embedding", false},
               {"embedding_sharding_dim", 0}};
   family.add_settings(model, architecture, config);

@@ -27,14 +27,14 @@ Part columns_share(const LinearSpec& linear, Index part, Index parts) {
 }
 
 // With more ranks than key-value heads, neighbours repeat one.
-std::vector<Part> attention_inputs(const Architecture& model, const BlockSpec& block, Index rank,
-                                   Index tp) {
-  const std::vector<LinearSpec>& layers = block.linears[kAttentionInput];
+std::vector<Part> attention_inputs(const BlockSpec& block, Index rank, Index tp) {
+  const std::vector<LinearSpec>& layers = block.sites[kQkv].linears;
+  const AttentionOp& attention = *block.attention();
   std::vector<Part> parts;
   Index start = 0;
-  for (const Index heads : {model.heads, model.kv_heads, model.kv_heads}) {
+  for (const Index heads : {attention.heads, attention.kv_heads, attention.kv_heads}) {
     const Index shares = std::min(tp, heads);
-    const Range rows = Range{0, heads * model.head_size}.shifted(start);
+    const Range rows = Range{0, heads * attention.head_size}.shifted(start);
     parts.push_back(rows_share(layers[layers.size() == 1 ? 0 : parts.size()], rows,
                                rank / (tp / shares), shares));
     if (layers.size() == 1) start = rows.end;
@@ -44,9 +44,9 @@ std::vector<Part> attention_inputs(const Architecture& model, const BlockSpec& b
 
 void add_mlp(const std::string& prefix, const BlockSpec& block, Index rank, Index tp,
              std::vector<TrtLinear>& linears) {
-  const std::vector<LinearSpec>& inputs = block.linears[kMlpInput];
+  const std::vector<LinearSpec>& inputs = block.sites[kMlpInput].linears;
   const LinearSpec& first = inputs.front();
-  if (block.has_fused_gate()) {
+  if (first.rows != mlp_width(block)) {
     const Index half = first.rows / 2;
     linears.push_back({prefix + "fc",
                        {rows_share(first, {half, first.rows}, rank, tp),
@@ -54,10 +54,10 @@ void add_mlp(const std::string& prefix, const BlockSpec& block, Index rank, Inde
   } else {
     linears.push_back({prefix + "fc", {rows_share(first, rank, tp)}});
   }
-  // What is called the gate here is the branch without the nonlinearity.
+  // What is called the gate here is the branch without the activation function.
   if (inputs.size() == 2) linears.push_back({prefix + "gate", {rows_share(inputs[1], rank, tp)}});
   linears.push_back(
-      {prefix + "proj", {columns_share(block.linears[kMlpOutput].front(), rank, tp)}, true});
+      {prefix + "proj", {columns_share(block.sites[kMlpOutput].linears.front(), rank, tp)}, true});
 }
 
 void add_experts(const std::string& prefix, const BlockSpec& block, Index rank,
@@ -68,9 +68,9 @@ void add_experts(const std::string& prefix, const BlockSpec& block, Index rank,
   TrtLinear inputs{prefix + "fc", {}, false, own.size()};
   TrtLinear outputs{prefix + "proj", {}, true, own.size()};
   for (const BlockSpec& expert : block.experts().subspan(own.begin, own.size())) {
-    inputs.parts.push_back(rows_share(expert.linears[kMlpInput][1], part, parts));
-    inputs.parts.push_back(rows_share(expert.linears[kMlpInput][0], part, parts));
-    outputs.parts.push_back(columns_share(expert.linears[kMlpOutput].front(), part, parts));
+    inputs.parts.push_back(rows_share(expert.sites.front().linears[1], part, parts));
+    inputs.parts.push_back(rows_share(expert.sites.front().linears[0], part, parts));
+    outputs.parts.push_back(columns_share(expert.sites.back().linears.front(), part, parts));
   }
   linears.insert(linears.end(), {inputs, outputs});
 }
@@ -91,9 +91,9 @@ void TrtMapping::check(const Architecture& model, const std::string& where) cons
   }
   const BlockSpec& block = model.blocks.front();
   const Index experts = std::ssize(block.experts());
-  const Index width =
-      (experts > 0 ? block.experts().front() : block).linears[kMlpOutput].front().columns;
-  ParallelDegrees allowed(model.heads, model.kv_heads);
+  const Index width = mlp_width(block);
+  const AttentionOp& attention = *block.attention();
+  ParallelDegrees allowed(attention.heads, attention.kv_heads);
   // Experts are cut only among the devices that hold the same ones.
   allowed.split(experts > 0 ? width * moe_ep : width);
   const auto fits = [&](Index degree) {
@@ -106,7 +106,7 @@ void TrtMapping::check(const Architecture& model, const std::string& where) cons
       where,
       fmt::format("tp is {}, which does not divide the model's {} heads, {} key-value heads and "
                   "MLP width of {} evenly",
-                  tp, model.heads, model.kv_heads, width),
+                  tp, attention.heads, attention.kv_heads, width),
       degrees.empty() ? "correct 'moe_ep_size'"
                       : fmt::format("choose one of {}", fmt::join(degrees, ", ")));
 }
@@ -136,12 +136,14 @@ TrtRank::TrtRank(const Architecture& model, const TrtMapping& mapping, Index ran
     const BlockSpec& block = model.blocks[i];
     const std::string prefix = fmt::format("transformer.layers.{}.", blocks.size());
     blocks.emplace_back(prefix, &block);
-    add_norm(prefix + "input_layernorm", block.norms_before[kAttentionInput].value(), wholes);
-    add_norm(prefix + "post_layernorm", block.norms_before[kMlpInput].value(), wholes);
-    linears.push_back({prefix + "attention.qkv", attention_inputs(model, block, own, mapping.tp)});
-    linears.push_back({prefix + "attention.dense",
-                       {columns_share(block.linears[kAttentionOutput].front(), own, mapping.tp)},
-                       true});
+    add_norm(prefix + "input_layernorm", block.sites[kQkv].norm.value(), wholes);
+    add_norm(prefix + "post_layernorm",
+             block.mixture ? block.mixture->norm : block.sites[kMlpInput].norm.value(), wholes);
+    linears.push_back({prefix + "attention.qkv", attention_inputs(block, own, mapping.tp)});
+    linears.push_back(
+        {prefix + "attention.dense",
+         {columns_share(block.sites[kAttentionOutput].linears.front(), own, mapping.tp)},
+         true});
     if (block.mixture) {
       add_experts(prefix + "mlp.", block, own, mapping, linears);
       wholes.push_back({prefix + "mlp.router.weight",

@@ -9,6 +9,15 @@
 
 namespace shardpress {
 
+/// The sites of a block of the families that TensorRT-LLM's layout holds. A block with experts has
+/// the first two, and each expert has an MLP's.
+enum TrtSite : std::uint8_t { kQkv, kAttentionOutput, kMlpInput, kMlpOutput };
+
+/// The inner features of a block's MLP, or of one of its experts.
+[[nodiscard]] inline Index mlp_width(const BlockSpec& block) {
+  return (block.mixture ? block.experts().front() : block).sites.back().columns();
+}
+
 constexpr const char* kTrtEmbedding = "transformer.vocab_embedding.weight";
 constexpr const char* kTrtHead = "lm_head.weight";
 

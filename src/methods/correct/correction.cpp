@@ -11,7 +11,7 @@ ReferenceModel::ReferenceModel(Worker worker, const Architecture& model,
     : worker_(worker),
       residual_(residual),
       goals_(worker.device, residual.batches(), goal_rows(RankPosition::of(worker), model, blocks),
-             worker.precision, pool, blocks.front().is_expert() ? 1 : ActivationStore::kSlots),
+             worker.precision, pool, blocks.front().is_expert ? 1 : ActivationStore::kSlots),
       executor_(worker, model, blocks, residual.batches(), pool) {}
 
 Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture& model,
@@ -19,24 +19,25 @@ Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture
   const Sharding sharding(position, model);
   Index most = 0;
   for (const BlockSpec& block : blocks) {
-    PerSite<Index> rows{};
-    sharding.for_each_linear(block, [&](Site site, const LinearSpec&, const Partition& tiles) {
-      rows[site] += round_up(tiles.of(position.rank).size(), kRowAlignment);
-    });
-    most = std::max(most, std::ranges::max(rows));
+    for (const Site& site : block.sites) {
+      Index rows = 0;
+      for (const Partition& layer : sharding.linears(block, site))
+        rows += round_up(layer.of(position.rank).size(), kRowAlignment);
+      most = std::max(most, rows);
+    }
   }
   return most;
 }
 
-void ReferenceModel::advance(const Block& block, Site site, ActivationStore& compressed) {
-  const std::vector<Linear>& linears = block.linears[site];
+void ReferenceModel::advance(const Block& block, const Site& site, ActivationStore& compressed) {
+  const std::vector<Linear>& linears = block.linears_of(site);
   places_.clear();
   Index rows = 0;
   for (const Linear& linear : linears) {
     places_[&linear] = {rows, rows + linear.rows.size()};
     rows += round_up(linear.rows.size(), kRowAlignment);
   }
-  const bool adds = block.spec->adds_to_residual(site);
+  const bool adds = site.adds_in_place();
   const auto keep = [&](Index batch, const std::vector<Matrix>& outputs) {
     const Operand goals = goals_.write(batch, rows);
     const Matrix given = adds ? compressed.read(batch).floats() : Matrix{};
@@ -52,12 +53,12 @@ Operand ReferenceModel::goal(const Linear& linear, Index batch) {
   return goals_.read(batch).row_range(places_.at(&linear));
 }
 
-CorrectionStep::CorrectionStep(Worker worker, const Linear& linear, Batches batches)
+CorrectionSums::CorrectionSums(Worker worker, const Linear& linear, Batches batches)
     : device_(&worker.device),
       linear_(&linear),
       sums_(worker, linear.rows.size() * padded_stride(linear.spec->columns), batches) {}
 
-void CorrectionStep::add(ReferenceModel& reference, Index batch, int part, Operand input) {
+void CorrectionSums::add(ReferenceModel& reference, Index batch, int part, Operand input) {
   const Matrix sums = padded_view(sums_.of(part), linear_->rows.size(), input.rows);
   const Operand goal = reference.goal(*linear_, batch);
   std::vector<Gemm> gemms;
@@ -72,7 +73,7 @@ void CorrectionStep::add(ReferenceModel& reference, Index batch, int part, Opera
 }
 
 // The step is (Y X' - W H) / (H + damping), so damping holds the weights near where they were.
-PaddedMatrix CorrectionStep::solve(Matrix hessian, const CholeskyFactor& factors) && {
+PaddedMatrix CorrectionSums::solve(Matrix hessian, const CholeskyFactor& factors) && {
   const Index tile = linear_->partition.tile();
   PaddedMatrix step(std::move(sums_).finish(), linear_->rows.size(), hessian.rows);
   {
@@ -84,6 +85,20 @@ PaddedMatrix CorrectionStep::solve(Matrix hessian, const CholeskyFactor& factors
   }
   factors.solve(*device_, step.view(), tile);
   return step;
+}
+
+Cost CorrectionSums::add_cost(const LayerShape& layer, bool of_expert) {
+  const Load& load = layer.load;
+  const Cost sums = PartSum::cost(load, layer.copy() / kFloatBytes, of_expert);
+  return sums.keeping(sums.peak())
+      .add(Phase::kStatistics, Unit::kGemmFlops,
+           2 * layer.weights() * real(load.tokens - load.held_out_tokens));
+}
+
+// A GEMM with the whole Hessian, and two substitutions.
+Cost CorrectionSums::solve_cost(const LayerShape& layer) {
+  return (Cost{layer.copy(), layer.copy()} += solver_pass_cost(layer, 1).repeated(2))
+      .add(Phase::kSolve, Unit::kSolverFlops, 2 * layer.weights() * real(layer.spec.columns));
 }
 
 }  // namespace shardpress

@@ -13,18 +13,18 @@ namespace shardpress {
 /// The dense model, run beside the compressed one and a site ahead of it.
 class ReferenceModel {
  public:
-  /// For these blocks, or one expert. It takes `residual` along with it. Not collective.
+  /// A reference model for these blocks, or one expert. It takes `residual` along with it. Not collective.
   ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
                  ActivationStore& residual, ActivationPool& pool);
 
   /// Collective. Runs a site whose weights are still dense. `compressed` has not yet passed it.
-  void advance(const Block& block, Site site, ActivationStore& compressed);
+  void advance(const Block& block, const Site& site, ActivationStore& compressed);
 
   /// What this rank's rows of one of that site's layers should give, without their bias. For a
   /// layer that adds to the residual, this also makes up for the residual's error.
   [[nodiscard]] Operand goal(const Linear& linear, Index batch);
 
-  /// The most rows of goals that a rank holds.
+  /// The most rows of goals that a rank holds for these blocks.
   [[nodiscard]] static Index goal_rows(const RankPosition& position, const Architecture& model,
                                        std::span<const BlockSpec> blocks);
 
@@ -36,14 +36,19 @@ class ReferenceModel {
   std::map<const Linear*, Range> places_;
 };
 
-/// The least-squares step from one layer's weights to those that best give its goals.
-class CorrectionStep {
+/// The sums that give the least-squares step from a layer's weights to those that best give its goals.
+class CorrectionSums {
  public:
-  CorrectionStep(Worker worker, const Linear& linear, Batches batches);
+  CorrectionSums(Worker worker, const Linear& linear, Batches batches);
 
   void add(ReferenceModel& reference, Index batch, int part, Operand input);
   /// Collective. `hessian` is of the same batches, and `factors` is its factorization.
   [[nodiscard]] PaddedMatrix solve(Matrix hessian, const CholeskyFactor& factors) &&;
+
+  /// The cost of all `add` calls, which hold the sums.
+  [[nodiscard]] static Cost add_cost(const LayerShape& layer, bool of_expert);
+  /// The cost of `solve`, with the sums as `held`.
+  [[nodiscard]] static Cost solve_cost(const LayerShape& layer);
 
  private:
   Backend* device_;

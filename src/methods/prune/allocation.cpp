@@ -188,11 +188,11 @@ void allocate_sparsity(const Cluster& cluster, const StoredModel& model, const S
   for (const Pruning* pruning : method.prunings()) {
     if (!pruning->outliers && pruning->scope != Pruning::Scope::kModel) continue;
     Layers layers =
-        pruning->needs_survey() ? model.architecture().linears() : model.inventory().linears();
+        pruning->needs().survey ? model.architecture().linears() : model.inventory().linears();
     std::erase_if(
         layers, [&](const LinearSpec* each) { return method.pruning_of(each->module) != pruning; });
     log.info("reading all scores, to share the sparsity out among the layers");
-    const Scores scores(cluster, model, layers, pruning->needs_survey() ? &survey : nullptr,
+    const Scores scores(cluster, model, layers, pruning->needs().survey ? &survey : nullptr,
                         pruning->squared_norms && !pruning->outliers);
     const std::vector<double> shares =
         pruning->outliers

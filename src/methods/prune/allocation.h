@@ -14,7 +14,7 @@ namespace shardpress {
 using Survey = std::map<const LinearSpec*, std::shared_ptr<const std::vector<FeatureStatistic>>>;
 
 /// Collective. Fills in `method.allocated` for the layers whose pruning spans the model or follows
-/// outliers. `survey` is read for those whose pruning `needs_survey`. Warns of a layer that is left
+/// outliers. `survey` is read for those whose pruning needs one. Warns of a layer that is left
 /// next to nothing, or throws `RunError` if the method is strict.
 void allocate_sparsity(const Cluster& cluster, const StoredModel& model, const Survey& survey,
                        Method& method, Log& log);

@@ -30,7 +30,7 @@ ZeroSelector::ZeroSelector(Worker worker, Pruning::Scope scope, Index rows)
 }
 
 // A radix selection, a byte at a time. Only integer counts travel, so the threshold is exact.
-void ZeroSelector::agree_on_threshold(Matrix scores, Index count) {
+void ZeroSelector::select_threshold(Matrix scores, Index count) {
   Backend& device = worker_.device;
   const Cluster& cluster = worker_.cluster;
   const std::array start{RadixSelection{.bits = 0, .left = count}};
@@ -54,7 +54,7 @@ void ZeroSelector::zero_lowest(Matrix scores, Index count, Matrix values) {
     worker_.device.launch(
         FindRowThresholds{scores, static_cast<std::int32_t>(count), thresholds_.data()});
   } else {
-    agree_on_threshold(scores, count);
+    select_threshold(scores, count);
   }
   worker_.device.launch(ApplyThresholds{values, scores, thresholds_.data()});
 }
@@ -78,6 +78,15 @@ void prune(Worker worker, const Pruning& pruning, const std::vector<FeatureStati
                              : worker.cluster.sum({weights.rows * weights.columns}).front();
   ZeroSelector(worker, pruning.scope, weights.rows)
       .zero_lowest(scores, share_of(compared, pruning.sparsity), weights);
+}
+
+Index ZeroSelector::bytes(Index rows, int ranks) {
+  return rows * (kBins * 4 + Index{sizeof(Threshold)}) + ranks * kBins * Index{sizeof(Index)};
+}
+
+Cost prune_cost(const LayerShape& layer) {
+  return Cost{.scratch = layer.copy() + ZeroSelector::bytes(layer.rows, layer.load.position.ranks)}
+      .add(Phase::kPrune, Unit::kValues, kPruningValues * layer.weights());
 }
 
 }  // namespace shardpress

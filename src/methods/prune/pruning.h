@@ -6,6 +6,7 @@
 #include "device/kernels/pruning.h"
 #include "device/kernels/statistics.h"
 #include "methods/method.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -27,8 +28,10 @@ class ZeroSelector {
   /// Collective. Zeroes the `count` values with the lowest scores, in each row or in all.
   void zero_lowest(Matrix scores, Index count, Matrix values);
 
+  [[nodiscard]] static Index bytes(Index rows, int ranks);
+
  private:
-  void agree_on_threshold(Matrix scores, Index count);
+  void select_threshold(Matrix scores, Index count);
 
   Worker worker_;
   Pruning::Scope scope_;
@@ -43,5 +46,9 @@ class ZeroSelector {
 /// down. Scores are Wanda's, from `inputs`, unless the rule is magnitude.
 void prune(Worker worker, const Pruning& pruning, const std::vector<FeatureStatistic>& inputs,
            Matrix weights);
+
+/// The work of `prune` on each weight, in `Unit::kValues`.
+constexpr double kPruningValues = 30;
+[[nodiscard]] Cost prune_cost(const LayerShape& layer);
 
 }  // namespace shardpress

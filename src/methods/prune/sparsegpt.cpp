@@ -50,4 +50,12 @@ void prune_with_updates(Worker worker, const Pruning& pruning, const CholeskyFac
   tiles.copy_to(weights, hessian.order());
 }
 
+// Scoring a block of columns takes about as long as pruning it.
+Cost sparsegpt_cost(const LayerShape& layer) {
+  Cost cost = solver_pass_cost(layer, 3).repeated(2).in(Phase::kPrune);
+  cost.scratch += 2 * layer.rows * kSelectedTogether * kFloatBytes +
+                  ZeroSelector::bytes(layer.rows, layer.load.position.ranks);
+  return cost;
+}
+
 }  // namespace shardpress

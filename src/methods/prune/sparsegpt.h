@@ -1,6 +1,7 @@
 #pragma once
 
 #include "methods/solver/cholesky_factor.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -12,5 +13,7 @@ constexpr Index kSelectedTogether = 128;
 /// each block of columns. For N:M, the factorization's runs must be the periods.
 void prune_with_updates(Worker worker, const Pruning& pruning, const CholeskyFactor& hessian,
                         Matrix weights, Index tile, Index rows_in_all);
+
+[[nodiscard]] Cost sparsegpt_cost(const LayerShape& layer);
 
 }  // namespace shardpress

@@ -32,4 +32,9 @@ void apply_gptq(Backend& device, const CholeskyFactor& hessian, Matrix weights, 
   tiles.copy_to(weights, hessian.order());
 }
 
+Cost gptq_cost(const LayerShape& layer, bool searches) {
+  Cost cost = solver_pass_cost(layer, searches ? 3 : 2);
+  return searches ? cost += ScaleSearch::cost(layer, true) : cost;
+}
+
 }  // namespace shardpress

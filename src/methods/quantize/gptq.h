@@ -2,15 +2,16 @@
 
 #include "methods/quantize/scale_search.h"
 #include "methods/solver/cholesky_factor.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
 struct GptqOptions {
-  /// Zeros were pruned, and do not move.
+  /// Whether zeros were pruned, and so must not move.
   bool keep_zeros = false;
-  /// If not, no weight moves, and all that happens is the search.
+  /// If false, no weight moves, and only the scale search runs.
   bool moves = true;
-  /// Chooses each group's scale as its turn comes. The factorization's runs must be the groups.
+  /// Chooses each group's scale as its turn comes. The factor's runs must be the groups.
   const ScaleSearch* search = nullptr;
 };
 
@@ -18,5 +19,7 @@ struct GptqOptions {
 /// before it. Rounding the result to nearest, in float32, then gives GPTQ's codes.
 void apply_gptq(Backend& device, const CholeskyFactor& hessian, Matrix weights, Index tile,
                 const QuantizedRows& scales, const GptqOptions& how = {});
+
+[[nodiscard]] Cost gptq_cost(const LayerShape& layer, bool searches);
 
 }  // namespace shardpress

@@ -80,4 +80,13 @@ void round_to_grid(Backend& device, Matrix weights, FloatType steps, QuantizedRo
                             .codes = quantized.codes.data()});
 }
 
+Cost rounding_cost(const LayerShape& layer, const WeightFormat& format) {
+  const Index groups = format.groups(layer.spec.columns);
+  const Index per_group = sizeof(Span) + sizeof(Affine);
+  const Index blocks = ceil_div(layer.spec.rows, std::max<Index>(format.block_rows, 1));
+  return Cost{.held = layer.rows * (layer.spec.columns + groups * per_group),
+              .scratch = format.block_rows > 1 ? blocks * groups * Index{sizeof(Index)} : 0}
+      .add(Phase::kRound, Unit::kValues, rounding_values(format) * layer.weights());
+}
+
 }  // namespace shardpress

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "device/quantized_rows.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -28,5 +29,12 @@ struct OwnRows {
 /// Fills in the codes, choosing them in the precision `steps`, and replaces `weights` by the values
 /// that a loader will decode.
 void round_to_grid(Backend& device, Matrix weights, FloatType steps, QuantizedRows& quantized);
+
+/// The work of `choose_scales` and `round_to_grid` on each weight, in `Unit::kValues`.
+[[nodiscard]] inline double rounding_values(const WeightFormat& format) {
+  return format.grid.floating ? 20 : 10;
+}
+/// The cost of both, which hold the `QuantizedRows`.
+[[nodiscard]] Cost rounding_cost(const LayerShape& layer, const WeightFormat& format);
 
 }  // namespace shardpress

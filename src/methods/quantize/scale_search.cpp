@@ -78,4 +78,11 @@ std::vector<float> relative_squares(const std::vector<FeatureStatistic>& inputs)
   return values;
 }
 
+Cost ScaleSearch::cost(const LayerShape& layer, bool inside_gptq) {
+  constexpr double kWeighing = 300;
+  constexpr double kSimulatingGptq = 1200;
+  return Cost().add(Phase::kSolve, Unit::kValues,
+                    (inside_gptq ? kSimulatingGptq : kWeighing) * layer.weights());
+}
+
 }  // namespace shardpress

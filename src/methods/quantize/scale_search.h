@@ -4,6 +4,7 @@
 #include "device/kernels/statistics.h"
 #include "device/quantized_rows.h"
 #include "methods/method.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -18,6 +19,9 @@ class ScaleSearch {
   /// Replaces each scale by the one with the least error, weighted by the inputs' sums of squares.
   void weigh(Matrix weights, const std::vector<FeatureStatistic>& inputs,
              const QuantizedRows& scales) const;
+
+  /// The work of `weigh`, or of the search inside GPTQ, which rounds a group for each candidate.
+  [[nodiscard]] static Cost cost(const LayerShape& layer, bool inside_gptq);
 
  private:
   Backend* device_;

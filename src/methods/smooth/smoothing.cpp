@@ -1,48 +1,35 @@
 #include "methods/smooth/smoothing.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "device/kernels/kernel.h"
 
 namespace shardpress {
 namespace {
 
-// The site whose last layer has rows that this site's input is proportional to: the values, or the
-// MLP's up.
-std::optional<Site> producer_of(const BlockSpec& block, Site site) {
-  if (site == kAttentionOutput) return block.has(kCacheLatent) ? kCacheLatent : kAttentionInput;
-  const bool gated = block.has_fused_gate() || block.linears[kMlpInput].size() > 1;
-  return site == kMlpOutput && gated ? std::optional(kMlpInput) : std::nullopt;
+// The norm before shared experts also feeds the router, and experts that are not at hand.
+bool has_own_norm(const BlockSpec& block, const Site& site) {
+  return site.norm && !(block.mixture && block.mixture->norm.module == site.norm->module);
 }
 
-// The norm before a mixture also feeds the router, and experts that are not at hand.
-bool has_own_norm(const BlockSpec& block, Site site) {
-  return block.norms_before[site] && (site != kMlpInput || !block.mixture);
-}
-
-bool can_smooth(const Method& method, const BlockSpec& block, Site site) {
+bool can_smooth(const Method& method, const BlockSpec& block, const Site& site) {
   const auto is_ignored = [&](const LinearSpec& each) {
     return method.ignored.contains(each.module);
   };
   const auto stays_exact = [&](const LinearSpec& each) {
     return method.quantization_of(each.module) == nullptr;
   };
-  const std::vector<LinearSpec>& layers = block.linears[site];
-  if (std::ranges::any_of(layers, is_ignored)) return false;
-  if (method.quantizes() && std::ranges::any_of(layers, stays_exact)) return false;
-  const std::optional<Site> producer = producer_of(block, site);
-  return producer ? !is_ignored(block.linears[*producer].back()) : has_own_norm(block, site);
+  if (std::ranges::any_of(site.linears, is_ignored)) return false;
+  if (method.quantizes() && std::ranges::any_of(site.linears, stays_exact)) return false;
+  return site.producer ? !is_ignored(block.sites[site.producer->site].linears.back())
+                       : has_own_norm(block, site);
 }
 
-// The query heads of a group all read one head of values.
-std::vector<Index> list_sources(const Architecture& model, Site site, Index columns) {
-  std::vector<Index> sources(columns);
-  std::iota(sources.begin(), sources.end(), 0);
-  if (site != kAttentionOutput) return sources;
-  const Index group_columns = model.heads / model.kv_heads * model.value_size;
-  for (Index& each : sources)
-    each = each / group_columns * model.value_size + each % model.value_size;
+// With GQA, the query heads of a group all read one head of values.
+std::vector<Index> list_sources(const Site& site) {
+  const auto [number, runs, size, readers] = site.producer.value_or(Producer());
+  std::vector<Index> sources(site.columns());
+  for (Index i = 0; i < site.columns(); ++i) sources[i] = i / (readers * size) * size + i % size;
   return sources;
 }
 
@@ -56,14 +43,16 @@ void divide(Backend& device, const Buffer<float>& vector, const Buffer<float>& d
 void fold_into_norm(Backend& device, const StoredModel& model, const NormSpec& spec,
                     const Norm& norm, std::vector<float>& factors) {
   const FloatType type = vector_type(model, spec.module + ".weight");
-  std::vector<float> gains = norm.weight().download();
-  for (std::size_t i = 0; i < gains.size(); ++i) {
-    if (gains[i] == 0) continue;
-    const float rounded = round_to(type, gains[i] / factors[i]);
-    const float gain = rounded != 0 && std::isfinite(rounded) ? rounded : gains[i];
-    factors[i] = std::exchange(gains[i], gain) / gain;
+  const float offset = spec.gain_offset;
+  std::vector<float> weight = norm.weight().download();
+  for (std::size_t i = 0; i < weight.size(); ++i) {
+    const float gain = weight[i] + offset;
+    if (gain == 0) continue;
+    const float rounded = round_to(type, gain / factors[i] - offset);
+    if (rounded + offset != 0 && std::isfinite(rounded)) weight[i] = rounded;
+    factors[i] = gain / (weight[i] + offset);
   }
-  device.upload(std::as_bytes(std::span(gains)), norm.weight().data());
+  norm.set_weight(device, std::move(weight));
   if (!spec.centered) return;
   divide(device, norm.bias(), Buffer(device, factors), vector_type(model, spec.module + ".bias"));
 }
@@ -89,44 +78,37 @@ Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
                 const BlockFeatures& features, const Block& block) {
   Backend& device = worker.device;
   Smoothed chosen;
-  PerSite<std::vector<Index>> sources;
   // All are chosen before any is applied, while the layers' outputs are in the model's own units.
-  for (const Site site : block.spec->sites()) {
+  for (const Site& site : block.spec->sites) {
     if (!can_smooth(method, *block.spec, site)) continue;
-    const std::vector<Linear>& layers = block.linears[site];
-    sources[site] = list_sources(model.architecture(), site, layers.front().spec->columns);
-    chosen[site] = choose_smoothing(
-        worker, method, {layers, features.fitted[site], features.held_out[site], sources[site]});
+    chosen[&site] = choose_smoothing(worker, method,
+                                     {block.linears_of(site), features.fitted.at(&site),
+                                      features.held_out.at(&site), list_sources(site)});
   }
-  for (const Site site : kSites) {
-    std::optional<SmoothingFactors>& choice = chosen[site];
-    if (!choice || choice->values.empty()) continue;
-    std::vector<float>& factors = choice->values;
-    if (const std::optional<Site> producer = producer_of(*block.spec, site)) {
-      fold_into_rows(device, model, block.linears[*producer].back(),
-                     producer == kCacheLatent ? model.architecture().heads : 1, factors);
+  for (auto& [site, choice] : chosen) {
+    std::vector<float>& factors = choice.values;
+    if (factors.empty()) continue;
+    if (const std::optional<Producer>& producer = site->producer) {
+      fold_into_rows(device, model, block.linears[producer->site].back(), producer->runs, factors);
     } else {
-      fold_into_norm(device, model, block.spec->norms_before[site].value(),
-                     block.norms_before[site].value(), factors);
+      fold_into_norm(device, model, site->norm.value(), block.norm(*site->norm), factors);
     }
-    const Buffer columns(device, by_column(factors, sources[site]));
-    for (const Linear& linear : block.linears[site]) {
+    const Buffer columns(device, by_column(factors, list_sources(*site)));
+    for (const Linear& linear : block.linears_of(*site))
       device.launch(Rescale{linear.weights(), linear.weights(), columns.data()});
-    }
   }
   return chosen;
 }
 
 std::vector<std::string> smoothed_vectors(const BlockSpec& block) {
   std::vector<std::string> names;
-  for (const Site site : block.sites()) {
-    if (const std::optional<Site> producer = producer_of(block, site)) {
-      const LinearSpec& layer = block.linears[*producer].back();
+  for (const Site& site : block.sites) {
+    if (site.producer) {
+      const LinearSpec& layer = block.sites[site.producer->site].linears.back();
       if (layer.has_bias) names.push_back(layer.bias());
     } else if (has_own_norm(block, site)) {
-      const NormSpec& norm = block.norms_before[site].value();
-      names.push_back(norm.module + ".weight");
-      if (norm.centered) names.push_back(norm.module + ".bias");
+      names.push_back(site.norm->module + ".weight");
+      if (site.norm->centered) names.push_back(site.norm->module + ".bias");
     }
   }
   return names;
@@ -134,14 +116,13 @@ std::vector<std::string> smoothed_vectors(const BlockSpec& block) {
 
 std::map<std::string, std::span<const float>> smoothed_values(const Block& block, bool with_norms) {
   std::map<std::string, std::span<const float>> values;
-  for (const Site site : block.spec->sites()) {
-    if (const std::optional<Site> producer = producer_of(*block.spec, site)) {
-      const Linear& layer = block.linears[*producer].back();
+  for (const Site& site : block.spec->sites) {
+    if (site.producer) {
+      const Linear& layer = block.linears[site.producer->site].back();
       values[layer.spec->bias()] = layer.bias.span();
     } else if (with_norms && has_own_norm(*block.spec, site)) {
-      const std::string& module = block.spec->norms_before[site].value().module;
-      values[module + ".weight"] = block.norms_before[site].value().weight().span();
-      values[module + ".bias"] = block.norms_before[site].value().bias().span();
+      values[site.norm->module + ".weight"] = block.norm(*site.norm).weight().span();
+      values[site.norm->module + ".bias"] = block.norm(*site.norm).bias().span();
     }
   }
   std::erase_if(values, [](const auto& entry) { return entry.second.empty(); });

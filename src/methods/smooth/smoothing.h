@@ -4,14 +4,14 @@
 
 namespace shardpress {
 
-/// What a sweep through a dense block has seen at each site.
+/// What a walk through a dense block has seen at each site.
 struct BlockFeatures {
-  PerSite<std::vector<FeatureStatistic>> fitted;
-  /// Empty if no samples are held out.
-  PerSite<std::vector<FeatureStatistic>> held_out;
+  std::map<const Site*, std::vector<FeatureStatistic>> fitted;
+  /// Empty for each site if no samples are held out.
+  std::map<const Site*, std::vector<FeatureStatistic>> held_out;
 };
 
-using Smoothed = PerSite<std::optional<SmoothingFactors>>;
+using Smoothed = std::map<const Site*, SmoothingFactors>;
 
 /// Collective. Multiplies the columns of each site's layers by factors, and divides the norm or the
 /// rows that produce their inputs by the same, so that the block computes what it did. Sites are
@@ -22,11 +22,11 @@ Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
 /// A block's vectors that smoothing may change.
 [[nodiscard]] std::vector<std::string> smoothed_vectors(const BlockSpec& block);
 
-/// A rank's part of each. Every rank has the whole of a norm, so only one should ask for those.
+/// A rank's part of each of the `smoothed_vectors`. Every rank has the whole of a norm, so only one should ask for those.
 [[nodiscard]] std::map<std::string, std::span<const float>> smoothed_values(const Block& block,
                                                                             bool with_norms);
 
-/// The type in which an output holds one of those.
+/// The type in which an output holds one of the `smoothed_vectors`.
 [[nodiscard]] FloatType vector_type(const StoredModel& model, const std::string& name);
 
 }  // namespace shardpress

@@ -171,4 +171,17 @@ std::vector<float> by_column(const std::vector<float>& factors, const std::vecto
   return columns;
 }
 
+Cost smoothing_cost(const Method& method, const LayerShape& layer) {
+  const Cost measuring{.scratch = ceil_div(layer.rows, layer.tile) * layer.spec.columns *
+                                  Index{sizeof(FeatureStatistic)}};
+  if (method.smoothing.value().rule != Smoothing::Rule::kAwq) return measuring;
+  // Scaling, copying, subtracting and summing, beside the rounding itself.
+  constexpr double kComparing = 6;
+  return Cost{.held = 2 * layer.copy() + layer.rows * kAwqExponents * Index{sizeof(double)}}
+      .then(rounding_cost(layer, format_for(method, layer.spec)))
+      .add(Phase::kSmooth, Unit::kValues, kComparing * layer.weights())
+      .repeated(kAwqExponents)
+      .in(Phase::kSmooth) += measuring;
+}
+
 }  // namespace shardpress

@@ -4,23 +4,24 @@
 
 #include "methods/method.h"
 #include "runtime/executor.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
 struct SmoothingProblem {
   const std::vector<Linear>& layers;
   const std::vector<FeatureStatistic>& inputs;
-  /// Of held-out samples; may be empty.
+  /// The statistics of held-out samples; may be empty.
   const std::vector<FeatureStatistic>& held_out;
   /// For each column, the output that it reads. Columns that read the same get the same factor.
   std::vector<Index> sources;
 };
 
 struct SmoothingFactors {
-  /// For each source; empty if all are 1.
+  /// A factor for each source; empty if all are 1.
   std::vector<float> values;
   double exponent = 0;
-  /// The best on the fitted samples did worse than none on the others.
+  /// Whether the best factors on the fitted samples did worse than none on the held-out ones.
   bool declined = false;
 };
 
@@ -31,5 +32,8 @@ struct SmoothingFactors {
 /// A factor for each column, from one for each source.
 [[nodiscard]] std::vector<float> by_column(const std::vector<float>& factors,
                                            const std::vector<Index>& sources);
+
+/// The cost of `choose_smoothing` for one of a site's layers, which all hold their memory at once.
+[[nodiscard]] Cost smoothing_cost(const Method& method, const LayerShape& layer);
 
 }  // namespace shardpress

@@ -106,4 +106,20 @@ void CholeskyFactor::solve(Backend& device, Matrix rows, Index tile) const {
   tiles.copy_to(rows, order());
 }
 
+Cost CholeskyFactor::cost(const Load& load, Index size, Index panel_rows) {
+  // Permuting rows and columns uses a cache line for each entry.
+  constexpr double kPermuting = 12;
+  const RankPosition& position = load.position;
+  const bool is_shared = is_factored_in_strips(size, panel_rows);
+  const double entries = real(size * size);
+  const double own = entries / (is_shared ? position.ranks : 1);
+  return Cost{padded_bytes(size, size),
+              cholesky_factor_bytes(position.processor, size, panel_rows, position.ranks)}
+      .add(Phase::kFactor, Unit::kCholeskyFlops, own * real(size) / 3)
+      .add(Phase::kFactor, Unit::kValues, kPermuting * own)
+      .add(Phase::kFactor, Unit::kColumns, real(size))
+      .add(Phase::kFactor, Unit::kGatheredBytes,
+           load.gathered(is_shared ? entries * kFloatBytes : 0));
+}
+
 }  // namespace shardpress

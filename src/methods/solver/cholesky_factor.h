@@ -4,6 +4,7 @@
 
 #include "methods/method.h"
 #include "methods/solver/tiles.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -17,13 +18,16 @@ class CholeskyFactor {
                                                         const HessianOptions& settings,
                                                         Index panel_rows = 0);
 
+  /// The cost of `of`, which holds the factor.
+  [[nodiscard]] static Cost cost(const Load& load, Index size, Index panel_rows);
+
   [[nodiscard]] double damping() const { return settings_.damping; }
   [[nodiscard]] const std::int32_t* order() const { return order_.data(); }
   [[nodiscard]] Matrix factor() const { return padded_view(factor_, order_.size(), order_.size()); }
 
   /// Gives `block` of `errors` the sum over the columns visited before it, each times its row of L.
   void carry_into(const Tiles& errors, Range block) const;
-  /// From those sums, finds how far the block's weights move to make up for the errors.
+  /// From the sums of `carry_into`, finds how far the block's weights move to make up for the errors.
   void find_shifts(Backend& device, const Tiles& errors, Range block, const Tiles& shifts) const;
 
   /// Multiplies `rows` by the inverse of the damped Hessian.

@@ -44,4 +44,11 @@ void descend(Backend& device, const Descent& descent, Matrix weights, Index tile
   tiles.copy_to(weights, nullptr);
 }
 
+// A block's slopes come from all the columns, which is twice the GEMM of GPTQ's pass.
+Cost descent_cost(const LayerShape& layer, Index passes) {
+  return solver_pass_cost(layer, 4)
+      .add(Phase::kSolve, Unit::kSolverFlops, layer.weights() * real(layer.spec.columns))
+      .repeated(real(passes));
+}
+
 }  // namespace shardpress

@@ -2,13 +2,14 @@
 
 #include "device/quantized_rows.h"
 #include "methods/method.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
 /// Coordinate descent on the error of a layer's output, which the Hessian measures.
 struct Descent {
   Matrix hessian;
-  /// For the damping alone.
+  /// Only its damping counts.
   HessianOptions settings;
   Index passes;
   /// The weights whose output is to be reproduced.
@@ -20,5 +21,7 @@ struct Descent {
 };
 
 void descend(Backend& device, const Descent& descent, Matrix weights, Index tile);
+
+[[nodiscard]] Cost descent_cost(const LayerShape& layer, Index passes);
 
 }  // namespace shardpress

@@ -15,12 +15,12 @@ struct PermutedMatrix {
 /// Collective. Gives every rank the Cholesky factor in the lower triangle of `factor`, unless the
 /// matrix is singular or nearly so on any of them.
 ///
-/// Strips of `panel_rows` rows are dealt round the ranks. With 0, or with few strips, each rank
+/// Strips of `panel_rows` rows go to the ranks in turn. With 0, or with few strips, each rank
 /// factors the whole for itself.
 [[nodiscard]] bool factor_together(Worker worker, const PermutedMatrix& matrix, Index panel_rows,
                                    Matrix factor);
 
-/// The most that it takes of the back end's memory.
+/// The most that `factor_together` takes of the back end's memory.
 [[nodiscard]] Index cholesky_factor_bytes(const Processor& processor, Index size, Index panel_rows,
                                           int ranks);
 

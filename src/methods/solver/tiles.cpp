@@ -75,4 +75,13 @@ TiledScales tiled(const QuantizedRows& scales) {
           scales.group_size(),   scales.format.grid, scales.type};
 }
 
+Cost solver_pass_cost(const LayerShape& layer, Index count) {
+  // Transposing there and back, and a weight's share of the updates within its block.
+  constexpr double kWithinBlocks = 30;
+  return Cost{.scratch = count * Tiles::bytes(layer.rows, layer.spec.columns, layer.tile)}
+      .add(Phase::kSolve, Unit::kSolverFlops, layer.weights() * real(layer.spec.columns))
+      .add(Phase::kSolve, Unit::kValues, kWithinBlocks * layer.weights())
+      .add(Phase::kSolve, Unit::kColumns, real(layer.spec.columns));
+}
+
 }  // namespace shardpress

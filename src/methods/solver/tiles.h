@@ -3,6 +3,7 @@
 #include "device/buffer.h"
 #include "device/kernels/gptq.h"
 #include "device/quantized_rows.h"
+#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -19,7 +20,7 @@ class Tiles {
 
   [[nodiscard]] Matrix all() const { return all_; }
 
-  /// In each tile, `block` of this = alpha * `couplings` * `rows` of `from` + beta * the same.
+  /// In each tile, `block` of this = alpha * `couplings` * `rows` of `from` + beta * `block` of this.
   struct Update {
     Range block;
     Matrix couplings;
@@ -53,5 +54,9 @@ void for_each_block_backwards(Index columns, Index size, const Visit& visit) {
 }
 
 [[nodiscard]] TiledScales tiled(const QuantizedRows& scales);
+
+/// The cost of one pass of a solver over the columns, while it holds `count` of `Tiles`. Each block
+/// of columns takes a GEMM with those before it, and a kernel.
+[[nodiscard]] Cost solver_pass_cost(const LayerShape& layer, Index count);
 
 }  // namespace shardpress

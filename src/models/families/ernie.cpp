@@ -1,41 +1,41 @@
 // ERNIE 4.5, dense and with experts.
 
-#include "models/families.h"
+#include "models/decoder.h"
 
 namespace shardpress {
 namespace {
 
-Architecture describe_dense_part(const Fields& config, const TensorNames& tensors, Index kv_heads,
-                                 std::optional<Index> head_size) {
+Variant ernie_variant(const Fields& config, Index kv_heads, std::optional<Index> head_size) {
   const bool bias = config.flag("use_bias", false);
-  return describe_like_llama(
-      config, tensors,
-      {.default_context = 131072,
-       .default_kv_heads = kv_heads,
-       .default_head_size = config.is_null("head_dim") ? std::nullopt : head_size,
-       .default_epsilon = 1e-5,
-       .default_tied = true,
-       .rope = {.default_base = 500000, .interleaved = true},
-       .qkv_bias = bias,
-       .output_bias = bias,
-       .mlp_bias = bias});
+  return {.default_context = 131072,
+          .default_kv_heads = kv_heads,
+          .default_head_size = config.is_null("head_dim") ? std::nullopt : head_size,
+          .default_epsilon = 1e-5,
+          .default_tied = true,
+          .rope = RopeStyle{.default_base = 500000, .interleaved = true},
+          .qkv_bias = bias,
+          .output_bias = bias,
+          .mlp_bias = bias};
 }
 
-}  // namespace
-
 Architecture describe_ernie(const Fields& config, const TensorNames& tensors) {
-  return describe_dense_part(config, tensors, 2, 128);
+  Decoder decoder(config, tensors, ernie_variant(config, 2, 128));
+  for (BlockSpec& block : decoder.model.blocks) {
+    decoder.add_attention(block);
+    decoder.add_mlp(block);
+  }
+  return std::move(decoder.model);
 }
 
 Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors) {
-  Architecture model = describe_dense_part(config, tensors, 4, std::nullopt);
+  Decoder decoder(config, tensors, ernie_variant(config, 4, std::nullopt));
+  Architecture& model = decoder.model;
   if (config.flag("use_bias", false))
     mark_unsupported(config, "use_bias", "gives the output head a bias", model);
   // The released model's own code reads this key, and transformers assumes its value.
   if (const std::string scores = config.text("moe_gate_act", "softmax"); scores != "softmax")
     mark_unsupported(config, "moe_gate_act", "is '" + scores + "'", model);
   const MixtureShape shape{
-      .hidden = model.hidden,
       .width = config.count("moe_intermediate_size", 1536),
       .experts = config.count("moe_num_experts", config.count("num_experts", 64)),
       .rule = {.top_k = static_cast<int>(
@@ -48,12 +48,20 @@ Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors
                     last == -1 ? blocks : std::min(last, blocks) + 1};
   const Index step = config.count("moe_layer_interval", 1);
   for (Index i = 0; i < blocks; ++i) {
-    if (!mixed.contains(i) || (i + 1) % step != 0) continue;
     BlockSpec& block = model.blocks[i];
-    describe_mixture(config, tensors, shape, model, block).bias = {block.prefix + kErnieBias,
-                                                                   {1, shape.experts}};
+    decoder.add_attention(block);
+    if (mixed.contains(i) && (i + 1) % step == 0) {
+      decoder.add_mixture(block, shape).bias = {block.prefix + kErnieBias, {1, shape.experts}};
+    } else {
+      decoder.add_mlp(block);
+    }
   }
-  return model;
+  return std::move(model);
 }
+
+}  // namespace
+
+extern const Family kErnie{"ernie4_5", describe_ernie};
+extern const Family kErnieMoe{"ernie4_5_moe", describe_ernie_moe};
 
 }  // namespace shardpress

@@ -3,32 +3,42 @@
 #include <fmt/core.h>
 #include <cmath>
 #include "base/strings.h"
-#include "models/families.h"
+#include "models/decoder.h"
 
 namespace shardpress {
 namespace {
 
-BlockSpec describe_chatglm_block(const Fields& config, const Architecture& model, Index index) {
-  const std::string prefix = fmt::format("transformer.encoder.layers.{}.", index);
-  const Index queries = model.heads * model.head_size;
-  const Index keys = model.kv_heads * model.head_size;
-  const Index width = config.count("ffn_hidden_size");
-  const bool bias = config.flag("add_bias_linear", false);
-  BlockSpec block{.prefix = prefix,
-                  .attention_module = prefix + "self_attention",
-                  .score_scale = static_cast<float>(1 / std::sqrt(model.head_size))};
-  block.norms_before[kAttentionInput] = {prefix + "input_layernorm", model.hidden};
-  block.norms_before[kMlpInput] = {prefix + "post_attention_layernorm", model.hidden};
-  block.linears[kAttentionInput] = {{prefix + "self_attention.query_key_value", queries + 2 * keys,
-                                     model.hidden, bias || config.flag("add_qkv_bias", false)}};
-  block.linears[kAttentionOutput] = {
-      {prefix + "self_attention.dense", model.hidden, queries, bias}};
-  block.linears[kMlpInput] = {{prefix + "mlp.dense_h_to_4h", 2 * width, model.hidden, bias}};
-  block.linears[kMlpOutput] = {{prefix + "mlp.dense_4h_to_h", model.hidden, width, bias}};
-  return block;
+Architecture describe_any_glm(const Fields& config, const TensorNames& tensors, bool sandwich) {
+  Decoder decoder(config, tensors,
+                  {.default_context = 131072,
+                   .default_kv_heads = 2,
+                   .default_head_size = 128,
+                   .default_epsilon = 1.5625e-7,
+                   .rope = RopeStyle{.default_share = 0.5, .interleaved = true},
+                   .qkv_bias = config.flag("attention_bias", true)});
+  const Index hidden = decoder.model.hidden;
+  for (BlockSpec& block : decoder.model.blocks) {
+    const auto add_after = [&](const char* norm) {
+      return sandwich ? ResidualOp{decoder.norm(block, norm)} : ResidualOp{};
+    };
+    decoder.add_attention(block, add_after("post_self_attn_layernorm"));
+    add_mlp(block, decoder.norm(block, Decoder::kMlpNorm),
+            {{block.prefix + "mlp.gate_up_proj", 2 * decoder.width, hidden}}, decoder.activation,
+            {block.prefix + "mlp.down_proj", hidden, decoder.width},
+            add_after("post_mlp_layernorm"));
+  }
+  return std::move(decoder.model);
 }
 
-// ChatGLM3 and GLM-4 multiply the rotary base by `rope_ratio`, of 50 or more. ChatGLM2-32K divides
+Architecture describe_glm(const Fields& config, const TensorNames& tensors) {
+  return describe_any_glm(config, tensors, false);
+}
+
+Architecture describe_glm4(const Fields& config, const TensorNames& tensors) {
+  return describe_any_glm(config, tensors, true);
+}
+
+// ChatGLM3 and GLM-4 multiply the RoPE base by `rope_ratio`, of 50 or more. ChatGLM2-32K divides
 // the positions by its 16, and no key tells the two apart.
 bool ratio_multiplies_base(const Fields& config) {
   constexpr double kLeastOfLaterModels = 50;
@@ -38,7 +48,7 @@ bool ratio_multiplies_base(const Fields& config) {
                                 config.number("rope_ratio") >= kLeastOfLaterModels);
 }
 
-void check_chatglm_settings(const Fields& config, Architecture& model) {
+void check_chatglm_settings(const Fields& config, Index head_size, Architecture& model) {
   struct Setting {
     const char* key;
     bool fallback;
@@ -55,62 +65,57 @@ void check_chatglm_settings(const Fields& config, Architecture& model) {
     mark_unsupported(config, "rope_ratio", "may divide the positions, as in ChatGLM2-32K", model);
   if (config.has("pre_seq_len"))
     mark_unsupported(config, "pre_seq_len", "asks for a learnt prefix", model);
-  if (model.head_size % 4 != 0)
+  if (head_size % 4 != 0)
     mark_unsupported(config, "kv_channels", "is no multiple of 4", model);
-}
-
-}  // namespace
-
-Architecture describe_glm(const Fields& config, const TensorNames& tensors) {
-  Architecture model = describe_like_llama(config, tensors,
-                                           {.default_context = 131072,
-                                            .default_kv_heads = 2,
-                                            .default_head_size = 128,
-                                            .default_epsilon = 1.5625e-7,
-                                            .rope = {.default_share = 0.5, .interleaved = true},
-                                            .qkv_bias = config.flag("attention_bias", true)});
-  for (BlockSpec& block : model.blocks) {
-    const Index width = block.linears[kMlpOutput].front().columns;
-    block.linears[kMlpInput] = {{block.prefix + "mlp.gate_up_proj", 2 * width, model.hidden}};
-  }
-  return model;
-}
-
-Architecture describe_glm4(const Fields& config, const TensorNames& tensors) {
-  Architecture model = describe_glm(config, tensors);
-  for (BlockSpec& block : model.blocks) {
-    block.norms_after[kAttentionOutput] = {block.prefix + "post_self_attn_layernorm", model.hidden};
-    block.norms_after[kMlpOutput] = {block.prefix + "post_mlp_layernorm", model.hidden};
-  }
-  return model;
 }
 
 Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) {
   Architecture model;
-  model.hidden = config.count("hidden_size");
-  model.heads = count_heads(config, "num_attention_heads");
-  model.kv_heads = config.flag("multi_query_attention", false)
-                       ? config.count("multi_query_group_num", 1)
-                       : model.heads;
-  if (model.heads % model.kv_heads != 0) {
+  const Index hidden = model.hidden = config.count("hidden_size");
+  const Index heads = count_heads(config, "num_attention_heads");
+  const Index kv_heads = config.flag("multi_query_attention", false)
+                             ? config.count("multi_query_group_num", 1)
+                             : heads;
+  if (heads % kv_heads != 0) {
     throw config.error("multi_query_group_num", "does not divide 'num_attention_heads'",
                        kWrongConfig);
   }
-  model.head_size = count_head_features(config, "kv_channels", 128);
+  const Index size = count_head_features(config, "kv_channels", 128);
   model.vocabulary = config.count("padded_vocab_size");
   model.context = config.count("seq_length", 2048);
-  model.norm_epsilon = static_cast<float>(config.number("layernorm_epsilon", 1e-5));
-  model.rope = {.frequencies =
-                    rope_frequencies(model.head_size / 4, 10000 * config.positive("rope_ratio", 1)),
-                .interleaved = true};
+  const auto epsilon = static_cast<float>(config.number("layernorm_epsilon", 1e-5));
+  AttentionOp attention{{}, heads, kv_heads, size, size, static_cast<float>(1 / std::sqrt(size))};
+  attention.rope = {
+      .frequencies = rope_frequencies(size / 4, 10000 * config.positive("rope_ratio", 1)),
+      .interleaved = true};
   model.embedding = "transformer.embedding.word_embeddings.weight";
   model.head = "transformer.output_layer.weight";
-  model.final_norm = {"transformer.encoder.final_layernorm", model.hidden};
-  check_chatglm_settings(config, model);
+  model.final_norm = {"transformer.encoder.final_layernorm", hidden, epsilon};
+  check_chatglm_settings(config, size, model);
+
   const Index blocks = count_blocks(config, "num_layers", tensors);
-  for (Index i = 0; i < blocks; ++i)
-    model.blocks.push_back(describe_chatglm_block(config, model, i));
+  const Index width = config.count("ffn_hidden_size");
+  const bool bias = config.flag("add_bias_linear", false);
+  const bool qkv_bias = bias || config.flag("add_qkv_bias", false);
+  for (Index i = 0; i < blocks; ++i) {
+    BlockSpec& block = model.blocks.emplace_back(BlockSpec{fmt::format("transformer.encoder.layers.{}.", i)});
+    const std::string& prefix = block.prefix;
+    attention.module = prefix + "self_attention";
+    add_attention(
+        block, {prefix + "input_layernorm", hidden, epsilon},
+        {{attention.module + ".query_key_value", (heads + 2 * kv_heads) * size, hidden, qkv_bias}},
+        attention, {attention.module + ".dense", hidden, heads * size, bias});
+    add_mlp(block, NormSpec{prefix + "post_attention_layernorm", hidden, epsilon},
+            {{prefix + "mlp.dense_h_to_4h", 2 * width, hidden, bias}}, Activation::kSilu,
+            {prefix + "mlp.dense_4h_to_h", hidden, width, bias});
+  }
   return model;
 }
+
+}  // namespace
+
+extern const Family kGlm{"glm", describe_glm};
+extern const Family kGlm4{"glm4", describe_glm4};
+extern const Family kChatglm{"chatglm", describe_chatglm};
 
 }  // namespace shardpress

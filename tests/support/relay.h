@@ -4,7 +4,7 @@
 
 namespace shardpress {
 
-/// Passes every call on to the CPU. A test overrides one to plant a fault.
+/// Passes every call on to the CPU. A test overrides some, to plant a fault or to count.
 class Relay : public Backend {
  public:
   explicit Relay(const Cluster& cluster) : cpu_(make_cpu_backend(cluster, 1)) {}

@@ -1,0 +1,203 @@
+#include "calibrate/site_calibration.h"
+
+#include <cmath>
+#include <ranges>
+#include <utility>
+
+#include "calibrate/survey.h"
+#include "cluster/stop.h"
+#include "models/tensor_names.h"
+
+namespace shardpress {
+namespace {
+
+// A run that is asked to stop has this long to finish its block, and then gives that up.
+constexpr double kSecondsToFinishBlock = 30;
+
+/// The layers of one site that the method changes, in sets that serving engines fuse.
+using FusedSets = std::vector<std::vector<CompressedLayer>>;
+
+FusedSets select_layers(const SiteCalibration& job, const Site& site) {
+  FusedSets sets;
+  for (const Linear& linear : job.block.linears_of(site)) {
+    const std::string& module = linear.spec->module;
+    const LayerMethod method = job.context.method.of(module);
+    if (!method.changes()) continue;
+    LayerOutcome outcome{linear.spec};
+    if (const auto factors = job.smoothed.find(&site); factors != job.smoothed.end()) {
+      outcome.smoothing = factors->second.exponent;
+      outcome.declined.set(kSmoothing, factors->second.declined);
+    }
+    if (sets.empty() || fused_name(sets.back().front().module()) != fused_name(module))
+      sets.emplace_back();
+    sets.back().push_back({&linear, method, outcome});
+  }
+  return sets;
+}
+
+/// Empty if the site needs no statistics.
+InputStatistics observe_site(const SiteCalibration& job, const Site& site, FusedSets& sets) {
+  const CompressContext& context = job.context;
+  const Needs needs = needs_of(context.method, site);
+  if (!needs.statistics) return {};
+  context.clock.enter(Phase::kStatistics);
+  if (job.walk.executor == nullptr)
+    return job.calibration.saved->read(context.worker, site, needs.hessian);
+  const CalibrationBatches& batches = job.calibration.batches;
+  std::vector<CorrectionSums*> sums;
+  for (CompressedLayer& layer : sets | std::views::join) {
+    if (layer.method.correction)
+      sums.push_back(&layer.correction.emplace(context.worker, *layer.linear, batches.all));
+  }
+  const InputVisit add_to_sums = [&](Index batch, Operand input) {
+    for (CorrectionSums* each : sums) each->add(*job.reference, batch, batches.all[batch].part, input);
+  };
+  InputStatistics inputs =
+      job.walk.executor->observe(job.block, site, *job.walk.residual, batches.fitted(),
+                                 needs.hessian, sums.empty() ? InputVisit() : add_to_sums);
+  check_activations(context.worker, context.model, inputs.features,
+                    "inputs of " + site.linears.front().module);
+  return inputs;
+}
+
+void compress_set(const SiteCalibration& job, const Site& site, const InputStatistics& inputs,
+                  std::vector<CompressedLayer>& layers) {
+  const Worker worker = job.context.worker;
+  for (CompressedLayer& layer : layers) {
+    if (layer.method.needs().hessian && layer.method.pruning == nullptr)
+      layer.outcome.zeros_at_risk = count_weights(worker, {layer.linear->weights()}).front().zeros;
+  }
+  const CalibrationBatches& batches = job.calibration.batches;
+  const auto visit_held_out = [&](const InputVisit& visit) {
+    BlockExecutor& executor = *job.walk.executor;
+    executor.for_each_input(job.block, Input::of(executor.sharding(), *job.block.spec, site),
+                            *job.walk.residual, batches.held_out(), visit);
+  };
+  const HeldOut held_out(worker, visit_held_out, batches.all, job.reference);
+  LayerSet set(job.context, inputs, batches.any_held_out ? &held_out : nullptr, layers);
+  if (job.sink.pruned)
+    set.on_pruned = [&](const Linear& linear) { job.sink.pruned(worker, *job.block.spec, linear); };
+  set.compress();
+}
+
+void deliver(SiteCalibration& job, std::vector<CompressedLayer> layers) {
+  std::vector<Matrix> matrices;
+  matrices.reserve(layers.size());
+  for (const CompressedLayer& layer : layers) matrices.push_back(layer.linear->weights());
+  const std::vector<WeightCounts> counts = count_weights(job.context.worker, matrices);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    CompressedLayer& layer = layers[i];
+    check_fits_type(job.context, counts[i].non_finite == 0 && std::isfinite(layer.input_scale),
+                    layer.module());
+    layer.outcome.zeros = counts[i].zeros;
+    job.context.clock.enter(Phase::kWrite);
+    job.sink.layer(*job.block.spec, layer);
+    job.outcomes.push_back(layer.outcome);
+  }
+}
+
+}  // namespace
+
+Needs needs_of(const Method& method, const Site& site) {
+  Needs needs;
+  for (const LinearSpec& linear : site.linears) needs |= method.needs(linear.module);
+  return needs;
+}
+
+std::vector<LayerOutcome> SiteCalibration::run() && {
+  walk_block(block, walk, std::bind_front(&SiteCalibration::calibrate, this));
+  return std::move(outcomes);
+}
+
+// A replay takes the samples the same way, and so ends with the same bits.
+void SiteCalibration::calibrate(const Site& site, const std::function<void()>& advance) {
+  const Worker worker = context.worker;
+  worker.cluster.together([] { stop_if_asked(kSecondsToFinishBlock); });
+  const auto advance_if = [&](bool is_time) {
+    if (!is_time || walk.executor == nullptr) return;
+    context.clock.enter(Phase::kForward);
+    advance();
+  };
+  const bool runs_compressed = context.method.inputs == Inputs::kCompressed;
+  FusedSets sets = select_layers(*this, site);
+  if (reference != nullptr) {
+    context.clock.enter(Phase::kForward);
+    reference->advance(block, site, *walk.residual);
+  }
+  if (calibration.committed != nullptr) {
+    advance_if(!runs_compressed);
+    worker.cluster.together([&] {
+      for (const CompressedLayer& layer : sets | std::views::join)
+        calibration.committed->load(worker.device, *layer.linear);
+    });
+  } else {
+    const InputStatistics inputs = observe_site(*this, site, sets);
+    if (sink.statistics != nullptr) sink.statistics->write(worker, *block.spec, site, inputs);
+    advance_if(!runs_compressed);
+    for (std::vector<CompressedLayer>& layers : sets) {
+      compress_set(*this, site, inputs, layers);
+      deliver(*this, std::move(layers));
+    }
+  }
+  advance_if(runs_compressed);
+}
+
+std::vector<LayerShape> changed_layers(const Load& load, const Method& method,
+                                       const BlockSpec& block, const Site& site) {
+  const Needs needs = needs_of(method, site);
+  const std::vector<Partition> partitions = load.sharding.linears(block, site);
+  std::vector<LayerShape> layers;
+  for (std::size_t i = 0; i < partitions.size(); ++i) {
+    const LayerMethod own = method.of(site.linears[i].module);
+    if (!own.changes()) continue;
+    layers.push_back({load, site.linears[i], own, load.own(partitions[i]), partitions[i].tile(),
+                      needs.statistics, needs.hessian});
+  }
+  return layers;
+}
+
+Cost site_cost(const Load& load, const Method& method, const BlockSpec& block, const Site& site,
+               const std::function<Index(const LinearSpec&)>& stored_bytes, double advances) {
+  const std::vector<LayerShape> layers = changed_layers(load, method, block, site);
+  const Needs needs = needs_of(method, site);
+  const bool has_samples = !load.batches.all.empty();
+  const bool runs_compressed = method.inputs == Inputs::kCompressed;
+  const Cost advance = has_samples ? BlockExecutor::advance_cost(load, block, site) : Cost();
+
+  Cost cost = method.correction ? advance : Cost();
+  Index results = 0;
+  bool solves = false;
+  for (const LayerShape& layer : layers) {
+    if (layer.method.correction) cost.then(CorrectionSums::add_cost(layer, block.is_expert));
+    results += layer.rows * ceil_div(stored_bytes(layer.spec), layer.spec.rows);
+    solves = solves || layer.method.needs().hessian;
+  }
+  const Index sums = cost.held;
+  const Index hessian = needs.hessian ? padded_bytes(site.columns(), site.columns()) : 0;
+  if (needs.statistics) {
+    cost.then(has_samples ? BlockExecutor::observe_cost(load, block, site, needs.hessian)
+                          : Cost{.held = hessian});
+  }
+  if (!runs_compressed) cost.then(advance.repeated(advances));
+  if (solves) {
+    const Index panel_rows = block.is_expert ? 0 : load.sharding.tile_sizes().panel_rows;
+    const Cost factor = CholeskyFactor::cost(load, site.columns(), panel_rows);
+    cost.then(factor.keeping(factor.peak()));
+  }
+  // From here on the correcting step counts its own sums, and any step may read held-out samples.
+  cost = cost.keeping(cost.held - sums);
+  if (load.batches.any_held_out)
+    cost.then({.held = Input::of(load.sharding, block, site).cost(load, Phase::kCheck).peak()});
+  for (const Step* step : steps()) cost.then(step->cost(layers));
+  cost = cost.then({.held = results}).keeping(results);
+  return runs_compressed ? cost.then(advance.repeated(advances)) : cost;
+}
+
+void check_fits_type(const CompressContext& context, bool fits, const std::string& module) {
+  context.worker.cluster.together([&] {
+    if (!fits)
+      throw too_large_for_type(context.model.checkpoint().folder(), module, context.method.type);
+  });
+}
+
+}  // namespace shardpress

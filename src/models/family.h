@@ -1,0 +1,56 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "models/architecture.h"
+
+namespace shardpress {
+
+/// The names of the module that holds a block's MLP or experts, and of an MLP's layers.
+struct ExpertNames {
+  const char* mixture;
+  const char* gate;
+  const char* up;
+  const char* down;
+};
+constexpr ExpertNames kUsualNames{"mlp", "gate_proj", "up_proj", "down_proj"};
+
+/// How a model type's releases store routed experts.
+struct ExpertStorage {
+  /// The sets of tensor names that fused_experts.cpp spells out.
+  enum class Fused : std::uint8_t { kNo, kInMemory, kParallel, kStacked, kAria, kDbrx };
+  enum class Orientation : std::uint8_t { kPlain, kTransposed, kEither };
+
+  /// Set if transformers loads unquantized experts only fused.
+  Fused fused = Fused::kNo;
+  Orientation orientation = Orientation::kPlain;
+  /// Whether the gate's and up's outputs alternate.
+  bool interleaved = false;
+  /// The names of experts that are stored one by one.
+  ExpertNames split = kUsualNames;
+  /// Whether transformers reads even unquantized experts only split, if the format is
+  /// compressed-tensors.
+  bool is_split_for_compressed_tensors = false;
+};
+
+/// All that the program knows of one model type. Each is defined by a file in families/.
+struct Family {
+  /// The config's `model_type`.
+  std::string_view model_type;
+  /// Throws `InputError`.
+  Architecture (*describe)(const Fields& config, const TensorNames& tensors);
+  /// How its experts are stored, if that is unusual. It also holds for the model types whose names
+  /// begin with this one's.
+  std::optional<ExpertStorage> experts;
+  /// The last parts of the names of linear layers that stay dense unless a job includes them.
+  std::span<const std::string_view> dense;
+  /// See `is_listed_by_names`.
+  bool listed_by_names = true;
+};
+
+[[nodiscard]] std::span<const Family* const> families();
+/// Null if no family has the config's `model_type`.
+[[nodiscard]] const Family* find_family(const Fields& config);
+
+}  // namespace shardpress
