@@ -36,18 +36,17 @@ CLI::Validator one_of(const std::vector<std::string>& names) {
   return {check, "{" + join(names, ",") + "}"};
 }
 
-Index read_size(const std::string& flag, const std::string& text) {
-  if (const std::optional<Index> size = parse_size(text)) return *size;
-  throw InputError(flag, "'" + text + "' is not a size",
-                   "give bytes, or a size such as 60GB or 40GiB");
-}
-
-void add_size(CLI::App& command, const std::string& flag, std::optional<Index>& size,
-              const std::string& help) {
-  command
-      .add_option_function<std::string>(
-          flag, [flag, &size](const std::string& text) { size = read_size(flag, text); }, help)
-      ->type_name("SIZE");
+template <class Size>
+void add_size(CLI::App& command, const std::string& flag, Size& size, const std::string& help) {
+  const auto read = [flag, &size](const std::string& text) {
+    const std::optional<Index> bytes = parse_size(text);
+    if (!bytes) {
+      throw InputError(flag, "'" + text + "' is not a size",
+                       "give bytes, or a size such as 60GB or 40GiB");
+    }
+    size = *bytes;
+  };
+  command.add_option_function<std::string>(flag, read, help)->type_name("SIZE");
 }
 
 void add_threads(CLI::App& command, Placement& placement) {
@@ -181,14 +180,8 @@ CLI::App* add_convert(CLI::App& app, ConvertRequest& request) {
   command->add_option("--ignore", request.ignore, "Layers to leave unmasked; may be repeated")
       ->type_name("MODULE|re:EXPRESSION")
       ->allow_extra_args(false);
-  command
-      ->add_option_function<std::string>(
-          "--max-shard-size",
-          [&](const std::string& text) {
-            request.max_shard_bytes = read_size("--max-shard-size", text);
-          },
-          "The most that a file of weights holds; by default 5GB")
-      ->type_name("SIZE");
+  add_size(*command, "--max-shard-size", request.max_shard_bytes,
+           "The most that a file of weights holds; by default 5GB");
   for (const auto& [key, help] : {std::pair("tp", "For trtllm, the tensor-parallel degree"),
                                   {"pp", "For trtllm, the pipeline-parallel degree"}}) {
     const auto set = [&, name = std::string(key)](int degree) {

@@ -3,18 +3,60 @@
 #include <string>
 #include <variant>
 
-#include "cli/compress.h"
-#include "cli/convert.h"
-#include "cli/diff.h"
-#include "cli/eval.h"
+#include "cli/command.h"
 #include "cli/help.h"
-#include "cli/inspect.h"
-#include "cli/plan.h"
-#include "cli/selftest.h"
-#include "cli/strip.h"
-#include "cli/verify.h"
+#include "recipe/job.h"
+#include "selftest/selftest.h"
+#include "tools/convert.h"
+#include "tools/strip.h"
 
 namespace shardpress {
+
+struct CompressArguments {
+  JobRequest request;
+  bool overwrite = false;
+};
+
+struct PlanArguments {
+  CompressArguments job;
+  /// Where the job would run. `plan` itself needs no GPU.
+  Placement placement;
+  int ranks = 1;
+  std::optional<int> ranks_per_node;
+  std::string rates;
+  bool json = false;
+  bool sbatch = false;
+};
+
+struct EvalArguments {
+  std::string model;
+  std::string data;
+  std::optional<std::string> reference;
+  std::optional<Index> samples;
+  std::optional<Index> length;
+  /// Takes the same values as a job's `calibration.precision`.
+  std::string precision = "auto";
+  bool json = false;
+};
+
+struct SelftestArguments {
+  selftest::Options options;
+  bool json = false;
+};
+
+struct InspectArguments {
+  std::string checkpoint;
+  bool json = false;
+};
+
+struct VerifyArguments {
+  std::string output;
+};
+
+struct DiffArguments {
+  std::string a;
+  std::string b;
+};
 
 /// Help or version text.
 struct TextToShow {
@@ -32,5 +74,16 @@ struct Arguments {
 
 /// Throws `InputError` for a command line that cannot be parsed.
 [[nodiscard]] Arguments parse_arguments(int count, const char* const* words);
+
+// The commands. All are collective.
+void run(const CompressArguments& arguments, const Context& context);
+void run(const PlanArguments& arguments, const Context& context);
+void run(const EvalArguments& arguments, const Context& context);
+void run(const SelftestArguments& arguments, const Context& context);
+void run(const ConvertRequest& request, const Context& context);
+void run(const StripRequest& request, const Context& context);
+void run(const InspectArguments& arguments, const Context& context);
+void run(const VerifyArguments& arguments, const Context& context);
+void run(const DiffArguments& arguments, const Context& context);
 
 }  // namespace shardpress

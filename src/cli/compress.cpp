@@ -1,8 +1,7 @@
-#include "cli/compress.h"
-
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "cli/arguments.h"
 #include "cluster/launch.h"
 #include "output/output_folder.h"
 #include "run/run.h"

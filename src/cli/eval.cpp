@@ -1,10 +1,9 @@
-#include "cli/eval.h"
-
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
+#include "cli/arguments.h"
 #include "runtime/checks.h"
 #include "runtime/evaluation.h"
 

@@ -1,10 +1,10 @@
-#include "cli/inspect.h"
-
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
+#include "cli/arguments.h"
 #include "forecast/serving.h"
 #include "models/tensor_names.h"
 #include "tools/inspect.h"
@@ -118,13 +118,9 @@ std::string table(Row heads, const std::map<Row, Total>& totals) {
 std::string findings_text(const Findings& findings) {
   std::map<Row, Total> schemes = findings.schemes;
   schemes[{"(all)"}] = findings.all;
-  Row degrees;
-  for (const Index degree : findings.degrees.value_or(std::vector<Index>())) {
-    degrees.push_back(std::to_string(degree));
-  }
   return table({"tensor", "shape", "stored as"}, findings.kinds) + table({"stored as"}, schemes) +
          fmt::format("weights: {}\ntensor-parallel degrees that fit: {}\n", findings.all.weights,
-                     findings.degrees ? join(degrees, ", ")
+                     findings.degrees ? fmt::to_string(fmt::join(*findings.degrees, ", "))
                                       : "unknown, since no config.json gives the heads");
 }
 

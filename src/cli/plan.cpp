@@ -1,5 +1,3 @@
-#include "cli/plan.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <algorithm>
@@ -7,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include "base/json.h"
 #include "base/strings.h"
+#include "cli/arguments.h"
 #include "device/gpu_evidence.h"
 #include "forecast/forecast.h"
 #include "forecast/sbatch.h"

@@ -1,11 +1,10 @@
-#include "cli/selftest.h"
-
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
 #include "base/strings.h"
+#include "cli/arguments.h"
 
 namespace shardpress {
 namespace {
