@@ -25,14 +25,13 @@ void check_convert(Trial& trial) {
 }
 
 void check_look_up(Trial& trial) {
-  const Table rows = trial.random(53, kFeatures);
-  const Table ids = trial.integers(1, kTokens, 0, rows.rows - 1);
+  const DeviceTable rows = trial.matrix(trial.random(53, kFeatures));
+  const DeviceTable ids =
+      trial.array(trial.integers(1, kTokens, 0, rows.rows - 1), Element::kUint32);
   const Table before = trial.random(kFeatures, kTokens);
-  const DeviceTable table = trial.matrix(rows);
-  const DeviceTable entries = trial.array(ids, Element::kUint32);
   for (const bool add : {false, true}) {
     const DeviceTable output = trial.matrix(before);
-    trial.device.launch(LookUp{table.matrix(), entries.as<std::int32_t>(), output.matrix(), add});
+    trial.device.launch(LookUp{rows.matrix(), ids.as<std::int32_t>(), output.matrix(), add});
     const Table expected(kFeatures, kTokens, [&](Index feature, Index token) {
       return single(rows(ids.index(token), feature) + (add ? before(feature, token) : 0));
     });
@@ -64,18 +63,16 @@ void check_normalize(Trial& trial, Index runs, Index size, Index tokens) {
   constexpr float kEpsilon = 0.01F;
   Table x = trial.random(runs * size, tokens, -1, 2);
   x(1, 2) = 0x1p100;  // Its square overflows.
-  const Table gains = trial.random(1, size);
-  const Table offsets = trial.random(1, size);
-  const DeviceTable weight = trial.array(gains);
-  const DeviceTable bias = trial.array(offsets);
+  const DeviceTable gains = trial.array(trial.random(1, size));
+  const DeviceTable offsets = trial.array(trial.random(1, size));
   for (const bool centred : {false, true}) {
     const Table expected = plain_norm(x, gains, centred ? &offsets : nullptr, kEpsilon);
     for (const Precision precision : kPrecisions) {
       const DeviceTable input = trial.matrix(x);
       const DeviceTable narrow = trial.matrix({x.rows, tokens, kUnwritten}, Precision::kBfloat16);
       const DeviceTable& output = precision == Precision::kFloat32 ? input : narrow;
-      trial.device.launch(Normalize{input.matrix(), output.operand(), size, weight.as<float>(),
-                                    centred ? bias.as<float>() : nullptr, kEpsilon});
+      trial.device.launch(Normalize{input.matrix(), output.operand(), size, gains.as<float>(),
+                                    centred ? offsets.as<float>() : nullptr, kEpsilon});
       trial.compare((centred ? "layer norm to " : "RMS norm to ") + name_of(precision), expected,
                     output, Tolerance{1e-5}.stored_in(precision));
     }
@@ -84,10 +81,9 @@ void check_normalize(Trial& trial, Index runs, Index size, Index tokens) {
 
 void check_add_bias(Trial& trial, Index rows, Index tokens) {
   const Table x = trial.random(rows, tokens);
-  const Table offsets = trial.random(1, rows);
+  const DeviceTable offsets = trial.array(trial.random(1, rows));
   const DeviceTable values = trial.matrix(x);
-  const DeviceTable bias = trial.array(offsets);
-  trial.device.launch(AddBias{values.matrix(), bias.as<float>()});
+  trial.device.launch(AddBias{values.matrix(), offsets.as<float>()});
   const auto sum = [&](Index row, Index token) { return single(x(row, token) + offsets(0, row)); };
   trial.compare("values", {rows, tokens, sum}, values);
 }
@@ -96,12 +92,10 @@ void check_add_bias(Trial& trial, Index rows, Index tokens) {
 void check_rope(Trial& trial) {
   constexpr Index kHalf = 11;
   const Table x = trial.random(kHalf * 2 * 3, kTokens);
-  const Table cosine = trial.random(kHalf, kTokens + 9);
-  const Table sine = trial.random(kHalf, kTokens + 9);
+  const DeviceTable cosine = trial.array(trial.random(kHalf, kTokens + 9));
+  const DeviceTable sine = trial.array(trial.random(kHalf, kTokens + 9));
   const DeviceTable heads = trial.matrix(x);
-  const DeviceTable cosines = trial.array(cosine);
-  const DeviceTable sines = trial.array(sine);
-  trial.device.launch(ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix()});
+  trial.device.launch(ApplyRope{heads.matrix(), cosine.matrix(), sine.matrix()});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
     const double rotated =
         row % (2 * kHalf) < kHalf ? -x(row + kHalf, token) : x(row - kHalf, token);
@@ -117,13 +111,11 @@ void check_partial_rope(Trial& trial) {
   constexpr Index kHead = 17;
   constexpr Range kRopeDims{4, 4 + 2 * kPairs};
   const Table x = trial.random(3 * kHead, kTokens);
-  const Table cosine = trial.random(kPairs, kTokens);
-  const Table sine = trial.random(kPairs, kTokens);
+  const DeviceTable cosine = trial.array(trial.random(kPairs, kTokens));
+  const DeviceTable sine = trial.array(trial.random(kPairs, kTokens));
   const DeviceTable heads = trial.matrix(x);
-  const DeviceTable cosines = trial.array(cosine);
-  const DeviceTable sines = trial.array(sine);
   trial.device.launch(
-      ApplyRope{heads.matrix(), cosines.matrix(), sines.matrix(), kHead, kRopeDims.begin, true});
+      ApplyRope{heads.matrix(), cosine.matrix(), sine.matrix(), kHead, kRopeDims.begin, true});
   const Table expected(x.rows, kTokens, [&](Index row, Index token) {
     if (!kRopeDims.contains(row % kHead)) return x(row, token);
     const Index place = row % kHead - kRopeDims.begin;
@@ -138,11 +130,10 @@ void check_copy_runs(Trial& trial) {
   constexpr Index kHeads = 3;
   constexpr Index kRun = 5;
   constexpr Index kHead = 8;
-  const Table x = trial.random(kFeatures, kTokens);
-  const DeviceTable input = trial.matrix(x);
+  const DeviceTable x = trial.matrix(trial.random(kFeatures, kTokens));
   for (const Index step : {0, 11}) {
     const DeviceTable output = trial.matrix({kHeads * kHead, kTokens, kUnwritten});
-    trial.device.launch(CopyRuns{input.matrix(), output.matrix(), kHeads, kRun, step, kHead});
+    trial.device.launch(CopyRuns{x.matrix(), output.matrix(), kHeads, kRun, step, kHead});
     const Table expected(kHeads * kHead, kTokens, [&](Index row, Index token) {
       return row % kHead < kRun ? x(row / kHead * step + row % kHead, token) : kUnwritten;
     });
@@ -169,9 +160,8 @@ void check_activate(Trial& trial) {
   Table x = trial.random(kFeatures, kTokens, -8, 8);
   x(0, 0) = -200;  // Beyond the range of exp in float32.
   x(0, 1) = 200;
-  const Table factors = trial.random(kFeatures, kTokens);
+  const DeviceTable factors = trial.array(trial.random(kFeatures, kTokens));
   const DeviceTable input = trial.matrix(x);
-  const DeviceTable multiplier = trial.array(factors);
   for (const Case& chosen : cases) {
     for (const bool gated : {false, true}) {
       const Table expected(kFeatures, kTokens, [&](Index row, Index token) {
@@ -179,7 +169,7 @@ void check_activate(Trial& trial) {
       });
       for (const Precision precision : kPrecisions) {
         const DeviceTable output = trial.matrix({kFeatures, kTokens, kUnwritten}, precision);
-        trial.device.launch(Activate{input.matrix(), gated ? multiplier.matrix() : Matrix{},
+        trial.device.launch(Activate{input.matrix(), gated ? factors.matrix() : Matrix{},
                                      output.operand(), chosen.function});
         trial.compare(
             chosen.name + std::string(gated ? ", gated, to " : " to ") + name_of(precision),
@@ -233,29 +223,25 @@ void check_quantize(Trial& trial, Index rows, Index tokens) {
 
 }  // namespace
 
-void add_activation_checks(Checks& checks, bool quick) {
-  checks.insert(
-      checks.end(),
-      {{"kernel/Convert", check_convert},
-       {"kernel/LookUp", check_look_up},
-       {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
-       {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
-       {"kernel/ApplyRope",
-        [](Trial& trial) {
-          check_rope(trial);
-          check_partial_rope(trial);
-        }},
-       {"kernel/CopyRuns", check_copy_runs},
-       {"kernel/Activate", check_activate},
-       {"kernel/QuantizeActivations", [](Trial& trial) { check_quantize(trial, kFeatures, 75); }}});
-  if (quick) return;
-  checks.insert(
-      checks.end(),
-      {{"kernel/Normalize, large", [](Trial& trial) { check_normalize(trial, 8300, 3, 35); }},
-       {"kernel/AddBias, large",
-        [](Trial& trial) { check_add_bias(trial, kLanesBeyondGrid / 1001, 1001); }},
-       {"kernel/QuantizeActivations, large",
-        [](Trial& trial) { check_quantize(trial, 2, kColumnsBeyondGrid); }}});
+Checks activation_checks() {
+  return {
+      {"kernel/Convert", check_convert},
+      {"kernel/LookUp", check_look_up},
+      {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
+      {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
+      {"kernel/ApplyRope",
+       [](Trial& trial) {
+         check_rope(trial);
+         check_partial_rope(trial);
+       }},
+      {"kernel/CopyRuns", check_copy_runs},
+      {"kernel/Activate", check_activate},
+      {"kernel/QuantizeActivations", [](Trial& trial) { check_quantize(trial, kFeatures, 75); }},
+      {"kernel/Normalize, large", [](Trial& trial) { check_normalize(trial, 8300, 3, 35); }},
+      {"kernel/AddBias, large",
+       [](Trial& trial) { check_add_bias(trial, kLanesBeyondGrid / 1001, 1001); }},
+      {"kernel/QuantizeActivations, large",
+       [](Trial& trial) { check_quantize(trial, 2, kColumnsBeyondGrid); }}};
 }
 
 }  // namespace shardpress::selftest

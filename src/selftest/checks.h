@@ -6,6 +6,7 @@ namespace shardpress::selftest {
 
 struct Check {
   /// "AREA/WHAT". Every kernel has a check called "kernel/" and its functor's name.
+  /// A quick run leaves out the checks whose names end in ", large".
   std::string name;
   std::function<void(Trial&)> run;
   /// Whether the check communicates with the other ranks.
@@ -13,26 +14,45 @@ struct Check {
 };
 using Checks = std::vector<Check>;
 
-// Each function adds the checks of one file.
-void add_copy_checks(Checks& checks);
-void add_activation_checks(Checks& checks, bool quick);
-void add_statistics_checks(Checks& checks, bool quick);
-void add_rounding_checks(Checks& checks);
-void add_packing_checks(Checks& checks, bool quick);
-void add_gptq_checks(Checks& checks);
-void add_matrix_checks(Checks& checks);
-void add_expert_checks(Checks& checks);
-void add_solver_checks(Checks& checks);
-void add_pruning_checks(Checks& checks);
-void add_library_checks(Checks& checks);
-void add_collective_checks(Checks& checks);
-void add_partition_checks(Checks& checks);
-void add_job_checks(Checks& checks);
+// Each function lists the checks of one file.
+[[nodiscard]] Checks copy_checks();
+[[nodiscard]] Checks activation_checks();
+[[nodiscard]] Checks statistics_checks();
+[[nodiscard]] Checks rounding_checks();
+[[nodiscard]] Checks packing_checks();
+[[nodiscard]] Checks gptq_checks();
+[[nodiscard]] Checks matrix_checks();
+[[nodiscard]] Checks expert_checks();
+[[nodiscard]] Checks solver_checks();
+[[nodiscard]] Checks pruning_checks();
+[[nodiscard]] Checks library_checks();
+[[nodiscard]] Checks collective_checks();
+[[nodiscard]] Checks partition_checks();
+[[nodiscard]] Checks job_checks();
 
 /// A GPU's grid is capped, and its threads stride over the rest. These extents exceed the cap: in
 /// single lanes, in rows that each take a team, and in lanes that each take a team.
 constexpr Index kLanesBeyondGrid = 4'300'003;
 constexpr Index kRowsBeyondGrid = 140'003;
 constexpr Index kColumnsBeyondGrid = 530'003;
+
+/// One rank's speed at something.
+struct Reading {
+  double per_second = 0;
+  /// What was timed.
+  std::string shape;
+};
+
+struct Gauge {
+  /// In JSON.
+  const char* key;
+  const char* label;
+  /// What is counted: "FLOP" or "B".
+  const char* unit;
+  /// Collective. Nothing, on every rank, where the back end or the job has no such thing.
+  std::optional<Reading> (*measure)(Trial&);
+};
+
+[[nodiscard]] std::span<const Gauge> gauges();
 
 }  // namespace shardpress::selftest

@@ -58,27 +58,22 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
 
 void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
   // Whole logits tie often, and differ clearly where they do not.
-  const Table logits = trial.integers(kExperts, kRoutedTokens, -3, 3);
-  const Table offsets = rule.sigmoid ? trial.random(1, kExperts, -0.2, 0.2) : Table(1, kExperts);
-  const DeviceTable scores = trial.matrix(logits);
+  const DeviceTable logits = trial.matrix(trial.integers(kExperts, kRoutedTokens, -3, 3));
+  const DeviceTable offsets =
+      trial.array(rule.sigmoid ? trial.random(1, kExperts, -0.2, 0.2) : Table(1, kExperts));
   const DeviceTable biased_scores =
       trial.matrix({kExperts + rule.groups, kRoutedTokens, kUnwritten});
-  const DeviceTable bias = trial.array(offsets);
   const Buffer<Choice> choices(trial.device, kRoutedTokens * rule.top_k);
-  trial.device.launch(ChooseExperts{scores.matrix(), biased_scores.matrix(),
-                                    rule.sigmoid ? bias.as<float>() : nullptr, rule,
+  trial.device.launch(ChooseExperts{logits.matrix(), biased_scores.matrix(),
+                                    rule.sigmoid ? offsets.as<float>() : nullptr, rule,
                                     choices.data()});
   std::vector<Choice> expected;
   for (Index token = 0; token < kRoutedTokens; ++token) {
     std::ranges::copy(plain_choice(logits, offsets, token, rule), std::back_inserter(expected));
   }
-  const auto as_table = [&](const std::vector<Choice>& all) {
-    return Table(std::ssize(all), 2, [&](Index i, Index field) {
-      return field == 0 ? static_cast<double>(all[i].expert) : all[i].weight;
-    });
-  };
-  trial.compare("experts and weights by " + name, as_table(expected), as_table(choices.download()),
-                {0, 1e-5});
+  trial.compare("experts and weights by " + name,
+                table_of(expected, &Choice::expert, &Choice::weight),
+                table_of(choices.download(), &Choice::expert, &Choice::weight), {0, 1e-5});
   static_cast<void>(trial.download("biased scores", biased_scores));
 }
 
@@ -90,15 +85,14 @@ void check_choose_experts(Trial& trial) {
 }
 
 void check_gather_columns(Trial& trial) {
-  const Table picks = trial.integers(1, 75, 0, kRoutedTokens - 1);
-  const DeviceTable columns = trial.array(picks, Element::kUint32);
+  const DeviceTable picks =
+      trial.array(trial.integers(1, 75, 0, kRoutedTokens - 1), Element::kUint32);
   for (const Precision precision : kPrecisions) {
-    const Table x = trial.random(kRoutedFeatures, kRoutedTokens).rounded(precision);
-    const DeviceTable input = trial.matrix(x, precision);
+    const DeviceTable x =
+        trial.matrix(trial.random(kRoutedFeatures, kRoutedTokens).rounded(precision), precision);
     const DeviceTable output =
         trial.matrix({kRoutedFeatures, picks.columns, kUnwritten}, precision);
-    trial.device.launch(
-        GatherColumns{input.operand(), columns.as<std::int32_t>(), output.operand()});
+    trial.device.launch(GatherColumns{x.operand(), picks.as<std::int32_t>(), output.operand()});
     trial.compare(name_of(precision),
                   {kRoutedFeatures, picks.columns,
                    [&](Index row, Index i) { return x(row, picks.index(i)); }},
@@ -108,17 +102,15 @@ void check_gather_columns(Trial& trial) {
 
 void check_add_columns(Trial& trial) {
   constexpr Index kAdded = 75;
-  const Table places = trial.permutation(kRoutedTokens);
-  const Table factors = trial.random(1, kAdded);
-  const DeviceTable columns = trial.array(places, Element::kUint32);
-  const DeviceTable weights = trial.array(factors);
+  const DeviceTable places = trial.array(trial.permutation(kRoutedTokens), Element::kUint32);
+  const DeviceTable factors = trial.array(trial.random(1, kAdded));
   for (const Precision precision : kPrecisions) {
-    const Table x = trial.random(kRoutedFeatures, kAdded).rounded(precision);
+    const DeviceTable x =
+        trial.matrix(trial.random(kRoutedFeatures, kAdded).rounded(precision), precision);
     Table expected = trial.random(kRoutedFeatures, kRoutedTokens);
-    const DeviceTable input = trial.matrix(x, precision);
     const DeviceTable sums = trial.matrix(expected);
-    trial.device.launch(AddColumns{input.operand(), columns.as<std::int32_t>(), weights.as<float>(),
-                                   sums.matrix()});
+    trial.device.launch(
+        AddColumns{x.operand(), places.as<std::int32_t>(), factors.as<float>(), sums.matrix()});
     for (Index row = 0; row < kRoutedFeatures; ++row) {
       for (Index i = 0; i < kAdded; ++i) {
         double& sum = expected(row, places.index(i));
@@ -131,10 +123,10 @@ void check_add_columns(Trial& trial) {
 
 }  // namespace
 
-void add_expert_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"kernel/ChooseExperts", check_choose_experts},
-                               {"kernel/GatherColumns", check_gather_columns},
-                               {"kernel/AddColumns", check_add_columns}});
+Checks expert_checks() {
+  return {{"kernel/ChooseExperts", check_choose_experts},
+          {"kernel/GatherColumns", check_gather_columns},
+          {"kernel/AddColumns", check_add_columns}};
 }
 
 }  // namespace shardpress::selftest

@@ -19,10 +19,9 @@ Table random_triangle(Trial& trial) {
 }
 
 void check_read_diagonal(Trial& trial) {
-  const Table x = random_triangle(trial);
-  const DeviceTable matrix = trial.matrix(x);
+  const DeviceTable x = trial.matrix(random_triangle(trial));
   const DeviceTable diagonal = trial.array({1, kGptqInputs, kUnwritten});
-  trial.device.launch(ReadDiagonal{matrix.matrix(), diagonal.as<float>()});
+  trial.device.launch(ReadDiagonal{x.matrix(), diagonal.as<float>()});
   trial.compare("diagonal", {1, kGptqInputs, [&](Index /*row*/, Index i) { return x(i, i); }},
                 diagonal);
 }
@@ -32,15 +31,13 @@ void check_permute_symmetric(Trial& trial) {
   const Table lower = random_triangle(trial);
   const Table x(kGptqInputs, kGptqInputs,
                 [&](Index i, Index j) { return lower(std::max(i, j), std::min(i, j)); });
-  const Table shuffled = trial.permutation(kGptqInputs);
-  const Table middle = trial.random(1, kGptqInputs);
+  const DeviceTable shuffled = trial.array(trial.permutation(kGptqInputs), Element::kUint32);
+  const DeviceTable middle = trial.array(trial.random(1, kGptqInputs));
   const DeviceTable input = trial.matrix(x);
   const DeviceTable output = trial.matrix({kGptqInputs, kGptqInputs, kUnwritten});
-  const DeviceTable order = trial.array(shuffled, Element::kUint32);
-  const DeviceTable diagonal = trial.array(middle);
   for (const Range rows : {Range{0, kFirst}, Range{kFirst, kGptqInputs}}) {
     trial.device.launch(PermuteSymmetric{input.matrix(), output.matrix().row_range(rows),
-                                         order.as<std::int32_t>(), diagonal.as<float>(),
+                                         shuffled.as<std::int32_t>(), middle.as<float>(),
                                          rows.begin});
   }
   const Table expected(kGptqInputs, kGptqInputs, [&](Index row, Index column) {
@@ -70,21 +67,20 @@ void check_check_pivots(Trial& trial) {
 
 void check_transpose_tiles(Trial& trial) {
   const Table x = trial.random(kGptqOutputs, kGptqInputs);
-  const Table shuffled = trial.permutation(kGptqInputs);
+  const DeviceTable shuffled = trial.array(trial.permutation(kGptqInputs), Element::kUint32);
   Table tiled(2 * kGptqInputs, kGptqTile);
   for (Index row = 0; row < kGptqOutputs; ++row) {
     for (Index i = 0; i < kGptqInputs; ++i) {
       tiled(row / kGptqTile * kGptqInputs + i, row % kGptqTile) = x(row, shuffled.index(i));
     }
   }
-  const DeviceTable order = trial.array(shuffled, Element::kUint32);
   for (const bool to_tiles : {true, false}) {
     const DeviceTable weights =
         trial.matrix(to_tiles ? x : Table(kGptqOutputs, kGptqInputs, kUnwritten));
     const DeviceTable tiles =
         trial.array(to_tiles ? Table(tiled.rows, kGptqTile, kUnwritten) : tiled);
     trial.device.launch(
-        TransposeTiles{weights.matrix(), tiles.matrix(), order.as<std::int32_t>(), to_tiles});
+        TransposeTiles{weights.matrix(), tiles.matrix(), shuffled.as<std::int32_t>(), to_tiles});
     trial.compare(to_tiles ? "weights, going" : "weights, returning", x, weights);
     trial.compare(to_tiles ? "tiles, going" : "tiles, returning", tiled, tiles);
   }
@@ -96,23 +92,21 @@ void check_gptq(Trial& trial, const Grid& grid, FloatType type, bool keep_zeros)
   const Table w =
       trial.random(2 * kGptqInputs, kGptqTile).map([](double v) { return v > 0.7 ? 0 : v; });
   const Table carried = trial.random(w.rows, kGptqTile, -0.1, 0.1);
-  const Table l = random_triangle(trial);
-  const Table shuffled = trial.permutation(kGptqInputs);
+  const DeviceTable l = trial.matrix(random_triangle(trial));
+  const DeviceTable shuffled = trial.array(trial.permutation(kGptqInputs), Element::kUint32);
   Table pairs = trial.integers(kGptqOutputs * kGroups, 2, 0, grid.floating ? 0 : 2);
   const Table scales = trial.random(pairs.rows, 1, 1 / grid.max, 2 / grid.max);
   for (Index i = 0; i < pairs.rows; ++i) pairs(i, 0) = stored(type, scales(i, 0));
 
   const DeviceTable tiles = trial.array(w);
   const DeviceTable errors = trial.array(carried);
-  const DeviceTable factor = trial.matrix(l);
-  const DeviceTable order = trial.array(shuffled, Element::kUint32);
   const DeviceTable affines = trial.array(pairs);
   trial.device.launch(
       GptqBlock{tiles.matrix(),
                 errors.matrix(),
-                factor.matrix(),
+                l.matrix(),
                 kBlock,
-                order.as<std::int32_t>(),
+                shuffled.as<std::int32_t>(),
                 {affines.as<Affine>(), kGptqOutputs, kGroups, kGptqInputs / kGroups, grid, type},
                 keep_zeros,
                 true});
@@ -149,12 +143,12 @@ void check_gptq_block(Trial& trial) {
 
 }  // namespace
 
-void add_gptq_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"kernel/ReadDiagonal", check_read_diagonal},
-                               {"kernel/PermuteSymmetric", check_permute_symmetric},
-                               {"kernel/CheckPivots", check_check_pivots},
-                               {"kernel/TransposeTiles", check_transpose_tiles},
-                               {"kernel/GptqBlock", check_gptq_block}});
+Checks gptq_checks() {
+  return {{"kernel/ReadDiagonal", check_read_diagonal},
+          {"kernel/PermuteSymmetric", check_permute_symmetric},
+          {"kernel/CheckPivots", check_check_pivots},
+          {"kernel/TransposeTiles", check_transpose_tiles},
+          {"kernel/GptqBlock", check_gptq_block}};
 }
 
 }  // namespace shardpress::selftest

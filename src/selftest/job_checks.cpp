@@ -26,8 +26,7 @@ class TinyJobs {
 
   TinyJobs(Trial& trial, const char* name, Index experts = 0)
       : trial_(trial), folder_(trial.folder / name), cpu_(make_cpu_backend(lone_, 1)) {
-    trial.cluster.together([&] {
-      if (!trial.cluster.is_root()) return;
+    inspect([&] {
       std::filesystem::create_directory(folder_);
       write_tiny_model(trial, source(), experts);
       write_tiny_samples(trial, data());
@@ -232,14 +231,14 @@ void check_static_job(Trial& trial) {
 
 }  // namespace
 
-void add_job_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"job/round to nearest", check_rounding_job, true},
-                               {"job/evaluation", check_evaluation, true},
-                               {"job/GPTQ", check_gptq_job, true},
-                               {"job/experts", check_mixture_job, true},
-                               {"job/every refinement", check_refined_job, true},
-                               {"job/Wanda", check_wanda_job, true},
-                               {"job/static FP8", check_static_job, true}});
+Checks job_checks() {
+  return {{"job/round to nearest", check_rounding_job, true},
+          {"job/evaluation", check_evaluation, true},
+          {"job/GPTQ", check_gptq_job, true},
+          {"job/experts", check_mixture_job, true},
+          {"job/every refinement", check_refined_job, true},
+          {"job/Wanda", check_wanda_job, true},
+          {"job/static FP8", check_static_job, true}};
 }
 
 }  // namespace shardpress::selftest

@@ -69,12 +69,11 @@ void check_gemm(Trial& trial) {
 void check_full_precision(Trial& trial) {
   const Index size = trial.quick ? 128 : 1024;
   const Table d = trial.random(1, size, 1, 2);
-  const Table x = trial.random(size, size, 1, 2);
+  const DeviceTable x = trial.matrix(trial.random(size, size, 1, 2));
   const DeviceTable a =
       trial.matrix({size, size, [&](Index i, Index j) { return i == j ? d(0, i) : 0; }});
-  const DeviceTable b = trial.matrix(x);
   const DeviceTable c = trial.matrix({size, size, kUnwritten});
-  trial.device.gemm(std::array{Gemm{a.operand(), b.operand(), c.matrix()}});
+  trial.device.gemm(std::array{Gemm{a.operand(), x.operand(), c.matrix()}});
   trial.compare("a diagonal matrix times another",
                 {size, size, [&](Index i, Index j) { return d(0, i) * x(i, j); }}, c, {0, 1e-6});
 }
@@ -202,20 +201,18 @@ void check_long_samples(Trial& trial) {
 
 }  // namespace
 
-void add_library_checks(Checks& checks) {
-  checks.insert(
-      checks.end(),
-      {{"multiply/transposes and factors", check_gemm},
-       {"multiply/float32 is not TF32", check_full_precision},
-       {"cholesky/known factor", check_cholesky},
-       {"cholesky/indefinite matrix", check_indefinite},
-       {"attend/groups and ragged samples",
-        [](Trial& trial) { check_attention(trial, 5, 20, {33, 1, 70, 17}, 0); }},
-       {"attend/window", [](Trial& trial) { check_attention(trial, 1, 12, {20, 557}, 37); }},
-       {"attend/smaller values",
-        [](Trial& trial) { check_attention(trial, 4, 24, {33, 40}, 0, 13); }},
-       {"attend/many samples", check_many_samples},
-       {"attend/long samples", check_long_samples}});
+Checks library_checks() {
+  return {{"multiply/transposes and factors", check_gemm},
+          {"multiply/float32 is not TF32", check_full_precision},
+          {"cholesky/known factor", check_cholesky},
+          {"cholesky/indefinite matrix", check_indefinite},
+          {"attend/groups and ragged samples",
+           [](Trial& trial) { check_attention(trial, 5, 20, {33, 1, 70, 17}, 0); }},
+          {"attend/window", [](Trial& trial) { check_attention(trial, 1, 12, {20, 557}, 37); }},
+          {"attend/smaller values",
+           [](Trial& trial) { check_attention(trial, 4, 24, {33, 40}, 0, 13); }},
+          {"attend/many samples", check_many_samples},
+          {"attend/long samples", check_long_samples}};
 }
 
 }  // namespace shardpress::selftest

@@ -10,18 +10,15 @@ constexpr Index kRows = 37;
 constexpr Index kColumns = 135;
 
 void check_combine(Trial& trial) {
-  const Table y = trial.random(kRows, kColumns);
-  const Table shifts = trial.random(1, kRows);
-  const DeviceTable second = trial.matrix(y);
-  const DeviceTable offsets = trial.array(shifts);
+  const DeviceTable y = trial.matrix(trial.random(kRows, kColumns));
+  const DeviceTable shifts = trial.array(trial.random(1, kRows));
   for (const Precision precision : kPrecisions) {
-    const Table x = trial.random(kRows, kColumns).rounded(precision);
-    const DeviceTable first = trial.matrix(x, precision);
+    const DeviceTable x = trial.matrix(trial.random(kRows, kColumns).rounded(precision), precision);
     const DeviceTable output = trial.matrix({kRows, kColumns, kUnwritten}, precision);
-    trial.device.launch(Combine{first.operand(), {}, 0, output.operand()});
+    trial.device.launch(Combine{x.operand(), {}, 0, output.operand()});
     trial.compare("one term in " + name_of(precision), x, output);
     trial.device.launch(
-        Combine{first.operand(), second.matrix(), -0.5F, output.operand(), offsets.as<float>()});
+        Combine{x.operand(), y.matrix(), -0.5F, output.operand(), shifts.as<float>()});
     const Table expected(kRows, kColumns, [&](Index row, Index column) {
       return stored(precision, single(x(row, column) - y(row, column) / 2) - shifts(0, row));
     });
@@ -31,14 +28,12 @@ void check_combine(Trial& trial) {
 
 void check_rescale(Trial& trial) {
   const Table x = trial.random(kRows, kColumns);
-  const Table across = trial.random(1, kColumns, 0.1, 9);
-  const Table down = trial.random(1, kRows, 0.1, 9);
-  const DeviceTable factors = trial.array(across);
-  const DeviceTable divisors = trial.array(down);
+  const DeviceTable across = trial.array(trial.random(1, kColumns, 0.1, 9));
+  const DeviceTable down = trial.array(trial.random(1, kRows, 0.1, 9));
   for (const FloatType type : kTypes) {
     const DeviceTable values = trial.matrix(x);
     trial.device.launch(
-        Rescale{values.matrix(), values.matrix(), factors.as<float>(), divisors.as<float>(), type});
+        Rescale{values.matrix(), values.matrix(), across.as<float>(), down.as<float>(), type});
     const Table expected(kRows, kColumns, [&](Index row, Index column) {
       return stored(type, single(x(row, column) * across(0, column)) / down(0, row));
     });
@@ -47,16 +42,12 @@ void check_rescale(Trial& trial) {
 }
 
 void check_add_row_products(Trial& trial) {
-  const Table x = trial.random(kRows, kColumns);
-  const Table y = trial.random(kRows, kColumns);
-  const Table importance = trial.random(1, kColumns, 0, 3);
-  const DeviceTable first = trial.matrix(x);
-  const DeviceTable second = trial.matrix(y);
-  const DeviceTable weights = trial.array(importance);
+  const DeviceTable x = trial.matrix(trial.random(kRows, kColumns));
+  const DeviceTable y = trial.matrix(trial.random(kRows, kColumns));
+  const DeviceTable importance = trial.array(trial.random(1, kColumns, 0, 3));
   const Buffer sums(trial.device, std::vector<double>(kRows, 1));
-  trial.device.launch(AddRowProducts{first.matrix(), second.matrix(), nullptr, sums.data()});
-  trial.device.launch(
-      AddRowProducts{first.matrix(), first.matrix(), weights.as<float>(), sums.data()});
+  trial.device.launch(AddRowProducts{x.matrix(), y.matrix(), nullptr, sums.data()});
+  trial.device.launch(AddRowProducts{x.matrix(), x.matrix(), importance.as<float>(), sums.data()});
   const Table expected(1, kRows, [&](Index /*row*/, Index row) {
     double sum = 1;
     for (Index i = 0; i < kColumns; ++i)
@@ -68,10 +59,9 @@ void check_add_row_products(Trial& trial) {
 
 void check_measure_columns(Trial& trial) {
   constexpr Index kTile = 16;
-  const Table x = trial.random(kRows, kColumns);
-  const DeviceTable weights = trial.matrix(x);
+  const DeviceTable x = trial.matrix(trial.random(kRows, kColumns));
   const Buffer<FeatureStatistic> statistics(trial.device, ceil_div(kRows, kTile) * kColumns);
-  trial.device.launch(MeasureColumns{weights.matrix(), kTile, statistics.data()});
+  trial.device.launch(MeasureColumns{x.matrix(), kTile, statistics.data()});
   Table expected(statistics.size(), 2);
   for (Index row = 0; row < kRows; ++row) {
     for (Index column = 0; column < kColumns; ++column) {
@@ -80,13 +70,10 @@ void check_measure_columns(Trial& trial) {
       expected(entry, 1) = std::max(expected(entry, 1), std::abs(x(row, column)));
     }
   }
-  const std::vector<FeatureStatistic> found = statistics.download();
-  trial.compare("squares and largest", expected,
-                Table(expected.rows, 2,
-                      [&](Index entry, Index field) {
-                        return field == 0 ? found[entry].squares : found[entry].largest;
-                      }),
-                {0, 1e-6});
+  trial.compare(
+      "squares and largest", expected,
+      table_of(statistics.download(), &FeatureStatistic::squares, &FeatureStatistic::largest),
+      {0, 1e-6});
 }
 
 void check_symmetrize(Trial& trial) {
@@ -101,12 +88,12 @@ void check_symmetrize(Trial& trial) {
 
 }  // namespace
 
-void add_matrix_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"kernel/Combine", check_combine},
-                               {"kernel/Rescale", check_rescale},
-                               {"kernel/AddRowProducts", check_add_row_products},
-                               {"kernel/MeasureColumns", check_measure_columns},
-                               {"kernel/Symmetrize", check_symmetrize}});
+Checks matrix_checks() {
+  return {{"kernel/Combine", check_combine},
+          {"kernel/Rescale", check_rescale},
+          {"kernel/AddRowProducts", check_add_row_products},
+          {"kernel/MeasureColumns", check_measure_columns},
+          {"kernel/Symmetrize", check_symmetrize}};
 }
 
 }  // namespace shardpress::selftest

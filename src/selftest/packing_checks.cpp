@@ -29,13 +29,13 @@ Table random_codes(Trial& trial, Index rows, Index columns, int bits) {
 
 void check_pack_codes(Trial& trial) {
   for (const int bits : {2, 3, 4, 5, 6, 7, 8}) {
-    const Table x = random_codes(trial, kPackedRows, kPackedColumns, bits);
+    const DeviceTable x =
+        trial.array(random_codes(trial, kPackedRows, kPackedColumns, bits), Element::kByte);
     const Table expected = plain_words(x, bits);
-    const DeviceTable codes = trial.array(x, Element::kByte);
     const DeviceTable words =
         trial.array({kPackedRows, expected.columns, kUnwritten}, Element::kUint32);
     trial.device.launch(PackCodes{
-        codes.as<std::uint8_t>(), kPackedRows, kPackedColumns, {bits}, words.as<std::uint32_t>()});
+        x.as<std::uint8_t>(), kPackedRows, kPackedColumns, {bits}, words.as<std::uint32_t>()});
     trial.compare(std::to_string(bits) + " bits", expected, words);
   }
 }
@@ -105,16 +105,14 @@ void check_store_scales(Trial& trial) {
 
 }  // namespace
 
-void add_packing_checks(Checks& checks, bool quick) {
-  checks.insert(checks.end(), {{"kernel/PackCodes", check_pack_codes},
-                               {"kernel/PackZeroPoints", check_pack_zero_points},
-                               {"kernel/StoreScales", check_store_scales},
-                               {"kernel/StoreFloats",
-                                [](Trial& trial) { check_store_floats(trial, 2003, kTypes); }}});
-  if (quick) return;
-  checks.push_back({"kernel/StoreFloats, large", [](Trial& trial) {
-                      check_store_floats(trial, kLanesBeyondGrid, std::array{FloatType::kBF16});
-                    }});
+Checks packing_checks() {
+  return {{"kernel/PackCodes", check_pack_codes},
+          {"kernel/PackZeroPoints", check_pack_zero_points},
+          {"kernel/StoreScales", check_store_scales},
+          {"kernel/StoreFloats", [](Trial& trial) { check_store_floats(trial, 2003, kTypes); }},
+          {"kernel/StoreFloats, large", [](Trial& trial) {
+             check_store_floats(trial, kLanesBeyondGrid, std::array{FloatType::kBF16});
+           }}};
 }
 
 }  // namespace shardpress::selftest

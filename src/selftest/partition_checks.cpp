@@ -244,12 +244,12 @@ void check_shared_cholesky(Trial& trial) {
 
 }  // namespace
 
-void add_partition_checks(Checks& checks) {
-  checks.insert(checks.end(), {partition_check("same bits/tile products", partition_gemms),
-                               partition_check("same bits/Hessian strips", partition_hessian),
-                               {"same bits/shared Cholesky", check_shared_cholesky, true},
-                               partition_check("same bits/attention heads", partition_heads),
-                               partition_check("same bits/GPTQ solve", partition_solve, false)});
+Checks partition_checks() {
+  return {partition_check("same bits/tile products", partition_gemms),
+          partition_check("same bits/Hessian strips", partition_hessian),
+          {"same bits/shared Cholesky", check_shared_cholesky, true},
+          partition_check("same bits/attention heads", partition_heads),
+          partition_check("same bits/GPTQ solve", partition_solve, false)};
 }
 
 }  // namespace shardpress::selftest

@@ -72,9 +72,7 @@ double code_of(const Grid& grid, double weight, double scale, double zero_point,
   return nearest_code(grid, stored(steps, stored(steps, weight / scale) + zero_point));
 }
 
-std::string name_of(Precision precision) {
-  return precision == Precision::kFloat32 ? "float32" : "bfloat16";
-}
+std::string name_of(Precision precision) { return precision_name(precision); }
 
 std::string name_of(FloatType type) { return std::string(torch_name(type)); }
 

@@ -1,5 +1,3 @@
-#include "selftest/rates.h"
-
 #include <fmt/core.h>
 
 #include <cmath>
@@ -9,6 +7,7 @@
 #include "device/transfer.h"
 #include "runtime/observers.h"
 #include "runtime/sharding.h"
+#include "selftest/checks.h"
 #include "selftest/noise.h"
 
 namespace shardpress::selftest {

@@ -69,12 +69,11 @@ Index block_at(Index span) {
 }
 
 void check_find_block_largest(Trial& trial) {
-  const Table x = random_spans(trial, FloatType::kF32);
-  const DeviceTable spans = trial.array(x);
+  const DeviceTable x = trial.array(random_spans(trial, FloatType::kF32));
   const DeviceTable largest =
       trial.array({kBlocks * kRoundedGroups, 1, kUnwritten}, Element::kInt64);
-  trial.device.launch(FindBlockLargest{spans.as<Span>(), kOwnRows, kRoundedGroups, kBlockRows,
-                                       kBlocks, largest.as<Index>()});
+  trial.device.launch(FindBlockLargest{x.as<Span>(), kOwnRows, kRoundedGroups, kBlockRows, kBlocks,
+                                       largest.as<Index>()});
   Table expected(kBlocks * kRoundedGroups, 1);
   for (Index i = 0; i < kSpans; ++i) {
     double& bits = expected(block_at(i), 0);
@@ -114,12 +113,11 @@ Table plain_affines(const Table& spans, const Grid& grid, bool symmetric, FloatT
 
 void check_fit_affines(Trial& trial) {
   for (const FloatType type : kTypes) {
-    const Table x = random_spans(trial, type);
-    const DeviceTable spans = trial.array(x);
+    const DeviceTable x = trial.array(random_spans(trial, type));
     for (const Grid& grid : kGrids) {
       const auto fit = [&](const char* name, bool symmetric, ScaleKind kind) {
         const DeviceTable affines = trial.array({kSpans, 2, kUnwritten});
-        trial.device.launch(FitAffines{spans.as<Span>(), kSpans, grid, symmetric, type, kind,
+        trial.device.launch(FitAffines{x.as<Span>(), kSpans, grid, symmetric, type, kind,
                                        kGlobalScale, affines.as<Affine>()});
         trial.compare(name + name_of(grid) + " in " + name_of(type),
                       plain_affines(x, grid, symmetric, type, kind), affines);
@@ -173,13 +171,13 @@ void check_round_to_grid(Trial& trial) {
 
 }  // namespace
 
-void add_rounding_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"kernel/MeasureGroups", check_measure_groups},
-                               {"kernel/FindLargest", check_find_largest},
-                               {"kernel/FindBlockLargest", check_find_block_largest},
-                               {"kernel/WidenSpans", check_widen_spans},
-                               {"kernel/FitAffines", check_fit_affines},
-                               {"kernel/RoundToGrid", check_round_to_grid}});
+Checks rounding_checks() {
+  return {{"kernel/MeasureGroups", check_measure_groups},
+          {"kernel/FindLargest", check_find_largest},
+          {"kernel/FindBlockLargest", check_find_block_largest},
+          {"kernel/WidenSpans", check_widen_spans},
+          {"kernel/FitAffines", check_fit_affines},
+          {"kernel/RoundToGrid", check_round_to_grid}};
 }
 
 }  // namespace shardpress::selftest

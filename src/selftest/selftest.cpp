@@ -2,10 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
+#include <cstdlib>
+
 #include "base/strings.h"
 #include "selftest/checks.h"
-#include "selftest/rates.h"
-#include "selftest/scratch_folder.h"
 
 namespace shardpress::selftest {
 namespace {
@@ -13,20 +14,14 @@ namespace {
 // What the later checks rely on comes first, so the first failure is the nearest to the cause.
 Checks list_checks(bool quick) {
   Checks checks;
-  add_copy_checks(checks);
-  add_activation_checks(checks, quick);
-  add_statistics_checks(checks, quick);
-  add_rounding_checks(checks);
-  add_packing_checks(checks, quick);
-  add_gptq_checks(checks);
-  add_matrix_checks(checks);
-  add_expert_checks(checks);
-  add_solver_checks(checks);
-  add_pruning_checks(checks);
-  add_library_checks(checks);
-  add_collective_checks(checks);
-  add_partition_checks(checks);
-  add_job_checks(checks);
+  for (const auto list :
+       {copy_checks, activation_checks, statistics_checks, rounding_checks, packing_checks,
+        gptq_checks, matrix_checks, expert_checks, solver_checks, pruning_checks, library_checks,
+        collective_checks, partition_checks, job_checks}) {
+    for (const Check& check : list()) {
+      if (!quick || !check.name.ends_with(", large")) checks.push_back(check);
+    }
+  }
   return checks;
 }
 
@@ -46,6 +41,54 @@ std::string in_one_line(const Error& error) {
   const auto [cause, remedy] = split(error);
   return cause + "; " + remedy;
 }
+
+constexpr const char* kRemedy = "give --scratch a folder that all ranks share and can write to";
+
+std::string create_in(const std::optional<Path>& chosen) {
+  const char* temporary = std::getenv("TMPDIR");
+  const Path parent = chosen.value_or(temporary != nullptr && *temporary != 0 ? temporary : "/tmp");
+  std::string name = std::filesystem::absolute(parent / "shardpress-selftest-XXXXXX");
+  if (::mkdtemp(name.data()) != nullptr) return name;
+  throw InputError(parent, "cannot hold the self-test's files: " + describe_errno(errno), kRemedy);
+}
+
+/// A new folder that all ranks see, and that is removed with this object.
+class ScratchFolder {
+ public:
+  /// Collective. Without a `parent`, it lies in the system's temporary folder.
+  ScratchFolder(const Cluster& cluster, const std::optional<Path>& parent)
+      : is_root_(cluster.is_root()) {
+    const std::string own = cluster.agreed([&] { return is_root_ ? create_in(parent) : ""; });
+    path_ = cluster.gather_text(own).front();
+    try {
+      cluster.together([&] {
+        std::error_code unreadable;
+        if (std::filesystem::exists(path_, unreadable)) return;
+        throw InputError(path_.parent_path(), "is not the folder that rank 0 sees", kRemedy);
+      });
+    } catch (const AgreedError&) {
+      if (is_root_) remove();
+      throw;
+    }
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  // A rank that leaves with an error may end the job before rank 0 gets here.
+  ~ScratchFolder() {
+    if (is_root_ || std::uncaught_exceptions() > 0) remove();
+  }
+
+  [[nodiscard]] const Path& path() const { return path_; }
+
+ private:
+  void remove() const noexcept {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  bool is_root_;
+  Path path_;
+};
 
 class Runner {
  public:

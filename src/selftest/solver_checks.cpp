@@ -109,10 +109,9 @@ std::vector<bool> best_of_period(const Problem& p, Table& misses, Index row, Ind
 
 void check_pruning(Trial& trial, int kept, int period) {
   const Problem p(trial);
-  const Table wanted = trial.integers(kOutputs, kGroup, 0, 1);
-  const DeviceTable marks = trial.matrix(wanted);
+  const DeviceTable wanted = trial.matrix(trial.integers(kOutputs, kGroup, 0, 1));
   trial.device.launch(PruneBlock{p.tiles.matrix(), p.errors.matrix(), p.factor.matrix(), kBlock,
-                                 marks.matrix(), kept, period});
+                                 wanted.matrix(), kept, period});
   Table values = p.w;
   Table misses = p.carried;
   for (Index row = 0; row < 2 * kSolverTile; ++row) {
@@ -146,17 +145,15 @@ void check_descent(Trial& trial, bool quantized) {
   const Problem p(trial);
   const Table h(kInputs, kInputs,
                 [&](Index i, Index j) { return p.l(std::max(i, j), std::min(i, j)); });
-  const Table given = trial.random(2 * kInputs, kSolverTile, -0.5, 0.5);
-  const Table free = trial.integers(2 * kInputs, kSolverTile, 0, 3);
+  const DeviceTable given = trial.array(trial.random(2 * kInputs, kSolverTile, -0.5, 0.5));
+  const DeviceTable free = trial.array(trial.integers(2 * kInputs, kSolverTile, 0, 3));
   const DeviceTable hessian = trial.matrix(h);
-  const DeviceTable slopes = trial.array(given);
-  const DeviceTable pruned = trial.array(free);
   const DeviceTable ridge = trial.array({1, kInputs, kRidge});
   const DeviceTable affines = trial.array(
       {kOutputs * kGroups, 2, [](Index /*row*/, Index i) { return i == 0 ? kScale : 0; }});
   const TiledScales scales{affines.as<Affine>(), kOutputs, kGroups, kGroup, grid, FloatType::kF32};
-  trial.device.launch(DescendBlock{p.tiles.matrix(), p.errors.matrix(), slopes.matrix(),
-                                   pruned.matrix(), hessian.matrix(), ridge.as<float>(), kBlock,
+  trial.device.launch(DescendBlock{p.tiles.matrix(), p.errors.matrix(), given.matrix(),
+                                   free.matrix(), hessian.matrix(), ridge.as<float>(), kBlock,
                                    quantized ? scales : TiledScales{}});
 
   // The reference goes on from the values that were found, since one near a tie may go either way.
@@ -235,13 +232,11 @@ double further_from_zero(double one, double other) {
 }
 
 void check_weigh_scales(Trial& trial) {
-  const Table w = trial.random(kOutputs, kInputs);
-  const Table squares = trial.random(1, kInputs, 0, 1);
-  const DeviceTable weights = trial.matrix(w);
-  const DeviceTable importance = trial.array(squares);
+  const DeviceTable w = trial.matrix(trial.random(kOutputs, kInputs));
+  const DeviceTable squares = trial.array(trial.random(1, kInputs, 0, 1));
   const Candidates candidates(trial);
-  trial.device.launch(WeighScales{weights.matrix(), importance.as<float>(), candidates.list(),
-                                  candidates.scales()});
+  trial.device.launch(
+      WeighScales{w.matrix(), squares.as<float>(), candidates.list(), candidates.scales()});
   const Table chosen = candidates.chosen(trial);
   Table least(1, chosen.rows);
   Table found = least;
@@ -264,8 +259,7 @@ void check_weigh_scales(Trial& trial) {
 
 void check_scale_search(Trial& trial, bool moves) {
   const Problem p(trial);
-  const Table moved = trial.random(2 * kInputs, kSolverTile, -0.1, 0.1);
-  const DeviceTable shifts = trial.array(moved);
+  const DeviceTable moved = trial.array(trial.random(2 * kInputs, kSolverTile, -0.1, 0.1));
   const DeviceTable order = trial.array(
       {1, kInputs,
        [](Index /*row*/, Index i) { return static_cast<double>((i + kGroup) % kInputs); }},
@@ -279,7 +273,7 @@ void check_scale_search(Trial& trial, bool moves) {
                        candidates.scales(),
                        false,
                        moves};
-  trial.device.launch(SearchGptqScales{step, shifts.matrix(), candidates.list()});
+  trial.device.launch(SearchGptqScales{step, moved.matrix(), candidates.list()});
   const Table chosen = candidates.chosen(trial);
   Table misses = p.carried;
   double bettered = 0;
@@ -314,13 +308,13 @@ void check_search_gptq_scales(Trial& trial) {
 
 }  // namespace
 
-void add_solver_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"kernel/SubstituteBlock", check_substitute_block},
-                               {"kernel/ScoreBlock", check_score_block},
-                               {"kernel/PruneBlock", check_prune_block},
-                               {"kernel/DescendBlock", check_descend_block},
-                               {"kernel/WeighScales", check_weigh_scales},
-                               {"kernel/SearchGptqScales", check_search_gptq_scales}});
+Checks solver_checks() {
+  return {{"kernel/SubstituteBlock", check_substitute_block},
+          {"kernel/ScoreBlock", check_score_block},
+          {"kernel/PruneBlock", check_prune_block},
+          {"kernel/DescendBlock", check_descend_block},
+          {"kernel/WeighScales", check_weigh_scales},
+          {"kernel/SearchGptqScales", check_search_gptq_scales}};
 }
 
 }  // namespace shardpress::selftest

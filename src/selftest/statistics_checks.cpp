@@ -21,10 +21,10 @@ void check_fill(Trial& trial) {
 }
 
 void check_sum_columns(Trial& trial) {
-  const Table x = trial.integers(kObservedColumns, kObservedRows, 0, Index{1} << 30);
-  const DeviceTable counts = trial.array(x, Element::kUint32);
+  const DeviceTable x = trial.array(
+      trial.integers(kObservedColumns, kObservedRows, 0, Index{1} << 30), Element::kUint32);
   const DeviceTable sums = trial.array({1, x.columns, kUnwritten}, Element::kInt64);
-  trial.device.launch(SumColumns{counts.as<std::int32_t>(), x.rows, x.columns, sums.as<Index>()});
+  trial.device.launch(SumColumns{x.as<std::int32_t>(), x.rows, x.columns, sums.as<Index>()});
   Table expected(1, x.columns);
   for (Index row = 0; row < x.rows; ++row) {
     for (Index column = 0; column < x.columns; ++column) expected(0, column) += x(row, column);
@@ -55,9 +55,9 @@ void check_observe_features(Trial& trial) {
     Table squares(kObservedRows, 1);
     Table largest(kObservedRows, 1);
     for (const Index tokens : {kObservedColumns, Index{7}}) {
-      const Table x = trial.random(kObservedRows, tokens, -3, 3).rounded(precision);
-      const DeviceTable input = trial.matrix(x, precision);
-      trial.device.launch(ObserveFeatures{input.operand(), statistics.data()});
+      const DeviceTable x =
+          trial.matrix(trial.random(kObservedRows, tokens, -3, 3).rounded(precision), precision);
+      trial.device.launch(ObserveFeatures{x.operand(), statistics.data()});
       for (Index row = 0; row < kObservedRows; ++row) {
         for (Index token = 0; token < tokens; ++token) {
           squares(row, 0) += x(row, token) * x(row, token);
@@ -67,10 +67,9 @@ void check_observe_features(Trial& trial) {
     }
     const std::vector<FeatureStatistic> found = statistics.download();
     trial.compare("sums of squares of " + name_of(precision), squares,
-                  Table(kObservedRows, 1, [&](Index row, Index) { return found[row].squares; }),
-                  {0, 1e-6});
+                  table_of(found, &FeatureStatistic::squares), {0, 1e-6});
     trial.compare("largest magnitudes of " + name_of(precision), largest,
-                  Table(kObservedRows, 1, [&](Index row, Index) { return found[row].largest; }));
+                  table_of(found, &FeatureStatistic::largest));
   }
 }
 
@@ -81,14 +80,14 @@ void check_summarize_logits(Trial& trial) {
   // Coarse, so that the largest logit is often tied.
   const Table x =
       trial.integers(kObservedRows, kObservedColumns, -12, 12).map([](double v) { return v / 2; });
-  const Table y = trial.random(kObservedRows, kObservedColumns, -6, 6);
-  const Table ids = trial.integers(1, kObservedColumns, kFirstId - 5, kFirstId + kObservedRows + 5);
+  const DeviceTable y = trial.array(trial.random(kObservedRows, kObservedColumns, -6, 6));
+  const DeviceTable ids =
+      trial.array(trial.integers(1, kObservedColumns, kFirstId - 5, kFirstId + kObservedRows + 5),
+                  Element::kUint32);
   const DeviceTable logits = trial.matrix(x);
-  const DeviceTable other = trial.array(y);
-  const DeviceTable targets = trial.array(ids, Element::kUint32);
   const Buffer summaries(trial.device, std::vector<LogitSummary>(kTiles * kObservedColumns));
-  trial.device.launch(SummarizeLogits{logits.matrix(), other.matrix(), kTile, kFirstId,
-                                      targets.as<std::int32_t>(), summaries.data()});
+  trial.device.launch(SummarizeLogits{logits.matrix(), y.matrix(), kTile, kFirstId,
+                                      ids.as<std::int32_t>(), summaries.data()});
   const std::vector<LogitSummary> found = summaries.download();
 
   // A row for each summary.
@@ -111,30 +110,24 @@ void check_summarize_logits(Trial& trial) {
       sums(i, 1) += term * (x(row, token) - y(row, token));
     }
   }
-  trial.compare("largest, best and target", choices, Table(choices.rows, 3, [&](Index i, Index k) {
-                  return row_of({found[i].largest, 1.0 * found[i].best, found[i].target})(0, k);
-                }));
   trial.compare(
-      "mass and weighted gap", sums,
-      Table(sums.rows, 2,
-            [&](Index i, Index k) { return k == 0 ? found[i].mass : found[i].weighted_gap; }),
-      {1e-5, 2e-6});
+      "largest, best and target", choices,
+      table_of(found, &LogitSummary::largest, &LogitSummary::best, &LogitSummary::target));
+  trial.compare("mass and weighted gap", sums,
+                table_of(found, &LogitSummary::mass, &LogitSummary::weighted_gap), {1e-5, 2e-6});
 }
 
 }  // namespace
 
-void add_statistics_checks(Checks& checks, bool quick) {
-  checks.insert(
-      checks.end(),
-      {{"kernel/Fill", check_fill},
-       {"kernel/SumColumns", check_sum_columns},
-       {"kernel/CountWeights",
-        [](Trial& trial) { check_count_weights(trial, kObservedRows, kObservedColumns); }},
-       {"kernel/ObserveFeatures", check_observe_features},
-       {"kernel/SummarizeLogits", check_summarize_logits}});
-  if (quick) return;
-  checks.push_back({"kernel/CountWeights, large",
-                    [](Trial& trial) { check_count_weights(trial, kRowsBeyondGrid, 5); }});
+Checks statistics_checks() {
+  return {{"kernel/Fill", check_fill},
+          {"kernel/SumColumns", check_sum_columns},
+          {"kernel/CountWeights",
+           [](Trial& trial) { check_count_weights(trial, kObservedRows, kObservedColumns); }},
+          {"kernel/ObserveFeatures", check_observe_features},
+          {"kernel/SummarizeLogits", check_summarize_logits},
+          {"kernel/CountWeights, large",
+           [](Trial& trial) { check_count_weights(trial, kRowsBeyondGrid, 5); }}};
 }
 
 }  // namespace shardpress::selftest

@@ -69,13 +69,13 @@ Table row_of(const std::vector<double>& values) {
   return table;
 }
 
-DeviceTable::DeviceTable(Backend& device, const Table& table, Element element, Index stride)
-    : rows_(table.rows), columns_(table.columns), stride_(stride), element_(element) {
+DeviceTable::DeviceTable(Backend& device, Table table, Element element, Index stride)
+    : Table(std::move(table)), stride_(stride), element_(element) {
   const Index width = bytes_of(element);
-  Bytes bytes(2 * kMargin + rows_ * stride * width, kUntouched);
-  for (Index row = 0; row < rows_; ++row) {
-    for (Index column = 0; column < columns_; ++column) {
-      const std::int64_t bits = encode(table(row, column), element);
+  Bytes bytes(2 * kMargin + rows * stride * width, kUntouched);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; ++column) {
+      const std::int64_t bits = encode((*this)(row, column), element);
       std::memcpy(&bytes[kMargin + (row * stride + column) * width], &bits, width);
     }
   }
@@ -83,22 +83,22 @@ DeviceTable::DeviceTable(Backend& device, const Table& table, Element element, I
 }
 
 Operand DeviceTable::operand() const {
-  return {as<std::byte>(), rows_, columns_, stride_,
+  return {as<std::byte>(), rows, columns, stride_,
           element_ == Element::kBfloat16 ? Precision::kBfloat16 : Precision::kFloat32};
 }
 
 DeviceTable::Contents DeviceTable::download() const {
   const Index width = bytes_of(element_);
   Bytes bytes = memory_.download();
-  Contents contents{Table(rows_, columns_)};
-  for (Index row = 0; row < rows_; ++row) {
+  Contents contents{Table(rows, columns)};
+  for (Index row = 0; row < rows; ++row) {
     std::byte* start = &bytes[kMargin + row * stride_ * width];
-    for (Index column = 0; column < columns_; ++column) {
+    for (Index column = 0; column < columns; ++column) {
       std::int64_t bits = 0;
       std::memcpy(&bits, start + column * width, width);
       contents.table(row, column) = decode(bits, element_);
     }
-    std::fill_n(start, columns_ * width, kUntouched);
+    std::fill_n(start, columns * width, kUntouched);
   }
   const auto stray = std::ranges::find_if(bytes, [](std::byte byte) { return byte != kUntouched; });
   if (stray == bytes.end()) return contents;

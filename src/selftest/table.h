@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -30,13 +31,21 @@ struct Table {
 /// A table of one row.
 [[nodiscard]] Table row_of(const std::vector<double>& values);
 
+/// A table with a row for each record, and a column for each of the given members.
+template <class Record, class... Fields>
+[[nodiscard]] Table table_of(const std::vector<Record>& records, Fields Record::*... members) {
+  return {std::ssize(records), sizeof...(members), [&](Index row, Index column) {
+            return std::array{static_cast<double>(records[row].*members)...}[column];
+          }};
+}
+
 enum class Element : std::uint8_t { kFloat32, kBfloat16, kByte, kUint16, kUint32, kInt64 };
 
-/// A table in a back end's memory. What lies before, after and between its rows reads as NaN, and
-/// shows whether it was overwritten.
-class DeviceTable {
+/// A table with a copy in a back end's memory. As a `Table` it keeps the values that were uploaded.
+/// What lies before, after and between the copy's rows reads as NaN, and shows a stray write.
+class DeviceTable : public Table {
  public:
-  DeviceTable(Backend& device, const Table& table, Element element, Index stride);
+  DeviceTable(Backend& device, Table table, Element element, Index stride);
 
   template <class T>
   [[nodiscard]] T* as() const {
@@ -55,8 +64,6 @@ class DeviceTable {
  private:
   static constexpr Index kMargin = 256;
 
-  Index rows_;
-  Index columns_;
   Index stride_;
   Element element_;
   Buffer<std::byte> memory_;

@@ -143,24 +143,22 @@ void check_all_reduce(Trial& trial, Reduction reduction) {
 
 }  // namespace
 
-void add_copy_checks(Checks& checks) {
-  checks.insert(checks.end(), {{"copy/in order", check_copies},
-                               {"copy/beside other work", check_overlapped_copies},
-                               {"copy/timing by marks", check_marks}});
+Checks copy_checks() {
+  return {{"copy/in order", check_copies},
+          {"copy/beside other work", check_overlapped_copies},
+          {"copy/timing by marks", check_marks}};
 }
 
-void add_collective_checks(Checks& checks) {
-  checks.insert(
-      checks.end(),
-      {{"exchange/small and empty", [](Trial& trial) { check_exchange(trial, {1, 0, 1001}); },
-        true},
-       {"exchange/large",
-        [](Trial& trial) {
-          check_exchange(trial, {large_size(trial) / std::max(1, trial.cluster.size() - 1)});
-        },
-        true},
-       {"agree/sum", [](Trial& trial) { check_all_reduce(trial, Reduction::kSum); }, true},
-       {"agree/max", [](Trial& trial) { check_all_reduce(trial, Reduction::kMax); }, true}});
+Checks collective_checks() {
+  return {
+      {"exchange/small and empty", [](Trial& trial) { check_exchange(trial, {1, 0, 1001}); }, true},
+      {"exchange/large",
+       [](Trial& trial) {
+         check_exchange(trial, {large_size(trial) / std::max(1, trial.cluster.size() - 1)});
+       },
+       true},
+      {"agree/sum", [](Trial& trial) { check_all_reduce(trial, Reduction::kSum); }, true},
+      {"agree/max", [](Trial& trial) { check_all_reduce(trial, Reduction::kMax); }, true}};
 }
 
 }  // namespace shardpress::selftest

@@ -37,13 +37,15 @@ Table Trial::permutation(Index size) {
   return order;
 }
 
-DeviceTable Trial::matrix(const Table& table, Precision precision) {
-  return {device, table, precision == Precision::kFloat32 ? Element::kFloat32 : Element::kBfloat16,
-          padded_stride(table.columns)};
+DeviceTable Trial::matrix(Table table, Precision precision) {
+  const Index stride = padded_stride(table.columns);
+  return {device, std::move(table),
+          precision == Precision::kFloat32 ? Element::kFloat32 : Element::kBfloat16, stride};
 }
 
-DeviceTable Trial::array(const Table& table, Element element) {
-  return {device, table, element, table.columns};
+DeviceTable Trial::array(Table table, Element element) {
+  const Index stride = table.columns;
+  return {device, std::move(table), element, stride};
 }
 
 std::vector<Precision> Trial::product_precisions() const {

@@ -39,8 +39,8 @@ class Trial {
   [[nodiscard]] Table permutation(Index size);
 
   /// Uploads a table: `matrix` with `padded_stride`, and `array` without padding.
-  [[nodiscard]] DeviceTable matrix(const Table& table, Precision precision = Precision::kFloat32);
-  [[nodiscard]] DeviceTable array(const Table& table, Element element = Element::kFloat32);
+  [[nodiscard]] DeviceTable matrix(Table table, Precision precision = Precision::kFloat32);
+  [[nodiscard]] DeviceTable array(Table table, Element element = Element::kFloat32);
 
   /// The precisions that the back end's GEMMs take.
   [[nodiscard]] std::vector<Precision> product_precisions() const;
