@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "data/samples/data_format.h"
 #include "data/samples/hdf5_ids.h"
-#include "data/samples/json_array.h"
 #include "data/samples/json_row.h"
 #include "data/samples/padding.h"
 #include "data/samples/selection.h"

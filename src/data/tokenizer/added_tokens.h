@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "data/samples/samples.h"
-#include "data/tokenizer/piece.h"
+#include "data/tokenizer/pipeline.h"
 
 namespace shardpress {
 

@@ -3,7 +3,6 @@
 #include "base/unicode.h"
 #include "data/tokenizer/pattern.h"
 #include "data/tokenizer/pipeline.h"
-#include "data/tokenizer/stages.h"
 
 namespace shardpress {
 namespace {

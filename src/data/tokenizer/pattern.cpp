@@ -1,9 +1,124 @@
 #include "data/tokenizer/pattern.h"
 
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "base/error.h"
 #include "base/unicode.h"
-#include "data/tokenizer/oniguruma.h"
 
 namespace shardpress {
+namespace {
+
+// The White_Space property and its complement. PCRE2's own \s also takes in U+180E.
+constexpr std::string_view kSpaces = R"(\t-\r \x{85}\p{Z})";
+constexpr std::string_view kNonSpaces =
+    R"(\x00-\x08\x0E-\x1F\x21-\x{84}\x{86}-\x{9F}\x{A1}-\x{167F}\x{1681}-\x{1FFF}\x{200B}-\x{2027})"
+    R"(\x{202A}-\x{202E}\x{2030}-\x{205E}\x{2060}-\x{2FFF}\x{3001}-\x{10FFFF})";
+
+constexpr std::string_view kSharedEscapes = "dDfnrtAzZ";
+constexpr std::array kSharedGroups{"(?:", "(?=", "(?!", "(?<=", "(?<!", "(?>", "(?i:", "(?-i:"};
+
+class Translator {
+ public:
+  Translator(std::string_view pattern, const TokenizerSetting& owner)
+      : pattern_(pattern), rest_(pattern), owner_(owner) {}
+
+  std::string translate() {
+    // In Oniguruma, ^ and $ always match at the ends of lines.
+    std::string result = "(?m)";
+    while (!rest_.empty()) {
+      if (rest_[0] == '\\') {
+        result += escape();
+      } else {
+        result += in_class_ ? class_member() : outside_class();
+      }
+    }
+    return result;
+  }
+
+ private:
+  [[noreturn]] void refuse(std::string_view syntax) const {
+    owner_.unsupported(fmt::format("`{}` in the regular expression `{}`", syntax, pattern_));
+  }
+
+  std::string_view take(std::size_t bytes) {
+    const std::string_view taken = rest_.substr(0, bytes);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  std::string escape() {
+    if (rest_.starts_with("\\p{") || rest_.starts_with("\\P{")) return property();
+    if (rest_.starts_with("\\x{"))
+      return std::string(take(std::min(rest_.find('}'), rest_.size()) + 1));
+    const std::string_view escaped = take(2);
+    const char letter = escaped.back();
+    if (letter == 's') return in_class_ ? std::string(kSpaces) : fmt::format("[{}]", kSpaces);
+    if (letter == 'S') return in_class_ ? std::string(kNonSpaces) : fmt::format("[^{}]", kSpaces);
+    if (letter == 'u') return fmt::format("\\x{{{}}}", take(4));
+    // Above 7F, Oniguruma means a byte and PCRE2 a character.
+    const bool is_ascii_code = letter == 'x' && !rest_.empty() && rest_[0] <= '7';
+    if (std::isalnum(static_cast<unsigned char>(letter)) != 0 && !is_ascii_code &&
+        kSharedEscapes.find(letter) == std::string_view::npos) {
+      refuse(escaped);
+    }
+    return std::string(escaped);
+  }
+
+  std::string property() {
+    const std::string_view opening = take(3);
+    const std::string_view name = take(rest_.find('}'));
+    take(1);
+    // Without the prefix, PCRE2 widens a script to the characters that it shares with others.
+    const bool is_category = name.size() <= 2;
+    return fmt::format("{}{}{}}}", opening, is_category ? "" : "sc:", name);
+  }
+
+  std::string_view class_member() {
+    // Nested classes and intersections; PCRE2 would take both literally.
+    if (rest_[0] == '[') refuse("[...[");
+    if (rest_.starts_with("&&")) refuse("&&");
+    in_class_ = rest_[0] != ']';
+    return take(1);
+  }
+
+  std::string_view outside_class() {
+    if (rest_[0] == '[') {
+      in_class_ = true;
+      const std::size_t opening = rest_.starts_with("[^") ? 2 : 1;
+      return take(rest_.substr(opening).starts_with(']') ? opening + 1 : opening);
+    }
+    if (rest_.starts_with("(?") && std::ranges::none_of(kSharedGroups, [&](const char* group) {
+          return rest_.starts_with(group);
+        })) {
+      refuse(rest_.substr(0, 4));
+    }
+    // After a counted repeat, + and ? repeat once more in Oniguruma; in PCRE2 they alter it.
+    if (rest_.starts_with("}+") || rest_.starts_with("}?") || rest_.starts_with("{,")) {
+      refuse(rest_.substr(0, 2));
+    }
+    return take(1);
+  }
+
+  std::string_view pattern_;
+  std::string_view rest_;
+  const TokenizerSetting& owner_;
+  bool in_class_ = false;
+};
+
+}  // namespace
+
+Regex compile_oniguruma(std::string_view pattern, const TokenizerSetting& owner) {
+  const std::string translated = Translator(pattern, owner).translate();
+  try {
+    return {translated, owner.file()};
+  } catch (const InputError&) {
+    owner.unsupported(fmt::format("the regular expression `{}`", pattern));
+  }
+}
 
 TextPattern::TextPattern(const TokenizerSetting& setting) {
   if (const auto regex = setting.find("Regex")) {

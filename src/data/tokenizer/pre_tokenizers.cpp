@@ -2,9 +2,8 @@
 #include <array>
 
 #include "base/unicode.h"
-#include "data/tokenizer/oniguruma.h"
 #include "data/tokenizer/pattern.h"
-#include "data/tokenizer/stages.h"
+#include "data/tokenizer/pipeline.h"
 
 namespace shardpress {
 namespace {

@@ -1,8 +1,5 @@
 #include "data/tokenizer/tokenizer.h"
 
-#include "data/tokenizer/stages.h"
-#include "data/tokenizer/vocab_files.h"
-
 namespace shardpress {
 
 std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {

@@ -1,24 +1,64 @@
 #include "data/tokenizer/tokenizer_config.h"
 
+#include <fmt/core.h>
+
 #include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "data/samples/text_reader.h"
 
 namespace shardpress {
 namespace {
 
+constexpr const char* kCopyAgain = "copy or download it again";
+constexpr const char* kQwenWords = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                   R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 Json read_if_there(const Path& file) {
   std::error_code ignored;
   if (!std::filesystem::exists(file, ignored)) return Json::object();
-  return read_json_object(file, "copy or download it again", limits::kSettings);
+  return read_json_object(file, kCopyAgain, limits::kSettings);
 }
 
 // Older files give a token as its text alone.
 std::string content_of(const Json& token, const Path& file, const std::string& name) {
   const TokenizerSetting setting(token, file, name);
   return token.is_object() ? setting.at("content").text() : setting.text();
+}
+
+Json describe_stages(const TokenizerConfig& config, const Path& vocabulary) {
+  const bool is_qwen = config.family().starts_with("qwen2") || config.family().starts_with("qwen3");
+  if (!is_qwen && config.family() != "gpt2") config.refuse_family(vocabulary);
+  Json stages = Json::array();
+  if (is_qwen) {
+    stages.push_back(
+        {{"type", "Split"}, {"pattern", {{"Regex", kQwenWords}}}, {"behavior", "Isolated"}});
+  }
+  stages.push_back({{"type", "ByteLevel"},
+                    {"use_regex", !is_qwen},
+                    {"add_prefix_space", config.settings().flag("add_prefix_space", false)}});
+  return {{"model", {{"type", "BPE"}}},
+          {"normalizer", is_qwen ? Json{{"type", "NFC"}} : Json()},
+          {"pre_tokenizer", {{"type", "Sequence"}, {"pretokenizers", stages}}}};
+}
+
+std::vector<MergeRule> read_merges(const Path& path) {
+  const InputFile file(path);
+  refuse_placeholder(file.first_bytes(), path);
+  std::vector<MergeRule> merges;
+  for (TextReader reader(file); const auto line = reader.next_line();) {
+    std::string pair(line->substr(0, line->find('\n')));
+    if (pair.empty() || pair.starts_with("#version")) continue;
+    const std::size_t space = pair.find(' ');
+    if (space == std::string::npos || space != pair.rfind(' '))
+      throw InputError(path, fmt::format("line {} is not two tokens", reader.line()), kCopyAgain);
+    if (std::ssize(merges) == limits::kJsonKeys)
+      refuse_tokenizer(path, "the file", limits::kJsonKeys, "merges");
+    merges.push_back({pair.erase(space, 1), space});
+  }
+  return merges;
 }
 
 }  // namespace
@@ -78,6 +118,17 @@ void TokenizerConfig::refuse_family(const Path& vocabulary) const {
                    "belongs to a tokenizer of the kind " + brief(family_) +
                        ", whose rules are not known without a tokenizer.json",
                    "add that file, or turn the data into token ids with shardpress-ids");
+}
+
+TokenizerFile read_vocab_files(const Path& folder, const TokenizerConfig& config) {
+  TokenizerFile file;
+  file.path = folder / "vocab.json";
+  file.tree = std::make_shared<Json>(describe_stages(config, file.path));
+  const Json ids = read_json_object(file.path, kCopyAgain);
+  for (const auto& entry : ids.items())
+    file.vocabulary.emplace(entry.key(), TokenizerSetting(entry.value(), file.path, "an id").id());
+  file.merges = read_merges(folder / "merges.txt");
+  return file;
 }
 
 }  // namespace shardpress

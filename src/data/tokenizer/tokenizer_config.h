@@ -35,4 +35,8 @@ class TokenizerConfig {
   std::map<std::string, AddedToken> added_;
 };
 
+/// What a tokenizer.json would say of a folder's vocab.json and merges.txt, but for the added
+/// tokens. Throws `InputError`.
+[[nodiscard]] TokenizerFile read_vocab_files(const Path& folder, const TokenizerConfig& config);
+
 }  // namespace shardpress
