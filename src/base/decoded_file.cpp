@@ -37,8 +37,7 @@ DecodedFile::DecodedFile(const InputFile& file) : file_(file) {
 }
 
 std::string DecodedFile::read_block() {
-  std::string block(std::min(kBlockBytes, file_.size() - offset_), '\0');
-  file_.read(offset_, std::as_writable_bytes(std::span(block)));
+  std::string block = file_.read_text({offset_, std::min(offset_ + kBlockBytes, file_.size())});
   offset_ += std::ssize(block);
   return block;
 }

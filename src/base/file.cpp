@@ -118,10 +118,10 @@ void InputFile::read(Index offset, std::span<std::byte> into) const {
   }
 }
 
-std::string InputFile::first_bytes() const {
-  std::string start(std::min<Index>(size_, 64), '\0');
-  read(0, std::as_writable_bytes(std::span(start)));
-  return start;
+std::string InputFile::read_text(Range bytes) const {
+  std::string text(bytes.size(), '\0');
+  read(bytes.begin, std::as_writable_bytes(std::span(text)));
+  return text;
 }
 
 void InputFile::prefetch(Range bytes) const {
@@ -256,9 +256,7 @@ bool matches(const Path& path, const FileRecord& record) {
 
 std::string read_file(const Path& path) {
   const InputFile file(path);
-  std::string text(file.size(), '\0');
-  file.read(0, std::as_writable_bytes(std::span(text)));
-  return text;
+  return file.read_text({0, file.size()});
 }
 
 FileRecord write_file(const Path& path, std::string_view text) {

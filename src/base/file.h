@@ -45,9 +45,12 @@ class InputFile {
 
   /// Fills all of `into`, retrying a transient fault a few times. Throws `RunError`.
   void read(Index offset, std::span<std::byte> into) const;
+  [[nodiscard]] std::string read_text(Range bytes) const;
 
   /// Enough of the start of the file to tell what kind it is.
-  [[nodiscard]] std::string first_bytes() const;
+  [[nodiscard]] std::string first_bytes() const {
+    return read_text({0, std::min<Index>(size_, 64)});
+  }
 
   /// Asks the system to start reading these bytes into its cache.
   void prefetch(Range bytes) const;

@@ -45,9 +45,7 @@ std::string ByteCursor::text(Index bytes) {
   const Range wanted = skip(bytes);
   if (wanted.end <= buffer_start_ + std::ssize(buffer_))
     return buffer_.substr(wanted.begin - buffer_start_, bytes);
-  std::string text(bytes, '\0');
-  file_.read(wanted.begin, std::as_writable_bytes(std::span(text)));
-  return text;
+  return file_.read_text(wanted);
 }
 
 }  // namespace shardpress

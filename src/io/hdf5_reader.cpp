@@ -290,9 +290,9 @@ std::vector<T> Hdf5Reader::read(const std::string& name, const std::vector<Index
   const ReadAttempt attempt(path_, quote(name));
   const Hdf5Dataset dataset = open(name);
   if (dataset.shape() != shape) {
-    attempt.refuse(fmt::format("has the shape [{}], not [{}]", fmt::join(dataset.shape(), ", "),
-                               fmt::join(shape, ", ")),
-                   kWrongFile);
+    attempt.refuse(
+        "has the shape " + format_shape(dataset.shape()) + ", not " + format_shape(shape),
+        kWrongFile);
   }
   const hid_t id = dataset.dataset_.get();
   const Hdf5Handle type = attempt.own(H5Dget_type(id));
@@ -300,9 +300,8 @@ std::vector<T> Hdf5Reader::read(const std::string& name, const std::vector<Index
     attempt.refuse(fmt::format("does not hold {}-bit floating-point numbers", 8 * sizeof(T)),
                    kWrongFile);
   }
-  const Index count = elements_of(shape);
-  std::vector<T> values(count);
-  if (count > 0) {
+  std::vector<T> values(elements_of(shape));
+  if (!values.empty()) {
     attempt.check(H5Dread(id, hdf5_type_of<T>(), H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
   }
   return values;
@@ -313,11 +312,10 @@ template std::vector<double> Hdf5Reader::read(const std::string&, const std::vec
 
 bool is_hdf5(const InputFile& file) {
   constexpr std::string_view kSignature = "\x89HDF\r\n\x1A\n";
-  std::string found(kSignature.size(), '\0');
+  constexpr Index kBytes = std::ssize(kSignature);
   // A block of the user's own, of 512 bytes times a power of two, can come first.
-  for (Index at = 0; at + std::ssize(found) <= file.size(); at = std::max<Index>(2 * at, 512)) {
-    file.read(at, std::as_writable_bytes(std::span(found)));
-    if (found == kSignature) return true;
+  for (Index at = 0; at + kBytes <= file.size(); at = std::max<Index>(2 * at, 512)) {
+    if (file.read_text({at, at + kBytes}) == kSignature) return true;
   }
   return false;
 }

@@ -2,12 +2,12 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "io/byte_cursor.h"
+#include "io/foreign_types.h"
 
 namespace shardpress {
 namespace {
@@ -21,24 +21,6 @@ constexpr char kFirstField = 0x0A;
 constexpr char kSecondField = 0x12;
 constexpr char kThirdField = 0x1A;
 constexpr char kExtent = 0x08;
-
-struct MindSporeType {
-  std::string_view safetensors;
-  std::string_view name;
-};
-constexpr std::array<MindSporeType, 13> kTypes{{{"F16", "Float16"},
-                                                {"F32", "Float32"},
-                                                {"F64", "Float64"},
-                                                {"BF16", "BFloat16"},
-                                                {"I8", "Int8"},
-                                                {"I16", "Int16"},
-                                                {"I32", "Int32"},
-                                                {"I64", "Int64"},
-                                                {"U8", "UInt8"},
-                                                {"U16", "UInt16"},
-                                                {"U32", "UInt32"},
-                                                {"U64", "UInt64"},
-                                                {"BOOL", "Bool"}}};
 
 std::string trailer_for(std::uint32_t crc) {
   std::string number = little_endian(crc, 4) + std::string(6, '\0');
@@ -165,14 +147,14 @@ class RecordReader {
 };
 
 FoundTensor begin_tensor(const Record& record, const Path& file) {
-  const auto* type = std::ranges::find(kTypes, record.type, &MindSporeType::name);
-  if (type == kTypes.end()) {
+  const auto* type = std::ranges::find(kForeignTypes, record.type, &ForeignType::mindspore);
+  if (type == kForeignTypes.end()) {
     throw InputError(file,
                      fmt::format("{} has the type {}, which cannot be read", brief(record.name),
                                  brief(record.type)),
                      "cast it in MindSpore, and save it again");
   }
-  FoundTensor tensor{{record.name, dtype_named(type->safetensors).value(), record.shape}};
+  FoundTensor tensor{{record.name, type->dtype(), record.shape}};
   // Older releases of MindSpore give a scalar the shape [0].
   if (tensor.shape == std::vector<Index>{0} && !record.data.empty()) tensor.shape.clear();
   check_spec(tensor, file);
@@ -206,8 +188,7 @@ std::string field(char key, std::string_view start, Index later = 0) {
 std::string record_start(const TensorSpec& tensor, Index bytes) {
   std::string inner;
   for (const Index extent : tensor.shape) inner += kExtent + varint_of(extent);
-  inner += field(kSecondField,
-                 std::ranges::find(kTypes, tensor.dtype.name, &MindSporeType::safetensors)->name);
+  inner += field(kSecondField, foreign_type_of(tensor.dtype).mindspore);
   inner += field(kThirdField, "", bytes);
   return field(kFirstField, field(kFirstField, tensor.name) + field(kSecondField, inner, bytes),
                bytes);
@@ -238,8 +219,7 @@ std::vector<FoundTensor> read_mindspore_file(const InputFile& file) {
 }
 
 bool mindspore_holds(const TensorSpec& tensor) {
-  return tensor.bytes() > 0 &&
-         std::ranges::count(kTypes, tensor.dtype.name, &MindSporeType::safetensors) > 0;
+  return tensor.bytes() > 0 && !foreign_type_of(tensor.dtype).mindspore.empty();
 }
 
 void write_mindspore_file(OutputFile& file, const std::vector<TensorSpec>& tensors,

@@ -2,15 +2,13 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "io/foreign_types.h"
 #include "io/pickle.h"
-#include "io/pickle_writer.h"
-#include "io/torch_types.h"
 
 namespace shardpress {
 namespace {
@@ -18,24 +16,6 @@ namespace {
 using Kind = PickleValue::Kind;
 
 constexpr const char* kSaveWithPaddle = "load it in Paddle, and save a flat state_dict again";
-
-struct NumpyType {
-  std::string_view safetensors;
-  std::string_view code;
-};
-constexpr std::array<NumpyType, 13> kNumpyTypes{{{"BF16", "u2"},
-                                                 {"F16", "f2"},
-                                                 {"F32", "f4"},
-                                                 {"F64", "f8"},
-                                                 {"I8", "i1"},
-                                                 {"I16", "i2"},
-                                                 {"I32", "i4"},
-                                                 {"I64", "i8"},
-                                                 {"U8", "u1"},
-                                                 {"U32", "u4"},
-                                                 {"U64", "u8"},
-                                                 {"BOOL", "b1"},
-                                                 {"C64", "c8"}}};
 
 // Protocol 2 has no bytes, and stores them as text. This cuts that between characters.
 std::vector<FileRun> measure_text(const InputFile& file, Range stored) {
@@ -72,15 +52,14 @@ FoundTensor read_array(const InputFile& file, const Pickle& pickle, const std::s
     throw InputError(file.path(), brief(name) + " is not an array", kSaveWithPaddle);
   const PickleValue& dtype = pickle.item(array.state, 2);
   const std::string& code = pickle.item(dtype.arguments, 0).text;
-  const auto* type = std::ranges::find(kNumpyTypes, code, &NumpyType::code);
-  if (type == kNumpyTypes.end() || pickle.item(dtype.state, 1).text == ">") {
+  const auto* type = std::ranges::find(kForeignTypes, code, &ForeignType::numpy);
+  if (code.empty() || type == kForeignTypes.end() || pickle.item(dtype.state, 1).text == ">") {
     throw InputError(file.path(),
                      fmt::format("{} has the type {}, or a byte order, that cannot be read",
                                  brief(name), brief(code)),
                      kSaveWithPaddle);
   }
-  FoundTensor tensor{
-      {name, dtype_named(type->safetensors).value(), pickle.counts(pickle.item(array.state, 1))}};
+  FoundTensor tensor{{name, type->dtype(), pickle.counts(pickle.item(array.state, 1))}};
   const PickleValue& data = pickle.item(array.state, 4);
   tensor.runs = data.called() == "_codecs encode"
                     ? measure_text(file, pickle.item(data.arguments, 0).stored)
@@ -135,9 +114,7 @@ std::vector<FoundTensor> read_pdparams_file(const InputFile& file) {
   return found;
 }
 
-bool pdparams_holds(DType dtype) {
-  return std::ranges::count(kNumpyTypes, dtype.name, &NumpyType::safetensors) > 0;
-}
+bool pdparams_holds(DType dtype) { return !foreign_type_of(dtype).numpy.empty(); }
 
 void write_pdparams_file(OutputFile& file, const std::vector<TensorSpec>& tensors,
                          const TensorFeed& feed) {
@@ -150,7 +127,7 @@ void write_pdparams_file(OutputFile& file, const std::vector<TensorSpec>& tensor
     pickle.text(tensor.name).global("numpy.core.multiarray", "_reconstruct");
     pickle.global("numpy", "ndarray").tuple({0}).put(kBytes1, 1, 'b', kTuple3, kReduce);
     pickle.put(kMark).integer(1).tuple(tensor.shape).global("numpy", "dtype");
-    pickle.text(std::ranges::find(kNumpyTypes, tensor.dtype.name, &NumpyType::safetensors)->code);
+    pickle.text(foreign_type_of(tensor.dtype).numpy);
     pickle.put(kFalse, kTrue, kTuple3, kReduce, kMark)
         .integer(3)
         .text(tensor.dtype.bits == 8 ? "|" : "<");

@@ -4,15 +4,8 @@
 
 #include "base/error.h"
 #include "base/limits.h"
-#include "io/pickle_opcodes.h"
-#include "io/tensor_file.h"
 
 namespace shardpress {
-namespace {
-
-using Kind = PickleValue::Kind;
-
-}  // namespace
 
 class Pickle::Machine {
  public:
@@ -23,187 +16,144 @@ class Pickle::Machine {
       check(steps, limits::kPickleSteps, "instructions");
       const auto opcode = static_cast<Opcode>(cursor_.byte());
       if (opcode == Opcode::kStop) return pop();
-      if (push_constant(opcode) || gather(opcode) || call(opcode) || keep_books(opcode)) continue;
-      pickle_.fail(fmt::format("has the unknown instruction {:#04x} at offset {}",
-                               static_cast<int>(opcode), cursor_.position() - 1));
+      execute(opcode);
     }
   }
 
  private:
   using enum Opcode;
+  using Kind = PickleValue::Kind;
   using Items = std::vector<const PickleValue*>;
 
-  bool push_constant(Opcode opcode) {
+  void execute(Opcode opcode) {
     switch (opcode) {
+      // Constants.
       case kNone:
         push(Kind::kOther);
-        break;
+        return;
       case kFloat:
         push(Kind::kOther).stored = cursor_.skip(8);
-        break;
+        return;
       case kTrue:
-        push_integer(1);
-        break;
+        return push_integer(1);
       case kFalse:
-        push_integer(0);
-        break;
+        return push_integer(0);
       case kInt1:
-        push_integer(cursor_.integer(1));
-        break;
+        return push_integer(cursor_.integer(1));
       case kInt2:
-        push_integer(cursor_.integer(2));
-        break;
+        return push_integer(cursor_.integer(2));
       case kInt4:
-        push_signed(4);
-        break;
+        return push_signed(4);
       case kLong1:
-        push_signed(cursor_.integer(1));
-        break;
+        return push_signed(cursor_.integer(1));
       case kLong4:
-        push_signed(cursor_.integer(4));
-        break;
+        return push_signed(cursor_.integer(4));
       case kText1:
       case kString1:
-        push_text(1);
-        break;
+        return push_text(1);
       case kText4:
       case kString4:
-        push_text(4);
-        break;
+        return push_text(4);
       case kText8:
-        push_text(8);
-        break;
+        return push_text(8);
       case kBytes1:
-        push_bytes(1);
-        break;
+        return push_bytes(1);
       case kBytes4:
-        push_bytes(4);
-        break;
+        return push_bytes(4);
       case kBytes8:
       case kByteArray8:
-        push_bytes(8);
-        break;
-      default:
-        return false;
-    }
-    return true;
-  }
+        return push_bytes(8);
 
-  bool gather(Opcode opcode) {
-    switch (opcode) {
+      // Containers.
       case kEmptyTuple:
         push(Kind::kTuple);
-        break;
+        return;
       case kEmptyList:
       case kEmptySet:
         push(Kind::kList);
-        break;
+        return;
       case kEmptyDict:
         push(Kind::kDict);
-        break;
+        return;
       case kTuple1:
-        push_tuple(take(1));
-        break;
+        return push_tuple(take(1));
       case kTuple2:
-        push_tuple(take(2));
-        break;
+        return push_tuple(take(2));
       case kTuple3:
-        push_tuple(take(3));
-        break;
+        return push_tuple(take(3));
       case kTuple:
       case kFrozenSet:
-        push_tuple(take_marked());
-        break;
+        return push_tuple(take_marked());
       case kAppend:
-        extend(take(1));
-        break;
+        return extend(take(1));
       case kSetItem:
         extend(take(2));
         top().has_keys = true;
-        break;
+        return;
       case kAppends:
       case kAddItems:
       case kSetItems:
         extend(take_marked());
         top().has_keys |= opcode == kSetItems;
-        break;
-      default:
-        return false;
-    }
-    return true;
-  }
+        return;
 
-  bool call(Opcode opcode) {
-    switch (opcode) {
+      // Globals, calls and objects.
       case kGlobal: {
         const std::string module = line();
         push_global(module, line());
-        break;
+        return;
       }
       case kStackGlobal: {
         const Items names = take(2);
         push_global(names[0]->text, names[1]->text);
-        break;
+        return;
       }
       case kReduce:
       case kNewObject:
-        push_call(take(2));
-        break;
+        return push_call(take(2));
       case kNewObjectWithKeywords:
-        push_call(take(3));
-        break;
+        return push_call(take(3));
       case kPersistent: {
         const PickleValue* id = pop();
         push(Kind::kPersistent).arguments = id;
-        break;
+        return;
       }
       case kBuild: {
         const PickleValue* state = pop();
         top().state = state;
-        break;
+        return;
       }
-      default:
-        return false;
-    }
-    return true;
-  }
 
-  bool keep_books(Opcode opcode) {
-    switch (opcode) {
+      // Framing, the stack and the memo.
       case kProtocol:
         cursor_.skip(1);
-        break;
+        return;
       case kFrame:
         cursor_.skip(8);
-        break;
+        return;
       case kMark:
-        marks_.push_back(stack_.size());
-        break;
+        return marks_.push_back(stack_.size());
       case kPop:
         pop();
-        break;
+        return;
       case kPopMark:
         take_marked();
-        break;
+        return;
       case kPut1:
-        memoize(cursor_.integer(1));
-        break;
+        return memoize(cursor_.integer(1));
       case kPut4:
-        memoize(cursor_.integer(4));
-        break;
+        return memoize(cursor_.integer(4));
       case kMemoize:
-        memoize(std::ssize(memo_));
-        break;
+        return memoize(std::ssize(memo_));
       case kGet1:
-        recall(cursor_.integer(1));
-        break;
+        return recall(cursor_.integer(1));
       case kGet4:
-        recall(cursor_.integer(4));
-        break;
+        return recall(cursor_.integer(4));
+
       default:
-        return false;
+        pickle_.fail(fmt::format("has the unknown instruction {:#04x} at offset {}",
+                                 static_cast<int>(opcode), cursor_.position() - 1));
     }
-    return true;
   }
 
   void check(Index found, Index limit, const char* unit) const {

@@ -1,14 +1,70 @@
 #pragma once
 
-// Reads a pickle as plain records. Nothing is imported or called.
+// Reads and writes Python's pickles. They are read as plain records: nothing is imported or called.
 
+#include <cstdint>
 #include <deque>
 #include <string>
 #include <vector>
 
 #include "io/byte_cursor.h"
+#include "io/tensor_file.h"
 
 namespace shardpress {
+
+/// The binary opcodes of Python's pickle, protocols 2 to 5.
+enum class Opcode : std::uint8_t {
+  kMark = '(',
+  kEmptyTuple = ')',
+  kStop = '.',
+  kPop = '0',
+  kPopMark = '1',
+  kBytes4 = 'B',
+  kBytes1 = 'C',
+  kFloat = 'G',
+  kInt4 = 'J',
+  kInt1 = 'K',
+  kInt2 = 'M',
+  kNone = 'N',
+  kPersistent = 'Q',
+  kReduce = 'R',
+  kString4 = 'T',
+  kString1 = 'U',
+  kText4 = 'X',
+  kEmptyList = ']',
+  kAppend = 'a',
+  kBuild = 'b',
+  kGlobal = 'c',
+  kAppends = 'e',
+  kGet1 = 'h',
+  kGet4 = 'j',
+  kPut1 = 'q',
+  kPut4 = 'r',
+  kSetItem = 's',
+  kTuple = 't',
+  kSetItems = 'u',
+  kEmptyDict = '}',
+  kProtocol = 0x80,
+  kNewObject = 0x81,
+  kTuple1 = 0x85,
+  kTuple2 = 0x86,
+  kTuple3 = 0x87,
+  kTrue = 0x88,
+  kFalse = 0x89,
+  kLong1 = 0x8A,
+  kLong4 = 0x8B,
+  kText1 = 0x8C,
+  kText8 = 0x8D,
+  kBytes8 = 0x8E,
+  kEmptySet = 0x8F,
+  kAddItems = 0x90,
+  kFrozenSet = 0x91,
+  kNewObjectWithKeywords = 0x92,
+  kStackGlobal = 0x93,
+  kMemoize = 0x94,
+  kFrame = 0x95,
+  kByteArray8 = 0x96,
+};
 
 struct PickleValue {
   enum class Kind : std::uint8_t {
@@ -76,6 +132,42 @@ class Pickle {
   Path file_;
   std::deque<PickleValue> values_;
   const PickleValue* root_ = nullptr;
+};
+
+/// Spells a pickle out, with the opcodes of protocol 2 and no memo.
+class PickleWriter {
+ public:
+  template <class... Opcodes>
+  PickleWriter& put(Opcodes... opcodes) {
+    (bytes_.push_back(static_cast<char>(opcodes)), ...);
+    return *this;
+  }
+  PickleWriter& raw(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+  PickleWriter& text(std::string_view text) {
+    return put(Opcode::kText4).raw(little_endian(text.size(), 4)).raw(text);
+  }
+  PickleWriter& global(std::string_view module, std::string_view name) {
+    return put(Opcode::kGlobal).raw(module).raw("\n").raw(name).raw("\n");
+  }
+  PickleWriter& integer(Index value) {
+    if (value == static_cast<std::int32_t>(value))
+      return put(Opcode::kInt4).raw(little_endian(value, 4));
+    return put(Opcode::kLong1, 8).raw(little_endian(value, 8));
+  }
+  PickleWriter& tuple(const std::vector<Index>& values) {
+    put(Opcode::kMark);
+    for (const Index value : values) integer(value);
+    return put(Opcode::kTuple);
+  }
+
+  /// Hands over the bytes written since the last call.
+  [[nodiscard]] std::string take() { return std::exchange(bytes_, {}); }
+
+ private:
+  std::string bytes_;
 };
 
 }  // namespace shardpress

@@ -27,8 +27,7 @@ Index read_records(const Path& path, const std::function<void(std::string_view)>
   Index damaged = 0;
   std::string line;
   for_each_piece({0, file.size()}, kPieceBytes, [&](Range bytes) {
-    std::string piece(bytes.size(), '\0');
-    file.read(bytes.begin, std::as_writable_bytes(std::span(piece)));
+    const std::string piece = file.read_text(bytes);
     for (std::string_view rest = piece;;) {
       const std::size_t end = rest.find('\n');
       if (line.size() < kLongestLine) line += rest.substr(0, end);

@@ -39,9 +39,7 @@ std::string read_header_text(const InputFile& file) {
                                  length + kLengthBytes, file.size()),
                      kRemedy);
   }
-  std::string text(length, '\0');
-  file.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  return text;
+  return file.read_text({kLengthBytes, kLengthBytes + static_cast<Index>(length)});
 }
 
 Index count_tensors(std::string_view text, const std::string& file) {

@@ -27,6 +27,14 @@ namespace shardpress {
   return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies());
 }
 
+/// The strides of a row-major tensor, as PyTorch gives them.
+[[nodiscard]] inline std::vector<Index> row_major_strides(const std::vector<Index>& shape) {
+  std::vector<Index> strides(shape.size(), 1);
+  for (std::size_t i = shape.size(); i > 1; --i)
+    strides[i - 2] = strides[i - 1] * std::max<Index>(shape[i - 1], 1);
+  return strides;
+}
+
 /// A shape for messages, such as "[576, 1536]".
 [[nodiscard]] std::string format_shape(const std::vector<Index>& shape);
 

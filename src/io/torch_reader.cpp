@@ -6,9 +6,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "io/foreign_types.h"
 #include "io/pickle.h"
 #include "io/torch_file.h"
-#include "io/torch_types.h"
 #include "io/zip.h"
 
 namespace shardpress {
@@ -22,10 +22,9 @@ constexpr std::string_view kLegacyNumber = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a
 constexpr std::string_view kUntyped = "torch.storage UntypedStorage";
 constexpr const char* kSaveAgain = "load it in PyTorch, and save a state_dict of plain tensors";
 
-DType type_named(const Path& file, const PickleValue& global, std::string_view TorchType::* key) {
-  for (const TorchType& type : kTorchTypes) {
-    if (global.text == fmt::format("torch {}", type.*key))
-      return dtype_named(type.safetensors).value();
+DType type_named(const Path& file, const PickleValue& global, std::string_view ForeignType::* key) {
+  for (const ForeignType& type : kForeignTypes) {
+    if (global.text == fmt::format("torch {}", type.*key)) return type.dtype();
   }
   throw InputError(file, "holds the type " + brief(global.text) + ", which cannot be read",
                    kSaveAgain);
@@ -125,10 +124,11 @@ class StateDict {
           kSaveAgain);
     }
     const PickleValue* storage = pickle_.item(arguments, 0).arguments;
-    FoundTensor tensor{{name.empty() ? "tensor" : name,
-                        is_v3 ? type_named(file_, pickle_.item(arguments, 6), &TorchType::name)
-                              : type_named(file_, pickle_.item(storage, 1), &TorchType::storage),
-                        pickle_.counts(pickle_.item(arguments, 2))}};
+    FoundTensor tensor{
+        {name.empty() ? "tensor" : name,
+         is_v3 ? type_named(file_, pickle_.item(arguments, 6), &ForeignType::torch)
+               : type_named(file_, pickle_.item(storage, 1), &ForeignType::torch_storage),
+         pickle_.counts(pickle_.item(arguments, 2))}};
     check_spec(tensor, file_);
     check(std::ssize(found_) + 1, limits::kTensors, "tensors");
     check(name_bytes_ += std::ssize(name), limits::kPickleTextBytes, "bytes of names");
@@ -213,7 +213,8 @@ std::vector<FoundTensor> read_legacy(const InputFile& file, std::vector<std::str
       throw InputError(file.path(), "has views of storages, from before PyTorch 0.4", kSaveAgain);
     const PickleValue& type = pickle.item(value.arguments, 1);
     widths[pickle.item(value.arguments, 2).text] =
-        type.text == kUntyped ? 1 : type_named(file.path(), type, &TorchType::storage).bits / 8;
+        type.text == kUntyped ? 1
+                              : type_named(file.path(), type, &ForeignType::torch_storage).bits / 8;
   }
   const Pickle keys(cursor);
   std::map<std::string, Range> storages;

@@ -1,6 +1,6 @@
-#include "io/pickle_writer.h"
+#include "io/foreign_types.h"
+#include "io/pickle.h"
 #include "io/torch_file.h"
-#include "io/torch_types.h"
 #include "io/zip.h"
 
 namespace shardpress {
@@ -8,19 +8,15 @@ namespace {
 
 using enum Opcode;
 
-const TorchType* find_type(DType dtype) {
-  const auto* found = std::ranges::find(kTorchTypes, dtype.name, &TorchType::safetensors);
-  return found == kTorchTypes.end() ? nullptr : found;
-}
-
 void describe(const TensorSpec& tensor, std::size_t key, PickleWriter& pickle) {
-  const TorchType& type = *find_type(tensor.dtype);
-  const bool is_typed = !type.storage.empty();
+  const ForeignType type = foreign_type_of(tensor.dtype);
+  const bool is_typed = !type.torch_storage.empty();
   pickle.text(tensor.name)
       .global("torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3")
       .put(kMark, kMark)
       .text("storage")
-      .global(is_typed ? "torch" : "torch.storage", is_typed ? type.storage : "UntypedStorage")
+      .global(is_typed ? "torch" : "torch.storage",
+              is_typed ? type.torch_storage : "UntypedStorage")
       .text(std::to_string(key))
       .text("cpu")
       .integer(tensor.bytes() / (is_typed ? tensor.dtype.bits / 8 : 1))
@@ -31,15 +27,15 @@ void describe(const TensorSpec& tensor, std::size_t key, PickleWriter& pickle) {
       .put(kFalse)
       .global("collections", "OrderedDict")
       .put(kEmptyTuple, kReduce);
-  if (!is_typed) pickle.global("torch", type.name);
+  if (!is_typed) pickle.global("torch", type.torch);
   pickle.put(kTuple, kReduce);
 }
 
 }  // namespace
 
 std::optional<std::string_view> torch_type_name(DType dtype) {
-  const TorchType* type = find_type(dtype);
-  return type == nullptr ? std::nullopt : std::optional(type->name);
+  const std::string_view name = foreign_type_of(dtype).torch;
+  return name.empty() ? std::nullopt : std::optional(name);
 }
 
 void write_torch_file(OutputFile& file, const std::vector<TensorSpec>& tensors,
