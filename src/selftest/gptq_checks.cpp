@@ -28,15 +28,12 @@ void check_read_diagonal(Trial& trial) {
 
 void check_permute_symmetric(Trial& trial) {
   constexpr Index kFirst = 48;
-  const Table lower = random_triangle(trial);
-  const Table x(kGptqInputs, kGptqInputs,
-                [&](Index i, Index j) { return lower(std::max(i, j), std::min(i, j)); });
+  const DeviceTable x = trial.matrix(random_triangle(trial).mirrored());
   const DeviceTable shuffled = trial.array(trial.permutation(kGptqInputs), Element::kUint32);
   const DeviceTable middle = trial.array(trial.random(1, kGptqInputs));
-  const DeviceTable input = trial.matrix(x);
   const DeviceTable output = trial.matrix({kGptqInputs, kGptqInputs, kUnwritten});
   for (const Range rows : {Range{0, kFirst}, Range{kFirst, kGptqInputs}}) {
-    trial.device.launch(PermuteSymmetric{input.matrix(), output.matrix().row_range(rows),
+    trial.device.launch(PermuteSymmetric{x.matrix(), output.matrix().row_range(rows),
                                          shuffled.as<std::int32_t>(), middle.as<float>(),
                                          rows.begin});
   }

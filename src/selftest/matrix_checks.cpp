@@ -80,10 +80,7 @@ void check_symmetrize(Trial& trial) {
   const Table x = trial.random(kColumns, kColumns);
   const DeviceTable matrix = trial.matrix(x);
   trial.device.launch(Symmetrize{matrix.matrix()});
-  trial.compare(
-      "matrix",
-      {kColumns, kColumns, [&](Index i, Index j) { return x(std::max(i, j), std::min(i, j)); }},
-      matrix);
+  trial.compare("matrix", x.mirrored(), matrix);
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <fmt/core.h>
 
 #include <cmath>
-
 #include <numeric>
+
 #include "device/kernels/kernel.h"
 #include "methods/quantize/gptq.h"
 #include "methods/quantize/rounding.h"

@@ -143,17 +143,15 @@ void check_descent(Trial& trial, bool quantized) {
   constexpr double kRidge = 0.25;
   const Grid grid = integer_grid(4);
   const Problem p(trial);
-  const Table h(kInputs, kInputs,
-                [&](Index i, Index j) { return p.l(std::max(i, j), std::min(i, j)); });
+  const DeviceTable h = trial.matrix(p.l.mirrored());
   const DeviceTable given = trial.array(trial.random(2 * kInputs, kSolverTile, -0.5, 0.5));
   const DeviceTable free = trial.array(trial.integers(2 * kInputs, kSolverTile, 0, 3));
-  const DeviceTable hessian = trial.matrix(h);
   const DeviceTable ridge = trial.array({1, kInputs, kRidge});
   const DeviceTable affines = trial.array(
       {kOutputs * kGroups, 2, [](Index /*row*/, Index i) { return i == 0 ? kScale : 0; }});
   const TiledScales scales{affines.as<Affine>(), kOutputs, kGroups, kGroup, grid, FloatType::kF32};
   trial.device.launch(DescendBlock{p.tiles.matrix(), p.errors.matrix(), given.matrix(),
-                                   free.matrix(), hessian.matrix(), ridge.as<float>(), kBlock,
+                                   free.matrix(), h.matrix(), ridge.as<float>(), kBlock,
                                    quantized ? scales : TiledScales{}});
 
   // The reference goes on from the values that were found, since one near a tie may go either way.
@@ -191,15 +189,14 @@ using Loss = std::function<double(double scale)>;
 class Candidates {
  public:
   explicit Candidates(Trial& trial)
-      : factors_(
+      : factors_(trial.array(
             trial.random(1, Index{2} * ScaleCandidates::kRound, -0.3, 0.3).map([](double each) {
               return single(std::copysign(0.75, each) + each);
-            })),
-        on_device_(trial.array(factors_)),
+            }))),
         affines_(trial.array({kOutputs * kGroups, 2, kUnwritten})) {}
 
   [[nodiscard]] ScaleCandidates list() const {
-    return {on_device_.as<float>(),
+    return {factors_.as<float>(),
             static_cast<int>(factors_.columns),
             true,
             true,
@@ -222,8 +219,7 @@ class Candidates {
   }
 
  private:
-  Table factors_;
-  DeviceTable on_device_;
+  DeviceTable factors_;
   DeviceTable affines_;
 };
 

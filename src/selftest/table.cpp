@@ -59,6 +59,10 @@ Table Table::transposed() const {
   return {columns, rows, [&](Index row, Index column) { return (*this)(column, row); }};
 }
 
+Table Table::mirrored() const {
+  return {rows, columns, [&](Index i, Index j) { return (*this)(std::max(i, j), std::min(i, j)); }};
+}
+
 Table Table::rounded(Precision precision) const {
   return map([&](double value) { return stored(precision, value); });
 }

@@ -20,6 +20,8 @@ struct Table {
 
   [[nodiscard]] Table map(const std::function<double(double)>& function) const;
   [[nodiscard]] Table transposed() const;
+  /// The symmetric matrix with this lower triangle.
+  [[nodiscard]] Table mirrored() const;
   /// The table with each value rounded as a GEMM operand of this precision stores it.
   [[nodiscard]] Table rounded(Precision precision) const;
 

@@ -1,10 +1,10 @@
 #include "selftest/tiny_model.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
-#include "base/strings.h"
 #include "io/safetensors.h"
 
 namespace shardpress::selftest {
@@ -85,11 +85,8 @@ void write_tiny_model(Trial& trial, const Path& folder, Index experts) {
 void write_tiny_samples(Trial& trial, const Path& file) {
   std::string text;
   for (int i = 0; i < (trial.quick ? 7 : 40); ++i) {
-    std::vector<std::string> ids;
-    for (const double id : trial.integers(1, 40 + i * 29 % 43, 0, kVocabulary - 1).values) {
-      ids.push_back(std::to_string(static_cast<int>(id)));
-    }
-    text += "{\"input_ids\": [" + join(ids, ", ") + "]}\n";
+    const Table ids = trial.integers(1, 40 + i * 29 % 43, 0, kVocabulary - 1);
+    text += fmt::format("{{\"input_ids\": [{:.0f}]}}\n", fmt::join(ids.values, ", "));
   }
   write_file(file, text);
 }
