@@ -7,7 +7,6 @@
 
 #include <array>
 #include <cstdlib>
-#include <filesystem>
 #include <thread>
 
 #include "base/log.h"

@@ -6,8 +6,7 @@
 
 namespace shardpress {
 
-/// An element type's names in other frameworks' files. A name is empty if they cannot hold the
-/// type.
+/// An element type's names in other frameworks' files. A name is empty where there is none.
 struct ForeignType {
   std::string_view safetensors;
   std::string_view torch;

@@ -1,7 +1,5 @@
 #include <fmt/core.h>
 
-#include <functional>
-#include <numeric>
 #include <stdexcept>
 
 #include "base/error.h"

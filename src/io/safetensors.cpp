@@ -9,7 +9,6 @@
 #include "base/fields.h"
 #include "base/json_scan.h"
 #include "base/strings.h"
-#include "io/shape.h"
 
 namespace shardpress {
 namespace {

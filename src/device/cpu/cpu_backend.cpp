@@ -5,7 +5,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <new>
 
 #include "device/cpu/operations.h"
 #include "device/cpu/parallel.h"

@@ -1,3 +1,5 @@
+#include "io/torch_file.h"
+
 #include <fmt/core.h>
 
 #include <map>
@@ -8,12 +10,12 @@
 #include "base/strings.h"
 #include "io/foreign_types.h"
 #include "io/pickle.h"
-#include "io/torch_file.h"
 #include "io/zip.h"
 
 namespace shardpress {
 namespace {
 
+using enum Opcode;
 using Kind = PickleValue::Kind;
 using FindStorage = std::function<Range(const std::string& key)>;
 
@@ -227,6 +229,29 @@ std::vector<FoundTensor> read_legacy(const InputFile& file, std::vector<std::str
       .tensors(notes);
 }
 
+void describe(const TensorSpec& tensor, std::size_t key, PickleWriter& pickle) {
+  const ForeignType type = foreign_type_of(tensor.dtype);
+  const bool is_typed = !type.torch_storage.empty();
+  pickle.text(tensor.name)
+      .global("torch._utils", is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3")
+      .put(kMark, kMark)
+      .text("storage")
+      .global(is_typed ? "torch" : "torch.storage",
+              is_typed ? type.torch_storage : "UntypedStorage")
+      .text(std::to_string(key))
+      .text("cpu")
+      .integer(tensor.bytes() / (is_typed ? tensor.dtype.bits / 8 : 1))
+      .put(kTuple, kPersistent)
+      .integer(0)
+      .tuple(tensor.shape)
+      .tuple(row_major_strides(tensor.shape))
+      .put(kFalse)
+      .global("collections", "OrderedDict")
+      .put(kEmptyTuple, kReduce);
+  if (!is_typed) pickle.global("torch", type.torch);
+  pickle.put(kTuple, kReduce);
+}
+
 }  // namespace
 
 bool is_torch_file(std::string_view start) {
@@ -237,6 +262,27 @@ bool is_torch_file(std::string_view start) {
 std::vector<FoundTensor> read_torch_file(const InputFile& file, std::vector<std::string>& notes) {
   return file.first_bytes().starts_with(kZipStart) ? read_zip(file, notes)
                                                    : read_legacy(file, notes);
+}
+
+std::optional<std::string_view> torch_type_name(DType dtype) {
+  const std::string_view name = foreign_type_of(dtype).torch;
+  return name.empty() ? std::nullopt : std::optional(name);
+}
+
+void write_torch_file(OutputFile& file, const std::vector<TensorSpec>& tensors,
+                      const TensorFeed& feed) {
+  PickleWriter pickle;
+  pickle.put(kProtocol, 2, kEmptyDict, kMark);
+  for (std::size_t i = 0; i < tensors.size(); ++i) describe(tensors[i], i, pickle);
+  ZipWriter zip(file);
+  zip.add("archive/data.pkl", pickle.put(kSetItems, kStop).take());
+  zip.add("archive/byteorder", "little");
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    zip.add("archive/data/" + std::to_string(i), tensors[i].bytes(),
+            [&](const ByteSink& sink) { feed(i, sink); });
+  }
+  zip.add("archive/version", "3\n");
+  zip.finish();
 }
 
 }  // namespace shardpress
