@@ -154,6 +154,24 @@ def test_stated_rates_replace_measured_ones(program, llama, calibration, tmp_pat
     assert seconds(2e3) == pytest.approx(slow / 2, rel=0.01)
 
 
+def test_the_self_tests_rates_are_taken(program, llama, calibration, tmp_path):
+    flags = ["--device", "cpu", "--quick", "--json", *ONE_THREAD]
+    report = json.loads(succeeded(program.run("selftest", *flags)).stdout)
+
+    def stating(factor):
+        rates = {"tile_products_flops": factor * report["rates"]["tile_products_flops"]}
+        file = write_json(tmp_path / "selftest.json", report | {"rates": report["rates"] | rates})
+        return ["--rates", file, *ONE_THREAD]
+
+    fast, slow = (plan(program, llama, GPTQ, calibration, stating(each)) for each in (1, 0.5))
+    assert 0.5 < fast["rates"]["product_flops"] / report["rates"]["tile_products_flops"] <= 1
+    assert slow["phases"]["forward"] == pytest.approx(2 * fast["phases"]["forward"], rel=0.02)
+
+    file = write_json(tmp_path / "gpu.json", report | {"device": "NVIDIA H100"})
+    command = plan_command(program, llama, GPTQ, flags=["--rates", file])
+    assert "another kind of processor" in the_error(program.start(command))
+
+
 @pytest.mark.parametrize("content", [None, "{", '{"product_flops": 0}', '{"product_flop": 1e9}'])
 def test_rates_that_cannot_be_used(program, llama, tmp_path, content):
     rates = tmp_path / "rates.json"
