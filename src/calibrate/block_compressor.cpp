@@ -73,7 +73,8 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   if (needs_cache) outcome.cache_scales = finish_cache(spec, walk.cache, sink);
   if (walks_twice && feeds_another) {
     context_.clock.enter(Phase::kForward);
-    walk_block(block, {&*executor_, &real_->residual, true, nullptr, [&] { route(*real_, block); }});
+    walk_block(block,
+               {&*executor_, &real_->residual, true, nullptr, [&] { route(*real_, block); }});
   }
   if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
   return outcome;
@@ -96,8 +97,9 @@ Smoothed BlockCompressor::smooth_block(const Block& block) {
   context_.clock.enter(Phase::kSmooth);
   ActivationStore& trial = trial_.value().residual;
   trial.assign(real_.value().residual);
-  const BlockFeatures features = survey_block(
-      context_.worker, context_.model, block, {&executor_.value(), &trial, false}, calibration_.batches);
+  const BlockFeatures features =
+      survey_block(context_.worker, context_.model, block, {&executor_.value(), &trial, false},
+                   calibration_.batches);
   return smooth(context_.worker, context_.model, method_, features, block);
 }
 

@@ -67,17 +67,18 @@ class ExpertCompressor {
     }
     Smoothed smoothed;
     if (context.method.smoothing) {
-      smoothed = smooth(job.worker, context.model, context.method,
-                        survey_block(job.worker, context.model, job.expert, walk, calibration.batches),
-                        job.expert);
+      smoothed =
+          smooth(job.worker, context.model, context.method,
+                 survey_block(job.worker, context.model, job.expert, walk, calibration.batches),
+                 job.expert);
     }
     walk.needs_output = observed_ && flows()[*observed_].residual != nullptr;
     std::optional<ReferenceModel> reference;
     if (ideal_)
       reference.emplace(job.worker, model, std::span(job.expert.spec, 1),
                         job.tokens[*ideal_]->values.value(), job.pool);
-    return SiteCalibration{context, calibration, job.expert, walk,
-                           reference ? &*reference : nullptr, smoothed, sink_}
+    return SiteCalibration{
+        context, calibration, job.expert, walk, reference ? &*reference : nullptr, smoothed, sink_}
         .run();
   }
 

@@ -24,7 +24,9 @@ std::string dataset(const Site& site, const char* name) {
   return fmt::format("inputs/{}/{}", site.linears.front().module, name);
 }
 
-std::string cache_dataset(const BlockSpec& block) { return "kv_cache/" + block.attention()->module; }
+std::string cache_dataset(const BlockSpec& block) {
+  return "kv_cache/" + block.attention()->module;
+}
 
 std::string routing_dataset(const BlockSpec& block) { return "tokens/" + block.name(); }
 
@@ -138,8 +140,7 @@ SavedStatistics::SavedStatistics(Path path, const StoredModel& model, const Meth
     for (const Site& site : block.sites) {
       static_cast<void>(features(site));
       const bool needs_hessian = std::ranges::any_of(
-          site.linears,
-          [&](const LinearSpec& each) { return method.needs(each.module).hessian; });
+          site.linears, [&](const LinearSpec& each) { return method.needs(each.module).hessian; });
       const std::string name = dataset(site, "hessian");
       const std::vector shape(2, site.columns());
       if (!needs_hessian || (file_.contains(name) && file_.shape(name) == shape)) continue;
@@ -236,8 +237,7 @@ std::vector<FeatureStatistic> SavedStatistics::features(const Site& site) const 
   return features;
 }
 
-InputStatistics SavedStatistics::read(Worker worker, const Site& site,
-                                      bool with_hessian) const {
+InputStatistics SavedStatistics::read(Worker worker, const Site& site, bool with_hessian) const {
   const Index size = site.columns();
   InputStatistics inputs;
   if (with_hessian) inputs.hessian = allocate_square(worker, size);

@@ -43,7 +43,8 @@ class StatisticsWriter {
       : is_root_(cluster.is_root()), with_hessians_(with_hessians), file_(cluster, path) {}
 
   /// For an expert, this involves its own rank alone, and the rest is left to `flush`.
-  void write(Worker worker, const BlockSpec& block, const Site& site, const InputStatistics& inputs);
+  void write(Worker worker, const BlockSpec& block, const Site& site,
+             const InputStatistics& inputs);
   void write(const BlockSpec& block, CacheRange range);
   void write(const BlockSpec& block, const Routing& routing);
   void flush() { file_.flush(); }
@@ -70,8 +71,7 @@ class SavedStatistics {
 
   [[nodiscard]] std::vector<FeatureStatistic> features(const Site& site) const;
   /// Collective.
-  [[nodiscard]] InputStatistics read(Worker worker, const Site& site,
-                                     bool with_hessian) const;
+  [[nodiscard]] InputStatistics read(Worker worker, const Site& site, bool with_hessian) const;
   [[nodiscard]] CacheRange cache_range(const BlockSpec& block) const;
   /// A routing that has only the counts of the experts' tokens.
   [[nodiscard]] Routing routing(const BlockSpec& block) const;

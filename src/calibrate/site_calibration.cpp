@@ -50,7 +50,8 @@ InputStatistics observe_site(const SiteCalibration& job, const Site& site, Fused
       sums.push_back(&layer.correction.emplace(context.worker, *layer.linear, batches.all));
   }
   const InputVisit add_to_sums = [&](Index batch, Operand input) {
-    for (CorrectionSums* each : sums) each->add(*job.reference, batch, batches.all[batch].part, input);
+    for (CorrectionSums* each : sums)
+      each->add(*job.reference, batch, batches.all[batch].part, input);
   };
   InputStatistics inputs =
       job.walk.executor->observe(job.block, site, *job.walk.residual, batches.fitted(),

@@ -21,8 +21,9 @@ void survey_experts(Worker worker, const StoredModel& model, const BlockSpec& bl
   const auto look = [&](const ExpertJob& job) {
     auto& [batches, values] = *job.tokens.front();
     BlockExecutor executor = job.executor(model.architecture(), 0);
-    seen[job.number] = survey_block(job.worker, model, job.expert,
-                                    {&executor, &values.value(), flow.residual != nullptr}, batches);
+    seen[job.number] =
+        survey_block(job.worker, model, job.expert,
+                     {&executor, &values.value(), flow.residual != nullptr}, batches);
   };
   run_mixture(worker, model, block, *flow.routing, {flow}, pools, {look});
   for (std::size_t i = 0; i < seen.size(); ++i) {

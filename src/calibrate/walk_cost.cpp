@@ -76,8 +76,8 @@ BlockCost block_cost(const WalkShape& walk, const Load& load, const BlockSpec& b
   BlockCost own{Cost{.work = reading.work}.repeated(method.needs().survey ? 2 : 1), reading.held};
   own.cost.then(surveys_cost(walk, load, block));
   for (const Site& site : block.sites) {
-    const bool is_end =
-        &site == &block.sites.back() && !(block.mixture && block.mixture->position == block.sites.size());
+    const bool is_end = &site == &block.sites.back() &&
+                        !(block.mixture && block.mixture->position == block.sites.size());
     const double onwards = walks_twice ? 0 : share_feeding(load);
     own.cost.then(site_cost(load, method, block, site, walk.stored_bytes, is_end ? onwards : 1));
     add_host_bytes(walk, load, block, site, own);
@@ -121,7 +121,8 @@ void add_experts(const WalkShape& walk, const Load& load, WaveShape wave, Index 
   const BlockCost each = fold_kinds(walk, alone, walk.kinds.experts);
   const bool is_gpu = load.position.processor.memory().has_value();
   ExpertNeeds needs{{each.cost.held, each.cost.peak() + (is_gpu ? 2 : 1) * each.weights},
-                    count_tracks(method), inner_features(load)};
+                    count_tracks(method),
+                    inner_features(load)};
   if (method.correction) {
     ++needs.flows;
     needs.working_features +=
@@ -133,8 +134,8 @@ void add_experts(const WalkShape& walk, const Load& load, WaveShape wave, Index 
   const Index ranks = Index{load.position.ranks} * load.position.groups;
   memory.host += (wave.experts + 1) * each.kept_files + (wave.lanes - 1) * kPieceBytes;
   // A GPU's results wait in pinned memory, and then on their writer while the next wave runs.
-  memory.host += is_gpu ? each.weights + (2 + ranks) * wave.experts * each.all_tensors
-                        : each.largest_tensor;
+  memory.host +=
+      is_gpu ? each.weights + (2 + ranks) * wave.experts * each.all_tensors : each.largest_tensor;
 
   const Index experts = std::ssize(load.model.mixture()->experts);
   const double busiest = real(ceil_div(experts, ranks)) / real(experts);

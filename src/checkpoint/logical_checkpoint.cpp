@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/remedies.h"
-#include "formats/open_checkpoint.h"
+#include "formats/output_format.h"
 #include "models/tensor_names.h"
 #include "tensors/expert_views.h"
 

@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/remedies.h"
-#include "engine/measured_layers.h"
-#include "formats/open_checkpoint.h"
-#include "models/unusual_tensors.h"
+#include "engine/loader_table.h"
+#include "formats/output_format.h"
 #include "models/family.h"
+#include "models/unusual_tensors.h"
 
 namespace shardpress {
 namespace {
@@ -64,8 +64,9 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
     }
   }
   const Family* family = find_family(config);
-  inventory_ = take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices),
- family != nullptr ? family->dense : std::span<const std::string_view>());
+  inventory_ =
+      take_inventory(config, by_names ? nullptr : &architecture(), std::move(matrices),
+                     family != nullptr ? family->dense : std::span<const std::string_view>());
   inventory_.unsplit_experts = std::move(unsplit);
   for (FusedSet& set : inventory_.sets) {
     const LogicalTensor* weight = logical_.find(set.layers.front().weight());

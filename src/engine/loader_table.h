@@ -5,12 +5,16 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/loader_class.h"
 #include "models/inventory.h"
 
 namespace shardpress {
+
+/// The lines of loaders.jsonl, which scripts/sweep.sh writes.
+[[nodiscard]] std::vector<std::string_view> table_rows();
 
 /// The results of scripts/sweep.sh for one tiny model.
 struct SweptModel {
@@ -36,5 +40,13 @@ struct ModelFacts {
 /// two tensor-parallel ranks, where there is one.
 [[nodiscard]] std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engine,
                                                          bool is_split);
+
+/// Corrects an inventory that was taken by names: joins the sets that vLLM fuses, and leaves
+/// alone the layers that a loader cannot take quantized.
+void correct_inventory(const ModelFacts& facts, Inventory& model);
+
+/// Whether the engine builds this module of a checkpoint so that it cannot be quantized.
+[[nodiscard]] bool needs_dense(const LoaderClass& loader, const std::string& module,
+                               bool is_backbone);
 
 }  // namespace shardpress

@@ -12,7 +12,6 @@
 #include "models/tensor_names.h"
 #include "output/output_folder.h"
 #include "plan/resolve.h"
-#include "resume/continued_job.h"
 #include "resume/resumption.h"
 
 namespace shardpress {

@@ -1,6 +1,7 @@
 #include "formats/output_format.h"
 
 #include "base/strings.h"
+#include "formats/compressed_tensors/fused_fp8.h"
 #include "formats/paddle/paddle.h"
 #include "formats/single_file.h"
 #include "formats/trtllm/trtllm.h"
@@ -14,6 +15,13 @@ std::vector<std::string> conversion_names() {
     if (format.converts) names.emplace_back(format.name);
   }
   return names;
+}
+
+Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
+  Checkpoint checkpoint = Checkpoint::in_memory(model.config, model.folder, std::move(files));
+  for (const auto& [name, tensor] : model.tensors) checkpoint.add_lazy(name, tensor);
+  for (const std::string& note : model.notes) checkpoint.add_note(note);
+  return checkpoint;
 }
 
 }  // namespace
@@ -83,6 +91,28 @@ const OutputFormat& conversion_format(const std::string& name, const std::string
   if (format != nullptr && format->converts) return *format;
   throw InputError(where, "'" + name + "' is not a format that can be written",
                    suggest(name, conversion_names()) + "use one of " + conversion_formats());
+}
+
+Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config config) {
+  if (!location.file && !Checkpoint::find_weights(location.folder)) {
+    for (const OutputFormat& format : output_formats()) {
+      const FolderReader& reader = format.folder;
+      if (reader.recognizes == nullptr || !reader.recognizes(location.folder)) continue;
+      std::set<Path> files;
+      const ModelTensors model = reader.read(location.folder, files);
+      return adopt(model, files);
+    }
+  }
+  Checkpoint stored(location, config);
+  for (const OutputFormat& format : output_formats()) {
+    const TensorsReader& reader = format.tensors;
+    if (reader.recognizes == nullptr || !reader.recognizes(stored)) continue;
+    const std::set<Path> files = stored.files();
+    return adopt(reader.read(tensors_of(std::move(stored))), files);
+  }
+  if (!has_fused_fp8(stored)) return stored;
+  const std::set<Path> files = stored.files();
+  return adopt(split_fused_fp8(tensors_of(std::move(stored))), files);
 }
 
 }  // namespace shardpress

@@ -10,6 +10,7 @@
 #include "formats/bitmask/bitmask.h"
 #include "formats/model_tensors.h"
 #include "quant/scheme.h"
+#include "tensors/checkpoint.h"
 #include "tensors/exported.h"
 
 namespace shardpress {
@@ -119,5 +120,10 @@ struct OutputFormat {
 [[nodiscard]] std::string conversion_formats();
 /// Throws an `InputError` that names `where`, unless `convert` writes a format of this name.
 const OutputFormat& conversion_format(const std::string& name, const std::string& where);
+
+/// A checkpoint in any layout that can be read, under Hugging Face's names and with its config.
+/// Throws `InputError`.
+[[nodiscard]] Checkpoint open_checkpoint(const ModelLocation& location,
+                                         Checkpoint::Config config = Checkpoint::Config::kRequired);
 
 }  // namespace shardpress

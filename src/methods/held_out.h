@@ -11,7 +11,8 @@ class HeldOut {
   /// Collective. Visits those samples' inputs.
   using Inputs = std::function<void(const InputVisit&)>;
 
-  /// Without a reference model, the goal is the output of the uncompressed layer on the same inputs.
+  /// Without a reference model, the goal is the output of the uncompressed layer on the same
+  /// inputs.
   HeldOut(Worker worker, Inputs inputs, Batches batches, ReferenceModel* reference)
       : worker_(worker), inputs_(std::move(inputs)), batches_(batches), reference_(reference) {}
 

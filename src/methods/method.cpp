@@ -83,15 +83,16 @@ std::optional<Pruning> Method::allocated_pruning_of(const std::string& module) c
 }
 
 Needs& Needs::operator|=(const Needs& other) {
-  for (const auto field :
-       {&Needs::statistics, &Needs::hessian, &Needs::survey, &Needs::held_out, &Needs::moves_weights})
+  for (const auto field : {&Needs::statistics, &Needs::hessian, &Needs::survey, &Needs::held_out,
+                           &Needs::moves_weights})
     this->*field = this->*field || other.*field;
   return *this;
 }
 
 LayerMethod Method::of(const std::string& module) const {
   if (ignored.contains(module)) return {};
-  LayerMethod own{smoothing ? &*smoothing : nullptr, {}, pruning_of(module), quantization_of(module)};
+  LayerMethod own{
+      smoothing ? &*smoothing : nullptr, {}, pruning_of(module), quantization_of(module)};
   if (own.pruning != nullptr || own.quantization != nullptr) own.correction = correction;
   return own;
 }

@@ -37,7 +37,8 @@ struct HessianOptions {
   double damping = 0.01;
   /// Visit the columns with the largest inputs first.
   bool activation_order = true;
-  /// Whether damping is a share of the median, and not of the mean, which a few massive inputs can inflate.
+  /// Whether damping is a share of the median, and not of the mean, which a few massive inputs can
+  /// inflate.
   bool damps_by_median = false;
   /// Runs of this many neighbouring columns are visited together.
   Index run = 1;
@@ -88,11 +89,13 @@ struct Quantization {
   bool gptq = false;
   HessianOptions hessian_options;
   Scales scales = Scales::kMinMax;
-  /// Whether the search may choose a negative scale, which makes the grid's longer end the positive one.
+  /// Whether the search may choose a negative scale, which makes the grid's longer end the positive
+  /// one.
   bool negative_scales = false;
   /// The passes of coordinate descent on the codes.
   Index passes = 0;
-  /// The group size as the job gave it; -1 for a whole row. The scheme holds the size that was settled on.
+  /// The group size as the job gave it; -1 for a whole row. The scheme holds the size that was
+  /// settled on.
   std::optional<Index> group_size;
   bool is_override = false;
 

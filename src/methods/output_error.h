@@ -2,8 +2,8 @@
 
 // How far compressed weights change a layer's output. Sums are the same on any number of ranks.
 
-#include "runtime/executor.h"
 #include "methods/layer_shape.h"
+#include "runtime/executor.h"
 
 namespace shardpress {
 

@@ -72,9 +72,8 @@ void LayerSet::release_factor() {
   factored_with_.reset();
 }
 
-const CholeskyFactor* LayerSet::factor_for(CompressedLayer& layer,
-                                                        const HessianOptions& asked,
-                                                        Fallback instead) {
+const CholeskyFactor* LayerSet::factor_for(CompressedLayer& layer, const HessianOptions& asked,
+                                           Fallback instead) {
   const HessianOptions settings = steadied(asked);
   if (factored_with_ != settings) {
     context.clock.enter(Phase::kFactor);
@@ -104,9 +103,9 @@ void LayerSet::complain(double damping, Fallback instead) {
     throw RunError(context.model.checkpoint().folder(), problem + ", and the job is strict",
                    "calibrate on more and more varied text, or raise the job's damping");
   });
-  context.log.warn(problem + (factor_
-                                   ? fmt::format("; raised it to {:g}", factor_->damping())
-                                   : fmt::format(" or more; {} instead", describe_fallback(instead))));
+  context.log.warn(problem +
+                   (factor_ ? fmt::format("; raised it to {:g}", factor_->damping())
+                            : fmt::format(" or more; {} instead", describe_fallback(instead))));
 }
 
 }  // namespace shardpress

@@ -165,8 +165,11 @@ void Decoder::check_mixture(const MixtureShape& shape) const {
 MixtureSpec& Decoder::add_mixture(BlockSpec& block, const MixtureShape& shape) const {
   check_mixture(shape);
   const std::string prefix = block.prefix + shape.names.mixture + ".";
-  MixtureSpec& mixture = block.mixture.emplace(MixtureSpec{
-      block.sites.size(), norm(block, kMlpNorm), prefix + shape.router + ".weight", {}, shape.rule});
+  MixtureSpec& mixture = block.mixture.emplace(MixtureSpec{block.sites.size(),
+                                                           norm(block, kMlpNorm),
+                                                           prefix + shape.router + ".weight",
+                                                           {},
+                                                           shape.rule});
   if (shape.shared_experts > 0) {
     add_gated_mlp(block, mixture.norm, prefix + "shared_experts.", shape.names,
                   shape.width * shape.shared_experts, false, ResidualOp{});

@@ -9,8 +9,8 @@ extern const Family kLlama, kMistral, kQwen2, kQwen3, kGpt2, kMixtral, kQwen3Moe
     kDeepseek, kGlm, kGlm4, kChatglm;
 
 std::span<const Family* const> families() {
-  static constexpr std::array kFamilies{&kLlama,   &kMistral,  &kQwen2, &kQwen3,    &kGpt2,
-                                        &kMixtral, &kQwen3Moe, &kErnie, &kErnieMoe, &kDeepseek,
+  static constexpr std::array kFamilies{&kLlama,   &kMistral,  &kQwen2,  &kQwen3,    &kGpt2,
+                                        &kMixtral, &kQwen3Moe, &kErnie,  &kErnieMoe, &kDeepseek,
                                         &kGlm,     &kGlm4,     &kChatglm};
   return kFamilies;
 }

@@ -11,7 +11,8 @@ namespace shardpress {
 /// Linear layers that serving engines fuse, or one that stands alone.
 struct FusedSet {
   std::vector<LinearSpec> layers;
-  /// Whether it stays dense unless a job includes it: in a tower or a prediction layer, or a small mixer.
+  /// Whether it stays dense unless a job includes it: in a tower or a prediction layer, or a small
+  /// mixer.
   bool on_request = false;
   /// For experts that are stored fused, the tensor that holds these layers.
   std::string stored_in;
@@ -42,7 +43,7 @@ struct Inventory {
 /// `matrices` reveal. See `Family::dense` for `dense`. Throws `InputError`.
 [[nodiscard]] Inventory take_inventory(const Fields& config, const Architecture* architecture,
                                        std::vector<TensorShape> matrices,
- std::span<const std::string_view> dense);
+                                       std::span<const std::string_view> dense);
 
 /// Whether a module or tensor is in a tower, or in a layer that predicts further tokens.
 [[nodiscard]] bool is_auxiliary(const Fields& config, const std::string& name);

@@ -10,7 +10,6 @@
 #include <cmath>
 #include <numbers>
 
-
 namespace shardpress {
 namespace {
 

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/remedies.h"
-#include "engine/measured_layers.h"
+#include "engine/loader_table.h"
 #include "formats/compressed_tensors/quantization_config.h"
 
 namespace shardpress {

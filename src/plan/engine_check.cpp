@@ -4,7 +4,7 @@
 
 #include "base/strings.h"
 #include "plan/output_traits.h"
-#include "plan/quantization_limits.h"
+#include "plan/resolve.h"
 
 namespace shardpress {
 namespace {

@@ -11,4 +11,7 @@ namespace shardpress {
 void choose_layers(const Job& job, const StoredModel& source, const OutputFormat& format,
                    Method& method);
 
+/// Throws `InputError` if the job would compress experts that are stored in an unknown way.
+void check_experts(const Job& job, const StoredModel& model);
+
 }  // namespace shardpress

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "plan/output_tensors.h"
-#include "plan/quantization_limits.h"
+#include "plan/resolve.h"
 
 namespace shardpress {
 namespace {

@@ -8,17 +8,54 @@
 #include "formats/paddle/paddle.h"
 #include "plan/calibration.h"
 #include "plan/engine_check.h"
-#include "plan/expert_limits.h"
 #include "plan/last_pass.h"
+#include "plan/layer_choice.h"
 #include "plan/output_tensors.h"
 #include "plan/resolve.h"
-#include "plan/sparse_output.h"
 #include "plan/unwalked_layers.h"
 #include "runtime/checks.h"
 #include "stream/exported_files.h"
+#include "stream/masking.h"
 
 namespace shardpress {
 namespace {
+
+// Refuses a plan that the job's bitmask format cannot hold.
+void check_maskable(const Job& job, const StoredModel& model, const Plan& plan, Log& log) {
+  const std::string format(name_of(job.format->bitmask.value()));
+  for (const LinearSpec* linear : model.inventory().linears()) {
+    const std::optional<QuantizedLayout> layout = plan.layout_of(linear->module);
+    if (!layout || !layout->packed) continue;
+    throw InputError(job.name,
+                     fmt::format("{} masks floats, INT8 and FP8, but {} would be packed ({})",
+                                 format, linear->module, layout->describe()),
+                     "use W8A8 or FP8_DYNAMIC, or remove 'format'");
+  }
+  if (!plan.method.prunes() && !plan.method.quantizes()) {
+    throw InputError(job.name, format + " has nothing to mask in this job",
+                     "add 'prune', or remove 'format'");
+  }
+  const bool makes_two_of_four =
+      std::ranges::all_of(model.inventory().linears(), [&](const LinearSpec* linear) {
+        const Pruning* pruning = plan.method.pruning_of(linear->module);
+        if (pruning == nullptr) return !plan.method.changes(linear->module);
+        const std::optional<SparsityPattern>& pattern = pruning->pattern;
+        return pattern && 4 % pattern->period == 0 && 2 * pattern->kept <= pattern->period;
+      });
+  if (job.format->bitmask == BitmaskFormat::kTwoOfFour) {
+    if (!makes_two_of_four) {
+      throw InputError(job.name, format + " holds 2:4 weights only",
+                       "use --set prune.pattern=2:4, or the format sparse-bitmask");
+    }
+    if (model.inventory().has_conv1d()) {
+      throw InputError(job.name,
+                       format + " masks along stored rows, and Conv1D layers are transposed",
+                       "use the format sparse-bitmask");
+    }
+  }
+  warn_or_refuse(job, unread_by_loaders(*job.format->bitmask), "remove 'format' to store the zeros",
+                 log);
+}
 
 SideFiles side_files_of(const Job& job, const Checkpoint& source) {
   SideFileChoice choice{job.copy, job.name, job.input_files()};
@@ -44,15 +81,12 @@ void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
 
 Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   refuse_w4a8_codes(model.checkpoint());
-  const Resolution resolution = resolve(job, model, log);
-  const Method& method = resolution.method;
-  if (method.walks_blocks()) check_walkable(job, model, method, log);
+  Plan plan = resolve(job, model, log);
+  if (plan.method.walks_blocks()) check_walkable(job, model, plan.method, log);
   const bool is_for_vllm = job.engine == "auto" || engine_named(job.engine) == Engine::kVllm;
-  Plan plan{.method = method,
-            .storage = resolution.storage,
-            // On a GPU, vLLM takes a byte for each code as packed codes.
-            .packs_all = is_for_vllm && !job.format->has_last_pass() && !job.format->bitmask,
-            .facts = look_up_model(model.checkpoint().config(), model.inventory())};
+  // On a GPU, vLLM takes a byte for each code as packed codes.
+  plan.packs_all = is_for_vllm && !job.format->has_last_pass() && !job.format->bitmask;
+  plan.facts = look_up_model(model.checkpoint().config(), model.inventory());
   PlannedTensors tensors = plan_tensors(model, plan);
   check_experts(job, model);
   if (job.format->bitmask) check_maskable(job, model, plan, log);

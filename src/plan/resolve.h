@@ -1,23 +1,28 @@
 #pragma once
 
-#include "base/log.h"
-#include "checkpoint/stored_model.h"
-#include "recipe/job.h"
+#include "plan/plan.h"
 
 namespace shardpress {
 
-/// A job's choices, settled for one model.
-struct Resolution {
-  Method method;
-  /// How the shards store quantized layers; never `kAuto`.
-  Storage storage;
+/// A layer as serving engines share it out among devices.
+struct Target {
+  const LinearSpec* linear;
+  /// The parts into which tensor parallelism splits its rows, and its columns.
+  Index row_slices;
+  Index column_slices;
 };
+
+[[nodiscard]] Target served_as(const LinearSpec& linear, Index devices, Index kv_heads);
+
+/// Warns, or throws `InputError` if the job is strict.
+void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
+                    Log& log);
 
 /// The model that a job compresses: its weights alone, in the type that the output will have.
 [[nodiscard]] StoredModel open_source(const Job& job, Log& log);
 
-/// Settles each module's quantization, the group sizes, the type and the format from headers and
-/// config alone. Throws `InputError` if the job does not fit the model.
-[[nodiscard]] Resolution resolve(const Job& job, const StoredModel& model, Log& log);
+/// Begins a plan with its method and storage: each module's quantization, the group sizes and the
+/// type. Throws `InputError` if the job does not fit the model.
+[[nodiscard]] Plan resolve(const Job& job, const StoredModel& model, Log& log);
 
 }  // namespace shardpress

@@ -87,4 +87,9 @@ struct Job {
 /// "fp8, fp8-static, ...".
 [[nodiscard]] std::string recipe_names();
 
+/// Reads the KEY=VALUE settings of `convert --option` as a job's `format_options`. Throws
+/// `InputError` at one that the format does not take.
+[[nodiscard]] FormatOptions parse_format_options(const std::vector<std::string>& settings,
+                                                 const OutputFormat& format);
+
 }  // namespace shardpress

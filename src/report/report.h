@@ -6,6 +6,7 @@
 #include "calibrate/block_compressor.h"
 #include "checkpoint/shard_writer.h"
 #include "plan/plan.h"
+#include "report/advice.h"
 
 namespace shardpress {
 
@@ -39,5 +40,9 @@ struct RankWork {
 [[nodiscard]] Json make_report(Worker worker, const StoredModel& model, const Plan& plan,
                                const RankWork& work, const std::vector<std::string>& accounts,
                                double seconds);
+
+/// The text of report.html, which loads nothing and runs nothing.
+[[nodiscard]] std::string make_report_page(const Json& report, const Advice& advice,
+                                           const std::string& method);
 
 }  // namespace shardpress

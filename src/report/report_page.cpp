@@ -1,5 +1,3 @@
-#include "report/report_page.h"
-
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
@@ -7,7 +5,8 @@
 #include "base/strings.h"
 #include "device/phase_clock.h"
 #include "recipe/built_in.h"
-#include "report/report_charts.h"
+#include "report/html.h"
+#include "report/report.h"
 
 namespace shardpress {
 namespace {

@@ -1,6 +1,7 @@
 #include "resume/history.h"
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/json.h"
 #include "recipe/optional_json.h"
@@ -223,6 +224,21 @@ void History::add(std::string_view record) {
   } catch (const std::exception&) {
     has_gaps = true;
   }
+}
+
+std::vector<BlockStep> plan_steps(const std::vector<bool>& is_finished, bool has_samples,
+                                  std::optional<Index> snapshot) {
+  std::vector<BlockStep> steps;
+  Index next = 0;
+  for (Index block = 0; block < std::ssize(is_finished); ++block) {
+    if (is_finished[block]) continue;
+    bool restores = has_samples && snapshot && *snapshot > next && *snapshot <= block;
+    if (restores) next = *snapshot;
+    if (!has_samples) next = block;
+    for (; next <= block; ++next)
+      steps.push_back({next, next < block, std::exchange(restores, false)});
+  }
+  return steps;
 }
 
 }  // namespace shardpress

@@ -6,6 +6,7 @@
 
 #include "base/strings.h"
 #include "output/source_guard.h"
+#include "plan/resolve.h"
 #include "recipe/built_in.h"
 #include "resume/identity.h"
 #include "resume/journal.h"
@@ -141,6 +142,21 @@ void warn_of_private_content(const Path& folder, const SideFiles& side_files, Lo
 bool root_finds(const Cluster& cluster, const std::function<bool()>& look) {
   return cluster.max({cluster.agreed([&] { return cluster.is_root() && look() ? 1 : 0; })})
              .front() != 0;
+}
+
+// Collective. Whether the job would take the unfinished work over.
+bool would_resume(const HostContext& context, const Job& job) {
+  const Cluster& cluster = context.cluster;
+  Log silent(false);
+  try {
+    const StoredModel model = cluster.agreed([&] { return open_source(job, silent); });
+    const Plan plan = cluster.agreed([&] { return make_plan(job, model, silent); });
+    return Resumption({cluster, context.threads, silent}, job, model, plan, "", true)
+        .would_resume();
+  } catch (const AgreedError& error) {
+    if (error.code() != ExitCode::kBadInput) throw;
+    return false;  // The job in today's meaning gets its own verdict.
+  }
 }
 
 }  // namespace
@@ -346,6 +362,29 @@ History Resumption::take_over(Publisher& output, const Path& shards) const {
   context_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),
                                 counted(planned, "file")));
   return history;
+}
+
+Job read_job_for_output(const HostContext& context, const JobRequest& request, bool overwrite) {
+  const Cluster& cluster = context.cluster;
+  Job job = cluster.agreed([&] { return read_job(request); });
+  const std::string finding = cluster.from_root(cluster.agreed([&]() -> std::string {
+    if (!cluster.is_root() || job.output.empty()) return "";
+    const bool is_finished = !overwrite && holds_known_output(job.output);
+    const History history = read_history(
+        Cluster(), is_finished ? std::vector{kept_journal(job.output)} : journal_files(job.output),
+        WithReads::kNo);
+    const bool counts =
+        history.start && !history.is_of_later_release() && (is_finished || history.has_work());
+    return counts ? history.start->identity : "";
+  }));
+  if (finding.empty() || !predates_engines(finding)) return job;
+
+  JobRequest earlier = request;
+  earlier.is_continued = true;
+  Job continued = cluster.agreed([&] { return read_job(earlier); });
+  // Without --overwrite, a job that turns out to be another is refused. With it, that job would
+  // start from the beginning, and must then have today's meaning.
+  return !overwrite || would_resume(context, continued) ? continued : job;
 }
 
 }  // namespace shardpress

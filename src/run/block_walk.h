@@ -8,7 +8,7 @@
 #include "methods/prune/allocation.h"
 #include "plan/plan.h"
 #include "report/report.h"
-#include "resume/block_steps.h"
+#include "resume/history.h"
 #include "resume/journal.h"
 
 namespace shardpress {

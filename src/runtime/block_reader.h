@@ -26,7 +26,8 @@ class BlockReader {
 
   /// The cost of `next`, which holds the block. Beside a GPU, the largest block is held once more
   /// on the device and once on the host, for reading ahead.
-  [[nodiscard]] static Cost cost(const Load& load, const StoredModel& model, const BlockSpec& block);
+  [[nodiscard]] static Cost cost(const Load& load, const StoredModel& model,
+                                 const BlockSpec& block);
 
  private:
   /// Destroyed from the bottom up, so the threads end before their memory goes.

@@ -89,11 +89,12 @@ struct MemoryPlan {
 /// Makes the waves as large as the budgets allow, up to `wanted`.
 [[nodiscard]] MemoryPlan plan_memory(const Budget& budget, WaveShape wanted,
                                      const std::function<MemoryEstimate(WaveShape)>& estimate);
-/// A wave that is large enough that ranks and threads have even shares, and that the samples are not read often.
+/// A wave that is large enough that ranks and threads have even shares, and that the samples are
+/// not read often.
 [[nodiscard]] WaveShape wanted_wave(const Architecture& model, int ranks, int threads);
 
-/// Throws `InputError` unless the scratch files of `sharers` ranks fit beside `other_bytes`. It only
-/// warns if just the worst router would need more.
+/// Throws `InputError` unless the scratch files of `sharers` ranks fit beside `other_bytes`. It
+/// only warns if just the worst router would need more.
 void check_scratch_space(const MemoryPlan& memory_plan, Index sharers, Index other_bytes, Log& log);
 /// Throws `InputError` unless it is a folder that can be written, and warns if it is in memory.
 void check_scratch_folder(const Path& folder, Log& log);

@@ -171,8 +171,8 @@ Cost Dispatch::cost(const Load& load, WaveShape wave) {
                         experts * std::min(load.tokens, Lending::of(load.model).most());
   const double values = load.values(features * mixture.rule.top_k);
   const double bytes = values * real(bytes_per_value(load.position.precision));
-  return Cost{.scratch = experts * load.operands(features) +
-                         choices * static_cast<Index>(sizeof(Choice))}
+  return Cost{.scratch =
+                  experts * load.operands(features) + choices * static_cast<Index>(sizeof(Choice))}
       .add(Phase::kExchange, Unit::kValues, kScattering * values)
       .add(Phase::kExchange, Unit::kExchangedBytes, bytes * real(ranks - 1) / real(ranks));
 }

@@ -95,8 +95,7 @@ struct Totals {
   }
 };
 
-std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches,
-                                                   Index slice_tokens) {
+std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches, Index slice_tokens) {
   std::vector<CalibrationBatches> slices;
   Index tokens = slice_tokens;
   for (Batch& batch : batches) {
@@ -137,8 +136,8 @@ MemoryEstimate evaluation_memory(const RankPosition& position,
 
 // Collective.
 MemoryPools make_pools(Worker worker, const std::vector<const StoredModel*>& models,
-                       const std::vector<CalibrationBatches>& slices,
-                       const BudgetRequest& request, Log& log) {
+                       const std::vector<CalibrationBatches>& slices, const BudgetRequest& request,
+                       Log& log) {
   const char* temporary = std::getenv("TMPDIR");
   const Budget budget =
       settle_budget(worker, request, temporary != nullptr ? temporary : "/tmp", log);
@@ -188,14 +187,12 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
   MemoryPools pools = make_pools(worker, models, slices, request, log);
 
   Index steps_per_slice = 1;
-  for (const StoredModel* each : models)
-    steps_per_slice += std::ssize(each->architecture().blocks);
+  for (const StoredModel* each : models) steps_per_slice += std::ssize(each->architecture().blocks);
   Progress progress(log, std::ssize(slices) * steps_per_slice);
 
   Totals totals;
   for (const CalibrationBatches& slice : slices) {
-    const std::string part =
-        fmt::format("part {}/{}", &slice - slices.data() + 1, slices.size());
+    const std::string part = fmt::format("part {}/{}", &slice - slices.data() + 1, slices.size());
 
     std::vector<ActivationStore> stores;
     stores.reserve(models.size());

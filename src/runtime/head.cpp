@@ -11,7 +11,7 @@ Head::Head(Worker worker, const StoredModel& model, ActivationStore input)
       input_(std::move(input)),
       norm_(worker.cluster.agreed(
           [&] { return Norm(worker.device, model, model.architecture().final_norm); })),
- scale_(model.architecture().logit_scale) {
+      scale_(model.architecture().logit_scale) {
   worker.cluster.together([&] {
     read_weights(model);
     const Index tokens = widest(input_.batches());

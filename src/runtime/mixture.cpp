@@ -108,8 +108,9 @@ void add_waves(const Load& load, WaveShape wave, const ExpertNeeds& each, Index 
         tokens_of_experts(load, 1).second * (estimate.per_token + estimate.per_working_token);
     slots = load.operands(wave.experts * arriving + wave.lanes * each.working_features);
   }
-  estimate.beside_wave = resident + slots + wave.experts * each.cost.held +
-                         std::max(Dispatch::cost(load, wave).peak(), wave.lanes * each.cost.scratch);
+  estimate.beside_wave =
+      resident + slots + wave.experts * each.cost.held +
+      std::max(Dispatch::cost(load, wave).peak(), wave.lanes * each.cost.scratch);
   estimate.working = std::max(estimate.working, estimate.beside_wave);
 }
 

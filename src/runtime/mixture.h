@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/phase_clock.h"
-#include "runtime/dispatch.h"
 #include "runtime/budget.h"
+#include "runtime/dispatch.h"
 
 namespace shardpress {
 

@@ -4,8 +4,8 @@
 
 #include "device/buffer.h"
 #include "device/kernels/statistics.h"
-#include "runtime/part_sums.h"
 #include "runtime/cost.h"
+#include "runtime/part_sums.h"
 
 namespace shardpress {
 
@@ -29,7 +29,8 @@ class FeatureObserver {
 /// The largest magnitude of any feature.
 [[nodiscard]] float largest_of(const std::vector<FeatureStatistic>& features);
 
-/// Collective. Memory for a `padded_view` of a Hessian or its factor: by far the largest allocations.
+/// Collective. Memory for a `padded_view` of a Hessian or its factor: by far the largest
+/// allocations.
 [[nodiscard]] Buffer<float> allocate_square(Worker worker, Index features);
 
 /// Strips of a lower triangle, shared among the ranks by area.

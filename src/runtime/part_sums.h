@@ -1,7 +1,7 @@
 #pragma once
 
-// Sums over the samples that have the same bits however the parts are shared among groups: each part is
-// summed from zero, and the parts are added in order.
+// Sums over the samples that have the same bits however the parts are shared among groups: each
+// part is summed from zero, and the parts are added in order.
 
 #include <map>
 #include "device/buffer.h"

@@ -17,8 +17,8 @@ Input router_input(const Sharding& sharding, const MixtureSpec& mixture) {
   return {kResidual, &mixture.norm, sharding.residual()};
 }
 
-// For each batch, its top-k choices as [tokens, k]. One rank decides each, so that even ranks on unlike processors
-// agree on where the tokens go.
+// For each batch, its top-k choices as [tokens, k]. One rank decides each, so that even ranks on
+// unlike processors agree on where the tokens go.
 std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, const Block& block,
                                         ActivationStore& residual, ActivationStore& inputs,
                                         Range features) {
@@ -36,7 +36,8 @@ std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, 
 
   Choice* next = choices.data();
   executor.for_each_input(
-      block, router_input(executor.sharding(), *block.spec->mixture), residual, {0, std::ssize(batches)}, [&](Index batch, Operand input) {
+      block, router_input(executor.sharding(), *block.spec->mixture), residual,
+      {0, std::ssize(batches)}, [&](Index batch, Operand input) {
         device.copy(input.row_range(features).bytes(), inputs.write(batch, features.size()).data);
         if (batch % cluster.size() != cluster.rank()) return;
         const Matrix logits = padded_view(scores, experts, input.columns);
@@ -140,8 +141,7 @@ Lending Lending::of(const Architecture& model) {
   // With fewer tokens than a quarter of its inputs, a solver would learn little but those tokens.
   constexpr Index kLeastShare = 4;
   if (model.mixture() == nullptr) return {};
-  const Index inputs =
-      model.mixture()->experts.front().widest_input();
+  const Index inputs = model.mixture()->experts.front().widest_input();
   return {ceil_div(inputs, kLeastShare), inputs};
 }
 

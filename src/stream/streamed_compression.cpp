@@ -5,7 +5,6 @@
 #include <set>
 
 #include "device/cpu/cpu_backend.h"
-#include "stream/expert_assembler.h"
 #include "stream/shard_assembler.h"
 #include "stream/streamed_pieces.h"
 #include "stream/work.h"

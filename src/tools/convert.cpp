@@ -6,8 +6,7 @@
 
 #include "base/remedies.h"
 #include "base/strings.h"
-#include "recipe/format_options.h"
-#include "stream/conversion.h"
+#include "recipe/job.h"
 #include "stream/exported_files.h"
 #include "tools/publish.h"
 #include "tools/source.h"

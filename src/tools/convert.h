@@ -1,11 +1,8 @@
 #pragma once
 
-#include "stream/convert_request.h"
-#include "stream/host_context.h"
+#include "stream/conversion.h"
 
 namespace shardpress {
-
-class LogicalCheckpoint;
 
 struct ConvertSummary {
   Index source_bytes;

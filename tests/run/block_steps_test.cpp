@@ -1,4 +1,4 @@
-#include "resume/block_steps.h"
+#include "resume/history.h"
 
 #include <gtest/gtest.h>
 

@@ -1,10 +1,11 @@
-#include "formats/trtllm/trtllm_config.h"
+// TensorRT-LLM's config.json, from and to Hugging Face's.
 
 #include <fmt/core.h>
 
 #include <array>
 
 #include "base/remedies.h"
+#include "formats/trtllm/trtllm.h"
 #include "formats/trtllm/trtllm_layout.h"
 
 namespace shardpress {

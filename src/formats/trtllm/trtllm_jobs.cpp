@@ -1,7 +1,6 @@
 // Which jobs TensorRT-LLM's rank files can hold.
 
 #include "formats/trtllm/trtllm.h"
-#include "formats/trtllm/trtllm_config.h"
 
 namespace shardpress {
 namespace {

@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include "formats/trtllm/trtllm.h"
-#include "formats/trtllm/trtllm_config.h"
 #include "formats/trtllm/trtllm_layout.h"
 #include "quant/grid.h"
 

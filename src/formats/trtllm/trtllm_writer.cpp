@@ -4,7 +4,6 @@
 
 #include "formats/compressed_tensors/quantized_layout.h"
 #include "formats/trtllm/trtllm.h"
-#include "formats/trtllm/trtllm_config.h"
 #include "formats/trtllm/trtllm_layout.h"
 
 namespace shardpress {

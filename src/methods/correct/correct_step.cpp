@@ -9,14 +9,16 @@ namespace {
 
 Needs correction_needs(const LayerMethod& method) {
   const bool corrects = method.correction.has_value();
-  return {.statistics = corrects, .hessian = corrects, .held_out = corrects, .moves_weights = corrects};
+  return {
+      .statistics = corrects, .hessian = corrects, .held_out = corrects, .moves_weights = corrects};
 }
 
 // Each layer's sums are held from the observation until its own turn is over.
 Cost correction_cost(std::span<const LayerShape> layers) {
   Cost cost;
   for (const LayerShape& layer : layers) {
-    if (layer.method.correction) (cost += CorrectionSums::solve_cost(layer)) += HeldOut::cost(layer);
+    if (layer.method.correction)
+      (cost += CorrectionSums::solve_cost(layer)) += HeldOut::cost(layer);
   }
   return cost.keeping(0);
 }
@@ -27,9 +29,9 @@ void correct_layer(LayerSet& set, CompressedLayer& layer, CorrectionSums sums) {
   if (pruning == nullptr && is_sparse(layer)) return;
   // Any order of the columns will do, so take the factor that the next step needs.
   const bool prunes = pruning != nullptr && (pruning->needs().hessian || quantization == nullptr);
-  const CholeskyFactor* factor = set.factor_for(
-      layer, prunes ? pruning->solver_options() : quantization->solver_options(),
-      Fallback::kUncorrected);
+  const CholeskyFactor* factor =
+      set.factor_for(layer, prunes ? pruning->solver_options() : quantization->solver_options(),
+                     Fallback::kUncorrected);
   if (factor == nullptr) return;
 
   set.context.clock.enter(Phase::kSolve);
@@ -44,7 +46,8 @@ void correct_layer(LayerSet& set, CompressedLayer& layer, CorrectionSums sums) {
   }
   layer.outcome.correction = share;
   if (share > 0)
-    set.context.worker.device.launch(Combine{weights, change.view(), static_cast<float>(share), weights});
+    set.context.worker.device.launch(
+        Combine{weights, change.view(), static_cast<float>(share), weights});
 }
 
 void correct_set(LayerSet& set) {

@@ -13,7 +13,8 @@ namespace shardpress {
 /// The dense model, run beside the compressed one and a site ahead of it.
 class ReferenceModel {
  public:
-  /// A reference model for these blocks, or one expert. It takes `residual` along with it. Not collective.
+  /// A reference model for these blocks, or one expert. It takes `residual` along with it. Not
+  /// collective.
   ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
                  ActivationStore& residual, ActivationPool& pool);
 
@@ -36,7 +37,8 @@ class ReferenceModel {
   std::map<const Linear*, Range> places_;
 };
 
-/// The sums that give the least-squares step from a layer's weights to those that best give its goals.
+/// The sums that give the least-squares step from a layer's weights to those that best give its
+/// goals.
 class CorrectionSums {
  public:
   CorrectionSums(Worker worker, const Linear& linear, Batches batches);

@@ -5,8 +5,8 @@
 #include "device/buffer.h"
 #include "device/kernels/pruning.h"
 #include "device/kernels/statistics.h"
-#include "methods/method.h"
 #include "methods/layer_shape.h"
+#include "methods/method.h"
 
 namespace shardpress {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "methods/solver/cholesky_factor.h"
 #include "methods/layer_shape.h"
+#include "methods/solver/cholesky_factor.h"
 
 namespace shardpress {
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "methods/layer_shape.h"
 #include "methods/quantize/scale_search.h"
 #include "methods/solver/cholesky_factor.h"
-#include "methods/layer_shape.h"
 
 namespace shardpress {
 

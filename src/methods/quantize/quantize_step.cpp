@@ -71,10 +71,10 @@ std::vector<QuantizedRows> fit(LayerSet& set, const Quantization& quantization,
     const Matrix weights = matrices[i];
     const Index tile = layer.linear->partition.tile();
     const bool is_pruned = is_sparse(layer);
-    const CholeskyFactor* factor = needs_factor(quantization)
-                                        ? set.factor_for(layer, quantization.solver_options(),
-                                                            Fallback::kRoundedToNearest)
-                                        : nullptr;
+    const CholeskyFactor* factor =
+        needs_factor(quantization)
+            ? set.factor_for(layer, quantization.solver_options(), Fallback::kRoundedToNearest)
+            : nullptr;
     set.context.clock.enter(Phase::kSolve);
     const PaddedMatrix goal = quantization.passes > 0 ? copy_of(device, weights) : PaddedMatrix();
     if (quantization.scales == Scales::kImportance) {
@@ -127,7 +127,8 @@ void quantize_set(LayerSet& set) {
     std::vector<QuantizedRows> plain_results = fit(set, without_refinements(quantization), plain);
     set.context.clock.enter(Phase::kCheck);
     for (std::size_t i = 0; i < set.layers.size(); ++i) {
-      if (set.held_out->accepts(*set.layers[i].linear, set.layers[i].uncompressed.view(), plain[i])) {
+      if (set.held_out->accepts(*set.layers[i].linear, set.layers[i].uncompressed.view(),
+                                plain[i])) {
         set.layers[i].outcome = refined[i];
         continue;
       }

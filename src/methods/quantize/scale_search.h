@@ -3,8 +3,8 @@
 #include "device/kernels/scale_search.h"
 #include "device/kernels/statistics.h"
 #include "device/quantized_rows.h"
-#include "methods/method.h"
 #include "methods/layer_shape.h"
+#include "methods/method.h"
 
 namespace shardpress {
 

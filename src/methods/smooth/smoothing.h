@@ -22,7 +22,8 @@ Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
 /// A block's vectors that smoothing may change.
 [[nodiscard]] std::vector<std::string> smoothed_vectors(const BlockSpec& block);
 
-/// A rank's part of each of the `smoothed_vectors`. Every rank has the whole of a norm, so only one should ask for those.
+/// A rank's part of each of the `smoothed_vectors`. Every rank has the whole of a norm, so only one
+/// should ask for those.
 [[nodiscard]] std::map<std::string, std::span<const float>> smoothed_values(const Block& block,
                                                                             bool with_norms);
 

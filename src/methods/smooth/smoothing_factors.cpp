@@ -178,10 +178,10 @@ Cost smoothing_cost(const Method& method, const LayerShape& layer) {
   // Scaling, copying, subtracting and summing, beside the rounding itself.
   constexpr double kComparing = 6;
   return Cost{.held = 2 * layer.copy() + layer.rows * kAwqExponents * Index{sizeof(double)}}
-      .then(rounding_cost(layer, format_for(method, layer.spec)))
-      .add(Phase::kSmooth, Unit::kValues, kComparing * layer.weights())
-      .repeated(kAwqExponents)
-      .in(Phase::kSmooth) += measuring;
+             .then(rounding_cost(layer, format_for(method, layer.spec)))
+             .add(Phase::kSmooth, Unit::kValues, kComparing * layer.weights())
+             .repeated(kAwqExponents)
+             .in(Phase::kSmooth) += measuring;
 }
 
 }  // namespace shardpress

@@ -2,9 +2,9 @@
 
 // The factors by which smoothing divides a site's inputs, and multiplies its layers' columns.
 
+#include "methods/layer_shape.h"
 #include "methods/method.h"
 #include "runtime/executor.h"
-#include "methods/layer_shape.h"
 
 namespace shardpress {
 

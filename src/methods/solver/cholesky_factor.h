@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "methods/layer_shape.h"
 #include "methods/method.h"
 #include "methods/solver/tiles.h"
-#include "methods/layer_shape.h"
 
 namespace shardpress {
 
@@ -27,7 +27,8 @@ class CholeskyFactor {
 
   /// Gives `block` of `errors` the sum over the columns visited before it, each times its row of L.
   void carry_into(const Tiles& errors, Range block) const;
-  /// From the sums of `carry_into`, finds how far the block's weights move to make up for the errors.
+  /// From the sums of `carry_into`, finds how far the block's weights move to make up for the
+  /// errors.
   void find_shifts(Backend& device, const Tiles& errors, Range block, const Tiles& shifts) const;
 
   /// Multiplies `rows` by the inverse of the damped Hessian.

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/quantized_rows.h"
-#include "methods/method.h"
 #include "methods/layer_shape.h"
+#include "methods/method.h"
 
 namespace shardpress {
 

@@ -20,7 +20,8 @@ class Tiles {
 
   [[nodiscard]] Matrix all() const { return all_; }
 
-  /// In each tile, `block` of this = alpha * `couplings` * `rows` of `from` + beta * `block` of this.
+  /// In each tile, `block` of this = alpha * `couplings` * `rows` of `from` + beta * `block` of
+  /// this.
   struct Update {
     Range block;
     Matrix couplings;

@@ -50,7 +50,7 @@ void add_mla(const Decoder& decoder, const Latents& latents, BlockSpec& block) {
 }
 
 MixtureShape read_deepseek_mixture(const Fields& config) {
-  return {          .width = config.count("moe_intermediate_size", 2048),
+  return {.width = config.count("moe_intermediate_size", 2048),
           .experts = config.count("n_routed_experts", config.count("num_local_experts", 256)),
           .rule = {.top_k = static_cast<int>(config.count("num_experts_per_tok", 8)),
                    .sigmoid = true,

@@ -65,8 +65,7 @@ void check_chatglm_settings(const Fields& config, Index head_size, Architecture&
     mark_unsupported(config, "rope_ratio", "may divide the positions, as in ChatGLM2-32K", model);
   if (config.has("pre_seq_len"))
     mark_unsupported(config, "pre_seq_len", "asks for a learnt prefix", model);
-  if (head_size % 4 != 0)
-    mark_unsupported(config, "kv_channels", "is no multiple of 4", model);
+  if (head_size % 4 != 0) mark_unsupported(config, "kv_channels", "is no multiple of 4", model);
 }
 
 Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) {
@@ -98,7 +97,8 @@ Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) 
   const bool bias = config.flag("add_bias_linear", false);
   const bool qkv_bias = bias || config.flag("add_qkv_bias", false);
   for (Index i = 0; i < blocks; ++i) {
-    BlockSpec& block = model.blocks.emplace_back(BlockSpec{fmt::format("transformer.encoder.layers.{}.", i)});
+    BlockSpec& block =
+        model.blocks.emplace_back(BlockSpec{fmt::format("transformer.encoder.layers.{}.", i)});
     const std::string& prefix = block.prefix;
     attention.module = prefix + "self_attention";
     add_attention(
