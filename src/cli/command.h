@@ -8,7 +8,7 @@
 #include "cluster/watchdog.h"
 #include "device/backend.h"
 #include "runtime/budget.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 
 namespace shardpress {
 

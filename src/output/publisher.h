@@ -6,7 +6,7 @@
 
 #include "output/output_folder.h"
 #include "output/source_guard.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 #include "tensors/exported.h"
 
 namespace shardpress {

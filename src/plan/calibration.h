@@ -21,4 +21,11 @@ void plan_calibration(const Job& job, const StoredModel& model, Index length, Pl
 /// is a recipe or an output's record.
 void check_unread_data(const Job& job, Plan& plan, Log& log);
 
+/// The method for the layers that stream: all, or those outside the blocks that are walked, such as
+/// a prediction layer's. Nothing if there are none.
+[[nodiscard]] std::optional<Method> streamed_method(const StoredModel& model, const Method& method);
+
+/// Throws `InputError` unless each layer can be calibrated, or else compressed without data.
+void check_walkable(const Job& job, const StoredModel& model, const Method& method, Log& log);
+
 }  // namespace shardpress

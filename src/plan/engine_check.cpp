@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
-#include "plan/output_traits.h"
 #include "plan/resolve.h"
 
 namespace shardpress {

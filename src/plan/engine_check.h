@@ -1,8 +1,13 @@
 #pragma once
 
+#include "engine/verdict.h"
 #include "plan/declaration.h"
 
 namespace shardpress {
+
+/// The probes and the sweep's jobs that the planned output is like. Their names are those of
+/// scripts/loaders/probes.py and sweep_jobs.py.
+[[nodiscard]] OutputTraits traits_of(const Job& job, const StoredModel& model, const Plan& plan);
 
 /// What each engine does with the planned output, whose config is made. Throws `InputError` if the
 /// job's `engine` rules that out, and names a way that works.

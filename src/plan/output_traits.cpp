@@ -1,8 +1,6 @@
-#include "plan/output_traits.h"
-
 #include <fmt/core.h>
 
-#include "plan/output_tensors.h"
+#include "plan/engine_check.h"
 #include "plan/resolve.h"
 
 namespace shardpress {

@@ -12,7 +12,6 @@
 #include "plan/layer_choice.h"
 #include "plan/output_tensors.h"
 #include "plan/resolve.h"
-#include "plan/unwalked_layers.h"
 #include "runtime/checks.h"
 #include "stream/exported_files.h"
 #include "stream/masking.h"

@@ -7,7 +7,6 @@
 #include "base/strings.h"
 #include "output/output_folder.h"
 #include "recipe/built_in.h"
-#include "recipe/method_keys.h"
 #include "recipe/schema.h"
 #include "tensors/side_files.h"
 

@@ -1,7 +1,10 @@
 #pragma once
 
-// A job as JSON: put together from its file and flags here, and written out again.
+// A job as JSON: put together from its file and flags, read, and written out again.
 
+#include <array>
+
+#include "base/fields.h"
 #include "recipe/job.h"
 
 namespace shardpress {
@@ -20,5 +23,13 @@ void complete_stored_job(Json& stored);
 
 /// Sets a dotted KEY=VALUE. Throws an `InputError` that names `where` unless the schema allows it.
 void apply_setting(Json& document, const std::string& setting, const std::string& where);
+
+/// As a job spells `Pruning::Scope` and `Inputs`, in their order.
+inline constexpr std::array kScopeNames{"row", "matrix", "model"};
+inline constexpr std::array kInputsNames{"compressed", "block", "dense"};
+
+/// Reads the keys of a job that decide its method, and its overrides' patterns. Throws
+/// `InputError`.
+void read_method(const Json& document, Job& job);
 
 }  // namespace shardpress

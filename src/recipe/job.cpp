@@ -6,7 +6,6 @@
 #include "base/fields.h"
 #include "base/strings.h"
 #include "recipe/document.h"
-#include "recipe/method_keys.h"
 
 namespace shardpress {
 namespace {

@@ -1,10 +1,9 @@
-#include "recipe/method_keys.h"
-
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
 #include "device/kernels/sparsegpt.h"
+#include "recipe/document.h"
 
 namespace shardpress {
 namespace {

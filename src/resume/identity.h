@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "plan/plan.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 #include "tensors/read_ledger.h"
 
 namespace shardpress {

@@ -5,7 +5,7 @@
 #include "cluster/stop.h"
 #include "output/output_folder.h"
 #include "plan/calibration.h"
-#include "recipe/method_keys.h"
+#include "recipe/document.h"
 #include "resume/journal.h"
 #include "runtime/checks.h"
 

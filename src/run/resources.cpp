@@ -8,7 +8,6 @@
 #include "base/strings.h"
 #include "output/output_folder.h"
 #include "plan/calibration.h"
-#include "plan/unwalked_layers.h"
 #include "resume/journal.h"
 #include "resume/resumption.h"
 #include "run/kept_files.h"

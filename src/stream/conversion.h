@@ -10,7 +10,7 @@
 
 #include "checkpoint/logical_checkpoint.h"
 #include "formats/output_format.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 #include "tensors/shard_plan.h"
 
 namespace shardpress {

@@ -8,7 +8,7 @@
 #include "methods/data_free.h"
 #include "methods/outcome.h"
 #include "runtime/budget.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 
 namespace shardpress {
 

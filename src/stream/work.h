@@ -6,9 +6,17 @@
 #include <future>
 #include <vector>
 
-#include "stream/host_context.h"
+#include "base/log.h"
+#include "cluster/cluster.h"
 
 namespace shardpress {
+
+/// The ranks, threads and log of a pass that needs no back end.
+struct HostContext {
+  const Cluster& cluster;
+  int threads;
+  Log& log;
+};
 
 /// More threads would only hold more memory, since the disk is then the limit.
 constexpr int kMostPipelineThreads = 8;

@@ -8,7 +8,7 @@
 
 #include "base/remedies.h"
 #include "base/strings.h"
-#include "tensors/needed_files.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
 namespace {

@@ -1,4 +1,4 @@
-#include "tensors/needed_files.h"
+// Which files beside a model's weights a loader or a licence needs.
 
 #include <fnmatch.h>
 
@@ -7,6 +7,7 @@
 
 #include "base/regex.h"
 #include "base/strings.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
 namespace {

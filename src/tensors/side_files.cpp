@@ -10,7 +10,6 @@
 #include "base/dtype.h"
 #include "base/private_names.h"
 #include "base/strings.h"
-#include "tensors/needed_files.h"
 
 namespace shardpress {
 namespace {

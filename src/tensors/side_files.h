@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,5 +42,15 @@ void log_side_files(const SideFiles& files, Log& log);
 /// `without_origin_paths` in a file of settings.
 FileRecord copy_side_file(const Path& from, const Path& to);
 [[nodiscard]] bool is_copy_of(const Path& from, const FileRecord& copy);
+
+/// The paths in the model's folder that loaders and licences know by name, and all that
+/// those files and the config call for in turn. Throws `InputError` if one cannot be read.
+[[nodiscard]] std::set<std::string> find_needed_files(const Checkpoint& source);
+
+/// Matches as a shell does one part of a path, so a wildcard matches no leading dot.
+[[nodiscard]] bool matches_pattern(const std::string& pattern, const std::string& name);
+
+/// Whether this relative path names something inside its folder.
+[[nodiscard]] bool stays_in_folder(const Path& relative);
 
 }  // namespace shardpress

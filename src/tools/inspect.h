@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/logical_checkpoint.h"
-#include "stream/host_context.h"
+#include "stream/work.h"
 
 namespace shardpress {
 

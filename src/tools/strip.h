@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "stream/host_context.h"
+#include "stream/work.h"
 
 namespace shardpress {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "stream/host_context.h"
+#include "stream/work.h"
 
 namespace shardpress {
 

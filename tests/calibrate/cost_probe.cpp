@@ -10,7 +10,7 @@
 
 #include "calibrate/site_calibration.h"
 #include "cli/command.h"
-#include "run/block_encoder.h"
+#include "run/block_walk.h"
 #include "run/resources.h"
 #include "runtime/block_reader.h"
 #include "runtime/embedding.h"
