@@ -85,10 +85,6 @@ class LogicalCheckpoint {
   [[nodiscard]] Bytes read(const LogicalTensor& tensor, Range elements) const;
   /// `read` as float32 values, which need not be finite. Requires one of the float types.
   [[nodiscard]] std::vector<float> read_floats(const LogicalTensor& tensor, Range elements) const;
-  /// `read_floats` for rows of a matrix.
-  [[nodiscard]] std::vector<float> read_rows(const LogicalTensor& matrix, Range rows) const {
-    return read_floats(matrix, rows.scaled(matrix.shape.at(1)));
-  }
 
  private:
   /// Reads `quantization_config`, and returns the sparse format that it declares.

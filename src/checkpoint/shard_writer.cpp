@@ -3,21 +3,6 @@
 #include <nlohmann/json.hpp>
 
 namespace shardpress {
-namespace {
-
-using Piece = std::span<const std::byte>;
-
-// Calls `visit(tensor, offset)`.
-template <class Visit>
-void for_each_tensor(const PlannedShard& shard, const Visit& visit) {
-  Index offset = std::ssize(shard.header());
-  for (const PlannedTensor& tensor : shard.tensors) {
-    visit(tensor, offset);
-    offset += tensor.bytes();
-  }
-}
-
-}  // namespace
 
 FileRecords gather_records(const Cluster& cluster, const FileRecords& own) {
   Json listed = Json::object();
@@ -38,13 +23,14 @@ Bytes read_carried(const StoredModel& source, const PlannedTensor& tensor, Range
   return source.read_finite(logical, elements, float_type_of(tensor.dtype).value());
 }
 
-Bytes join_transposed(const TensorSpec& tensor, const std::vector<Piece>& pieces) {
+Bytes join_transposed(const TensorSpec& tensor,
+                      const std::vector<std::span<const std::byte>>& pieces) {
   const Index width = tensor.dtype.bits / 8;
   const Index rows = tensor.shape[0];
   const Index columns = tensor.shape[1];
   Bytes whole(tensor.bytes());
   Index element = 0;
-  for (const Piece piece : pieces) {
+  for (const std::span piece : pieces) {
     for (Index offset = 0; offset < std::ssize(piece); offset += width, ++element) {
       std::memcpy(&whole[(element % rows * columns + element / rows) * width], &piece[offset],
                   width);
@@ -62,7 +48,7 @@ void ShardWriter::begin(const ShardGroup& group) {
   places_.clear();
   delivered_ = 0;
   for (const PlannedShard& shard : group) {
-    for_each_tensor(shard, [&](const PlannedTensor& tensor, Index offset) {
+    shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
       if (tensor.is_computed()) places_.push_back({&shard, &tensor, offset});
     });
   }
@@ -93,7 +79,7 @@ ShardWriter::Arrival ShardWriter::collect(std::span<const Offer> offers, Message
   for (const Offer& offer : offers) {
     bytes += offer.bytes;
     if (offer.rank == cluster_.rank()) {
-      const Piece own = own_pieces_.at(tensor.name).bytes();
+      const std::span<const std::byte> own = own_pieces_.at(tensor.name).bytes();
       if (writer == cluster_.rank()) {
         arrival.pieces.push_back(own);
       } else {  // A message that is sent is only read.
@@ -151,7 +137,7 @@ void ShardWriter::write(std::span<const Arrival> arrivals) const {
       file.write(place.offset, join_transposed(*place.tensor, pieces));
     } else {
       Index offset = place.offset;
-      for (const Piece piece : pieces)
+      for (const std::span piece : pieces)
         file.write(std::exchange(offset, offset + std::ssize(piece)), piece);
     }
     file.close();
@@ -176,7 +162,7 @@ FileRecord ShardWriter::commit(const PlannedShard& shard) const {
   PatchedFile file(folder_ / shard.name);
   const std::string header = shard.header();
   file.write(0, std::as_bytes(std::span(header)));
-  for_each_tensor(shard, [&](const PlannedTensor& tensor, Index offset) {
+  shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
     if (tensor.is_computed()) return;
     for (const Range elements : pieces_of(tensor.shape)) {
       const Bytes bytes = read_carried(source_, tensor, elements);

@@ -49,7 +49,7 @@ SweptModel read_runs(const Json& row) {
   SweptModel swept;
   for (const Engine engine : kEngines) {
     const Json runs = row.value(key_of(engine), Json::object()).value("runs", Json::object());
-    for (const auto& [job, result] : runs.items()) swept.runs[engine][job] = read_result(result);
+    for (const auto& [job, result] : runs.items()) swept[engine][job] = read_result(result);
   }
   return swept;
 }

@@ -16,11 +16,8 @@ namespace shardpress {
 /// The lines of loaders.jsonl, which scripts/sweep.sh writes.
 [[nodiscard]] std::vector<std::string_view> table_rows();
 
-/// The results of scripts/sweep.sh for one tiny model.
-struct SweptModel {
-  /// The verdicts by engine, and then by the name of the sweep's job.
-  std::map<Engine, std::map<std::string, EngineVerdict>> runs;
-};
+/// The verdicts of scripts/sweep.sh on one tiny model, by engine and then by the sweep's job.
+using SweptModel = std::map<Engine, std::map<std::string, EngineVerdict>>;
 
 struct ModelFacts {
   /// The config's `model_type`.

@@ -41,8 +41,8 @@ EngineVerdict probe_verdict(Engine engine, const OutputTraits& output,
 
 EngineVerdict run_verdict(Engine engine, const SweptModel& swept, const OutputTraits::Run& run) {
   std::optional<EngineVerdict> best;
-  const auto runs = swept.runs.find(engine);
-  if (runs == swept.runs.end()) return {};
+  const auto runs = swept.find(engine);
+  if (runs == swept.end()) return {};
   if (runs->second.contains(kAllJobs)) return runs->second.at(kAllJobs);
   for (const std::string& job : run.jobs) {
     if (!runs->second.contains(job)) continue;

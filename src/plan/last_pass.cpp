@@ -81,11 +81,9 @@ Plan plan_without_shards(const Job& job, const StoredModel& model, LastPassInput
 ModelTensors shard_tensors(const Job& job, const Plan& plan, const ModelTensors& source) {
   Checkpoint shards = Checkpoint::in_memory(source.config, source.folder);
   for (const PlannedShard& shard : plan.all_shards()) {
-    Index offset = std::ssize(shard.header());
-    for (const PlannedTensor& tensor : shard.tensors) {
+    shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
       shards.add_stored({tensor, offset}, OutputFolder::staging(job.output) / shard.name);
-      offset += tensor.bytes();
-    }
+    });
   }
   ModelTensors compressed = tensors_of(std::move(shards));
   // A writer may read RoPE tables while it plans, before there are any shards.

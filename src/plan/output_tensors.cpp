@@ -63,10 +63,7 @@ void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored,
 
 // Leaves each mixture in one of its two forms.
 void choose_forms(const StoredModel& model, const Plan& plan, PlannedTensors& tensors) {
-  std::set<std::string> split;
-  for (const PlannedMixture& mixture : plan_mixtures(model, plan)) {
-    if (mixture.fused.empty()) split.insert(mixture.module);
-  }
+  const std::set<std::string> split = split_mixtures(model, plan);
   for (const FusedMixture& mixture : model.logical().mixtures()) {
     const bool is_fused = !split.contains(mixture.module);
     for (const auto& [stored, renamed] : mixture.renames)
@@ -101,29 +98,29 @@ PlannedTensor plan_dense_weight(const StoredModel& model, const LinearSpec& line
           linear.transposed ? Origin::kRanksTransposed : Origin::kRanks};
 }
 
-std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& plan) {
+std::set<std::string> split_mixtures(const StoredModel& model, const Plan& plan) {
   const std::map<std::string, Treatment> treatments = treatments_of(model, plan);
   const bool changes_any =
       std::ranges::any_of(treatments, [](const auto& each) { return each.second.is_changed; });
   const bool is_always_split = plan.storage == Storage::kCompressedTensors &&
                                is_split_for_compressed_tensors(model.checkpoint().config());
-  std::map<std::string_view, const FusedMixture*> fusable;
-  for (const FusedMixture& mixture : model.logical().mixtures()) fusable[mixture.module] = &mixture;
+  std::set<std::string_view> fusable;
+  for (const FusedMixture& mixture : model.logical().mixtures()) {
+    if (!mixture.loadable.empty()) fusable.insert(mixture.module);
+  }
 
-  std::vector<PlannedMixture> mixtures;
+  std::set<std::string> split;
   for (const auto& [module, treatment] : treatments) {
-    PlannedMixture& mixture =
-        mixtures.emplace_back(PlannedMixture{module, {}, treatment.is_quantized});
     // The families that can be run are released split, which every loader reads in a dense output,
     // and a calibrated job writes each expert as soon as it is done.
     const bool is_as_released =
         model.is_described() &&
         (plan.storage == Storage::kDense ? changes_any
                                          : treatment.is_changed && plan.method.walks_blocks());
-    if (treatment.is_quantized || is_always_split || is_as_released) continue;
-    if (fusable.contains(module)) mixture.fused = fusable.at(module)->loadable;
+    if (treatment.is_quantized || is_always_split || is_as_released || !fusable.contains(module))
+      split.insert(module);
   }
-  return mixtures;
+  return split;
 }
 
 PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {

@@ -3,6 +3,7 @@
 // Which tensors an output has. These functions read only a plan's method and storage.
 
 #include <map>
+#include <set>
 
 #include "plan/plan.h"
 
@@ -10,18 +11,9 @@ namespace shardpress {
 
 using PlannedTensors = std::map<std::string, PlannedTensor>;
 
-/// How an output stores the routed experts of one block.
-struct PlannedMixture {
-  /// What its layers are named under, such as "model.layers.7.mlp.experts".
-  std::string module;
-  /// The tensors that hold all the experts. Empty if each expert has matrices of its own.
-  std::vector<FusedTensor> fused;
-  /// Whether any of its layers is stored quantized. They are then never fused.
-  bool is_quantized = false;
-};
-
-/// An entry for each mixture that the model's inventory has.
-[[nodiscard]] std::vector<PlannedMixture> plan_mixtures(const StoredModel& model, const Plan& plan);
+/// The mixtures, such as "model.layers.7.mlp.experts", whose experts each have matrices of their
+/// own in the output. The others are fused into 3-D tensors, which quantized experts never are.
+[[nodiscard]] std::set<std::string> split_mixtures(const StoredModel& model, const Plan& plan);
 
 [[nodiscard]] PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan);
 /// A layer's weight, if the ranks compute it and it is stored as floats.

@@ -155,9 +155,7 @@ class TraitFinder {
     }
     if (expert_layouts_.size() > 1) of_experts("experts in several schemes", last_expert_);
     if (expert_layouts_.empty() || dense_experts_.empty()) return;
-    const std::vector<PlannedMixture> mixtures = plan_mixtures(model_, plan_);
-    const bool is_fused =
-        !std::ranges::find(mixtures, dense_experts_, &PlannedMixture::module)->fused.empty();
+    const bool is_fused = !split_mixtures(model_, plan_).contains(dense_experts_);
     of_experts(fmt::format("{} experts beside {} ones", is_fused ? "3-D" : "dense",
                            expert_layouts_.front().packed ? "packed" : "8-bit"),
                dense_experts_);

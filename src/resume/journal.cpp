@@ -5,6 +5,7 @@
 #include <charconv>
 #include <set>
 
+#include "io/tensor_file.h"
 #include "output/output_folder.h"
 #include "tensors/side_files.h"
 
@@ -179,10 +180,7 @@ void Journal::finish() {
   cluster_.together([&] {
     if (!cluster_.is_root()) return;
     OutputFile kept(OutputFolder::staged_record(places_.output, kJournalName));
-    const auto add = [&](std::string_view record) {
-      const std::string line = seal_record(record);
-      kept.append(std::as_bytes(std::span(line)));
-    };
+    const auto add = [&](std::string_view record) { append_text(kept, seal_record(record)); };
     add(start_);
     const std::string gap = encode(GapRecord{});
     for_each_record(journal_files(places_.output), [&](std::string_view record) {

@@ -157,16 +157,6 @@ Json make_config(bool decodes, std::optional<FloatType> cast, const LogicalCheck
   return config;
 }
 
-void declare_masks(const Masking& masking, BitmaskFormat format, Json& config) {
-  config[kQuantizationKey]["quant_method"] = kCompressedTensors;
-  config[kQuantizationKey]["sparsity_config"] = {
-      {"format", name_of(format)},
-      {"sparsity_structure", format == BitmaskFormat::kTwoOfFour ? "2:4" : "unstructured"},
-      {"global_sparsity", masking.sparsity},
-      {"targets", masking.modules},
-      {"ignore", Json::array()}};
-}
-
 void add(Converted tensor, std::map<std::string, Converted>& tensors) {
   const std::string name = tensor.name;
   const std::string& origin = tensor.logical->name;
@@ -219,8 +209,11 @@ Conversion plan_conversion(const HostContext& context, const ConvertRequest& req
     for (const std::string& rule : request.renames) rename(rule, tensors);
   });
   Json config = make_config(dequantizes(format), cast, source);
-  if (const std::optional<BitmaskFormat> mask = format.bitmask)
-    declare_masks(mask_linear_layers(context, *mask, request, source, tensors), *mask, config);
+  if (const std::optional<BitmaskFormat> mask = format.bitmask) {
+    const Json sparsity = mask_linear_layers(context, *mask, request, source, tensors);
+    config[kQuantizationKey]["quant_method"] = kCompressedTensors;
+    config[kQuantizationKey]["sparsity_config"] = sparsity;
+  }
   conversion.config = pretty(config);
   context.cluster.together([&] {
     for (Converted& tensor : tensors) add(std::move(tensor), conversion.tensors);

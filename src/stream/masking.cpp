@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "base/strings.h"
@@ -173,9 +174,9 @@ std::string unread_by_loaders(BitmaskFormat format) {
       name_of(format));
 }
 
-Masking mask_linear_layers(const HostContext& context, BitmaskFormat format,
-                           const ConvertRequest& request, const LogicalCheckpoint& source,
-                           std::vector<Converted>& tensors) {
+Json mask_linear_layers(const HostContext& context, BitmaskFormat format,
+                        const ConvertRequest& request, const LogicalCheckpoint& source,
+                        std::vector<Converted>& tensors) {
   std::vector<MaskedMatrix> chosen = context.cluster.agreed([&] {
     return choose(format, request, source.checkpoint().has_config(), tensors, context.log);
   });
@@ -205,17 +206,20 @@ Masking mask_linear_layers(const HostContext& context, BitmaskFormat format,
   }
   context.cluster.together([&] { refuse_crowded(chosen, request.input); });
 
-  Masking masking{};
+  std::vector<std::string> modules;
   Index zeros = 0;
   Index elements = 0;
   for (MaskedMatrix& matrix : chosen) {
-    masking.modules.push_back(matrix.layout.module);
+    modules.push_back(matrix.layout.module);
     zeros += matrix.total.zeros;
     elements += matrix.dense.data.elements();
     add_parts(std::make_shared<const MaskedMatrix>(std::move(matrix)), tensors);
   }
-  masking.sparsity = static_cast<double>(zeros) / static_cast<double>(elements);
-  return masking;
+  return {{"format", name_of(format)},
+          {"sparsity_structure", format == BitmaskFormat::kTwoOfFour ? "2:4" : "unstructured"},
+          {"global_sparsity", static_cast<double>(zeros) / static_cast<double>(elements)},
+          {"targets", modules},
+          {"ignore", Json::array()}};
 }
 
 }  // namespace shardpress

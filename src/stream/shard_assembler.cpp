@@ -3,14 +3,14 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "io/tensor_file.h"
 #include "tensors/transpose_bytes.h"
 
 namespace shardpress {
 
 ShardAssembler::ShardAssembler(const PlannedShard& shard, const Path& folder)
     : shard_(shard), file_(folder / shard.name) {
-  const std::string header = shard.header();
-  file_.append(std::as_bytes(std::span(header)));
+  append_text(file_, shard.header());
   advance();
 }
 

@@ -92,6 +92,14 @@ class Checkpoint {
 
   /// A range of a tensor's bytes.
   [[nodiscard]] Bytes read(const SourceTensor& tensor, Range bytes) const;
+  /// A range of a tensor, seen as values of the type `T`.
+  template <class T>
+  [[nodiscard]] std::vector<T> read_as(const SourceTensor& tensor, Range values) const {
+    const Bytes bytes = read(tensor, values.scaled(sizeof(T)));
+    std::vector<T> result(values.size());
+    std::ranges::copy(bytes, std::as_writable_bytes(std::span(result)).begin());
+    return result;
+  }
   /// A range of a float tensor's elements, rounded to `cast` if given. Throws `InputError` at a
   /// value that is not finite.
   [[nodiscard]] std::vector<float> read_floats(const SourceTensor& tensor, Range elements,

@@ -38,6 +38,15 @@ struct PlannedShard {
 
   [[nodiscard]] std::string header() const;
   [[nodiscard]] Index tensor_bytes() const;
+  /// Calls `visit(tensor, offset)` with each tensor and the place of its data in the file.
+  template <class Visit>
+  void for_each_tensor(const Visit& visit) const {
+    Index offset = std::ssize(header());
+    for (const PlannedTensor& tensor : tensors) {
+      visit(tensor, offset);
+      offset += tensor.bytes();
+    }
+  }
 };
 
 /// The shards that are written together: those of one block, or of everything outside the blocks.

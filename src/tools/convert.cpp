@@ -7,6 +7,7 @@
 #include "base/remedies.h"
 #include "base/strings.h"
 #include "recipe/job.h"
+#include "recipe/optional_json.h"
 #include "stream/exported_files.h"
 #include "tools/publish.h"
 #include "tools/source.h"
@@ -18,7 +19,7 @@ namespace {
 constexpr const char* kNowhere = "/dev/null";
 
 Json describe(const ConvertRequest& request) {
-  return {{"format", request.format},   {"dtype", request.dtype ? Json(*request.dtype) : Json()},
+  return {{"format", request.format},   {"dtype", or_null(request.dtype)},
           {"renames", request.renames}, {"ignore", request.ignore},
           {"options", request.options}, {"max_shard_size", request.max_shard_bytes}};
 }

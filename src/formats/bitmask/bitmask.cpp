@@ -20,13 +20,6 @@ InputError damaged(const SourceTensor& tensor, const std::string& problem) {
   return {tensor.file, fmt::format("tensor '{}' {}", tensor.name, problem), kDamaged};
 }
 
-std::vector<Index> read_integers(const Checkpoint& source, const std::string& name, Range which) {
-  const Bytes bytes = source.read(source.tensor(name), which.scaled(sizeof(Index)));
-  std::vector<Index> integers(which.size());
-  std::ranges::copy(bytes, std::as_writable_bytes(std::span(integers)).begin());
-  return integers;
-}
-
 // `Word` is an unsigned integer as wide as an element.
 template <class Word>
 MaskedRows encode_words(const BitmaskLayout& layout, std::span<const std::byte> dense) {
@@ -75,11 +68,12 @@ std::vector<Index> value_bounds(const BitmaskLayout& layout, const Checkpoint& s
     return bounds;
   }
   const Index count = source.tensor(layout.values(0).name).shape[0];
-  bounds = read_integers(source, offsets->name, {rows.begin, std::min(rows.end + 1, layout.rows)});
+  const SourceTensor& tensor = source.tensor(offsets->name);
+  bounds = source.read_as<Index>(tensor, {rows.begin, std::min(rows.end + 1, layout.rows)});
   if (rows.end == layout.rows) bounds.push_back(count);
   if (bounds.front() < 0 || (rows.begin == 0 && bounds.front() != 0) || bounds.back() > count ||
       !std::ranges::is_sorted(bounds)) {
-    throw damaged(source.tensor(offsets->name), fmt::format("does not rise from 0 to {}", count));
+    throw damaged(tensor, fmt::format("does not rise from 0 to {}", count));
   }
   return bounds;
 }
@@ -117,7 +111,7 @@ BitmaskLayout BitmaskLayout::find(const Checkpoint& source, BitmaskFormat format
   if (shape.dtype != kI64 || shape.bytes() != layout.shape().bytes()) {
     throw damaged(shape, "is not two 64-bit integers");
   }
-  const std::vector<Index> extents = read_integers(source, shape.name, {0, 2});
+  const std::vector<Index> extents = source.read_as<Index>(shape, {0, 2});
   const auto is_size = [](Index extent) { return 0 < extent && extent < Index{1} << 28; };
   if (!std::ranges::all_of(extents, is_size) || (format == kTwoOfFour && extents[1] % kQuad != 0)) {
     throw damaged(shape, fmt::format("holds {}, which {} cannot have", format_shape(extents),

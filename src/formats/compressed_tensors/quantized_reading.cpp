@@ -9,19 +9,11 @@
 namespace shardpress {
 namespace {
 
-template <class T>
-std::vector<T> read_values(const Checkpoint& source, const SourceTensor& tensor, Range range) {
-  const Bytes bytes = source.read(tensor, range.scaled(sizeof(T)));
-  std::vector<T> values(range.size());
-  if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
-
 std::vector<std::uint8_t> load_codes(const Checkpoint& source, const SourceTensor& tensor,
                                      Range rows, Index columns, std::optional<Packing> packing) {
-  if (!packing) return read_values<std::uint8_t>(source, tensor, rows.scaled(columns));
+  if (!packing) return source.read_as<std::uint8_t>(tensor, rows.scaled(columns));
   const Index width = packing->words(columns);
-  const auto words = read_values<std::uint32_t>(source, tensor, rows.scaled(width));
+  const auto words = source.read_as<std::uint32_t>(tensor, rows.scaled(width));
   std::vector<std::uint8_t> codes(rows.size() * columns);
   for (Index row = 0; row < rows.size(); ++row) {
     const auto word_at = [&](Index index) { return words[row * width + index]; };
@@ -35,7 +27,7 @@ std::vector<std::uint8_t> load_codes(const Checkpoint& source, const SourceTenso
 std::vector<float> load_scales(const Checkpoint& source, const SourceTensor& tensor, Range range) {
   if (float_type_of(tensor.dtype)) return source.read_floats(tensor, range);
   std::vector<float> scales;
-  for (const std::uint8_t byte : read_values<std::uint8_t>(source, tensor, range)) {
+  for (const std::uint8_t byte : source.read_as<std::uint8_t>(tensor, range)) {
     scales.push_back(tensor.dtype == kF8E4M3 ? e4m3_to_float(byte) : e8m0_to_float(byte));
   }
   return scales;
@@ -46,7 +38,7 @@ void load_zero_points(const Checkpoint& source, const SourceTensor& tensor, Rang
   const Packing packing = Packing::of(matrix.format.grid);
   const Index groups = matrix.groups();
   const Range range{rows.begin * packing.bits / 32, packing.words(rows.end)};
-  const auto words = read_values<std::uint32_t>(source, tensor, range.scaled(groups));
+  const auto words = source.read_as<std::uint32_t>(tensor, range.scaled(groups));
   for (Index i = 0; i < std::ssize(matrix.affines); ++i) {
     const auto word_at = [&](Index word) {
       return words[(word - range.begin) * groups + i % groups];
@@ -59,7 +51,7 @@ void load_zero_points(const Checkpoint& source, const SourceTensor& tensor, Rang
 // Each column's group; empty if the groups are contiguous, which an index of -1 says.
 std::vector<std::int32_t> load_group_indices(const Checkpoint& source, const SourceTensor& tensor,
                                              const QuantizedMatrix& matrix) {
-  auto indices = read_values<std::int32_t>(source, tensor, {0, matrix.columns});
+  auto indices = source.read_as<std::int32_t>(tensor, {0, matrix.columns});
   if (std::ranges::count(indices, -1) > 0) return {};
   for (const std::int32_t index : indices) {
     if (index >= 0 && index < matrix.groups()) continue;
@@ -95,8 +87,8 @@ Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::strin
     const SourceTensor& shape = source.tensor(name.shape);
     source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
     const Index most = columns * 32;
-    columns = shape.dtype == kI32 ? read_values<std::int32_t>(source, shape, {0, 2})[1]
-                                  : read_values<Index>(source, shape, {0, 2})[1];
+    columns = shape.dtype == kI32 ? source.read_as<std::int32_t>(shape, {0, 2})[1]
+                                  : source.read_as<Index>(shape, {0, 2})[1];
     if (columns > most) columns = 0;
   }
   if (columns > 0) return columns;

@@ -16,6 +16,10 @@ std::string without(std::string_view name, std::string_view end) {
   return std::string(name.substr(0, name.size() - end.size()));
 }
 
+bool is_ernie(const Fields& config) {
+  return config.is_text("model_type") && config.text("model_type").starts_with("ernie4_5");
+}
+
 bool is_w4a8_codes(const std::string& name, DType dtype) {
   return dtype == kI8 && name.ends_with("_proj.weight") && !experts_of(name).empty();
 }
@@ -129,30 +133,20 @@ ModelTensors unfuse(ModelTensors stored, Index ranks) {
 }
 
 // Prediction layers are not described, and have the shapes of their namesakes in the blocks.
-class WholeShapes {
- public:
-  explicit WholeShapes(const Architecture& model) {
-    for (const TensorShape& tensor : model.other_tensors()) add(tensor.name, tensor.shape);
-    for (const LinearSpec* linear : model.linears())
-      add(linear->weight(), {linear->rows, linear->columns});
-  }
+std::string name_in_block(const std::string& name) {
+  const std::optional<NumberedBlock> block = block_of(name);
+  return block ? without_numbers(name.substr(block->prefix.size())) : name;
+}
 
-  [[nodiscard]] const std::vector<Index>* find(const std::string& name) const {
-    const auto found = shapes_.find(kind_of(name));
-    return found == shapes_.end() ? nullptr : &found->second;
-  }
-
- private:
-  static std::string kind_of(const std::string& name) {
-    const std::optional<NumberedBlock> block = block_of(name);
-    return block ? without_numbers(name.substr(block->prefix.size())) : name;
-  }
-  void add(const std::string& name, const std::vector<Index>& shape) {
-    shapes_.emplace(kind_of(name), shape);
-  }
-
-  std::map<std::string, std::vector<Index>> shapes_;
-};
+// The shapes that the ranks' parts add up to, by `name_in_block`.
+std::map<std::string, std::vector<Index>> whole_shapes(const Architecture& model) {
+  std::map<std::string, std::vector<Index>> shapes;
+  for (const TensorShape& tensor : model.other_tensors())
+    shapes.emplace(name_in_block(tensor.name), tensor.shape);
+  for (const LinearSpec* linear : model.linears())
+    shapes.emplace(name_in_block(linear->weight()), std::vector{linear->rows, linear->columns});
+  return shapes;
+}
 
 // What is whole on a rank is taken from the first that has it.
 LazyTensor merge(const std::string& name, const std::vector<LazyTensor>& parts,
@@ -211,8 +205,7 @@ Index count_rank_folders(const Path& folder) {
 bool is_paddle_layout(const Checkpoint& stored) {
   const auto first = stored.tensors().lower_bound(std::string(kPaddleRoot));
   return first != stored.tensors().end() && first->first.starts_with(kPaddleRoot) &&
-         stored.config().is_text("model_type") &&
-         stored.config().text("model_type").starts_with("ernie4_5");
+         is_ernie(stored.config());
 }
 
 bool has_paddle_ranks(const Path& folder) { return count_rank_folders(folder) > 0; }
@@ -238,10 +231,11 @@ ModelTensors read_paddle_ranks(const Path& folder, std::set<Path>& files) {
   const Architecture architecture = describe_architecture(
       model.fields(),
       {[&](const std::string& name) { return parts.contains(name); }, std::ssize(parts)});
-  const WholeShapes shapes(architecture);
+  const auto shapes = whole_shapes(architecture);
   for (const auto& [name, own] : parts) {
-    const bool is_codes = is_w4a8_codes(name, own.front().dtype);
-    model.add(name, merge(name, own, is_codes ? nullptr : shapes.find(name)));
+    const auto whole = shapes.find(name_in_block(name));
+    const bool is_known = whole != shapes.end() && !is_w4a8_codes(name, own.front().dtype);
+    model.add(name, merge(name, own, is_known ? &whole->second : nullptr));
   }
   // A missing last folder shows here, as experts that no rank has.
   for (const LinearSpec* linear : architecture.linears()) {
@@ -254,9 +248,7 @@ ModelTensors read_paddle_ranks(const Path& folder, std::set<Path>& files) {
 }
 
 std::string find_w4a8_codes(const Checkpoint& source) {
-  if (source.config().has("quantization_config") || !source.config().is_text("model_type") ||
-      !source.config().text("model_type").starts_with("ernie4_5"))
-    return {};
+  if (source.config().has("quantization_config") || !is_ernie(source.config())) return {};
   for (const auto& [name, tensor] : source.tensors()) {
     if (is_w4a8_codes(name, tensor.dtype)) return name;
   }
