@@ -3,15 +3,13 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
 
-#include <unistd.h>
-#include "base/strings.h"
-#include "runtime/budget.h"
 #include "tensors/side_files.h"
 
 namespace shardpress {

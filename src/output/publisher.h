@@ -2,14 +2,40 @@
 
 // The one sequence by which `compress`, `convert` and `strip` make an output folder.
 
+#include <map>
 #include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
 
 #include "output/output_folder.h"
-#include "output/source_guard.h"
 #include "stream/work.h"
 #include "tensors/exported.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
+
+/// Every file that belongs to the source, including those that the output will not hold.
+[[nodiscard]] std::vector<Path> files_of_source(const Checkpoint& source,
+                                                const SideFiles& side_files);
+
+/// A line that changes whenever the file is written, replaced or copied.
+[[nodiscard]] std::string stamp_of_file(const Path& file);
+
+/// Notices when files that are read throughout a run are written or replaced, so that a run never
+/// publishes what it has read of two versions of them.
+class FileWatch {
+ public:
+  void add(const Path& file) { stamps_.emplace(file, stamp_of_file(file)); }
+  void add(const Checkpoint& source) {
+    for (const Path& file : source.files()) add(file);
+  }
+
+  /// Throws `RunError` if one has changed since it was added.
+  void check() const;
+
+ private:
+  std::map<Path, std::string> stamps_;
+};
 
 /// Where an output goes, and what it comes from. Only rank 0 needs more than `output`.
 struct Publication {

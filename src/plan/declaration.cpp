@@ -1,13 +1,12 @@
 #include "plan/declaration.h"
 
 #include <fmt/core.h>
-#include "models/tensor_names.h"
 
 #include <nlohmann/json.hpp>
 
 #include "base/remedies.h"
-#include "engine/loader_table.h"
 #include "formats/compressed_tensors/quantization_config.h"
+#include "models/tensor_names.h"
 
 namespace shardpress {
 namespace {

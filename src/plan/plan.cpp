@@ -4,7 +4,6 @@
 
 #include <climits>
 
-#include "base/strings.h"
 #include "formats/paddle/paddle.h"
 #include "plan/calibration.h"
 #include "plan/engine_check.h"

@@ -102,13 +102,13 @@ std::vector<const char*> displaced_keys(const Json& own, const Json& inherited) 
   return {"pattern", "owl"};
 }
 
-// An override takes what it leaves out from the job's own section.
-void complete_overrides(Json& document) {
+// An override takes what it leaves out from its stage's section in `parent`, or else the defaults.
+void complete_overrides(Json& document, const Json& parent) {
   if (!document.contains("overrides")) return;
   for (Json& entry : document["overrides"]) {
     for (const char* stage : {"prune", "quantize"}) {
       if (!entry.contains(stage)) continue;
-      Json filled = {{stage, document.value(stage, Json::object())}};
+      Json filled = {{stage, parent.value(stage, Json::object())}};
       Json& section = filled[stage];
       for (const char* key : displaced_keys(entry[stage], section)) section.erase(key);
       section.update(entry[stage]);
@@ -123,15 +123,7 @@ void complete_overrides(Json& document) {
 void complete_stored_job(Json& stored) {
   keep_earlier_behaviour(stored);
   fill_defaults(stored);
-  if (!stored.contains("overrides")) return;
-  for (Json& entry : stored["overrides"]) {
-    for (const char* stage : {"prune", "quantize"}) {
-      if (!entry.contains(stage)) continue;
-      Json filled = {{stage, entry[stage]}};
-      fill_defaults(filled);
-      entry[stage] = filled[stage];
-    }
-  }
+  complete_overrides(stored, Json::object());
 }
 
 bool is_record_of_output(const Path& job) {
@@ -183,7 +175,7 @@ Json assemble_document(const JobRequest& request) {
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   if (request.is_continued) keep_earlier_behaviour(document);
-  complete_overrides(document);
+  complete_overrides(document, document);
   fill_defaults(document);
   return document;
 }

@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "base/fields.h"
 #include "recipe/job.h"
 
 namespace shardpress {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/fields.h"
 #include "device/kernels/sparsegpt.h"
 #include "recipe/document.h"
 

@@ -7,10 +7,9 @@
 
 #include "base/private_names.h"
 #include "base/strings.h"
-#include "output/source_guard.h"
+#include "output/publisher.h"
 #include "recipe/document.h"
 #include "runtime/checks.h"
-#include "stream/work.h"
 
 namespace shardpress {
 namespace {

@@ -21,7 +21,7 @@ namespace shardpress {
 enum class WithReads : bool { kNo, kYes };
 /// Collective. Only rank 0 reads, and only its `files` count.
 [[nodiscard]] History read_history(const Cluster& cluster, const std::vector<Path>& files,
-                                   WithReads with_reads);
+                                   WithReads with_reads = WithReads::kNo);
 
 /// Where a run's files are written, and where its shards go once they are committed.
 struct JournalPlaces {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "base/strings.h"
-#include "output/source_guard.h"
 #include "plan/resolve.h"
 #include "recipe/built_in.h"
 #include "resume/identity.h"
@@ -168,8 +167,7 @@ bool holds_known_output(const Path& folder) {
 }
 
 void check_work_may_go(const Path& folder, bool overwrite, const std::string& why) {
-  check_may_go(folder, read_history(Cluster(), journal_files(folder), WithReads::kNo), overwrite,
-               why);
+  check_may_go(folder, read_history(Cluster(), journal_files(folder)), overwrite, why);
 }
 
 std::vector<Path> input_files_of(const Job& job, const StoredModel& model, const Plan& plan) {
@@ -183,12 +181,12 @@ void check_earlier_runs(const Job& job, const StoredModel& model, const Plan& pl
   OutputFolder::check_spares_all(job.output, input_files_of(job, model, plan));
   const std::string identity = identity_of(job, model, plan);
   if (!overwrite && holds_known_output(job.output)) {
-    const std::string why = how_jobs_differ(
-        read_history(Cluster(), {kept_journal(job.output)}, WithReads::kNo), identity);
+    const std::string why =
+        how_jobs_differ(read_history(Cluster(), {kept_journal(job.output)}), identity);
     if (why.empty()) return log.info("this job has finished in " + job.output.string());
     throw other_output(job.output, why);
   }
-  const History history = read_history(Cluster(), journal_files(job.output), WithReads::kNo);
+  const History history = read_history(Cluster(), journal_files(job.output));
   if (!history.has_work()) return;
   const std::string why = how_jobs_differ(history, identity);
   if (why.empty()) return log.info("this job would resume, but the forecast is for all of it");
@@ -248,7 +246,7 @@ bool Resumption::is_finished() const {
   const Path& folder = job_.output;
   if (!root_finds(cluster, [&] { return holds_known_output(folder); })) return false;
   const std::vector files{kept_journal(folder)};
-  const History history = read_history(cluster, files, WithReads::kNo);
+  const History history = read_history(cluster, files);
   // A requeued job repeats its --overwrite, which is then no wish to do the work twice.
   const bool is_repeat =
       history.start && history.start->overwrites && history.start->maker == start_.maker;
@@ -330,14 +328,14 @@ bool Resumption::would_resume() const {
   const Cluster& cluster = context_.cluster;
   const std::vector<Path> files = cluster.agreed(
       [&] { return cluster.is_root() ? journal_files(job_.output) : std::vector<Path>(); });
-  return what_differs(read_history(cluster, files, WithReads::kNo), files).empty();
+  return what_differs(read_history(cluster, files), files).empty();
 }
 
 History Resumption::take_over(Publisher& output, const Path& shards) const {
   const Cluster& cluster = context_.cluster;
   const std::vector<Path> files = cluster.agreed(
       [&] { return cluster.is_root() ? journal_files(job_.output) : std::vector<Path>(); });
-  History history = read_history(cluster, files, WithReads::kNo);
+  History history = read_history(cluster, files);
   const std::string why =
       history.has_work() || history.has_gaps ? what_differs(history, files) : "";
   if (!why.empty() || !history.has_work()) {
@@ -371,8 +369,7 @@ Job read_job_for_output(const HostContext& context, const JobRequest& request, b
     if (!cluster.is_root() || job.output.empty()) return "";
     const bool is_finished = !overwrite && holds_known_output(job.output);
     const History history = read_history(
-        Cluster(), is_finished ? std::vector{kept_journal(job.output)} : journal_files(job.output),
-        WithReads::kNo);
+        Cluster(), is_finished ? std::vector{kept_journal(job.output)} : journal_files(job.output));
     const bool counts =
         history.start && !history.is_of_later_release() && (is_finished || history.has_work());
     return counts ? history.start->identity : "";

@@ -6,7 +6,6 @@
 #include <set>
 #include <utility>
 
-#include "base/strings.h"
 #include "calibrate/committed_block.h"
 #include "calibrate/survey.h"
 #include "cluster/stop.h"

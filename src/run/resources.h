@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "calibrate/walk_cost.h"
 #include "plan/plan.h"
-#include "stream/streamed_compression.h"
 
 namespace shardpress {
 

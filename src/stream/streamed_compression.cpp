@@ -7,7 +7,6 @@
 #include "device/cpu/cpu_backend.h"
 #include "stream/shard_assembler.h"
 #include "stream/streamed_pieces.h"
-#include "stream/work.h"
 
 namespace shardpress {
 namespace {

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <set>
 
 #include "base/dtype.h"
 #include "base/private_names.h"

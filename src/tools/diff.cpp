@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include "stream/work.h"
-
 namespace shardpress {
 namespace {
 

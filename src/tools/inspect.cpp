@@ -1,7 +1,5 @@
 #include "tools/inspect.h"
 
-#include "stream/work.h"
-
 namespace shardpress {
 namespace {
 

@@ -8,7 +8,6 @@
 #include "formats/single_file.h"
 #include "recipe/built_in.h"
 #include "resume/resumption.h"
-#include "runtime/budget.h"
 #include "stream/exported_files.h"
 
 namespace shardpress {

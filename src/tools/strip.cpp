@@ -3,7 +3,6 @@
 #include <array>
 
 #include "formats/trtllm/trtllm.h"
-#include "stream/work.h"
 #include "tools/publish.h"
 
 namespace shardpress {

@@ -8,7 +8,6 @@
 #include "formats/output_format.h"
 #include "models/unusual_tensors.h"
 #include "output/output_folder.h"
-#include "stream/work.h"
 #include "tensors/side_files.h"
 
 namespace shardpress {

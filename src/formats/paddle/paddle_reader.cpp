@@ -1,7 +1,5 @@
 #include <fmt/core.h>
 
-#include <array>
-
 #include "base/remedies.h"
 #include "formats/paddle/paddle.h"
 #include "models/tensor_names.h"

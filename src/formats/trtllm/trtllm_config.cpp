@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "base/remedies.h"
 #include "formats/trtllm/trtllm.h"
 #include "formats/trtllm/trtllm_layout.h"
 
