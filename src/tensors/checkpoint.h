@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
@@ -97,7 +98,7 @@ class Checkpoint {
   [[nodiscard]] std::vector<T> read_as(const SourceTensor& tensor, Range values) const {
     const Bytes bytes = read(tensor, values.scaled(sizeof(T)));
     std::vector<T> result(values.size());
-    std::ranges::copy(bytes, std::as_writable_bytes(std::span(result)).begin());
+    if (!bytes.empty()) std::memcpy(result.data(), bytes.data(), bytes.size());
     return result;
   }
   /// A range of a float tensor's elements, rounded to `cast` if given. Throws `InputError` at a
