@@ -19,6 +19,7 @@ endfunction()
 # shardpress_probe(NAME LAYER source): a program through which the interop tests look inside a layer.
 function(shardpress_probe name layer source)
   add_executable(${name} ${source})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE shardpress_${layer})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 endfunction()

@@ -1,5 +1,7 @@
 #include "formats/trtllm/trtllm_layout.h"
 
+#include <nlohmann/json.hpp>
+
 #include "support/helpers.h"
 
 namespace shardpress {

@@ -1,1 +1,1 @@
-shardpress_test(models tensor_names_test.cpp tensor_parallel_test.cpp)
+shardpress_test(models inventory_test.cpp tensor_names_test.cpp tensor_parallel_test.cpp)
