@@ -76,6 +76,13 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
   if (by_names) correct_inventory(look_up_model(config, inventory_), inventory_);
 }
 
+bool StoredModel::was_always_described() const {
+  constexpr auto kFirstFamilies = std::to_array<std::string_view>(
+      {"llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "ernie4_5",
+       "ernie4_5_moe", "deepseek_v3", "glm", "glm4", "chatglm"});
+  return is_described() && std::ranges::count(kFirstFamilies, architecture_->family) > 0;
+}
+
 const Architecture& StoredModel::architecture() const {
   if (architecture_) return *architecture_;
   throw InputError(why_not_run_.value());

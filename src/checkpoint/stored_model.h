@@ -25,6 +25,9 @@ class StoredModel {
   [[nodiscard]] const Checkpoint& checkpoint() const { return logical_.checkpoint(); }
   [[nodiscard]] const Inventory& inventory() const { return inventory_; }
   [[nodiscard]] bool is_described() const { return architecture_.has_value(); }
+  /// Whether release 0.2.0 described it too. What stored jobs mean must not change with each new
+  /// family.
+  [[nodiscard]] bool was_always_described() const;
   /// Throws `InputError` unless `is_described()`.
   [[nodiscard]] const Architecture& architecture() const;
   [[nodiscard]] std::optional<FloatType> cast() const { return cast_; }

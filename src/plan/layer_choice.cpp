@@ -69,10 +69,11 @@ bool names_other_tensor(const ModulePattern& pattern, const LogicalCheckpoint& s
          });
 }
 
-// Release 0.2.0 split fused experts only in the described families, and knew fewer fused sets.
+// Release 0.2.0 split fused experts only in the families that it described, and knew fewer fused
+// sets.
 void keep_earlier_choice(const Job& job, const StoredModel& source,
                          std::set<std::string>& ignored) {
-  if (source.is_described()) return;
+  if (source.was_always_described()) return;
   const auto is_ignored = [&](const LinearSpec& each) { return ignored.contains(each.module); };
   for (const FusedSet& set : source.inventory().sets) {
     const bool is_divided = job.method.quantizes() && std::ranges::any_of(set.layers, is_ignored);

@@ -26,13 +26,13 @@ std::string describe_data(const Plan& plan) {
                      checksum_of(plan.calibration_rows()));
 }
 
-// Stored identities count the single experts of fused tensors only in the described families.
+// Stored identities count the single experts of fused tensors only in the first families.
 std::string checksum_of_headers(const StoredModel& model) {
   Checksum checksum;
   for (const auto& [name, tensor] : model.checkpoint().tensors()) {
     const LogicalTensor* logical = model.logical().find(name);
     const bool is_view = logical != nullptr && logical->form == LogicalTensor::Form::kUnfused;
-    if (is_view && !model.is_described()) continue;
+    if (is_view && !model.was_always_described()) continue;
     const std::string entry = name + std::string(tensor.dtype.name) + format_shape(tensor.shape);
     checksum.add(std::as_bytes(std::span(entry)));
   }

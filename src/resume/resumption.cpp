@@ -302,7 +302,7 @@ void Resumption::drop_unplanned(History& history, const Path& shards) const {
   for (const auto& [name, shard] : history.shards) names.push_back(name);
   const std::vector<int> is_planned =
       share_out(context_, "checking headers", std::vector<Index>(names.size(), 1), [&](Index i) {
-        if (history.shards.at(names[i]).predates_sweep && !model_.is_described()) return 0;
+        if (history.shards.at(names[i]).predates_sweep && !model_.was_always_described()) return 0;
         const auto header = headers.find(names[i]);
         return header != headers.end() && begins_with(shards / names[i], header->second()) ? 1 : 0;
       });
