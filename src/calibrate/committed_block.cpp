@@ -2,10 +2,6 @@
 
 namespace shardpress {
 
-CommittedBlock::CommittedBlock(const std::vector<Path>& files, const Method& method,
-                               LayoutOf layout_of)
-    : files_(Checkpoint::of_files(files)), type_(method.type), layout_of_(std::move(layout_of)) {}
-
 std::vector<float> CommittedBlock::read(const LinearSpec& linear, Range rows) const {
   const std::optional<QuantizedLayout> layout = layout_of_(linear.module);
   if (!layout) return read_dense_weights(files_, linear, rows);

@@ -13,7 +13,8 @@ class CommittedBlock {
  public:
   using LayoutOf = std::function<std::optional<QuantizedLayout>(const std::string& module)>;
 
-  CommittedBlock(const std::vector<Path>& files, const Method& method, LayoutOf layout_of);
+  CommittedBlock(Checkpoint files, const Method& method, LayoutOf layout_of)
+      : files_(std::move(files)), type_(method.type), layout_of_(std::move(layout_of)) {}
 
   /// Gives a layer the values that it had once it was compressed. Several threads may be in it.
   void load(Backend& device, const Linear& linear) const;

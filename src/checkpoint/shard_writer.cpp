@@ -48,7 +48,7 @@ void ShardWriter::begin(const ShardGroup& group) {
   places_.clear();
   delivered_ = 0;
   for (const PlannedShard& shard : group) {
-    shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
+    shard.for_each_part([&](const PlannedTensor& tensor, Index offset) {
       if (tensor.is_computed()) places_.push_back({&shard, &tensor, offset});
     });
   }
@@ -162,7 +162,7 @@ FileRecord ShardWriter::commit(const PlannedShard& shard) const {
   PatchedFile file(folder_ / shard.name);
   const std::string header = shard.header();
   file.write(0, std::as_bytes(std::span(header)));
-  shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
+  shard.for_each_part([&](const PlannedTensor& tensor, Index offset) {
     if (tensor.is_computed()) return;
     for (const Range elements : pieces_of(tensor.shape)) {
       const Bytes bytes = read_carried(source_, tensor, elements);

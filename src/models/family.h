@@ -52,5 +52,7 @@ struct Family {
 [[nodiscard]] std::span<const Family* const> families();
 /// Null if no family has the config's `model_type`.
 [[nodiscard]] const Family* find_family(const Fields& config);
+/// For any model type, with or without a family.
+[[nodiscard]] ExpertStorage storage_of(const Fields& config);
 
 }  // namespace shardpress

@@ -89,20 +89,6 @@ constexpr auto kTypes = std::to_array<std::pair<std::string_view, ExpertStorage>
     {"phimoe", kNumbered},
 });
 
-// The language model's type comes before that of a multimodal model around it.
-ExpertStorage storage_of(const Fields& config) {
-  for (const Fields& each : {config.object("text_config"), config}) {
-    const std::string name = each.is_text("model_type") ? each.text("model_type") : "";
-    for (const auto& [prefix, storage] : kTypes) {
-      if (name.starts_with(prefix)) return storage;
-    }
-    for (const Family* family : families()) {
-      if (family->experts && name.starts_with(family->model_type)) return *family->experts;
-    }
-  }
-  return {};
-}
-
 std::vector<std::string> projections_of(Content content, const ExpertNames& names) {
   if (content == kGateAndUp) return {names.gate, names.up};
   if (content == kGate || content == kUp) return {content == kGate ? names.gate : names.up};
@@ -284,6 +270,20 @@ class Finder {
 
 }  // namespace
 
+// The language model's type comes before that of a multimodal model around it.
+ExpertStorage storage_of(const Fields& config) {
+  for (const Fields& each : {config.object("text_config"), config}) {
+    const std::string name = each.is_text("model_type") ? each.text("model_type") : "";
+    for (const auto& [prefix, storage] : kTypes) {
+      if (name.starts_with(prefix)) return storage;
+    }
+    for (const Family* family : families()) {
+      if (family->experts && name.starts_with(family->model_type)) return *family->experts;
+    }
+  }
+  return {};
+}
+
 std::vector<std::string> FusedTensor::parts() const {
   std::vector<std::string> names;
   for (Index expert = 0; expert < experts; ++expert) {
@@ -327,10 +327,6 @@ bool looks_like_fused_experts(std::string_view name, const std::vector<Index>& s
   if (shape.size() == 2) return spelling_of(std::string(name), 2) != nullptr && !has("bias");
   if (shape.size() != 3 || std::ranges::min(shape) < 2) return false;
   return has("experts") || has("moe") || spelling_of(std::string(name), 3) != nullptr;
-}
-
-bool is_split_for_compressed_tensors(const Fields& config) {
-  return storage_of(config).is_split_for_compressed_tensors;
 }
 
 }  // namespace shardpress

@@ -64,8 +64,4 @@ struct FusedMixture {
 /// Whether a tensor seems to hold routed experts, in a layout that may or may not be known.
 [[nodiscard]] bool looks_like_fused_experts(std::string_view name, const std::vector<Index>& shape);
 
-/// Whether transformers builds a module for each expert if the format is compressed-tensors, and
-/// so reads even unquantized experts only split.
-[[nodiscard]] bool is_split_for_compressed_tensors(const Fields& config);
-
 }  // namespace shardpress

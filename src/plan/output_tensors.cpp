@@ -1,6 +1,7 @@
 #include "plan/output_tensors.h"
 
 #include "methods/smooth/smoothing.h"
+#include "models/family.h"
 #include "models/tensor_names.h"
 
 namespace shardpress {
@@ -49,16 +50,17 @@ std::map<std::string, Treatment> treatments_of(const StoredModel& model, const P
 }
 
 // Replaces the parts of a fused tensor by the whole.
-void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored,
+void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored, bool is_walked,
           PlannedTensors& tensors) {
-  bool is_computed = !is_stored;
-  for (const std::string& part : fused.parts())
-    is_computed |= tensors.extract(part).mapped().is_computed();
-  if (!is_computed) return;
+  std::vector<PlannedTensor> parts;
+  for (const std::string& part : fused.parts()) parts.push_back(tensors.extract(part).mapped());
+  if (is_stored && std::ranges::none_of(parts, &PlannedTensor::is_computed)) return;
   const DType dtype =
       model.cast() ? dtype_of(*model.cast()) : model.logical().find(fused.name)->dtype;
-  tensors.insert_or_assign(fused.name,
-                           PlannedTensor{{fused.name, dtype, fused.shape}, Origin::kRanks});
+  for (PlannedTensor& part : parts) part.dtype = dtype;
+  PlannedTensor whole{{fused.name, dtype, fused.shape}, Origin::kRanks};
+  if (is_walked && !fused.transposed && !fused.interleaved) whole.parts = std::move(parts);
+  tensors.insert_or_assign(fused.name, std::move(whole));
 }
 
 // Leaves each mixture in one of its two forms.
@@ -70,7 +72,7 @@ void choose_forms(const StoredModel& model, const Plan& plan, PlannedTensors& te
       tensors.erase(is_fused ? renamed : stored);
     if (is_fused) {
       for (const FusedTensor& fused : mixture.loadable)
-        fuse(model, fused, mixture.loadable == mixture.stored, tensors);
+        fuse(model, fused, mixture.loadable == mixture.stored, plan.method.walks_blocks(), tensors);
     } else {
       for (const FusedTensor& fused : mixture.stored) tensors.erase(fused.name);
     }
@@ -102,8 +104,9 @@ std::set<std::string> split_mixtures(const StoredModel& model, const Plan& plan)
   const std::map<std::string, Treatment> treatments = treatments_of(model, plan);
   const bool changes_any =
       std::ranges::any_of(treatments, [](const auto& each) { return each.second.is_changed; });
-  const bool is_always_split = plan.storage == Storage::kCompressedTensors &&
-                               is_split_for_compressed_tensors(model.checkpoint().config());
+  const ExpertStorage storage = storage_of(model.checkpoint().config());
+  const bool is_always_split =
+      plan.storage == Storage::kCompressedTensors && storage.is_split_for_compressed_tensors;
   std::set<std::string_view> fusable;
   for (const FusedMixture& mixture : model.logical().mixtures()) {
     if (!mixture.loadable.empty()) fusable.insert(mixture.module);
@@ -111,10 +114,9 @@ std::set<std::string> split_mixtures(const StoredModel& model, const Plan& plan)
 
   std::set<std::string> split;
   for (const auto& [module, treatment] : treatments) {
-    // The families that can be run are released split, which every loader reads in a dense output,
-    // and a calibrated job writes each expert as soon as it is done.
+    // Every loader reads split experts in a dense output of a family that is released so.
     const bool is_as_released =
-        model.is_described() &&
+        model.is_described() && storage.fused == ExpertStorage::Fused::kNo &&
         (plan.storage == Storage::kDense ? changes_any
                                          : treatment.is_changed && plan.method.walks_blocks());
     if (treatment.is_quantized || is_always_split || is_as_released || !fusable.contains(module))

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <mutex>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
@@ -206,10 +207,14 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
 void BlockWalk::replay_block(BlockCompressor& compressor, Block block,
                              const Journal& journal) const {
   const CommittedBlock committed = all_.agreed([&] {
-    std::vector<Path> files;
-    for (const PlannedShard& shard : shards_of(*block.spec))
-      files.push_back(journal.places().shards / shard.name);
-    return CommittedBlock(files, plan_.method, std::bind_front(&Plan::layout_of, &plan_));
+    Checkpoint files = Checkpoint::in_memory(Json());
+    for (const PlannedShard& shard : shards_of(*block.spec)) {
+      shard.for_each_part([&](const PlannedTensor& tensor, Index offset) {
+        files.add_stored({tensor, offset}, journal.places().shards / shard.name);
+      });
+    }
+    return CommittedBlock(std::move(files), plan_.method,
+                          std::bind_front(&Plan::layout_of, &plan_));
   });
   compressor.replay(block, committed);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/log.h"
@@ -23,6 +24,8 @@ struct PlannedTensor : TensorSpec {
   Origin origin;
   /// The logical tensor that it stands for. All parts of a logical tensor share a file.
   std::string whole = name;
+  /// For fused experts in a calibrated job: the matrices that lie in it, end to end.
+  std::vector<PlannedTensor> parts;
 
   [[nodiscard]] bool is_computed() const {
     return origin == Origin::kRanks || origin == Origin::kRanksTransposed;
@@ -46,6 +49,15 @@ struct PlannedShard {
       visit(tensor, offset);
       offset += tensor.bytes();
     }
+  }
+  /// The same, but a tensor that has `parts` is visited as those.
+  template <class Visit>
+  void for_each_part(const Visit& visit) const {
+    for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
+      if (tensor.parts.empty()) visit(tensor, offset);
+      for (const PlannedTensor& part : tensor.parts)
+        visit(part, std::exchange(offset, offset + part.bytes()));
+    });
   }
 };
 
