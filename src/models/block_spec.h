@@ -54,6 +54,8 @@ struct Rope {
   Index offset = 0;
   /// Whether neighbouring dimensions are paired, and not the two halves.
   bool interleaved = false;
+
+  friend bool operator==(const Rope&, const Rope&) = default;
 };
 
 /// Numbers a store of activations that sites pass on. A family may use numbers beyond these two.

@@ -16,6 +16,16 @@ std::unique_ptr<OpRunner> runner_of(const Sharding& sharding, const BlockSpec& b
       site.then);
 }
 
+std::vector<Rope> kinds_of_rope(std::span<const BlockSpec> blocks) {
+  std::vector<Rope> kinds;
+  for (const BlockSpec& block : blocks) {
+    const AttentionOp* op = block.attention();
+    if (op != nullptr && op->rope && std::ranges::count(kinds, *op->rope) == 0)
+      kinds.push_back(*op->rope);
+  }
+  return kinds;
+}
+
 /// With any other stride, a tile's alignment would depend on its place among the rank's rows.
 constexpr bool needs_copy(Index columns, Precision precision) {
   return precision != Precision::kFloat32 || columns % 4 != 0;
@@ -111,6 +121,10 @@ StoreBytes BlockExecutor::store_bytes(const Load& load) {
   StoreBytes bytes;
   for (const auto& [value, shape] : value_shapes(load.position, load.model, load.model.blocks))
     bytes += load.store(shape.first, shape.second);
+  for (const Rope& rope : kinds_of_rope(load.model.blocks)) {
+    const Index table = load.floats(2 * std::ssize(rope.frequencies));
+    bytes += {table, table};
+  }
   return bytes;
 }
 
@@ -121,6 +135,7 @@ BlockExecutor::BlockExecutor(Worker worker, const Architecture& model,
   const Index slots = blocks.front().is_expert ? 1 : ActivationStore::kSlots;
   for (const auto& [value, shape] : value_shapes(RankPosition::of(worker), model, blocks))
     values_.try_emplace(value, worker.device, batches, shape.first, shape.second, pool, slots);
+  for (const Rope& rope : kinds_of_rope(blocks)) ropes_.emplace_back(worker.device, rope, batches);
 }
 
 void BlockExecutor::for_each_gathered(const Block& block, const Input& input,
@@ -214,7 +229,7 @@ void BlockExecutor::advance(const Block& block, const Site& site, ActivationStor
   };
   const auto store = [&](ValueId value) -> ActivationStore& { return store_of(value, residual); };
   runner_of(sharding_, *block.spec, site)
-      ->run({worker_, batches_, block, watchers.cache, store, for_each_batch});
+      ->run({worker_, batches_, block, ropes_, watchers.cache, store, for_each_batch});
 }
 
 Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const Site& site) {

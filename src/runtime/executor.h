@@ -71,6 +71,7 @@ class BlockExecutor {
   [[nodiscard]] static ValueShapes value_shapes(const RankPosition& position,
                                                 const Architecture& model,
                                                 std::span<const BlockSpec> blocks);
+  /// Its values, and its RoPE tables, which never spill.
   [[nodiscard]] static StoreBytes store_bytes(const Load& load);
   /// The cost of `observe`, which holds the Hessian.
   [[nodiscard]] static Cost observe_cost(const Load& load, const BlockSpec& block, const Site& site,
@@ -91,6 +92,7 @@ class BlockExecutor {
   Batches batches_;
   Sharding sharding_;
   std::map<ValueId, ActivationStore> values_;
+  std::vector<RopeTable> ropes_;
 };
 
 }  // namespace shardpress

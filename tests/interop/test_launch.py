@@ -21,7 +21,7 @@ def test_running_alone_in_a_larger_allocation_gets_a_warning(program, llama, tmp
     for tasks, warns in [("1", False), ("8", True)]:
         environment = {"SLURM_NTASKS": tasks}
         result = program.try_compress(llama, tmp_path / tasks, "fp8", environment=environment)
-        assert ("room for" in succeeded(result).stderr) == warns
+        assert ("Slurm has allocated 8 tasks" in succeeded(result).stderr) == warns
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_text_comes_once_and_the_temporary_folder_goes(program, tmp_path):
     environment = {"TMPDIR": str(tmp_path)}
     result = program.run("selftest", "--quick", ranks=2, environment=environment)
     text = succeeded(result).stdout
-    assert text.count("kernel/CompensateBlock") == text.count("GEMM in float32") == 1
+    assert text.count("kernel/GptqBlock") == text.count("GEMM in float32") == 1
     assert "mean little" in text and text.endswith(" checks passed\n")
     assert not list(tmp_path.glob("shardpress*"))
 

@@ -73,12 +73,6 @@ class AttentionPass {
         projections_(std::move(projections)) {
     const int ranks = pass.worker.cluster.size();
     for (int rank = 0; rank < ranks; ++rank) needed_.push_back(rows_needed(op, rank, ranks));
-    if (op.rope) {
-      const Index positions = longest_sample(pass.batches);
-      cosines_ =
-          Buffer(device_, tabulate(*op.rope, positions, [](double x) { return std::cos(x); }));
-      sines_ = Buffer(device_, tabulate(*op.rope, positions, [](double x) { return std::sin(x); }));
-    }
     const Index tokens = widest(pass.batches);
     for (Slot& slot : slots_) {
       slot.projections = padded_buffer(device_, projected_rows(projections_, rank_), tokens);
@@ -198,11 +192,13 @@ class AttentionPass {
                             const Batch& batch) const {
     if (norm) pass_.block.norm(*norm).apply(device_, heads, heads);
     if (!op_.rope) return;
+    const RopeTable& table = *std::ranges::find(pass_.ropes, *op_.rope, &RopeTable::rope);
     const Index pairs = std::ssize(op_.rope->frequencies);
-    const Index positions = cosines_.size() / pairs;
+    const Index positions = table.cosines.size() / pairs;
     for (const Range sample : batch.samples) {
-      device_.launch(ApplyRope{heads.column_range(sample), dense_view(cosines_, pairs, positions),
-                               dense_view(sines_, pairs, positions), op_.head_size,
+      device_.launch(ApplyRope{heads.column_range(sample),
+                               dense_view(table.cosines, pairs, positions),
+                               dense_view(table.sines, pairs, positions), op_.head_size,
                                op_.rope->offset, op_.rope->interleaved});
     }
   }
@@ -214,8 +210,6 @@ class AttentionPass {
   std::vector<Partition> projections_;
   /// For each rank.
   std::vector<RowsByRole> needed_;
-  Buffer<float> cosines_;
-  Buffer<float> sines_;
   std::array<Slot, 2> slots_;
 };
 
@@ -249,8 +243,7 @@ class AttentionRunner : public OpRunner {
       }
     }
     const Index projected = projected_rows(projections(), position.rank);
-    const Index tables = op_.rope ? 2 * std::ssize(op_.rope->frequencies) : 0;
-    return Cost{.scratch = scratch + load.floats(2 * (projected + total_rows(needed)) + tables)}
+    return Cost{.scratch = scratch + load.floats(2 * (projected + total_rows(needed)))}
         .add(Phase::kForward, Unit::kAttentionFlops,
              2 * real(heads * (op_.head_size + op_.value_size)) * pairs)
         .add(Phase::kForward, Unit::kValues, kCopyingAndRotating * load.values(projected))
@@ -283,6 +276,13 @@ Index rows_of_rank(Worker worker, const AttentionOp& op, Role role) {
 }
 
 }  // namespace
+
+RopeTable::RopeTable(Backend& device, const Rope& kind, Batches batches)
+    : rope(kind),
+      cosines(device,
+              tabulate(kind, longest_sample(batches), [](double x) { return std::cos(x); })),
+      sines(device, tabulate(kind, longest_sample(batches), [](double x) { return std::sin(x); })) {
+}
 
 CacheObserver::CacheObserver(Worker worker, const AttentionOp& op)
     : keys(worker, rows_of_rank(worker, op, kKeys)),

@@ -14,6 +14,15 @@ namespace shardpress {
 
 struct CacheObserver;
 
+/// The cosines and sines of one kind of RoPE, as [frequencies, positions].
+struct RopeTable {
+  RopeTable(Backend& device, const Rope& kind, Batches batches);
+
+  Rope rope;
+  Buffer<float> cosines;
+  Buffer<float> sines;
+};
+
 /// One batch at a site.
 struct SiteBatch {
   Index number;
@@ -29,6 +38,7 @@ struct SitePass {
   Worker worker;
   Batches batches;
   const Block& block;
+  std::span<const RopeTable> ropes;
   /// Null unless the KV cache is observed.
   CacheObserver* cache;
   std::function<ActivationStore&(ValueId)> store;
