@@ -42,7 +42,8 @@ Setup prepare(const EvalArguments& arguments, Log& log) {
                     .purpose = Purpose::kEvaluation,
                     .count = arguments.samples,
                     .length = arguments.length.value_or(default_sample_length(architecture)),
-                    .vocabulary = architecture.vocabulary})
+                    .vocabulary = architecture.vocabulary,
+                    .starts_every_window = architecture.needs_start_token})
           .rows;
   check_runnable(setup.model, setup.samples, log);
   if (setup.reference) check_runnable(*setup.reference, setup.samples, log);

@@ -24,6 +24,8 @@ struct Architecture {
   /// Multiplies each token's embedding.
   float embedding_scale = 1;
   float logit_scale = 1;
+  /// Whether the model goes astray on text that lacks the start token.
+  bool needs_start_token = false;
 
   std::vector<BlockSpec> blocks;
   NormSpec final_norm;

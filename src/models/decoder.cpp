@@ -33,7 +33,7 @@ std::string root_of(const Fields& config, const TensorNames& tensors) {
 }
 
 AttentionOp read_heads(const Fields& config, Index hidden, const Variant& variant) {
-  const Index heads = count_heads(config, "num_attention_heads");
+  const Index heads = count_heads(config, "num_attention_heads", variant.default_heads);
   const Index kv_heads =
       config.is_null("num_key_value_heads")
           ? heads
@@ -74,7 +74,7 @@ Decoder::Decoder(const Fields& config, const TensorNames& tensors, const Variant
     : config_(config), tensors_(tensors), variant_(variant) {
   model.hidden = config.count("hidden_size");
   attention = read_heads(config, model.hidden, variant);
-  model.vocabulary = config.count("vocab_size");
+  model.vocabulary = config.count("vocab_size", variant.default_vocabulary);
   model.context = config.count("max_position_embeddings", variant.default_context);
   const auto epsilon = static_cast<float>(config.number("rms_norm_eps", variant.default_epsilon));
   const std::string root = root_of(config, tensors);
@@ -218,8 +218,8 @@ Index count_blocks(const Fields& config, const std::string& key, const TensorNam
   return blocks;
 }
 
-Index count_heads(const Fields& config, const std::string& key) {
-  return config.count_up_to(limits::kHeads, "heads", key);
+Index count_heads(const Fields& config, const std::string& key, std::optional<Index> fallback) {
+  return config.count_up_to(limits::kHeads, "heads", key, fallback);
 }
 
 Index count_head_features(const Fields& config, const std::string& key, Index fallback) {

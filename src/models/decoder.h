@@ -20,6 +20,8 @@ void add_mlp(BlockSpec& block, std::optional<NormSpec> norm, std::vector<LinearS
 struct Variant {
   // What transformers assumes where the config is silent.
   Index default_context;
+  std::optional<Index> default_vocabulary;
+  std::optional<Index> default_heads;
   std::optional<Index> default_kv_heads;
   std::optional<Index> default_head_size;
   double default_epsilon = 1e-6;
@@ -102,7 +104,8 @@ void describe_embeddings(const std::string& embedding, bool tied, const TensorNa
 // These counts are held to the `limits`, which keep their products small.
 [[nodiscard]] Index count_blocks(const Fields& config, const std::string& key,
                                  const TensorNames& tensors);
-[[nodiscard]] Index count_heads(const Fields& config, const std::string& key);
+[[nodiscard]] Index count_heads(const Fields& config, const std::string& key,
+                                std::optional<Index> fallback = {});
 [[nodiscard]] Index count_head_features(const Fields& config, const std::string& key,
                                         Index fallback);
 [[nodiscard]] Index count_shared_experts(const Fields& config, const std::string& key,

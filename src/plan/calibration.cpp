@@ -51,7 +51,8 @@ Samples read_data(const Job& job, const StoredModel& model, Index length) {
                        .count = job.samples,
                        .length = length,
                        .seed = job.seed,
-                       .vocabulary = model.architecture().vocabulary});
+                       .vocabulary = model.architecture().vocabulary,
+                       .starts_every_window = model.architecture().needs_start_token});
 }
 
 void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {

@@ -128,7 +128,14 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
   const TensorNames names{
       .contains = [&](const std::string& name) { return model.find(name) != nullptr; },
       .count = std::ssize(model.tensors())};
-  const Architecture usual = describe_architecture(config, names);
+  Architecture usual;
+  try {
+    usual = describe_architecture(config, names);
+  } catch (const InputError&) {
+    // A job without data takes such a model too.
+    if (!is_listed_by_names(config)) throw;
+    return verdict.notes.push_back(unchecked + ", which does not describe its family in full");
+  }
   if (why_unusual(config, usual, model.shapes())) {
     verdict.notes.push_back(unchecked + ", since the model is of another design than its family");
     return;

@@ -59,6 +59,8 @@ class SampleReader {
     }
     padding_.finish();
     Samples samples = std::move(selection_).finish();
+    if (format == DataFormat::kPlainText && request_.starts_every_window)
+      start_windows(samples.rows);
     samples.reading_bytes = kBytesPerTextByte * std::max(reader_.longest(), longest_element_) +
                             (tokenizer_ ? tokenizer_->memory_bytes() : 0);
     if (tokenizer_ && !tokenizer_->start_tokens().empty()) {
@@ -70,6 +72,15 @@ class SampleReader {
   }
 
  private:
+  void start_windows(std::vector<Sample>& windows) const {
+    for (Sample& window : windows) {
+      const Sample& start = tokenizer_.value().start_tokens();
+      if (std::ranges::mismatch(start, window).in1 == start.end()) continue;
+      window.insert(window.begin(), start.begin(), start.end());
+      window.resize(std::min(std::ssize(window), request_.length));
+    }
+  }
+
   [[nodiscard]] Index ample_bytes() const { return kAmpleBytesPerToken * request_.length; }
 
   // Measures the decoded text, so that the way the file was saved does not change the samples.

@@ -29,6 +29,8 @@ struct SampleRequest {
   Index length = 0;
   std::uint64_t seed = 0;
   Index vocabulary = 0;
+  /// Whether each window of plain text begins with the start token, and not only the first.
+  bool starts_every_window = false;
 };
 
 struct Samples {
