@@ -6,12 +6,12 @@
 namespace shardpress {
 
 extern const Family kLlama, kMistral, kQwen2, kQwen3, kGpt2, kMixtral, kQwen3Moe, kErnie, kErnieMoe,
-    kDeepseek, kGlm, kGlm4, kChatglm;
+    kDeepseek, kGlm, kGlm4, kChatglm, kGemma3;
 
 std::span<const Family* const> families() {
-  static constexpr std::array kFamilies{&kLlama,   &kMistral,  &kQwen2,  &kQwen3,    &kGpt2,
-                                        &kMixtral, &kQwen3Moe, &kErnie,  &kErnieMoe, &kDeepseek,
-                                        &kGlm,     &kGlm4,     &kChatglm};
+  static constexpr std::array kFamilies{&kLlama,   &kMistral,  &kQwen2,   &kQwen3,    &kGpt2,
+                                        &kMixtral, &kQwen3Moe, &kErnie,   &kErnieMoe, &kDeepseek,
+                                        &kGlm,     &kGlm4,     &kChatglm, &kGemma3};
   return kFamilies;
 }
 
