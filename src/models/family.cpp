@@ -6,12 +6,12 @@
 namespace shardpress {
 
 extern const Family kLlama, kMistral, kQwen2, kQwen3, kGpt2, kMixtral, kQwen3Moe, kErnie, kErnieMoe,
-    kDeepseek, kGlm, kGlm4, kChatglm, kGemma3;
+    kDeepseek, kGlm, kGlm4, kChatglm, kGemma3, kGraniteMoe;
 
 std::span<const Family* const> families() {
   static constexpr std::array kFamilies{&kLlama,   &kMistral,  &kQwen2,   &kQwen3,    &kGpt2,
                                         &kMixtral, &kQwen3Moe, &kErnie,   &kErnieMoe, &kDeepseek,
-                                        &kGlm,     &kGlm4,     &kChatglm, &kGemma3};
+                                        &kGlm,     &kGlm4,     &kChatglm, &kGemma3,   &kGraniteMoe};
   return kFamilies;
 }
 

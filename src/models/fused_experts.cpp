@@ -71,7 +71,6 @@ constexpr auto kTypes = std::to_array<std::pair<std::string_view, ExpertStorage>
     {"gemma4", {Fused::kInMemory}},
     {"gpt_oss", {Fused::kInMemory, Orientation::kTransposed, true}},
     {"granitemoe_swa", {Fused::kInMemory}},
-    {"granitemoe", {Fused::kParallel}},
     {"hy_v4", {Fused::kInMemory}},
     {"inkling", {Fused::kInMemory}},
     {"jetmoe", {Fused::kParallel}},
