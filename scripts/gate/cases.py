@@ -118,6 +118,7 @@ def of_methods() -> Iterator[Case]:
         reuse = f"compress MODEL AGAIN --job JOB {saved} --engine any"
         kept = f'{CALIBRATE} --set keep=["hessians"]'
         yield Case(f"{shape}/saved-statistics", shape, (kept, reuse), GPTQ | DENSE_INPUTS)
+    yield Case("granitemoe/fused-again", "granitemoe", (CALIBRATE,), METHODS["sparsegpt"])
     yield Case("qwen3_moe/fused", "qwen3_moe", (CALIBRATE,), GPTQ, fused_experts=True)
 
 

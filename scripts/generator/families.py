@@ -29,6 +29,8 @@ DECODER_DEFAULTS: dict[str, Config] = {
     "deepseek_v3": {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3},
     "glm": {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True},
     "glm4": {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True},
+    "gemma3_text": {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True},
+    "granitemoe": {},
 }
 
 
@@ -55,7 +57,7 @@ class Decoder:
             yield from linear(f"{at}.{name}_proj", rows, self.hidden, biased)
         biased = biased and self.family not in ("qwen2", "glm", "glm4")
         yield from linear(f"{at}.o_proj", self.hidden, heads * width, biased)
-        if self.family in ("qwen3", "qwen3_moe"):
+        if self.family in ("qwen3", "qwen3_moe", "gemma3_text"):
             yield from norm(f"{at}.q_norm", width) + norm(f"{at}.k_norm", width)
 
     def latent_attention(self, at: str) -> Tensors:
@@ -88,7 +90,7 @@ class Decoder:
     def expert_count(self, index: int) -> int:
         """Returns 0 for a dense block."""
         config, count = self.config, 0
-        if self.family == "mixtral":
+        if self.family in ("mixtral", "granitemoe"):
             count = config["num_local_experts"]
         elif self.family == "qwen3_moe":
             listed = index in (config.get("mlp_only_layers") or [])
@@ -125,8 +127,17 @@ class Decoder:
                 stands_for=tuple(part.name for part in parts),
             )
 
+    def granite_experts(self, block: str, count: int) -> Tensors:
+        at, width = f"{block}.block_sparse_moe", self.config["intermediate_size"]
+        yield from linear(f"{at}.router.layer", count, self.hidden, quantizable=False)
+        yield Tensor(
+            f"{at}.input_linear.weight", (count, 2 * width, self.hidden), self.hidden**-0.5
+        )
+        yield Tensor(f"{at}.output_linear.weight", (count, self.hidden, width), width**-0.5)
+
     def mixture(self, block: str, count: int) -> Tensors:
-        yield from self.routed_experts(block, count)
+        experts = self.granite_experts if self.family == "granitemoe" else self.routed_experts
+        yield from experts(block, count)
         # The corrections are small beside the scores, so that no expert is starved.
         correction, shared = "e_score_correction_bias", 0
         if self.family == "ernie4_5_moe":
@@ -143,6 +154,7 @@ class Decoder:
     def block(self, at: str, experts: int) -> Tensors:
         norms = ["input", "post_attention"]
         norms += ["post_self_attn", "post_mlp"] if self.family == "glm4" else []
+        norms += ["pre_feedforward", "post_feedforward"] if self.family == "gemma3_text" else []
         for name in norms:
             yield from norm(f"{at}.{name}_layernorm", self.hidden)
         attention = self.latent_attention if self.family == "deepseek_v3" else self.attention

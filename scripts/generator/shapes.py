@@ -113,6 +113,18 @@ TINY = [
     ),
     decoder("glm", "Glm", **TINY_GLM),
     decoder("glm4", "Glm4", **TINY_GLM),
+    decoder("gemma3_text", "Gemma3", head_dim=32, sliding_window=24, sliding_window_pattern=2),
+    decoder(
+        "granitemoe",
+        "GraniteMoe",
+        intermediate_size=256,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+        embedding_multiplier=2.0,
+        attention_multiplier=0.15,
+        residual_multiplier=0.4,
+        logits_scaling=6.0,
+    ),
     family(
         "gpt2",
         "GPT2",

@@ -19,9 +19,10 @@ JOBS = {
     "corrected": HELD_OUT
     | {"correct": {}, "quantize": {"method": "gptq", "scales": "hessian", "passes": 1}},
 }
-# Between them they have every op: GQA, fused layers, norms after a layer, MLA and experts.
+# Between them they have every op: GQA, fused layers, each residual add, MLA and experts.
 CASES = [("llama", job) for job in JOBS]
-CASES += [(family, job) for family in ("glm4", "deepseek_v3") for job in ("static", "corrected")]
+OTHERS = ("glm4", "deepseek_v3", "gemma3_text", "granitemoe")
+CASES += [(family, job) for family in OTHERS for job in ("static", "corrected")]
 WIDER = {"hidden_size": 256, "intermediate_size": 768}
 
 
