@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include "cli/arguments.h"
 #include "cluster/launch.h"
 #include "cluster/stop.h"
@@ -8,6 +10,8 @@ namespace {
 void run(const TextToShow& shown, const Context& context) { context.print(shown.text); }
 
 int run_program(int count, const char* const* words) {
+  // Each thread's arena would keep buffers beyond the budget. This must precede MPI's threads.
+  ::mallopt(M_ARENA_MAX, 1);
   listen_for_stop();
   const Cluster cluster = Cluster::join();
   try {

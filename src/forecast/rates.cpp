@@ -9,16 +9,18 @@
 #include "device/buffer.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/kernels/kernel.h"
+#include "methods/quantize/rounding.h"
 
 namespace shardpress {
 namespace {
 
-constexpr std::array<RateKey, 12> kKeys{{
+constexpr std::array<RateKey, 13> kKeys{{
     {"product_flops", &Rates::gemm_flops},
     {"solver_flops", &Rates::solver_flops},
     {"attention_flops", &Rates::attention_flops},
     {"factor_flops", &Rates::factor_flops},
     {"values_per_second", &Rates::values_per_second},
+    {"rounded_per_second", &Rates::rounded_per_second},
     {"columns_per_second", &Rates::columns_per_second},
     {"decoded_per_second", &Rates::decoded_per_second},
     {"read_bytes_per_second", &Rates::read_bytes_per_second},
@@ -28,28 +30,17 @@ constexpr std::array<RateKey, 12> kKeys{{
     {"transfer_bytes_per_second", &Rates::transfer_bytes_per_second},
 }};
 
-// The GEMM rate of one core.
-double measure_flops() {
-  constexpr Index kSize = 1024;
-  constexpr Index kRows = 256;
-  // A shared core can be a fifth slower for a few tenths of a second.
-  constexpr double kSeconds = 1;
-  const Cluster lone;
-  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, 1);
-  const PaddedMatrix weights(*cpu, kRows, kSize);
-  const PaddedMatrix inputs(*cpu, kSize, kSize);
-  const PaddedMatrix outputs(*cpu, kRows, kSize);
-  for (const PaddedMatrix* each : {&weights, &inputs}) cpu->launch(Fill{each->view(), 1});
-  const std::array gemms{Gemm{weights.view(), inputs.view(), outputs.view()}};
-  cpu->gemm(gemms);
+// A shared core can be a fifth slower for a few tenths of a second, so this is one of the best
+// times.
+double seconds_of(const std::function<void()>& work, double trying_seconds) {
   std::vector<double> timings;
-  for (const Stopwatch all; all.seconds() < kSeconds;) {
+  for (const Stopwatch all; all.seconds() < trying_seconds;) {
     const Stopwatch one;
-    cpu->gemm(gemms);
+    work();
     timings.push_back(one.seconds());
   }
   std::ranges::sort(timings);
-  return 2 * kRows * kSize * kSize / timings.at(timings.size() / 10);
+  return timings.at(timings.size() / 10);
 }
 
 // Threads wait for each other, and share the way to memory.
@@ -63,6 +54,7 @@ Rates cpu_rates(double core, int threads) {
           .attention_flops = 0.5 * flops,
           .factor_flops = 0.5 * flops,
           .values_per_second = flops / 30,
+          .rounded_per_second = flops / 600,
           .columns_per_second = 1e8,
           .decoded_per_second = core / 100,
           .read_bytes_per_second = 4e9,
@@ -70,6 +62,29 @@ Rates cpu_rates(double core, int threads) {
           .link_bytes_per_second = core / 20,
           .network_bytes_per_second = 1e9,
           .transfer_bytes_per_second = core / 20};
+}
+
+// Wider SIMD speeds rounding up far more than it does a GEMM, so each is timed.
+Rates measure_cpu(int threads) {
+  constexpr Index kSize = 1024;
+  constexpr Index kRows = 256;
+  const Cluster lone;
+  const std::unique_ptr<Backend> cpu = make_cpu_backend(lone, 1);
+  const PaddedMatrix weights(*cpu, kRows, kSize);
+  const PaddedMatrix inputs(*cpu, kSize, kSize);
+  const PaddedMatrix outputs(*cpu, kRows, kSize);
+  for (const PaddedMatrix* each : {&weights, &inputs}) cpu->launch(Fill{each->view(), 1});
+  const std::array gemms{Gemm{weights.view(), inputs.view(), outputs.view()}};
+  const double gemm = seconds_of([&] { cpu->gemm(gemms); }, 1);
+  Rates rates = cpu_rates(2 * kRows * kSize * kSize / gemm, threads);
+
+  const WeightFormat format{fp8_grid(), Granularity::kChannel};
+  const auto round = [&] {
+    auto scaled = choose_scales({lone, *cpu}, {inputs.view()}, format, FloatType::kBF16);
+    round_to_grid(*cpu, inputs.view(), format.rounding_steps(FloatType::kBF16), scaled.front());
+  };
+  rates.rounded_per_second = gain_of(threads) * kSize * kSize / seconds_of(round, 0.2);
+  return rates;
 }
 
 // Assumed from the data sheet, for nodes of eight.
@@ -82,6 +97,7 @@ Rates h100_rates(Precision precision) {
           .attention_flops = std::min(60e12, gemms / 2),
           .factor_flops = kFloat32 / 2,
           .values_per_second = 2e11,
+          .rounded_per_second = 1e10,
           .columns_per_second = 2e5,
           .decoded_per_second = 1e9,
           .read_bytes_per_second = 1e9,
@@ -146,8 +162,7 @@ Rates find_rates(const RankKind& rank, const Path& file, Log& log) {
                 R"(give what `shardpress selftest --json` prints, or an object such as {"product_flops": 1e11})");
   const Fields fields(object, file);
   if (fields.has("device")) return from_selftest(fields, rank, log);
-  Rates rates =
-      rank.has_gpu ? h100_rates(rank.precision) : cpu_rates(measure_flops(), rank.threads);
+  Rates rates = rank.has_gpu ? h100_rates(rank.precision) : measure_cpu(rank.threads);
   take_stated(fields, rates);
   return rates;
 }

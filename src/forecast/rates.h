@@ -19,6 +19,7 @@ struct Rates {
   double factor_flops;
   /// Floats through a kernel that only adds them.
   double values_per_second;
+  double rounded_per_second;
   /// Columns that a solver visits, however few the rows.
   double columns_per_second;
   /// Weights that the host decodes to floats.

@@ -26,6 +26,7 @@ TimeEstimate time_of(const Cost& cost, const TimeSetting& setting, int members) 
                              amount(Unit::kAttentionFlops) / rates.attention_flops +
                              amount(Unit::kCholeskyFlops) / rates.factor_flops +
                              amount(Unit::kValues) / rates.values_per_second +
+                             amount(Unit::kRoundedWeights) / rates.rounded_per_second +
                              amount(Unit::kColumns) / rates.columns_per_second +
                              amount(Unit::kExchangedBytes) / link_among(setting.ranks);
     const double gathering = amount(Unit::kGatheredBytes) / link_among(members);
@@ -82,7 +83,7 @@ TimeEstimate walk_time(const Plan& plan, const JobResources& resources,
   return slowest;
 }
 
-// Threads read and compress while one writes, so the slower of the two sets the pace.
+// Threads read and compress while one writes, so the two overlap.
 TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
                             const TimeSetting& setting) {
   Cost cost = Cost().add(Phase::kRead, Unit::kReadBytes, real(model.logical().stored_bytes()));
@@ -93,7 +94,7 @@ TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
     if (method.pruning != nullptr) cost.add(Phase::kPrune, Unit::kValues, kPruningValues * weights);
     if (method.quantization == nullptr) continue;
     const WeightFormat& format = method.quantization->scheme.weights;
-    cost.add(Phase::kRound, Unit::kValues, rounding_values(format) * weights);
+    cost.add(Phase::kRound, Unit::kRoundedWeights, rounding_work(format) * weights);
     if (format.spans_siblings()) cost.add(Phase::kRead, Unit::kDecodedWeights, weights);
   }
   Index files = 0;
@@ -101,8 +102,10 @@ TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
   for (const ShardGroup& group : plan.shards) files += std::ssize(group);
   const double share = real(ceil_div(files, setting.ranks)) / real(files);
   TimeEstimate time = time_of(cost.repeated(share), setting, 1);
-  time[Phase::kWrite] = std::max(
-      0.0, share * real(plan.tensor_bytes()) / setting.rates.write_bytes_per_second - time.total());
+  const double writing = share * real(plan.tensor_bytes()) / setting.rates.write_bytes_per_second;
+  // On the CPU, about half of writing is copying and hashing, on the cores that compress.
+  const double overlap = setting.processor.memory() ? 1 : 0.5;
+  time[Phase::kWrite] = writing - overlap * std::min(writing, time.total());
   return time;
 }
 

@@ -20,6 +20,8 @@ enum class Unit : std::uint8_t {
   kCholeskyFlops,
   /// Floats through a kernel that only adds them. Other kernels count as multiples of that one.
   kValues,
+  /// Weights that get a scale and an FP8 code. An integer code counts half.
+  kRoundedWeights,
   /// Columns that a solver visits, however few the rows.
   kColumns,
   kDecodedWeights,
@@ -29,7 +31,7 @@ enum class Unit : std::uint8_t {
   /// Bytes received from the ranks of any group.
   kExchangedBytes,
 };
-constexpr std::size_t kUnits = 10;
+constexpr std::size_t kUnits = 11;
 
 constexpr Index kFloatBytes = 4;
 [[nodiscard]] constexpr double real(Index count) { return static_cast<double>(count); }

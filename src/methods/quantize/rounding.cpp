@@ -86,7 +86,7 @@ Cost rounding_cost(const LayerShape& layer, const WeightFormat& format) {
   const Index blocks = ceil_div(layer.spec.rows, std::max<Index>(format.block_rows, 1));
   return Cost{.held = layer.rows * (layer.spec.columns + groups * per_group),
               .scratch = format.block_rows > 1 ? blocks * groups * Index{sizeof(Index)} : 0}
-      .add(Phase::kRound, Unit::kValues, rounding_values(format) * layer.weights());
+      .add(Phase::kRound, Unit::kRoundedWeights, rounding_work(format) * layer.weights());
 }
 
 }  // namespace shardpress

@@ -30,9 +30,9 @@ struct OwnRows {
 /// that a loader will decode.
 void round_to_grid(Backend& device, Matrix weights, FloatType steps, QuantizedRows& quantized);
 
-/// The work of `choose_scales` and `round_to_grid` on each weight, in `Unit::kValues`.
-[[nodiscard]] inline double rounding_values(const WeightFormat& format) {
-  return format.grid.floating ? 20 : 10;
+/// The work of `choose_scales` and `round_to_grid` on each weight, in `Unit::kRoundedWeights`.
+[[nodiscard]] inline double rounding_work(const WeightFormat& format) {
+  return format.grid.floating ? 1 : 0.5;
 }
 /// The cost of both, which hold the `QuantizedRows`.
 [[nodiscard]] Cost rounding_cost(const LayerShape& layer, const WeightFormat& format);
