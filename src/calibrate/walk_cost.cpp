@@ -77,7 +77,7 @@ BlockCost block_cost(const WalkShape& walk, const Load& load, const BlockSpec& b
   own.cost.then(surveys_cost(walk, load, block));
   for (const Site& site : block.sites) {
     const bool is_end = &site == &block.sites.back() &&
-                        !(block.mixture && block.mixture->position == block.sites.size());
+                        (!block.mixture || block.mixture->position < block.sites.size());
     const double onwards = walks_twice ? 0 : share_feeding(load);
     own.cost.then(site_cost(load, method, block, site, walk.stored_bytes, is_end ? onwards : 1));
     add_host_bytes(walk, load, block, site, own);

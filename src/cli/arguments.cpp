@@ -39,12 +39,12 @@ CLI::Validator one_of(const std::vector<std::string>& names) {
 template <class Size>
 void add_size(CLI::App& command, const std::string& flag, Size& size, const std::string& help) {
   const auto read = [flag, &size](const std::string& text) {
-    const std::optional<Index> bytes = parse_size(text);
-    if (!bytes) {
+    const Index bytes = parse_size(text).value_or(-1);
+    if (bytes < 0) {
       throw InputError(flag, "'" + text + "' is not a size",
                        "give bytes, or a size such as 60GB or 40GiB");
     }
-    size = *bytes;
+    size = bytes;
   };
   command.add_option_function<std::string>(flag, read, help)->type_name("SIZE");
 }

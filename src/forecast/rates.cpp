@@ -48,7 +48,7 @@ double gain_of(Index threads) { return std::pow(threads, 0.9); }
 
 // From the best GEMM rate of one core. The shares of it are those that whole jobs have shown.
 Rates cpu_rates(double core, int threads) {
-  const double flops = 0.8 * core * gain_of(threads);
+  const double flops = 0.9 * core * gain_of(threads);
   return {.gemm_flops = flops,
           .solver_flops = 0.85 * flops,
           .attention_flops = 0.5 * flops,

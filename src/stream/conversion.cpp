@@ -157,7 +157,7 @@ Json make_config(bool decodes, std::optional<FloatType> cast, const LogicalCheck
   return config;
 }
 
-void add(Converted tensor, std::map<std::string, Converted>& tensors) {
+void add(Converted&& tensor, std::map<std::string, Converted>& tensors) {
   const std::string name = tensor.name;
   const std::string& origin = tensor.logical->name;
   if (name.empty() || !can_name_tensor(name)) {
