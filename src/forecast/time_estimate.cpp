@@ -91,6 +91,7 @@ TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
     const LayerMethod method = plan.method.of(linear->module);
     const double weights = method.changes() ? real(linear->rows * linear->columns) : 0;
     cost.add(Phase::kRead, Unit::kDecodedWeights, weights);
+    cost.add(Phase::kRound, Unit::kValues, 2 * weights);  // They are counted, and packed.
     if (method.pruning != nullptr) cost.add(Phase::kPrune, Unit::kValues, kPruningValues * weights);
     if (method.quantization == nullptr) continue;
     const WeightFormat& format = method.quantization->scheme.weights;
