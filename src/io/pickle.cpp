@@ -287,12 +287,14 @@ const PickleValue& Pickle::item(const PickleValue* sequence, std::size_t index) 
 }
 
 Index Pickle::count(const PickleValue& value) const {
-  if (value.kind != Kind::kInteger || value.integer < 0) fail("has a size that is no count");
+  if (value.kind != PickleValue::Kind::kInteger || value.integer < 0)
+    fail("has a size that is no count");
   return value.integer;
 }
 
 std::vector<Index> Pickle::counts(const PickleValue& tuple) const {
-  if (tuple.kind != Kind::kTuple && tuple.kind != Kind::kList) fail("has a shape that is no tuple");
+  if (tuple.kind != PickleValue::Kind::kTuple && tuple.kind != PickleValue::Kind::kList)
+    fail("has a shape that is no tuple");
   if (std::ssize(tuple.items) > limits::kDimensions)
     refuse_excess(file_, "a tensor", limits::kDimensions, "dimensions", kGetFileAgain);
   std::vector<Index> all;

@@ -6,6 +6,7 @@
 #include <unistd.h>
 #include <array>
 #include "base/strings.h"
+#include "runtime/activation_store.h"
 
 namespace shardpress {
 namespace {
