@@ -72,11 +72,16 @@ class SampleReader {
   }
 
  private:
+  // Text that has been through a chat template spells out its own start token.
+  void add_start(Sample& ids) const {
+    const Sample& start = tokenizer_.value().start_tokens();
+    if (std::ranges::mismatch(start, ids).in1 != start.end())
+      ids.insert(ids.begin(), start.begin(), start.end());
+  }
+
   void start_windows(std::vector<Sample>& windows) const {
     for (Sample& window : windows) {
-      const Sample& start = tokenizer_.value().start_tokens();
-      if (std::ranges::mismatch(start, window).in1 == start.end()) continue;
-      window.insert(window.begin(), start.begin(), start.end());
+      add_start(window);
       window.resize(std::min(std::ssize(window), request_.length));
     }
   }
@@ -207,11 +212,8 @@ class SampleReader {
   Sample encode(std::string_view text, Ends ends) {
     if (!tokenizer_) tokenizer_ = load_tokenizer(request_);
     Sample ids = tokenizer_->encode(text);
-    const Sample& start = tokenizer_->start_tokens();
     const Sample& end = tokenizer_->end_tokens();
-    // Text that has been through a chat template spells out its own start token.
-    const bool has_start = std::ranges::mismatch(start, ids).in1 == start.end();
-    if (ends.start && !has_start) ids.insert(ids.begin(), start.begin(), start.end());
+    if (ends.start) add_start(ids);
     if (ends.end) ids.insert(ids.end(), end.begin(), end.end());
     check_vocabulary(ids);
     return ids;
