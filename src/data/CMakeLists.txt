@@ -1,1 +1,2 @@
-shardpress_layer(data USES io LIBRARIES PkgConfig::SENTENCEPIECE)
+# resolv is the part of the C library that decodes base64.
+shardpress_layer(data USES io LIBRARIES PkgConfig::SENTENCEPIECE resolv)

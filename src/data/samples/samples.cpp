@@ -35,7 +35,8 @@ Tokenizer load_tokenizer(const SampleRequest& request) {
     return std::move(*tokenizer);
   throw InputError(request.model / "tokenizer.json",
                    fmt::format("is missing, but {} holds text", request.data.string()),
-                   "add it, or tokenizer.model, or vocab.json and merges.txt; or give JSON Lines "
+                   "add it, or the model's tokenizer.model, tiktoken.model, tekken.json, or "
+                   "vocab.json and merges.txt; or give JSON Lines "
                    R"(of token ids: {"input_ids": [...]})");
 }
 

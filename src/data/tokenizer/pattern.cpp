@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <span>
 
 #include "base/error.h"
 #include "base/unicode.h"
@@ -21,15 +22,22 @@ constexpr std::string_view kNonSpaces =
 constexpr std::string_view kSharedEscapes = "dDfnrtAzZ";
 constexpr std::array kSharedGroups{"(?:", "(?=", "(?!", "(?<=", "(?<!", "(?>", "(?i:", "(?-i:"};
 
+// What fancy-regex reads unlike Oniguruma: anchors, word boundaries, and operators on classes.
+constexpr std::array kRustAnchors{"^", "$", "\\Z", "\\<", "\\>"};
+constexpr std::array kRustClassOperators{"--", "~~"};
+
+enum class RegexDialect { kOniguruma, kFancyRegex };
+
 class Translator {
  public:
-  Translator(std::string_view pattern, const TokenizerSetting& owner)
-      : pattern_(pattern), rest_(pattern), owner_(owner) {}
+  Translator(std::string_view pattern, RegexDialect dialect, const TokenizerSetting& owner)
+      : pattern_(pattern), rest_(pattern), dialect_(dialect), owner_(owner) {}
 
   std::string translate() {
     // In Oniguruma, ^ and $ always match at the ends of lines.
     std::string result = "(?m)";
     while (!rest_.empty()) {
+      if (dialect_ == RegexDialect::kFancyRegex) refuse_rust_syntax();
       if (rest_[0] == '\\') {
         result += escape();
       } else {
@@ -42,6 +50,13 @@ class Translator {
  private:
   [[noreturn]] void refuse(std::string_view syntax) const {
     owner_.unsupported(fmt::format("`{}` in the regular expression `{}`", syntax, pattern_));
+  }
+
+  void refuse_rust_syntax() const {
+    using List = std::span<const char* const>;
+    for (const char* syntax : in_class_ ? List(kRustClassOperators) : List(kRustAnchors)) {
+      if (rest_.starts_with(syntax)) refuse(syntax);
+    }
   }
 
   std::string_view take(std::size_t bytes) {
@@ -105,19 +120,29 @@ class Translator {
 
   std::string_view pattern_;
   std::string_view rest_;
+  RegexDialect dialect_;
   const TokenizerSetting& owner_;
   bool in_class_ = false;
 };
 
-}  // namespace
-
-Regex compile_oniguruma(std::string_view pattern, const TokenizerSetting& owner) {
-  const std::string translated = Translator(pattern, owner).translate();
+Regex compile_dialect(std::string_view pattern, RegexDialect dialect,
+                      const TokenizerSetting& owner) {
+  const std::string translated = Translator(pattern, dialect, owner).translate();
   try {
     return {translated, owner.file()};
   } catch (const InputError&) {
     owner.unsupported(fmt::format("the regular expression `{}`", pattern));
   }
+}
+
+}  // namespace
+
+Regex compile_oniguruma(std::string_view pattern, const TokenizerSetting& owner) {
+  return compile_dialect(pattern, RegexDialect::kOniguruma, owner);
+}
+
+Regex compile_fancy_regex(std::string_view pattern, const TokenizerSetting& owner) {
+  return compile_dialect(pattern, RegexDialect::kFancyRegex, owner);
 }
 
 TextPattern::TextPattern(const TokenizerSetting& setting) {

@@ -12,6 +12,8 @@ namespace shardpress {
 /// Compiles an expression written for Oniguruma, the engine of the `tokenizers` library. Syntax
 /// that PCRE2 would read in another way is translated, or refused as unsupported by `owner`.
 [[nodiscard]] Regex compile_oniguruma(std::string_view pattern, const TokenizerSetting& owner);
+/// Compiles an expression written for Rust's fancy-regex, the engine of tiktoken, in the same way.
+[[nodiscard]] Regex compile_fancy_regex(std::string_view pattern, const TokenizerSetting& owner);
 
 /// What a stage looks for: a fixed string or a regular expression.
 class TextPattern {

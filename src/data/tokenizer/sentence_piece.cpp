@@ -13,7 +13,7 @@ constexpr std::string_view kSpaceMark = "\u2581";
 // A private-use character, which joins no other. Put before a text, it takes the leading space.
 constexpr const char* kLead = "\U0010FFFD";
 constexpr const char* kRemedy =
-    "copy it again; if it is tiktoken's, use the model's tokenizer.json, or shardpress-ids";
+    "copy it again, or use the model's tokenizer.json, or shardpress-ids";
 
 // Whether the text ends in visible ASCII, an ideograph or its full stop, which no normalizer makes
 // into a space.

@@ -1,5 +1,7 @@
 #include "data/tokenizer/tokenizer.h"
 
+#include "data/tokenizer/rank_file.h"
+
 namespace shardpress {
 
 std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {
@@ -12,17 +14,35 @@ std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {
   std::optional<Tokenizer> tokenizer;
   if (has("tokenizer.json")) {
     tokenizer.emplace(folder / "tokenizer.json").memory_bytes_ = 7 * size_of("tokenizer.json");
-  } else if (has("tokenizer.model")) {
+  } else if (std::optional<RankTokenizer> parts = read_tiktoken(folder)) {
+    const Index bytes = InputFile(parts->file).size();
+    tokenizer = Tokenizer(std::move(*parts));
+    tokenizer->memory_bytes_ = 7 * bytes;
+  } else if (has("tokenizer.model") && !is_rank_file(folder / "tokenizer.model")) {
     tokenizer = Tokenizer(folder / "tokenizer.model", TokenizerConfig(folder));
     tokenizer->memory_bytes_ = 20 * size_of("tokenizer.model");
+  } else if (has("tekken.json")) {
+    tokenizer = Tokenizer(read_tekken(folder / "tekken.json"));
+    tokenizer->memory_bytes_ = 9 * size_of("tekken.json");
   } else if (has("vocab.json") || has("merges.txt")) {
     const TokenizerConfig config(folder);
     constexpr const char* kEnd = "<|endoftext|>";
     tokenizer = Tokenizer(read_vocab_files(folder, config));
     tokenizer->apply(config, {kEnd, kEnd, kEnd, false});
     tokenizer->memory_bytes_ = 20 * size_of("vocab.json");
+  } else {
+    refuse_unknown_ranks(folder);
   }
   return tokenizer;
+}
+
+Tokenizer::Tokenizer(RankTokenizer&& parts)
+    : model_(std::move(parts.model)),
+      normalizers_(std::move(parts.normalizers), parts.file),
+      pre_tokenizers_({std::move(parts.split)}, parts.file),
+      start_tokens_(std::move(parts.start_tokens)) {
+  for (const auto& [text, token] : parts.added_tokens) verbatim_tokens_.add(text, token);
+  for (const auto& [text, token] : parts.special_tokens) normalized_tokens_.add(text, token);
 }
 
 Tokenizer::Tokenizer(const Path& file, const TokenizerConfig& config)
@@ -139,6 +159,7 @@ Sample Tokenizer::encode(std::string_view text) const {
   Sample ids;
   const PieceSink merge = [&](Piece word) {
     if (const Bpe* bpe = std::get_if<Bpe>(&model_)) return bpe->encode(word.text, ids);
+    if (const RankBpe* bpe = std::get_if<RankBpe>(&model_)) return bpe->encode(word.text, ids);
     std::get<SentencePiece>(model_).encode(word.text, word.is_first ? spaces_start_ : spaces_rest_,
                                            ids);
   };

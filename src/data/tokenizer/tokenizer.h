@@ -6,6 +6,7 @@
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/bpe.h"
 #include "data/tokenizer/pipeline.h"
+#include "data/tokenizer/rank_tokenizer.h"
 #include "data/tokenizer/sentence_piece.h"
 #include "data/tokenizer/tokenizer_config.h"
 
@@ -13,7 +14,7 @@ namespace shardpress {
 
 /// Turns text into the ids that the `tokenizers` library gives for a BPE tokenizer.json.
 /// As in transformers, the file's `truncation` and `padding` are not applied.
-/// Without that file, it follows the SentencePiece library, or transformers.
+/// Without that file, it follows the SentencePiece library, tiktoken, or transformers.
 class Tokenizer {
  public:
   /// Throws an `InputError` if the file is damaged, or naming a part that is not supported.
@@ -34,6 +35,7 @@ class Tokenizer {
 
  private:
   explicit Tokenizer(TokenizerFile&& file);
+  explicit Tokenizer(RankTokenizer&& parts);
   Tokenizer(const Path& file, const TokenizerConfig& config);
 
   [[nodiscard]] std::optional<TokenId> find(std::string_view token) const;
@@ -52,7 +54,7 @@ class Tokenizer {
   void read_post_processor(const std::optional<TokenizerSetting>& setting);
   void read_template(const TokenizerSetting& processor);
 
-  std::variant<Bpe, SentencePiece> model_;
+  std::variant<Bpe, RankBpe, SentencePiece> model_;
   Index memory_bytes_ = 0;
   /// For SentencePiece: whether a text gets a space at its start, and after an added token.
   bool spaces_start_ = true;

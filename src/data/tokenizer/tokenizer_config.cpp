@@ -95,6 +95,20 @@ TokenizerConfig::TokenizerConfig(const Path& folder)
     refuse_tokenizer(path_, "the text of added tokens", limits::kAddedTokenBytes, "bytes");
 }
 
+std::string TokenizerConfig::class_name() const {
+  Json named = settings_->value("auto_map", Json());
+  if (named.is_object()) named = named.value("AutoTokenizer", Json());
+  // The list names the slow class and the fast one, and either may be null.
+  for (const Json& each : named) {
+    if (!each.is_string()) continue;
+    // Code in another repository is named "repository--module.Class".
+    const auto name = each.get<std::string>();
+    const std::size_t dashes = name.rfind("--");
+    return dashes == std::string::npos ? name : name.substr(dashes + 2);
+  }
+  return settings().text("tokenizer_class", "");
+}
+
 std::string TokenizerConfig::token(const char* role, std::string otherwise) const {
   if (!settings_->contains(role)) return otherwise;
   return settings_->at(role).is_null() ? "" : content_of(settings_->at(role), path_, role);

@@ -18,6 +18,8 @@ class TokenizerConfig {
   [[nodiscard]] TokenizerSetting settings() const { return {*settings_, path_, ""}; }
   /// The family, such as "llama" for LlamaTokenizerFast; the model's type if no class is named.
   [[nodiscard]] const std::string& family() const { return family_; }
+  /// The class as "module.Class" if `auto_map` names its code, or else `tokenizer_class`, if any.
+  [[nodiscard]] std::string class_name() const;
 
   /// The text of the special token that has a role such as "bos_token".
   [[nodiscard]] std::string token(const char* role, std::string otherwise) const;
