@@ -23,7 +23,8 @@ std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {
     tokenizer->memory_bytes_ = 20 * size_of("tokenizer.model");
   } else if (has("tekken.json")) {
     tokenizer = Tokenizer(read_tekken(folder / "tekken.json"));
-    tokenizer->memory_bytes_ = 9 * size_of("tekken.json");
+    // Its JSON tree takes most of this, and the file's size depends on its indentation.
+    tokenizer->memory_bytes_ = Index{750} * tokenizer->model_size();
   } else if (has("vocab.json") || has("merges.txt")) {
     const TokenizerConfig config(folder);
     constexpr const char* kEnd = "<|endoftext|>";
