@@ -54,12 +54,12 @@ class RowError(Exception):
     """Holds the rest of a sentence that begins with the row's place."""
 
 
-def need(module: str) -> ModuleType:
+def need(module: str, install: str = INSTALL) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            sys.executable, f"lacks {module.split('.')[0]}", f"run `{INSTALL}`"
+            sys.executable, f"lacks {module.split('.')[0]}", f"run `{install}`"
         ) from error
 
 
@@ -232,12 +232,21 @@ def explain_no_tokenizer(model: str) -> InputError:
     return InputError(model, "has no usable tokenizer", remedy)
 
 
+def check_surrogates(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise RowError("has half of a surrogate pair in its text") from error
+
+
 class Encoder:
     def __init__(self, model: str, template: Path | None, trusts_code: bool) -> None:
         self.model = model
         load = need("transformers").AutoTokenizer.from_pretrained
+        # Where it can import mistral-common, transformers would prefer this file to tokenizer.json.
+        options = {"mistral_format": False} if Path(model, "tekken.json").exists() else {}
         try:
-            self.tokenizer = load(model, trust_remote_code=trusts_code)
+            self.tokenizer = load(model, trust_remote_code=trusts_code, **options)
         except Exception as error:  # Each tokenizer class has its own kinds.
             if "trust_remote_code" in str(error):
                 remedy = "if you trust its authors, add --trust-remote-code"
@@ -270,10 +279,7 @@ class Encoder:
         return list(itertools.compress(value, mask))
 
     def ids_of(self, text: str, **options: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeError as error:
-            raise RowError("has half of a surrogate pair in its text") from error
+        check_surrogates(text)
         return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
 
     def encode_text(self, text: str) -> list[int]:
@@ -302,8 +308,49 @@ class Encoder:
         return [self.start, *ids] if self.adds_start and ids[:1] != [self.start] else ids
 
 
+class TekkenEncoder(Encoder):
+    """Mistral's chat formats are code in mistral-common, not templates."""
+
+    def __init__(self, file: Path, template: Path | None) -> None:
+        if template is not None:
+            remedy = "leave out --template, or add the model's tokenizer.json"
+            raise InputError(file, "has a chat format that no template can replace", remedy)
+        install = "pip install --upgrade mistral-common"
+        mistral = need("mistral_common.tokens.tokenizers.mistral", install)
+        self.request = need("mistral_common.protocol.instruct.request").ChatCompletionRequest
+        try:
+            # In this mode, either side may have the last word.
+            self.tokenizer = mistral.MistralTokenizer.from_file(
+                file, mistral.ValidationMode.agnostic
+            )
+        except Exception as error:  # A damaged file can fail in any way.
+            remedy = f"download it again, and run `{install}`"
+            raise InputError(file, f"cannot be read: {error}", remedy) from error
+
+    def encode_text(self, text: str) -> list[int]:
+        check_surrogates(text)
+        tekken = self.tokenizer.instruct_tokenizer.tokenizer
+        return list(tekken.encode(text, bos=True, eos=False)) if text else []
+
+    def encode_chat(self, messages: list[dict[str, Any]], tools: object) -> list[int]:
+        try:
+            request = self.request.from_openai(messages, tools)
+            return list(self.tokenizer.encode_chat_completion(request).tokens)
+        except Exception as error:  # Each of its checks has its own kind.
+            raise RowError(f"is refused by mistral-common: {error}") from error
+
+
+def make_encoder(model: str, template: Path | None, trusts_code: bool) -> Encoder:
+    tekken, *preferred = (
+        Path(model, name) for name in ("tekken.json", "tokenizer.json", "tokenizer.model")
+    )
+    if tekken.exists() and not any(file.exists() for file in preferred):
+        return TekkenEncoder(tekken, template)
+    return Encoder(model, template, trusts_code)
+
+
 def encoded_rows(arguments: argparse.Namespace) -> Iterator[list[int]]:
-    encoder = Encoder(arguments.model, arguments.template, arguments.trust_remote_code)
+    encoder = make_encoder(arguments.model, arguments.template, arguments.trust_remote_code)
     for place, row in read_rows(arguments.data, arguments.subset, arguments.split):
         try:
             ids = encoder.encode(row, arguments.column)
