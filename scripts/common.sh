@@ -203,7 +203,7 @@ prepare_overlay() {
 prepare_judge() {
   prepare_venv "$judge"
   local peer
-  for peer in wanda sparse torchao; do prepare_overlay "$peer-peer"; done
+  for peer in wanda sparse torchao tiktoken; do prepare_overlay "$peer-peer"; done
 }
 
 # The engines whose loaders judge our outputs on a CPU. Both use the judge's PyTorch.

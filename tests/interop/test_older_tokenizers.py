@@ -110,7 +110,7 @@ def test_published_vocabulary_and_merges(encode, tmp_path, model):
 def test_what_cannot_be_followed_is_refused(encode, tmp_path):
     train_pieces(tmp_path, {"tokenizer_class": "HouseTokenizer"})
     assert 'of the kind "house"' in encode(["a"])
-    (tmp_path / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
+    (tmp_path / "tokenizer.model").write_text("Not a model.")
     assert "is no SentencePiece model" in encode(["a"])
     (tmp_path / "tokenizer.model").unlink()
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"})
