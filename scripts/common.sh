@@ -192,11 +192,11 @@ prepare_toolkit() {
   mv "$wheels/cu13" "$fetched_toolkit"
 }
 
-# prepare_overlay NAME: packages in a folder of the judge's environment, which take effect only there.
+# prepare_overlay NAME [PIP_OPTION...]: packages in a folder of the judge's environment, which take effect only there.
 prepare_overlay() {
   is_current "$judge/$1" && return
   rm -rf "${judge:?}/$1"
-  install_pins "$judge" "$judge/$1" --no-deps --target "$judge/$1"
+  install_pins "$judge" "$judge/$1" --no-deps --target "$judge/$1" "${@:2}"
 }
 
 # The Python programs that tests and benchmarks compare us with: about 6 GB, most of it PyTorch.
@@ -204,6 +204,8 @@ prepare_judge() {
   prepare_venv "$judge"
   local peer
   for peer in wanda sparse torchao tiktoken; do prepare_overlay "$peer-peer"; done
+  # AutoGPTQ has no wheel for a later Python.
+  prepare_overlay release-peer --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64
 }
 
 # The engines whose loaders judge our outputs on a CPU. Both use the judge's PyTorch.

@@ -19,9 +19,11 @@ constexpr Index kPieceElements = Index{1} << 20;
 constexpr Index kRowStep = 4;
 
 // The last parts of names that only a compressed weight has.
-constexpr std::array<std::string_view, 8> kCompressedParts{
-    "weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale",
-    "weight_g_idx",  "qweight",      "scale_packed",     "bitmask"};
+constexpr auto kCompressedParts = std::to_array<std::string_view>(
+    {"weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale", "weight_g_idx",
+     "qweight", "scale_packed", "bitmask", "qzeros", "gate_up_proj_blocks", "down_proj_blocks"});
+constexpr auto kAttentionScales =
+    std::to_array<std::string_view>({"q_scale", "k_scale", "v_scale", "kv_scale"});
 
 // The modules that have a tensor whose name ends in one of the leaves.
 std::set<std::string> modules_with(const Checkpoint& source,
@@ -108,17 +110,11 @@ LogicalCheckpoint::LogicalCheckpoint(Checkpoint checkpoint)
         checkpoint_->is_named_file() ? BitmaskLayout::guess(*checkpoint_, module) : sparse;
     if (format) add_masked(*format, module);
   }
-  if (quantization_) {
-    const FloatType type = model_type();
-    for (const std::string& module :
-         modules_with(*checkpoint_, {"weight_scale", "weight_scale_inv"})) {
-      add_quantized(module, type);
-    }
-  }
+  if (quantization_) add_all_quantized(*quantization_);
   ShapesByName floats;
   for (auto& [name, tensor] : tensors_) {
-    const std::string_view leaf = last_part(name);
-    if (quantization_ && (leaf == "k_scale" || leaf == "v_scale")) tensor.scales_activations = true;
+    if (quantization_ && std::ranges::count(kAttentionScales, last_part(name)) > 0)
+      tensor.scales_activations = true;
     refuse_unexplained(tensor);
     note_for_mixtures(name, tensor.dtype, tensor.shape, floats);
   }
@@ -169,9 +165,29 @@ void LogicalCheckpoint::add_masked(BitmaskFormat format, const std::string& modu
   tensors_.emplace(weight.name, weight);
 }
 
-void LogicalCheckpoint::add_quantized(const std::string& module, FloatType type) {
-  const QuantizedLayout* layout = quantization_->layout_of(module);
-  if (layout == nullptr || !layout->is_stored(*checkpoint_, module)) return;
+void LogicalCheckpoint::add_all_quantized(const QuantizationConfig& config) {
+  const FloatType type = model_type();
+  if (config.gptq()) {
+    const std::set<std::string> modules = modules_with(*checkpoint_, {"qweight"});
+    for (const RepackedLayer& layer : repack_layers(*checkpoint_, *config.gptq(), modules, type))
+      add_repacked(layer, type);
+    return;
+  }
+  const Fields fields = checkpoint_->config();
+  if (const std::string experts = fields.text("expert_dtype", "fp8");
+      experts != "fp8" && experts != "fp4") {
+    throw fields.error("expert_dtype", "is '" + experts + "', which cannot be read",
+                       kDecompressElsewhere);
+  }
+  for (const std::string& module :
+       modules_with(*checkpoint_, {"weight_scale", "weight_scale_inv", "scale"})) {
+    if (const std::optional<QuantizedLayout> layout = config.stored_layout(*checkpoint_, module))
+      add_quantized(*layout, module, type);
+  }
+}
+
+void LogicalCheckpoint::add_quantized(const QuantizedLayout& layout, const std::string& module,
+                                      FloatType type) {
   const std::string name = module + std::string(kWeightSuffix);
   const SourceTensor& codes =
       checkpoint_->tensor(checkpoint_->contains(name + "_packed") ? name + "_packed" : name);
@@ -180,25 +196,41 @@ void LogicalCheckpoint::add_quantized(const std::string& module, FloatType type)
         codes.file,
         fmt::format("quantized tensor '{}' has shape {}, and only matrices can be read", codes.name,
                     format_shape(codes.shape)),
-        "decompress the model with the tool that made it, or use its dense original");
+        kDecompressElsewhere);
   }
-  const LinearSpec linear{module, codes.shape[0], layout->columns_stored(*checkpoint_, module)};
-  layout->check(*checkpoint_, linear);
+  const LinearSpec linear{module, codes.shape[0], layout.columns_stored(*checkpoint_, module)};
+  layout.check(*checkpoint_, linear);
 
   LogicalTensor weight{{name, dtype_of(type), {linear.rows, linear.columns}}};
-  weight.quantized = *layout;
-  for (const std::string& part_name : layout->tensor_names(*checkpoint_, module)) {
-    LogicalTensor& part = tensors_.at(part_name);
-    part.scales_activations = last_part(part_name).starts_with("input_");
-    if (part.scales_activations) continue;
+  weight.quantized = layout;
+  std::vector<std::string> parts = layout.tensor_names(*checkpoint_, module);
+  const std::string input_scale = layout.names(module).input_scale;
+  if (std::erase(parts, input_scale) > 0) tensors_.at(input_scale).scales_activations = true;
+  replace_parts(std::move(weight), parts);
+}
+
+void LogicalCheckpoint::add_repacked(const RepackedLayer& layer, FloatType type) {
+  const SourceTensor& codes = checkpoint_->tensor(layer.stored.front());
+  for (const auto& [name, view] : layer.views)
+    checkpoint_->add_view(name, view, codes, std::nullopt);
+  checkpoint_->note_transposing();
+  LogicalTensor weight{{layer.linear.weight(), dtype_of(type), layer.linear.stored_shape()}};
+  weight.quantized = layer.layout;
+  replace_parts(std::move(weight), layer.stored);
+}
+
+void LogicalCheckpoint::replace_parts(LogicalTensor weight, const std::vector<std::string>& parts) {
+  for (const std::string& name : parts) {
+    const LogicalTensor& part = tensors_.at(name);
     weight.stored.insert(weight.stored.end(), part.stored.begin(), part.stored.end());
     weight.stored_bytes += part.stored_bytes;
     if (part.masked) weight.masked = part.masked;
-    tensors_.erase(part_name);
+    tensors_.erase(name);
   }
   std::ranges::sort(weight.stored);
-  if (tensors_.emplace(name, weight).second) return;
-  throw InputError(codes.file, fmt::format("holds '{}' both dense and as '{}'", name, codes.name),
+  if (tensors_.emplace(weight.name, weight).second) return;
+  throw InputError(checkpoint_->tensor(parts.front()).file,
+                   fmt::format("holds '{}' both dense and as '{}'", weight.name, parts.front()),
                    "remove the one that is stale, or copy the model again");
 }
 

@@ -7,6 +7,7 @@
 
 #include "formats/bitmask/bitmask.h"
 #include "formats/compressed_tensors/quantization_config.h"
+#include "formats/released/gptq_layers.h"
 #include "models/fused_experts.h"
 
 namespace shardpress {
@@ -64,7 +65,7 @@ class LogicalCheckpoint {
   /// `with_split_experts`, but with all experts as transformers loads them unquantized.
   [[nodiscard]] LogicalTensors with_loadable_experts() const;
 
-  /// The tensors in the files, and each masked weight as if it were there too.
+  /// The tensors in the files, and each masked or repacked one as if it were there too.
   [[nodiscard]] const Checkpoint& checkpoint() const { return *checkpoint_; }
   /// Every tensor in the files belongs to exactly one of these, besides the unfused ones.
   [[nodiscard]] const LogicalTensors& tensors() const { return tensors_; }
@@ -90,7 +91,11 @@ class LogicalCheckpoint {
   /// Reads `quantization_config`, and returns the sparse format that it declares.
   std::optional<BitmaskFormat> read_config();
   void add_masked(BitmaskFormat format, const std::string& module);
-  void add_quantized(const std::string& module, FloatType type);
+  void add_all_quantized(const QuantizationConfig& config);
+  void add_quantized(const QuantizedLayout& layout, const std::string& module, FloatType type);
+  void add_repacked(const RepackedLayer& layer, FloatType type);
+  /// Lists a quantized weight in place of the logical tensors that are its `parts`.
+  void replace_parts(LogicalTensor weight, const std::vector<std::string>& parts);
   void refuse_unexplained(const LogicalTensor& tensor) const;
   [[nodiscard]] LazyTensor lazy(const LogicalTensor& tensor) const;
   /// A view for each matrix in a mixture's fused tensors, and then for each renamed tensor.

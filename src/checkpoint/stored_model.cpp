@@ -98,10 +98,11 @@ void StoredModel::check_tensors(const Architecture& model) const {
   }
   const QuantizationConfig* quantization = logical_.quantization();
   for (const LinearSpec* linear : model.linears()) {
-    const QuantizedLayout* layout =
-        quantization ? quantization->layout_of(linear->module) : nullptr;
-    // Native FP8 need not list the layers that it leaves dense.
-    if (layout != nullptr && (!layout->native || layout_of(linear->module) != nullptr)) {
+    const QuantizedLayout* layout = layout_of(linear->module);
+    // Releases need not list every layer that they leave dense.
+    if (layout == nullptr && quantization != nullptr && logical_.find(linear->weight()) == nullptr)
+      layout = quantization->layout_of(linear->module);
+    if (layout != nullptr) {
       layout->check(checkpoint(), *linear);
     } else {
       checkpoint().expect(linear->weight(), linear->stored_shape());
@@ -162,11 +163,14 @@ std::vector<float> read_dense_weights(const Checkpoint& source, const LinearSpec
   return weights;
 }
 
-std::vector<float> StoredModel::read_weights(const LinearSpec& linear, Range rows) const {
+std::vector<float> StoredModel::read_weights(const LinearSpec& linear, Range rows,
+                                             QuantizedMatrix* codes) const {
   const Index before = Checkpoint::bytes_read_by_thread();
   std::vector<float> weights;
   if (const QuantizedLayout* layout = layout_of(linear.module)) {
-    weights = layout->load(checkpoint(), linear, rows).decoded();
+    QuantizedMatrix stored = layout->load(checkpoint(), linear, rows);
+    weights = stored.decoded();
+    if (codes != nullptr) *codes = std::move(stored);
     if (cast_) weights = widen(narrow(weights, *cast_), *cast_);
     refuse_non_finite(weights, linear.module);
   } else {

@@ -46,8 +46,10 @@ class StoredModel {
   /// finite.
   [[nodiscard]] Bytes read_finite(const LogicalTensor& tensor, Range elements,
                                   FloatType type) const;
-  /// Rows of a layer's weight, as [outputs, inputs] however it is stored.
-  [[nodiscard]] std::vector<float> read_weights(const LinearSpec& linear, Range rows) const;
+  /// Rows of a layer's weight, as [outputs, inputs] however it is stored. If it is quantized,
+  /// `codes` may ask for what they were decoded from.
+  [[nodiscard]] std::vector<float> read_weights(const LinearSpec& linear, Range rows,
+                                                QuantizedMatrix* codes = nullptr) const;
   /// Starts the system reading what `read_weights` will need.
   void prefetch_weights(const LinearSpec& linear, Range rows) const;
 

@@ -3,6 +3,9 @@
 #include "base/strings.h"
 #include "formats/compressed_tensors/fused_fp8.h"
 #include "formats/paddle/paddle.h"
+#include "formats/released/description.h"
+#include "formats/released/mistral.h"
+#include "formats/released/mxfp4_experts.h"
 #include "formats/single_file.h"
 #include "formats/trtllm/trtllm.h"
 
@@ -21,6 +24,7 @@ Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
   Checkpoint checkpoint = Checkpoint::in_memory(model.config, model.folder, std::move(files));
   for (const auto& [name, tensor] : model.tensors) checkpoint.add_lazy(name, tensor);
   for (const std::string& note : model.notes) checkpoint.add_note(note);
+  checkpoint.note_rearranged();
   return checkpoint;
 }
 
@@ -94,6 +98,11 @@ const OutputFormat& conversion_format(const std::string& name, const std::string
 }
 
 Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config config) {
+  if (const std::optional<Path> weights = find_mistral_weights(location)) {
+    Checkpoint stored({location.folder, weights}, Checkpoint::Config::kOptionalForFile);
+    const std::set<Path> files = stored.files();
+    return adopt(read_mistral(tensors_of(std::move(stored))), files);
+  }
   if (!location.file && !Checkpoint::find_weights(location.folder)) {
     for (const OutputFormat& format : output_formats()) {
       const FolderReader& reader = format.folder;
@@ -110,9 +119,13 @@ Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config con
     const std::set<Path> files = stored.files();
     return adopt(reader.read(tensors_of(std::move(stored))), files);
   }
-  if (!has_fused_fp8(stored)) return stored;
+  adopt_older_description(stored);
+  const auto split = has_fused_fp8(stored)       ? split_fused_fp8
+                     : has_mxfp4_experts(stored) ? split_mxfp4_experts
+                                                 : nullptr;
+  if (split == nullptr) return stored;
   const std::set<Path> files = stored.files();
-  return adopt(split_fused_fp8(tensors_of(std::move(stored))), files);
+  return adopt(split(tensors_of(std::move(stored))), files);
 }
 
 }  // namespace shardpress

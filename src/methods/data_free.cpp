@@ -5,6 +5,7 @@
 #include "device/kernels/pruning.h"
 #include "methods/outcome.h"
 #include "methods/prune/pruning.h"
+#include "methods/quantize/passing.h"
 #include "methods/quantize/rounding.h"
 
 namespace shardpress {
@@ -66,9 +67,14 @@ std::optional<Tally> compress_rows(Backend& device, const Method& method, const 
   }
   if (const Quantization* quantization = method.quantization_of(linear.module)) {
     const WeightFormat& format = quantization->scheme.weights;
-    QuantizedRows quantized = std::move(
-        choose_scales(worker, {matrix}, format, method.type, rows.largest_in_set).front());
-    round_to_grid(device, matrix, format.rounding_steps(method.type), quantized);
+    QuantizedRows quantized;
+    if (rows.source != nullptr) {
+      quantized = pass_codes(device, method, format, std::move(*rows.source), matrix);
+    } else {
+      quantized = std::move(
+          choose_scales(worker, {matrix}, format, method.type, rows.largest_in_set).front());
+      round_to_grid(device, matrix, format.rounding_steps(method.type), quantized);
+    }
     if (rows.layout) rows.layout->store(device, linear, rows.first, quantized, 0, parts);
   }
   if (!rows.layout) parts.emplace(linear.weight(), store_floats(device, weights, rows.dense_type));

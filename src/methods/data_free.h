@@ -16,6 +16,8 @@ struct DataFreeRows {
   /// Without a layout, the rows are stored as floats of `dense_type`.
   std::optional<QuantizedLayout> layout;
   FloatType dense_type;
+  /// The source's codes and scales, for a layer whose codes pass through.
+  QuantizedMatrix* source = nullptr;
 };
 
 struct Tally {

@@ -168,6 +168,10 @@ struct Method {
   bool strict = false;
   /// Modules to leave as they are.
   std::set<std::string> ignored;
+  /// Modules that the source stores in the job's own format, and whose codes pass through.
+  std::set<std::string> passed;
+  /// Whether the output stores float scales in `type`, so that those which pass must be rounded.
+  bool rounds_passed_scales = true;
 
   /// The method's steps in words, for the log.
   [[nodiscard]] std::string describe() const;

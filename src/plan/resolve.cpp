@@ -8,6 +8,7 @@
 #include "models/tensor_names.h"
 #include "models/tensor_parallel.h"
 #include "plan/layer_choice.h"
+#include "plan/passed_layers.h"
 
 namespace shardpress {
 namespace {
@@ -230,6 +231,9 @@ Plan resolve(const Job& job, const StoredModel& model, Log& log) {
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, method, log);
   for (Quantization& each : method.overrides) settle(each, job, layers, method, log);
+  method.rounds_passed_scales = plan.storage == Storage::kCompressedTensors;
+  // Release 0.2.0 quantized such layers anew.
+  if (!job.is_continued) method.passed = find_passed_layers(model, method, log);
   return plan;
 }
 

@@ -4,7 +4,7 @@
 
 namespace shardpress {
 
-std::vector<float> QuantizedMatrix::decoded() const {
+std::vector<float> QuantizedMatrix::decoded(Range some_rows) const {
   std::array<float, 256> values{};
   for (std::size_t byte = 0; byte < values.size(); ++byte) {
     values[byte] = format.grid.from_byte(static_cast<std::uint8_t>(byte));
@@ -13,11 +13,12 @@ std::vector<float> QuantizedMatrix::decoded() const {
   for (Index column = std::ssize(group_at); column < columns; ++column) {
     group_at.push_back(static_cast<std::int32_t>(column / format.columns_per_scale(columns)));
   }
-  std::vector<float> weights(codes.size());
-  for (Index row = 0; row < rows; ++row) {
-    const Affine* own = affines.data() + row * groups();
+  std::vector<float> weights(some_rows.size() * columns);
+  const std::uint8_t* const first = codes.data() + some_rows.begin * columns;
+  for (Index row = 0; row < some_rows.size(); ++row) {
+    const Affine* own = affines.data() + (some_rows.begin + row) * groups();
     for (Index column = 0, i = row * columns; column < columns; ++column, ++i) {
-      weights[i] = decode(values[codes[i]], own[group_at[column]], type);
+      weights[i] = decode(values[first[i]], own[group_at[column]], type);
     }
   }
   return weights;

@@ -20,11 +20,14 @@ struct QuantizedMatrix {
   std::vector<Affine> affines;
   /// The group of each column; empty if groups are runs of columns.
   std::vector<std::int32_t> group_of_column;
+  /// The tensor's global scale for `ScaleKind::kE4M3`. The affines are already divided by it.
+  float global_scale = 1;
 
   [[nodiscard]] Index groups() const { return format.groups(columns); }
 
   /// The dequantized weights, [rows, columns].
-  [[nodiscard]] std::vector<float> decoded() const;
+  [[nodiscard]] std::vector<float> decoded() const { return decoded({0, rows}); }
+  [[nodiscard]] std::vector<float> decoded(Range some_rows) const;
 };
 
 }  // namespace shardpress

@@ -26,6 +26,7 @@ Json describe_layer(const LayerOutcome& layer, const Plan& plan, Index tokens) {
               static_cast<double>(layer.zeros) / static_cast<double>(spec.rows * spec.columns)},
              {"output_error", or_null(layer.output_error)},
              {"fallback", fallbacks.at(static_cast<std::size_t>(layer.fallback))}};
+  if (method.passed.contains(spec.module)) entry["passed_through"] = true;
   if (layer.weight_error) entry["weight_error"] = *layer.weight_error;
   if (layer.output_error) entry["output_error_from"] = layer.had_hessian ? "hessian" : "norms";
   if (method.of(spec.module).needs().hessian) {

@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "formats/compressed_tensors/output_config.h"
 #include "formats/paddle/paddle.h"
+#include "formats/released/description.h"
 #include "io/tensor_file.h"
 #include "models/tensor_names.h"
 #include "stream/masking.h"
@@ -43,11 +44,15 @@ void check_request(const ConvertRequest& request, const OutputFormat& format,
     throw InputError(request.input, "is not quantized, and convert never quantizes",
                      "use `shardpress compress`, or --to hf");
   }
-  const Fields config = source.checkpoint().config();
-  const Fields owner = nests_quantization_config(config) ? config.object("text_config") : config;
-  if (owner.object(kQuantizationKey).text("quant_method") != kCompressedTensors) {
-    throw InputError(request.input, "is native FP8, which convert can only decompress",
-                     kDecompressFirst);
+  const std::string method = quantization_fields(source.checkpoint().config()).text("quant_method");
+  if (method != kCompressedTensors || source.checkpoint().is_rearranged()) {
+    const std::string kind = method == "fp8"                ? "native FP8"
+                             : method == kCompressedTensors ? "in Mistral's own format"
+                                                            : "in the format '" + method + "'";
+    throw InputError(
+        request.input, "is " + kind + ", which convert can only decompress",
+        fmt::format("{}, or keep its codes with `shardpress compress` and its own scheme",
+                    kDecompressFirst));
   }
   if (request.dtype || !request.renames.empty()) {
     throw InputError(
@@ -143,14 +148,12 @@ void rename(const std::string& rule, std::vector<Converted>& tensors) {
 }
 
 Json make_config(bool decodes, std::optional<FloatType> cast, const LogicalCheckpoint& source) {
-  Json config = source.checkpoint().config_json();
-  if (nests_quantization_config(source.checkpoint().config()))
-    config[kQuantizationKey] = config["text_config"][kQuantizationKey];
-  if (source.checkpoint().config().has("text_config"))
-    config["text_config"].erase(kQuantizationKey);
-  if (decodes || source.quantization() == nullptr) {
-    config.erase(kQuantizationKey);
-  } else {
+  const Json& stored = source.checkpoint().config_json();
+  Json config = stored;
+  erase_descriptions(config);
+  if (!decodes && source.quantization() != nullptr) {
+    const bool is_nested = nests_quantization_config(source.checkpoint().config());
+    config[kQuantizationKey] = (is_nested ? stored.at("text_config") : stored).at(kQuantizationKey);
     config[kQuantizationKey]["sparsity_config"] = Json::object();
   }
   if (cast) declare_type(config, *cast);

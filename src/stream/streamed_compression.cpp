@@ -21,6 +21,8 @@ struct Load {
   std::vector<float> weights;
   TensorPieces parts;
   Tally tally;
+  /// What `weights` were decoded from, if those codes pass through.
+  std::optional<QuantizedMatrix> source;
 };
 
 // Experts that are stored transposed are read whole, and fused ones are written whole.
@@ -139,7 +141,7 @@ class Streamer {
       const LinearSpec& linear = *layers_[i].spec;
       const Quantization* quantization = job_.method.quantization_of(linear.module);
       if (quantization == nullptr || !quantization->scheme.weights.spans_siblings()) continue;
-      if (!sets.contains(layers_[i].set)) continue;
+      if (!sets.contains(layers_[i].set) || job_.method.passed.contains(linear.module)) continue;
       for_each_piece({0, linear.rows}, rows_per_piece(job_.method, linear),
                      [&](Range rows) { pieces[i].push_back(rows.scaled(linear.columns)); });
       any = true;
@@ -207,8 +209,14 @@ class Streamer {
   }
 
   [[nodiscard]] Load read(const StreamedPiece& piece) const {
-    if (piece.layer >= 0) return {job_.model.read_weights(*layers_[piece.layer].spec, piece.range)};
     Load load;
+    if (piece.layer >= 0) {
+      const LinearSpec& linear = *layers_[piece.layer].spec;
+      const bool passes = job_.method.passed.contains(linear.module);
+      load.weights =
+          job_.model.read_weights(linear, piece.range, passes ? &load.source.emplace() : nullptr);
+      return load;
+    }
     if (piece.range.empty()) return load;
     load.parts.emplace(piece.tensor->name,
                        piece.part == nullptr
@@ -226,7 +234,8 @@ class Streamer {
         .first = piece.range.begin,
         .largest_in_set = largest_[layer.set].magnitude,
         .layout = job_.layout_of(linear.module),
-        .dense_type = piece.fused != nullptr ? type_of(piece) : job_.model.weight_type(linear)};
+        .dense_type = piece.fused != nullptr ? type_of(piece) : job_.model.weight_type(linear),
+        .source = load.source ? &*load.source : nullptr};
     const std::optional<Tally> tally =
         compress_rows(device, job_.method, rows, load.weights, load.parts);
     if (!tally)

@@ -219,6 +219,10 @@ void Checkpoint::add_view(const std::string& name, const LazyTensor& view,
   insert(tensor);
 }
 
+void Checkpoint::replace_config(const Json& config) {
+  config_ = std::make_shared<const Json>(config);
+}
+
 void Checkpoint::add_indexed_files(const Path& index) {
   const Json json = read_json_object(index, kCopyModelAgain);
   const Fields files_by_tensor = Fields(json, index).object("weight_map");
@@ -324,7 +328,9 @@ void Checkpoint::prefetch(const SourceTensor& tensor, Range bytes) const {
 
 void refuse_one_shard(const ModelLocation& input) {
   if (!input.file) return;
-  for (const char* name : kUsualWeights) {
+  std::vector names(kUsualWeights.begin(), kUsualWeights.end());
+  names.push_back(kConsolidatedIndexName);
+  for (const char* name : names) {
     const Path index = input.folder / name;
     if (!index.native().ends_with(input.file->extension().native() + ".index.json") ||
         !fs::exists(index))

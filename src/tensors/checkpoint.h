@@ -20,6 +20,10 @@ namespace shardpress {
 constexpr const char* kConfigName = "config.json";
 constexpr const char* kSingleFileName = "model.safetensors";
 constexpr const char* kIndexName = "model.safetensors.index.json";
+/// The files of Mistral's own format.
+constexpr const char* kParamsName = "params.json";
+constexpr const char* kConsolidatedName = "consolidated.safetensors";
+constexpr const char* kConsolidatedIndexName = "consolidated.safetensors.index.json";
 
 class Checkpoint;
 
@@ -62,6 +66,10 @@ class Checkpoint {
   /// lie there as they are, from `offset` on, they can be prefetched.
   void add_view(const std::string& name, const LazyTensor& view, const SourceTensor& whole,
                 std::optional<Index> offset);
+  /// Records that a view keeps up to `kTransposingBytes` while it is read.
+  void note_transposing() { transposes_ = true; }
+  /// Any `Fields` of the earlier config must be out of use.
+  void replace_config(const Json& config);
 
   [[nodiscard]] const Path& folder() const { return folder_; }
   /// The files that the checkpoint's tensors come from.
@@ -71,6 +79,9 @@ class Checkpoint {
   /// What reading it leaves out or changes, for people.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
   void add_note(std::string note) { notes_.push_back(std::move(note)); }
+  /// Whether its tensors have other names or shapes than they have in the files.
+  [[nodiscard]] bool is_rearranged() const { return is_rearranged_; }
+  void note_rearranged() { is_rearranged_ = true; }
   /// Whether it was given as a file, which the config beside it need not describe.
   [[nodiscard]] bool is_named_file() const { return is_named_file_; }
   [[nodiscard]] bool has_config() const { return has_config_; }
@@ -131,6 +142,7 @@ class Checkpoint {
   Path folder_;
   std::set<Path> files_;
   bool transposes_ = false;
+  bool is_rearranged_ = false;
   bool is_named_file_ = false;
   bool has_config_ = false;
   std::shared_ptr<const Json> config_;

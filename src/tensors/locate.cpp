@@ -67,7 +67,8 @@ ModelLocation locate_model(const std::string& model) {
   if (fs::exists(model, error)) {
     const Path file(model);
     const Path folder = file.has_parent_path() ? file.parent_path() : ".";
-    return {folder, file.filename() == "config.json" ? std::nullopt : std::optional(file)};
+    const bool is_config = file.filename() == "config.json" || file.filename() == "params.json";
+    return {folder, is_config ? std::nullopt : std::optional(file)};
   }
   if (!looks_like_hub_name(model)) {
     throw InputError(model, error ? error.message() : "no such folder or file",

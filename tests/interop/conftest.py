@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("budgets", "chatglm", "formats", "judge", "program", "textbook")
+pytest.register_assert_rewrite("makers")
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 

@@ -144,12 +144,12 @@ def test_a_cast_that_overflows_stops_all_ranks(program, tmp_path):
 @pytest.mark.parametrize(
     ("config", "name", "cause"),
     [
-        ({"quant_method": "awq"}, "fc.qweight", "'quantization_config.quant_method' is 'awq'"),
+        ({"quant_method": "hqq"}, "fc.W_q", "'quantization_config.quant_method' is 'hqq'"),
         (None, "fc.weight_packed", "do not say how to decode"),
         (NATIVE_FP8, "fc.weight", "do not say how to decode"),
         ({"sparsity_config": {"format": "marlin-24"}}, "fc.meta", "is 'marlin-24'"),
     ],
-    ids=["awq", "no config", "no scale", "marlin"],
+    ids=["hqq", "no config", "no scale", "marlin"],
 )
 def test_an_unknown_packing_is_refused(program, tmp_path, config, name, cause):
     tensors = {"norm": torch.ones(2), name: torch.ones(4, 4).to(torch.float8_e4m3fn)}

@@ -86,8 +86,8 @@ def test_a_quantized_layer_that_is_left_alone_is_decoded(program, calibration, t
 
 
 def test_what_cannot_be_decoded_is_refused(program, tmp_path):
-    source, _ = write_native_fp8(tmp_path / "awq", quant_method="awq")
-    assert "'awq'" in program.refusal(source, "fp8")
+    source, _ = write_native_fp8(tmp_path / "hqq", quant_method="hqq")
+    assert "'hqq'" in program.refusal(source, "fp8")
     extra = {"mtp.proj.weight_scale_inv": torch.ones(1, 1)}
     source, _ = write_native_fp8(tmp_path / "extra", extra)
     assert "mtp.proj" in program.refusal(source, "fp8")

@@ -1,6 +1,6 @@
 #pragma once
 
-// Experts that are released fused and in native block FP8, with their scales fused likewise.
+// Experts that are released fused and in native FP8, with their scales fused likewise.
 
 #include "formats/model_tensors.h"
 

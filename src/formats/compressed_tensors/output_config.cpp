@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/compressed_tensors/quantization_config.h"
+#include "formats/released/description.h"
 
 namespace shardpress {
 namespace {
@@ -125,13 +126,14 @@ std::string make_output_config(const Json& source, std::optional<FloatType> cast
   if (cast) declare_type(config, *cast);
   // This key names the source's file of weights.
   config.erase("transformers_weights");
-  config.erase("quantization_config");
-  if (config.contains("text_config") && config["text_config"].is_object())
-    config["text_config"].erase("quantization_config");
+  const bool names_expert_type = has_expert_type(source);
+  erase_descriptions(config);
   if (!quantization) return pretty(config);
   const bool native = !quantization->groups.empty() && quantization->groups.front().layout.native;
   config["quantization_config"] =
       native ? make_native_fp8(*quantization) : make_compressed_tensors(*quantization);
+  // Without the key, vLLM takes the experts of DeepSeek-V4 for FP4.
+  if (native && names_expert_type) config["expert_dtype"] = "fp8";
   return pretty(config);
 }
 

@@ -1,11 +1,13 @@
 #include "formats/compressed_tensors/quantization_config.h"
 
+#include "base/remedies.h"
+#include "formats/compressed_tensors/native_variants.h"
+
 namespace shardpress {
 namespace {
 
 [[noreturn]] void refuse(const Fields& fields, const std::string& key, const std::string& problem) {
-  throw fields.error(key, problem + ", which cannot be read",
-                     "decompress the model with the tool that made it, or use its dense original");
+  throw fields.error(key, problem + ", which cannot be read", kDecompressElsewhere);
 }
 
 void require_text(const Fields& fields, const std::string& key, const std::string& value) {
@@ -112,11 +114,14 @@ QuantizedLayout read_group(const Fields& group, const std::string& common_format
 
 QuantizedLayout read_native_fp8(const Fields& config, FloatType model_type) {
   if (config.text("fmt", "e4m3") != "e4m3") require_text(config, "fmt", "e4m3");
-  if (config.has("activation_scheme")) require_text(config, "activation_scheme", "dynamic");
-  if (!config.has("weight_block_size")) refuse(config, "weight_block_size", "is missing");
-  QuantizedLayout layout{.weights = {fp8_grid()}, .packed = false, .native = model_type};
-  read_block(config, "weight_block_size", layout.weights);
-  layout.inputs = {fp8_grid(), true, layout.weights.group_size};
+  if (config.text("scale_fmt", "float") != "float") require_text(config, "scale_fmt", "ue8m0");
+  if (config.text("expert_dtype", "fp8") != "fp8") require_text(config, "expert_dtype", "fp4");
+  const bool is_dynamic = config.text("activation_scheme", "dynamic") == "dynamic";
+  if (!is_dynamic) require_text(config, "activation_scheme", "static");
+  QuantizedLayout layout{
+      .weights = {fp8_grid(), Granularity::kTensor}, .packed = false, .native = model_type};
+  if (config.has("weight_block_size")) read_block(config, "weight_block_size", layout.weights);
+  layout.inputs = {fp8_grid(), is_dynamic, is_dynamic ? layout.weights.group_size : 0};
   return layout;
 }
 
@@ -140,10 +145,23 @@ bool nests_quantization_config(const Fields& model_config) {
          model_config.object("text_config").has_content("quantization_config");
 }
 
+Fields quantization_fields(const Fields& model_config) {
+  return (nests_quantization_config(model_config) ? model_config.object("text_config")
+                                                  : model_config)
+      .object("quantization_config");
+}
+
 QuantizationConfig::QuantizationConfig(const Fields& config, const std::string& file,
                                        FloatType model_type) {
-  if (config.text("quant_method", "") == "fp8") {
+  const std::string method = config.text("quant_method", "");
+  if (method == "fp8") {
     targets_.push_back({ModulePattern("Linear", file), read_native_fp8(config, model_type)});
+  } else if (method == "mxfp4") {
+    // These are the layers that `split_mxfp4_experts` makes.
+    targets_.push_back({ModulePattern(R"(re:.*\.experts\.\d+\.)", file),
+                        QuantizedLayout::of(scheme_named("MXFP4A16"))});
+  } else if (method == "gptq" || method == "awq") {
+    gptq_ = GptqSettings::read(config, method == "awq");
   } else {
     read_groups(config, file);
   }
@@ -184,6 +202,14 @@ const QuantizedLayout* QuantizationConfig::layout_of(const std::string& module) 
     if (best == nullptr || target.pattern.outranks(best->pattern)) best = &target;
   }
   return best == nullptr ? nullptr : &best->layout;
+}
+
+std::optional<QuantizedLayout> QuantizationConfig::stored_layout(const Checkpoint& source,
+                                                                 const std::string& module) const {
+  const QuantizedLayout* declared = layout_of(module);
+  if (declared == nullptr) return std::nullopt;
+  if (declared->native) return native_variant(*declared, source, module);
+  return declared->is_stored(source, module) ? std::optional(*declared) : std::nullopt;
 }
 
 }  // namespace shardpress

@@ -1,6 +1,6 @@
 #pragma once
 
-// The `quantization_config` of compressed-tensors, or of native block FP8, as it is read.
+// A source's `quantization_config`, as it is read.
 
 #include <optional>
 #include <string>
@@ -8,6 +8,7 @@
 
 #include "base/fields.h"
 #include "formats/compressed_tensors/quantized_layout.h"
+#include "formats/released/gptq_settings.h"
 #include "tensors/module_pattern.h"
 
 namespace shardpress {
@@ -30,6 +31,8 @@ template <class TensorsByName>
 }
 /// Whether a config.json has its `quantization_config` inside `text_config` alone.
 [[nodiscard]] bool nests_quantization_config(const Fields& model_config);
+/// The `quantization_config`, wherever it is; an empty object if there is none.
+[[nodiscard]] Fields quantization_fields(const Fields& model_config);
 
 class QuantizationConfig {
  public:
@@ -38,8 +41,14 @@ class QuantizationConfig {
   QuantizationConfig(const Fields& config, const std::string& file,
                      FloatType model_type = FloatType::kBF16);
 
-  /// Null for a dense module. Native FP8 need not list those: there, ask `is_stored` too.
+  /// The layout that is declared for a module; null for a dense one. Releases need not list all of
+  /// those, so ask `stored_layout` of a checkpoint.
   [[nodiscard]] const QuantizedLayout* layout_of(const std::string& module) const;
+  /// Nothing unless the checkpoint has the module's scales, and the config explains them.
+  [[nodiscard]] std::optional<QuantizedLayout> stored_layout(const Checkpoint& source,
+                                                             const std::string& module) const;
+  /// Set for GPTQ and AWQ, whose layers have no layout until they are repacked.
+  [[nodiscard]] const std::optional<GptqSettings>& gptq() const { return gptq_; }
   /// The grid of the KV cache, with one stored scale per block for keys, and one for values.
   [[nodiscard]] const std::optional<Grid>& kv_cache() const { return kv_cache_; }
 
@@ -54,6 +63,7 @@ class QuantizationConfig {
   std::vector<Target> targets_;
   std::vector<ModulePattern> ignore_;
   std::optional<Grid> kv_cache_;
+  std::optional<GptqSettings> gptq_;
 };
 
 }  // namespace shardpress

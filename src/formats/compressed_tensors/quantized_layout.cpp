@@ -93,13 +93,16 @@ std::string QuantizedLayout::describe() const {
 
 QuantizedLayout::Names QuantizedLayout::names(const std::string& module) const {
   const bool global_inputs = inputs && inputs->scales == ScaleKind::kE4M3;
-  return {.codes = module + (packed ? ".weight_packed" : ".weight"),
-          .scales = module + (native ? ".weight_scale_inv" : ".weight_scale"),
+  const auto named = [&](std::string_view leaf) { return (module + '.').append(leaf); };
+  return {.codes = named(packed && !native ? "weight_packed" : "weight"),
+          .scales = named(native ? native_scale : "weight_scale"),
           .zero_points = module + ".weight_zero_point",
           .shape = module + ".weight_shape",
           .global_scale = module + ".weight_global_scale",
           .group_indices = module + ".weight_g_idx",
-          .input_scale = module + (global_inputs ? ".input_global_scale" : ".input_scale")};
+          .input_scale = named(native          ? native_input_scale
+                               : global_inputs ? "input_global_scale"
+                                               : "input_scale")};
 }
 
 std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, FloatType type) const {

@@ -50,8 +50,12 @@ struct QuantizedLayout {
   /// Codes fill words as `Packing` says, and so do zero points, but down the rows. Otherwise a code
   /// takes a byte.
   bool packed;
-  /// For native block FP8, the model's type. Its scales are float32 and have another name.
+  /// For native FP8, the model's type. Its scales are written as float32, and its codes are named
+  /// `weight` even where they are pairs of FP4.
   std::optional<FloatType> native;
+  /// The last parts of the names of native FP8's scales, which differ between releases.
+  std::string_view native_scale = "weight_scale_inv";
+  std::string_view native_input_scale = "input_scale";
 
   /// The layout in which loaders of compressed-tensors expect a scheme.
   [[nodiscard]] static QuantizedLayout of(const Scheme& scheme);

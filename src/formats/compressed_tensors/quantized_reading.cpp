@@ -63,6 +63,33 @@ std::vector<std::int32_t> load_group_indices(const Checkpoint& source, const Sou
   return indices;
 }
 
+// Native scales are floats or exponents, and releases differ in the shape of those of a whole
+// tensor or row.
+void check_native(const QuantizedLayout& layout, const Checkpoint& source,
+                  const LinearSpec& linear) {
+  const QuantizedLayout::Names name = layout.names(linear.module);
+  const WeightFormat& format = layout.weights;
+  source.expect(name.codes, {linear.rows, linear.columns * format.grid.bits / 8},
+                layout.packed ? kI8 : kF8E4M3);
+  const SourceTensor& scales = source.tensor(name.scales);
+  std::vector shape{ceil_div(linear.rows, layout.rows_per_scale(linear)),
+                    format.groups(linear.columns)};
+  if (format.group_size == 0 && elements_of(scales.shape) == shape[0]) shape = scales.shape;
+  const bool are_exponents = scales.dtype == kU8 || scales.dtype == kF8E8M0;
+  source.expect(name.scales, shape, are_exponents ? std::optional(scales.dtype) : std::nullopt);
+  if (layout.inputs && layout.inputs->has_stored_scale()) expect_scalar(source, name.input_scale);
+}
+
+void expect_powers_of_two(std::span<const float> scales, const SourceTensor& tensor) {
+  for (const float scale : scales) {
+    if (e8m0_to_float(float_to_e8m0(scale)) == scale) continue;
+    throw InputError(tensor.file,
+                     fmt::format("tensor '{}' holds {}, and the scales of FP4 are powers of two",
+                                 tensor.name, scale),
+                     kDamaged);
+  }
+}
+
 }  // namespace
 
 bool QuantizedLayout::is_stored(const Checkpoint& source, const std::string& module) const {
@@ -108,17 +135,19 @@ void QuantizedLayout::check(const Checkpoint& source, const LinearSpec& linear) 
                                  weights.group_size, linear.columns, linear.module),
                      kWrongConfig);
   }
+  if (native) {
+    check_native(*this, source, linear);
+    return;
+  }
   const Names name = names(linear.module);
   for (const TensorSpec& spec : tensors(linear, FloatType::kF32)) {
     if (spec.dtype == kI64) continue;  // The stored shape only repeats the config.
-    const DType found = source.tensor(spec.name).dtype;
     if (spec.dtype != kF32) {
       source.expect(spec.name, spec.shape, spec.dtype);
     } else if (spec.shape.size() == 1) {
       expect_scalar(source, spec.name);
-    } else {  // Scales are in any of the float types, and native ones may be exponents.
-      const bool exponents = native && (found == kU8 || found == kF8E8M0);
-      source.expect(spec.name, spec.shape, exponents ? std::optional(found) : std::nullopt);
+    } else {  // Scales are in any of the float types.
+      source.expect(spec.name, spec.shape);
     }
   }
   if (source.contains(name.group_indices))
@@ -141,14 +170,15 @@ QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec
   const Index step = rows_per_scale(linear);
   const Range scale_rows{rows.begin / step, ceil_div(rows.end, step)};
   const std::vector<float> scales = load_scales(source, scale_tensor, scale_rows.scaled(groups));
-  const float global = weights.scales == ScaleKind::kE4M3
-                           ? source.read_floats(source.tensor(name.global_scale), {0, 1}).front()
-                           : 1;
+  if (weights.scales == ScaleKind::kPowerOfTwo && float_type_of(scale_tensor.dtype))
+    expect_powers_of_two(scales, scale_tensor);
+  if (weights.scales == ScaleKind::kE4M3)
+    matrix.global_scale = source.read_floats(source.tensor(name.global_scale), {0, 1}).front();
   matrix.affines.reserve(matrix.rows * groups);
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* own = scales.data() + (row / step - scale_rows.begin) * groups;
     for (Index group = 0; group < groups; ++group)
-      matrix.affines.push_back({own[group] / global, 0});
+      matrix.affines.push_back({own[group] / matrix.global_scale, 0});
   }
   if (!weights.symmetric) load_zero_points(source, source.tensor(name.zero_points), rows, matrix);
   if (source.contains(name.group_indices)) {

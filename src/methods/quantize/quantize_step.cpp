@@ -3,6 +3,7 @@
 #include "device/kernels/kernel.h"
 #include "methods/output_error.h"
 #include "methods/quantize/gptq.h"
+#include "methods/quantize/passing.h"
 #include "methods/quantize/rounding.h"
 #include "methods/solver/descent.h"
 #include "methods/step.h"
@@ -106,11 +107,30 @@ std::vector<QuantizedRows> fit(LayerSet& set, const Quantization& quantization,
   return results;
 }
 
+/// The source's own codes, for each of the set's layers.
+std::vector<QuantizedRows> pass_through(LayerSet& set, const WeightFormat& format) {
+  const CompressContext& context = set.context;
+  context.clock.enter(Phase::kRound);
+  std::vector<QuantizedRows> results;
+  for (const CompressedLayer& layer : set.layers) {
+    const Linear& linear = *layer.linear;
+    QuantizedMatrix stored{.columns = linear.spec->columns};
+    if (!linear.rows.empty()) {
+      stored = context.model.layout_of(layer.module())
+                   ->load(context.model.checkpoint(), *linear.spec, linear.rows);
+    }
+    results.push_back(pass_codes(context.worker.device, context.method, format, std::move(stored),
+                                 linear.weights()));
+  }
+  return results;
+}
+
 void quantize_set(LayerSet& set) {
   if (set.layers.front().method.quantization == nullptr) return;
   const Quantization& quantization = *set.layers.front().method.quantization;
   Backend& device = set.context.worker.device;
-  const bool checks = set.held_out != nullptr && quantization.needs().held_out;
+  const bool passes = set.context.method.passed.contains(set.layers.front().module());
+  const bool checks = !passes && set.held_out != nullptr && quantization.needs().held_out;
   std::vector<Matrix> matrices;
   std::vector<PaddedMatrix> copies;
   std::vector<Matrix> plain;
@@ -118,7 +138,8 @@ void quantize_set(LayerSet& set) {
     matrices.push_back(layer.linear->weights());
     if (checks) plain.push_back(copies.emplace_back(copy_of(device, matrices.back())).view());
   }
-  std::vector<QuantizedRows> results = fit(set, quantization, matrices);
+  std::vector<QuantizedRows> results =
+      passes ? pass_through(set, quantization.scheme.weights) : fit(set, quantization, matrices);
 
   if (checks) {
     std::vector<LayerOutcome> refined;
