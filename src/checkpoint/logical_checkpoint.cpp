@@ -21,7 +21,8 @@ constexpr Index kRowStep = 4;
 // The last parts of names that only a compressed weight has.
 constexpr auto kCompressedParts = std::to_array<std::string_view>(
     {"weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale", "weight_g_idx",
-     "qweight", "scale_packed", "bitmask", "qzeros", "gate_up_proj_blocks", "down_proj_blocks"});
+     "qweight", "scale_packed", "bitmask", "qzeros", "gate_up_proj_blocks", "down_proj_blocks",
+     "gate_up_proj_scales", "down_proj_scales"});
 constexpr auto kAttentionScales =
     std::to_array<std::string_view>({"q_scale", "k_scale", "v_scale", "kv_scale"});
 

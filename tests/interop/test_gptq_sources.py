@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import judge
+from interruptions import Job
 from makers import assert_compresses_as, assert_decodes_to, import_peer
-from program import assert_same_checkpoint, modules_of, succeeded
+from program import assert_same_checkpoint, modules_of, report_of, succeeded
 from tiny_models import (
     decoder_config,
     linear_names,
@@ -111,10 +112,19 @@ def test_every_command_takes_it_as_its_twin(program, calibration, tmp_path, sett
     assert "keep its codes" in convert_refusal(program, source, "compressed-tensors")
 
 
+def test_an_interrupted_job_goes_on(program, build, tmp_path):
+    source, _ = write_packed(tmp_path, AWQ, LLAMA | {"num_hidden_layers": 2})
+    job = Job(program, build, source, "fp8")
+    job.kill_at_shard(3)
+    (source / "model-00001-of-00002.safetensors").touch()  # So that what was read is compared.
+    job.finish(job.unbroken(), ranks=2)
+    assert report_of(job.output)["resumed"]["files"] == 2
+
+
 def test_a_matrix_of_several_pieces(program, tmp_path):
-    """The second piece starts inside a word of codes and of zero points."""
-    parts, weight = pack_awq((1056, 1024 + 32), AWQ)
-    config = {"quantization_config": AWQ}
+    """The second piece starts at row 1020, inside a word of codes and of zero points."""
+    parts, weight = pack_awq((1056, 1032), AWQ | {"group_size": 24})
+    config = {"quantization_config": AWQ | {"group_size": 24}}
     stored = {"norm": torch.ones(1).half()} | {f"fc.{k}": v.contiguous() for k, v in parts.items()}
     decoded = {"norm": stored["norm"], "fc.weight": weight.contiguous()}
     source = write_checkpoint(tmp_path / "packed", config, stored)

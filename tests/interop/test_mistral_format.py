@@ -1,4 +1,4 @@
-"""Mistral's own format. mistral-inference says what a model computes, and transformers must agree."""
+"""Mistral's own format. transformers must compute of it what mistral-inference does."""
 
 import sys
 import types

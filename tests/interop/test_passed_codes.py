@@ -33,8 +33,10 @@ def test_float32_scales_stay_in_native_fp8_and_are_rounded_otherwise(
     source, _ = write_native_fp8(tmp_path)
     before = read_tensors(source)
     job = {"quantize": {"scheme": "FP8_BLOCK", "method": method}}
-    native = read_tensors(program.compress(source, job | {"format": "fp8"}, calibration, ranks=2))
-    rounded = read_tensors(program.compress(source, job, calibration, ranks=2))
+    native, rounded = (
+        read_tensors(program.compress(source, each, calibration, ANY_ENGINE, ranks=2))
+        for each in (job | {"format": "fp8"}, job)
+    )
     scales = before[f"{DOWN}.weight_scale_inv"]
     assert same_bytes(native[f"{DOWN}.weight_scale_inv"], scales)
     assert same_bytes(rounded[f"{DOWN}.weight_scale"], scales.bfloat16())

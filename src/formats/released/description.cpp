@@ -44,14 +44,11 @@ Json read_side_description(const Path& folder) {
 void adopt_older_description(Checkpoint& stored) {
   if (!stored.has_config()) return;
   const Json& config = stored.config_json();
-  Json description;
-  if (has_older_key(config) && has_tensor_with_leaf(stored, "weight_scale")) {
-    if (quantization_fields(stored.config()).keys().empty())
-      description = config.at(kOlderDescriptionKey);
-  } else if (has_tensor_with_leaf(stored, "qweight")) {
-    if (quantization_fields(stored.config()).keys().empty())
-      description = read_side_description(stored.folder());
-  }
+  const bool has_older = has_older_key(config) && has_tensor_with_leaf(stored, "weight_scale");
+  if (!has_older && !has_tensor_with_leaf(stored, "qweight")) return;
+  if (!quantization_fields(stored.config()).keys().empty()) return;
+  Json description =
+      has_older ? config.at(kOlderDescriptionKey) : read_side_description(stored.folder());
   if (description.is_null()) return;
   Json described = config;
   described[kDescriptionKey] = std::move(description);
@@ -69,9 +66,9 @@ void erase_descriptions(Json& config) {
 }
 
 bool has_expert_type(const Json& config) {
-  const auto type = config.find("model_type");
+  const Json type = config.value("model_type", Json());
   return config.contains("expert_dtype") ||
-         (config.contains(kDescriptionKey) && type != config.end() && *type == "deepseek_v4");
+         (config.contains(kDescriptionKey) && (type == "deepseek_v4" || type == "deepseek_v41"));
 }
 
 }  // namespace shardpress

@@ -75,6 +75,9 @@ constexpr auto kVisionBlockModules = std::to_array<ModuleRule>({
     {"feed_forward.w2", "feed_forward.down_proj"},
     {"feed_forward.w3", "feed_forward.up_proj"},
 });
+/// The tensors of a layer that have a row for each of its outputs.
+constexpr auto kLeavesByRow =
+    std::to_array<std::string_view>({"weight", "bias", "weight_packed", "weight_scale"});
 
 class MistralNames {
  public:
@@ -122,22 +125,24 @@ LazyTensor with_rotated_halves(const std::string& name, const LazyTensor& tensor
   const bool rotates = module.ends_with(".q_proj") || module.ends_with(".k_proj");
   if (!rotates || tensor.elements() <= 1 || leaf == "weight_shape" || leaf == "weight_g_idx")
     return tensor;
-  const Index head =
-      (name.starts_with("vision_tower.") ? config.object("vision_config") : text_config(config))
-          .count("head_dim");
+  const bool is_in_tower = name.starts_with("vision_tower.");
+  const Fields own = is_in_tower ? config.object("vision_config") : text_config(config);
+  const Index head = own.count("head_dim");
+  const Index heads = own.count(is_in_tower || module.ends_with(".q_proj") ? "num_attention_heads"
+                                                                           : "num_key_value_heads");
   const QuantizedLayout* layout = quantization ? quantization->layout_of(module) : nullptr;
   const bool is_by_block = leaf == "weight_scale" && layout && layout->weights.block_rows > 1;
   // No row leaves a block that holds whole heads.
   if (is_by_block && layout->weights.block_rows % head == 0) return tensor;
-  if (is_by_block || leaf == "weight_zero_point") {
+  if (is_by_block || std::ranges::count(kLeavesByRow, leaf) == 0 || tensor.dtype.bits < 8) {
     throw InputError(tensor.file,
                      fmt::format("the rows of '{}' cannot be put in Hugging Face's order", name),
                      "use the model's Hugging Face copy, or its dense original");
   }
-  if (head % 2 == 0 && tensor.rows() % head == 0) return even_rows_first(tensor, head);
+  if (head % 2 == 0 && tensor.rows() == heads * head) return even_rows_first(tensor, head);
   throw InputError(tensor.file,
-                   fmt::format("'{}' has {} rows, which are not heads of {} rotated in pairs", name,
-                               tensor.rows(), head),
+                   fmt::format("'{}' has {} rows, which are not {} heads of {} rotated in pairs",
+                               name, tensor.rows(), heads, head),
                    "use the params.json that belongs to these weights");
 }
 
