@@ -74,7 +74,7 @@ LazyTensor awq_codes(const LazyTensor& qweight) {
 
 // The true zero points, packed down the rows: [words, groups].
 LazyTensor true_zero_points(const LazyTensor& qzeros, const GptqSettings& settings, int bits) {
-  const LazyTensor turned = transposed_directly(qzeros);
+  LazyTensor turned = transposed_directly(qzeros);
   if (!settings.is_awq && !settings.has_lowered_zeros) return turned;
   const Index groups = qzeros.rows();
   return turned.derived_by_rows(kI32, turned.shape, bits, [=](Range rows) {
