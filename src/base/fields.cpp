@@ -1,5 +1,6 @@
 #include "base/fields.h"
 
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -29,6 +30,12 @@ bool Fields::is_null(const std::string& key) const {
 bool Fields::has_content(const std::string& key) const { return has(key) && !require(key).empty(); }
 
 bool Fields::is_text(const std::string& key) const { return has(key) && require(key).is_string(); }
+
+bool Fields::is_number(const std::string& key) const {
+  return has(key) && require(key).is_number();
+}
+
+bool Fields::is_list(const std::string& key) const { return has(key) && require(key).is_array(); }
 
 std::vector<std::string> Fields::keys() const {
   std::vector<std::string> keys;
@@ -97,6 +104,23 @@ std::vector<Index> Fields::sizes(const std::string& key) const {
     expected(key, "a list of sizes");
   }
   return list.get<std::vector<Index>>();
+}
+
+std::vector<double> Fields::numbers(const std::string& key) const {
+  if (!has(key)) return {};
+  if (!is_list(key)) expected(key, "a list of numbers");
+  std::vector<double> values;
+  for (const Json& value : require(key)) {
+    if (value.is_number() || value.is_null()) {
+      values.push_back(value.is_null() ? 0 : value.get<double>());
+      continue;
+    }
+    // Python writes the bare word, and transformers 5 an object around it.
+    const std::string text = value.dump();
+    if (text.find("Infinity") == text.npos) expected(key, "a list of numbers");
+    values.push_back(text.find('-') == text.npos ? HUGE_VAL : -HUGE_VAL);
+  }
+  return values;
 }
 
 Fields Fields::object(const std::string& key) const {

@@ -24,6 +24,8 @@ class Fields {
   /// Whether the member is present, and neither null nor an empty object or list.
   [[nodiscard]] bool has_content(const std::string& key) const;
   [[nodiscard]] bool is_text(const std::string& key) const;
+  [[nodiscard]] bool is_number(const std::string& key) const;
+  [[nodiscard]] bool is_list(const std::string& key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
 
   // Without a fallback, the member is required.
@@ -42,6 +44,8 @@ class Fields {
   [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
   /// A member that is a list of integers that are not negative.
   [[nodiscard]] std::vector<Index> sizes(const std::string& key) const;
+  /// A member that is a list of numbers, where null is 0; empty if it is absent.
+  [[nodiscard]] std::vector<double> numbers(const std::string& key) const;
   /// A member that is an object; an empty one if it is absent.
   [[nodiscard]] Fields object(const std::string& key) const;
 

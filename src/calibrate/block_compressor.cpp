@@ -1,7 +1,9 @@
 #include "calibrate/block_compressor.h"
 
+#include <fmt/core.h>
 #include <cmath>
 #include <utility>
+
 #include "calibrate/survey.h"
 #include "runtime/embedding.h"
 
@@ -34,7 +36,7 @@ BlockCompressor::BlockCompressor(const CompressContext& context, const Calibrati
     if (!method_.correction) return;
     Track& dense = dense_.emplace(worker, model, another(), pools.samples);
     if (calibration.starts_at_embedding) dense.residual.assign(real.residual);
-    reference_.emplace(worker, model, model.blocks, dense.residual, pools.samples);
+    reference_.emplace(worker, model, model.blocks, dense.stores(), pools.samples);
   });
 }
 
@@ -55,28 +57,36 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
                            (method_.fp8_kv_cache || sink.statistics != nullptr);
 
   context_.clock.enter(Phase::kForward);
-  if (walks_twice) observed().residual.assign(real_.value().residual);
+  if (walks_twice) observed().assign(real_.value());
   std::optional<CacheObserver> cache;
   if (executor_ && needs_cache) cache.emplace(context_.worker, *spec.attention());
   Walk walk;
   if (executor_) {
-    walk = {&*executor_, &observed().residual, feeds_another && !walks_twice,
+    walk = {&*executor_, observed().stores(), feeds_another && !walks_twice,
             cache ? &*cache : nullptr, [&] {
               route(observed(), block,
                     calibrates_experts(method_, spec) ? Lending::of(model) : Lending());
               if (dense_) route(*dense_, block);
             }};
   }
-  BlockOutcome outcome{SiteCalibration{context_, calibration_, block, walk,
-                                       reference_ ? &*reference_ : nullptr, smoothed, sink}
-                           .run()};
-  if (needs_cache) outcome.cache_scales = finish_cache(spec, walk.cache, sink);
-  if (walks_twice && feeds_another) {
+  BlockOutcome outcome;
+  const auto take_stage = [&](const Walk& own) {
+    if (reference_) reference_->begin(block, own.stage);
+    std::ranges::move(SiteCalibration{context_, calibration_, block, own,
+                                      reference_ ? &*reference_ : nullptr, smoothed, sink}
+                          .run(),
+                      std::back_inserter(outcome.layers));
+    if (!walks_twice || !feeds_another) return;
     context_.clock.enter(Phase::kForward);
-    walk_block(block,
-               {&*executor_, &real_->residual, true, nullptr, [&] { route(*real_, block); }});
-  }
-  if (spec.mixture) compress_mixture(spec, feeds_another, sink, outcome);
+    const Walk again{&*executor_, real_->stores(), true, nullptr, [&] { route(*real_, block); }};
+    walk_block(block, own.stage == Stage::kBeforeExperts ? again : again.after_experts());
+  };
+  take_stage(walk);
+  if (needs_cache) outcome.cache_scales = finish_cache(spec, walk.cache, sink);
+  if (!spec.mixture) return outcome;
+  compress_mixture(spec, feeds_another, sink, outcome);
+  context_.clock.enter(Phase::kForward);
+  if (needs_experts(spec, feeds_another)) take_stage(walk.after_experts());
   return outcome;
 }
 
@@ -88,18 +98,28 @@ void BlockCompressor::replay(Block& block, const CommittedBlock& committed) {
 
 NamedStores BlockCompressor::carried() {
   NamedStores stores;
-  if (real_) stores["residual"] = &real_->residual;
-  if (dense_) stores["dense_residual"] = &dense_->residual;
+  const auto add = [&](const std::string& prefix, Track& track) {
+    stores[prefix + "residual"] = &track.residual;
+    for (auto& [value, store] : track.others) {
+      if (value == kTokenEmbedding) {
+        stores[prefix + "embedding"] = &store;
+      } else if (is_in_snapshots(value)) {
+        stores[fmt::format("{}stream_{}", prefix, stream_value(0) - value)] = &store;
+      }
+    }
+  };
+  if (real_) add("", *real_);
+  if (dense_) add("dense_", *dense_);
   return stores;
 }
 
 Smoothed BlockCompressor::smooth_block(const Block& block) {
   context_.clock.enter(Phase::kSmooth);
-  ActivationStore& trial = trial_.value().residual;
-  trial.assign(real_.value().residual);
+  Track& trial = trial_.value();
+  trial.assign(real_.value());
   const BlockFeatures features =
-      survey_block(context_.worker, context_.model, block, {&executor_.value(), &trial, false},
-                   calibration_.batches);
+      survey_block(context_.worker, context_.model, block,
+                   {&executor_.value(), trial.stores(), false}, calibration_.batches);
   return smooth(context_.worker, context_.model, method_, features, block);
 }
 
@@ -108,13 +128,16 @@ void BlockCompressor::route(Track& track, const Block& block, Lending lending) {
   track.route(context_.worker, executor_.value(), block, calibration_.batches, lending);
 }
 
-ExpertFlows BlockCompressor::expert_flows(bool feeds_another) {
+ExpertFlows BlockCompressor::expert_flows(const BlockSpec& block, bool feeds_another) {
   if (!executor_) return {};
+  const MixtureSpec& mixture = block.mixture.value();
   const bool walks_twice = method_.inputs == Inputs::kBlock;
-  ExpertFlows flows{.observed = Flow::of(observed(), feeds_another && !walks_twice)};
-  if (walks_twice && feeds_another) flows.after = Flow::of(real_.value(), true);
-  if (dense_) flows.ideal = {&observed().routing, &dense_->expert_inputs, nullptr};
-  if (dense_ && feeds_another) flows.before = Flow::of(*dense_, true);
+  ExpertFlows flows{.observed = Flow::of(observed(), mixture,
+                                         needs_experts(block, feeds_another && !walks_twice))};
+  if (walks_twice && feeds_another) flows.after = Flow::of(real_.value(), mixture, true);
+  if (!dense_) return flows;
+  flows.ideal = {&observed().routing, &dense_->others.at(kExpertInput), nullptr};
+  if (needs_experts(block, feeds_another)) flows.before = Flow::of(*dense_, mixture, true);
   return flows;
 }
 
@@ -126,8 +149,9 @@ void BlockCompressor::compress_mixture(const BlockSpec& block, bool feeds_anothe
     recorded = context_.worker.cluster.agreed([&] { return saved->routing(block); });
   const Routing& routing = executor_ ? observed().routing : recorded;
   if (sink.statistics != nullptr) sink.statistics->write(block, routing);
-  for (const LayerOutcome& layer : compress_experts(
-           context_, block, routing, expert_flows(feeds_another), calibration_, pools_, sink)) {
+  for (const LayerOutcome& layer :
+       compress_experts(context_, block, routing, expert_flows(block, feeds_another), calibration_,
+                        pools_, sink)) {
     outcome.layers.push_back(layer);
   }
   if (!method_.needs_calibration()) return;

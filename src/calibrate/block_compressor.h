@@ -42,7 +42,7 @@ class BlockCompressor {
   void route(Track& track, const Block& block, Lending lending = {});
   void compress_mixture(const BlockSpec& block, bool feeds_another, const BlockSink& sink,
                         BlockOutcome& outcome);
-  [[nodiscard]] ExpertFlows expert_flows(bool feeds_another);
+  [[nodiscard]] ExpertFlows expert_flows(const BlockSpec& block, bool feeds_another);
   [[nodiscard]] std::optional<CacheScales> finish_cache(const BlockSpec& block,
                                                         const CacheObserver* cache,
                                                         const BlockSink& sink) const;

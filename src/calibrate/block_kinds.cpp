@@ -15,9 +15,12 @@ BlockKinds::BlockKinds(const Architecture& model, const Method& method) {
         layers.emplace_back(linear.rows, linear.columns, method.pruning_of(linear.module),
                             method.quantization_of(linear.module), method.changes(linear.module));
       }
+      layers.emplace_back(site.then.index(), site.after.size(), nullptr, nullptr, false);
     }
+    layers.emplace_back(block->opening.size(), block->value_ops().size(), nullptr, nullptr, false);
     if (const AttentionOp* op = block->attention())
-      layers.emplace_back(op->kv_heads, op->window, nullptr, nullptr, false);
+      layers.emplace_back(op->kv_heads, op->window + op->chunk, nullptr, nullptr,
+                          op->indexer.has_value());
     if (block->mixture) layers.emplace_back();
     std::vector<BlockKind>& kinds = block->is_expert ? experts : blocks;
     const auto [place, is_new] = places.try_emplace(std::move(layers), kinds.size());

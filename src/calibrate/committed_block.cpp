@@ -1,6 +1,26 @@
 #include "calibrate/committed_block.h"
 
+#include "tensors/expert_views.h"
+
 namespace shardpress {
+
+void CommittedBlock::add_shard(const PlannedShard& shard, const Path& file, Checkpoint& files) {
+  shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
+    if (tensor.rearranged == nullptr) {
+      for (const PlannedTensor& part : tensor.parts.empty() ? std::span(&tensor, 1) : tensor.parts)
+        files.add_stored({part, std::exchange(offset, offset + part.bytes())}, file);
+      return;
+    }
+    const Index width = tensor.dtype.bits / 8;
+    const LazyTensor whole(tensor.dtype, tensor.shape, file, [=](Range elements) {
+      Bytes bytes(elements.size() * width);
+      InputFile(file).read(offset + elements.begin * width, bytes);
+      return bytes;
+    });
+    for (const auto& [name, part] : split_experts(*tensor.rearranged, whole))
+      files.add_lazy(name, part);
+  });
+}
 
 std::vector<float> CommittedBlock::read(const LinearSpec& linear, Range rows) const {
   const std::optional<QuantizedLayout> layout = layout_of_(linear.module);

@@ -5,6 +5,7 @@
 #include "checkpoint/stored_model.h"
 #include "methods/method.h"
 #include "runtime/block.h"
+#include "tensors/shard_plan.h"
 
 namespace shardpress {
 
@@ -15,6 +16,9 @@ class CommittedBlock {
 
   CommittedBlock(Checkpoint files, const Method& method, LayoutOf layout_of)
       : files_(std::move(files)), type_(method.type), layout_of_(std::move(layout_of)) {}
+
+  /// Lists the tensors of a committed shard, and each expert's matrices by themselves.
+  static void add_shard(const PlannedShard& shard, const Path& file, Checkpoint& files);
 
   /// Gives a layer the values that it had once it was compressed. Several threads may be in it.
   void load(Backend& device, const Linear& linear) const;

@@ -76,7 +76,7 @@ class ExpertCompressor {
     std::optional<ReferenceModel> reference;
     if (ideal_)
       reference.emplace(job.worker, model, std::span(job.expert.spec, 1),
-                        job.tokens[*ideal_]->values.value(), job.pool);
+                        &job.tokens[*ideal_]->values.value(), job.pool);
     return SiteCalibration{
         context, calibration, job.expert, walk, reference ? &*reference : nullptr, smoothed, sink_}
         .run();

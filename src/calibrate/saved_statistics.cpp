@@ -150,6 +150,10 @@ SavedStatistics::SavedStatistics(Path path, const StoredModel& model, const Meth
   }
 }
 
+bool SavedStatistics::has_site(const Path& path, const std::string& module) {
+  return Hdf5Reader(path).contains(dataset({.linears = {{module, 0, 0}}}, "squares"));
+}
+
 std::string SavedStatistics::text(const std::string& attribute) const {
   if (std::optional<std::string> value = file_.text_attribute(attribute)) return *value;
   throw InputError(path_, "lacks the attribute '" + attribute + "'", kSaveAgain);

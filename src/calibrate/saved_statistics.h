@@ -65,6 +65,9 @@ class SavedStatistics {
   /// these shapes.
   SavedStatistics(Path path, const StoredModel& model, const Method& method);
 
+  /// Whether a file has the statistics of the site whose first layer this is.
+  [[nodiscard]] static bool has_site(const Path& path, const std::string& module);
+
   [[nodiscard]] const Provenance& provenance() const { return provenance_; }
   /// Collective. Refuses a model whose config or tensors differ, and says which.
   void check_model(const Cluster& cluster, const StoredModel& model) const;

@@ -21,8 +21,10 @@ FusedSets select_layers(const SiteCalibration& job, const Site& site) {
   FusedSets sets;
   for (const Linear& linear : job.block.linears_of(site)) {
     const std::string& module = linear.spec->module;
-    const LayerMethod method = job.context.method.of(module);
+    LayerMethod method = job.context.method.of(module);
     if (!method.changes()) continue;
+    // The runs of a block-diagonal layer share a Hessian, which gives none its least squares.
+    if (site.groups > 1) method.correction.reset();
     LayerOutcome outcome{linear.spec};
     if (const auto factors = job.smoothed.find(&site); factors != job.smoothed.end()) {
       outcome.smoothing = factors->second.exponent;
@@ -54,8 +56,8 @@ InputStatistics observe_site(const SiteCalibration& job, const Site& site, Fused
       each->add(*job.reference, batch, batches.all[batch].part, input);
   };
   InputStatistics inputs =
-      job.walk.executor->observe(job.block, site, *job.walk.residual, batches.fitted(),
-                                 needs.hessian, sums.empty() ? InputVisit() : add_to_sums);
+      job.walk.executor->observe(job.block, site, job.walk.track, batches.fitted(), needs.hessian,
+                                 sums.empty() ? InputVisit() : add_to_sums);
   check_activations(context.worker, context.model, inputs.features,
                     "inputs of " + site.linears.front().module);
   return inputs;
@@ -72,9 +74,10 @@ void compress_set(const SiteCalibration& job, const Site& site, const InputStati
   const auto visit_held_out = [&](const InputVisit& visit) {
     BlockExecutor& executor = *job.walk.executor;
     executor.for_each_input(job.block, Input::of(executor.sharding(), *job.block.spec, site),
-                            *job.walk.residual, batches.held_out(), visit);
+                            job.walk.track, batches.held_out(), visit);
   };
-  const HeldOut held_out(worker, visit_held_out, batches.all, job.reference);
+  const HeldOut held_out(worker, visit_held_out, batches.all,
+                         site.groups > 1 ? nullptr : job.reference);
   LayerSet set(job.context, inputs, batches.any_held_out ? &held_out : nullptr, layers);
   if (job.sink.pruned)
     set.on_pruned = [&](const Linear& linear) { job.sink.pruned(worker, *job.block.spec, linear); };
@@ -123,7 +126,7 @@ void SiteCalibration::calibrate(const Site& site, const std::function<void()>& a
   FusedSets sets = select_layers(*this, site);
   if (reference != nullptr) {
     context.clock.enter(Phase::kForward);
-    reference->advance(block, site, *walk.residual);
+    reference->advance(block, site, walk.track);
   }
   if (calibration.committed != nullptr) {
     advance_if(!runs_compressed);
@@ -166,6 +169,8 @@ Cost site_cost(const Load& load, const Method& method, const BlockSpec& block, c
   const Cost advance = has_samples ? BlockExecutor::advance_cost(load, block, site) : Cost();
 
   Cost cost = method.correction ? advance : Cost();
+  if (method.correction && site.linear_addition() != nullptr && !site.adds_in_place())
+    cost.scratch += load.floats(load.own(load.sharding.residual()));
   Index results = 0;
   bool solves = false;
   for (const LayerShape& layer : layers) {

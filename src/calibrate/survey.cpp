@@ -39,7 +39,7 @@ BlockFeatures survey_block(Worker worker, const StoredModel& model, const Block&
   BlockFeatures features;
   walk_block(block, walk, [&](const Site& site, const std::function<void()>& advance) {
     const auto observe = [&](Range range) {
-      std::vector seen = walk.executor->observe(block, site, *walk.residual, range, false).features;
+      std::vector seen = walk.executor->observe(block, site, walk.track, range, false).features;
       check_activations(worker, model, seen, "inputs of " + site.linears.front().module);
       return seen;
     };
@@ -64,11 +64,14 @@ Survey survey_model(Worker worker, const StoredModel& model, const CalibrationBa
     const auto route = [&] {
       pass.track.route(worker, pass.executor, block, batches, Lending::of(architecture));
     };
-    BlockFeatures features = survey_block(
-        worker, model, block, {&pass.executor, &pass.track.residual, feeds_another, nullptr, route},
-        batches);
-    if (spec.mixture)
-      survey_experts(worker, model, spec, Flow::of(pass.track, feeds_another), pools, survey);
+    const Walk walk{&pass.executor, pass.track.stores(), feeds_another, nullptr, route};
+    BlockFeatures features = survey_block(worker, model, block, walk, batches);
+    if (spec.mixture) {
+      const Flow flow = Flow::of(pass.track, *spec.mixture, needs_experts(spec, feeds_another));
+      survey_experts(worker, model, spec, flow, pools, survey);
+      features.fitted.merge(
+          survey_block(worker, model, block, walk.after_experts(), batches).fitted);
+    }
     for (auto& [site, seen] : features.fitted) record_site(survey, *site, std::move(seen));
     progress.step_done(fmt::format("surveyed block {}/{}", &spec - architecture.blocks.data() + 1,
                                    architecture.blocks.size()));

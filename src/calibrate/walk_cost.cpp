@@ -84,6 +84,8 @@ BlockCost block_cost(const WalkShape& walk, const Load& load, const BlockSpec& b
   }
   for (const Site& site : walks_twice ? block.sites : std::span<const Site>())
     own.cost.then(BlockExecutor::advance_cost(load, block, site).repeated(share_feeding(load)));
+  if (has_samples)
+    own.cost.then(BlockExecutor::outside_cost(load, block).repeated(real(count_tracks(method))));
   if (block.mixture && has_samples)
     own.cost.then(Track::route_cost(load, *block.mixture).repeated(real(count_tracks(method))));
   return own;

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tensors/expert_views.h"
+
 namespace shardpress {
 
 FileRecords gather_records(const Cluster& cluster, const FileRecords& own) {
@@ -158,6 +160,27 @@ void ShardWriter::commit() {
                         });
 }
 
+namespace {
+
+// An expert's matrices fill the same bytes in either arrangement, so each is turned in its place.
+void rearrange(const PlannedTensor& tensor, Index offset, const Path& path, PatchedFile& file) {
+  const InputFile written(incomplete_path(path));
+  FusedTensor one = *tensor.rearranged;
+  one.experts = one.shape.front() = 1;
+  for (auto part = tensor.parts.begin(); part != tensor.parts.end();) {
+    const Index start = offset;
+    std::vector<LazyTensor> matrices;
+    for (; matrices.size() < one.projections.size(); offset += (part++)->bytes()) {
+      Bytes bytes(part->bytes());
+      written.read(offset, bytes);
+      matrices.push_back(holding(part->dtype, part->shape, std::move(bytes)));
+    }
+    file.write(start, fuse_experts(one, std::move(matrices)).read({0, one.expert_elements()}));
+  }
+}
+
+}  // namespace
+
 FileRecord ShardWriter::commit(const PlannedShard& shard) const {
   PatchedFile file(folder_ / shard.name);
   const std::string header = shard.header();
@@ -168,6 +191,9 @@ FileRecord ShardWriter::commit(const PlannedShard& shard) const {
       const Bytes bytes = read_carried(source_, tensor, elements);
       file.write(std::exchange(offset, offset + std::ssize(bytes)), bytes);
     }
+  });
+  shard.for_each_tensor([&](const PlannedTensor& tensor, Index offset) {
+    if (tensor.rearranged != nullptr) rearrange(tensor, offset, folder_ / shard.name, file);
   });
   file.close();
   FileRecord record = commit_incomplete(folder_ / shard.name);

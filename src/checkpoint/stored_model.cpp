@@ -32,17 +32,16 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
   bool by_names = is_listed_by_names(config);
-  const TensorNames names{
-      .contains = [&](const std::string& name) { return logical_.find(name) != nullptr; },
-      .count = std::ssize(logical_.tensors())};
+  const ShapesByName shapes = logical_.shapes();
+  const TensorNames names = names_in(shapes);
   try {
     Architecture described = describe_architecture(config, names);
-    why_not_run_ = why_unusual(config, described, logical_.shapes());
+    why_not_run_ = why_unusual(config, described, shapes);
     const bool is_unusual = why_not_run_.has_value();
     if (is_unusual && described.head == described.embedding) {
       // With tied embeddings, a bare backbone is the whole model under other names.
       described = describe_bare_backbone(checkpoint(), names);
-      why_not_run_ = why_unusual(config, described, logical_.shapes());
+      why_not_run_ = why_unusual(config, described, shapes);
     }
     if (!why_not_run_) {
       check_tensors(described);
@@ -76,6 +75,26 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
   if (by_names) correct_inventory(look_up_model(config, inventory_), inventory_);
 }
 
+TensorNames StoredModel::names_in(const ShapesByName& shapes) const {
+  return {.contains = [this](const std::string& name) { return logical_.find(name) != nullptr; },
+          .count = std::ssize(logical_.tensors()),
+          .shapes = &shapes};
+}
+
+void StoredModel::describe_prediction_layer(
+    const std::function<bool(const std::string& module)>& is_wanted) {
+  const ShapesByName shapes = logical_.shapes();
+  TensorNames names = names_in(shapes);
+  names.with_prediction_layer = true;
+  Architecture longer = describe_architecture(checkpoint().config(), names);
+  const std::vector<const LinearSpec*> linears = longer.linears();
+  if (std::none_of(linears.begin() + std::ssize(architecture().linears()), linears.end(),
+                   [&](const LinearSpec* each) { return is_wanted(each->module); }))
+    return;
+  check_tensors(longer);
+  architecture_ = std::move(longer);
+}
+
 bool StoredModel::was_always_described() const {
   constexpr auto kFirstFamilies = std::to_array<std::string_view>(
       {"llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "ernie4_5",
@@ -89,12 +108,19 @@ const Architecture& StoredModel::architecture() const {
 }
 
 void StoredModel::check_tensors(const Architecture& model) const {
-  if (layout_of("lm_head") != nullptr) {
+  if (const LogicalTensor* head = logical_.find(model.head); head != nullptr && head->quantized) {
     throw InputError(checkpoint().folder(), "has a quantized output head, which cannot be run",
                      "decode it with `shardpress convert --to hf`");
   }
   for (const TensorShape& tensor : model.other_tensors()) {
-    checkpoint().expect(tensor.name, tensor.shape);
+    const LogicalTensor* found = logical_.find(tensor.name);
+    const bool is_decoded = found != nullptr && found->quantized && tensor.name != model.embedding;
+    if (!is_decoded || found->shape != tensor.shape) checkpoint().expect(tensor.name, tensor.shape);
+  }
+  for (const TensorShape& tensor : model.integer_tensors()) {
+    const bool is_narrow =
+        checkpoint().contains(tensor.name) && checkpoint().tensor(tensor.name).dtype == kI32;
+    checkpoint().expect(tensor.name, tensor.shape, is_narrow ? kI32 : kI64);
   }
   const QuantizationConfig* quantization = logical_.quantization();
   for (const LinearSpec* linear : model.linears()) {
@@ -147,6 +173,40 @@ std::vector<float> StoredModel::read_rows(const std::string& name, Range rows) c
   const SourceTensor& tensor = checkpoint().tensor(name);
   return checkpoint().read_floats(
       tensor, rows.scaled(tensor.shape.size() == 2 ? tensor.shape[1] : 1), cast_);
+}
+
+std::vector<float> StoredModel::read_constant(const std::string& name) const {
+  const LogicalTensor& tensor = logical_.tensors().at(name);
+  const FloatType stored = float_type_of(tensor.dtype).value();
+  const bool is_cast = name.ends_with(kWeightSuffix) || name.ends_with("conv1d.bias");
+  const FloatType type = is_cast ? cast_.value_or(stored) : stored;
+  return widen(read_finite(tensor, {0, tensor.elements()}, type), type);
+}
+
+std::vector<float> StoredModel::read_table(const std::string& name, Range elements) const {
+  const UnnotedReads unnoted;
+  const LogicalTensor& tensor = logical_.tensors().at(name);
+  const FloatType type = cast_.value_or(float_type_of(tensor.dtype).value());
+  return widen(read_finite(tensor, elements, type), type);
+}
+
+std::vector<Index> StoredModel::read_integers(const TensorShape& tensor, Range allowed) const {
+  const SourceTensor& source = checkpoint().tensor(tensor.name);
+  const Range all{0, logical_.tensors().at(tensor.name).elements()};
+  std::vector<Index> values;
+  if (source.dtype == kI64) {
+    values = checkpoint().read_as<Index>(source, all);
+  } else {
+    std::ranges::copy(checkpoint().read_as<std::int32_t>(source, all), std::back_inserter(values));
+  }
+  for (const Index value : values) {
+    if (allowed.contains(value)) continue;
+    throw InputError(source.file,
+                     fmt::format("tensor '{}' holds {}, which is not from {} to {}", tensor.name,
+                                 value, allowed.begin, allowed.end - 1),
+                     kDamaged);
+  }
+  return values;
 }
 
 std::vector<float> read_dense_weights(const Checkpoint& source, const LinearSpec& linear,

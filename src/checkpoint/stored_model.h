@@ -31,6 +31,9 @@ class StoredModel {
   /// Throws `InputError` unless `is_described()`.
   [[nodiscard]] const Architecture& architecture() const;
   [[nodiscard]] std::optional<FloatType> cast() const { return cast_; }
+  /// Describes the model's first layer for predicting a further token as further blocks, if its
+  /// family knows that layer and `is_wanted` holds for one of its linear layers.
+  void describe_prediction_layer(const std::function<bool(const std::string& module)>& is_wanted);
   void cast_to(FloatType type) { cast_ = type; }
 
   /// Null if the module is stored dense.
@@ -42,6 +45,13 @@ class StoredModel {
 
   /// Rows of a tensor that is not quantized; elements, if it is a vector.
   [[nodiscard]] std::vector<float> read_rows(const std::string& name, Range rows) const;
+  /// All of a float tensor, dequantized. Like a loader, it casts only weights and biases of layers.
+  [[nodiscard]] std::vector<float> read_constant(const std::string& name) const;
+  /// Elements of a table, dequantized. Such reads are too many to note, and need not be: a job
+  /// reads the whole table when it carries that over.
+  [[nodiscard]] std::vector<float> read_table(const std::string& name, Range elements) const;
+  /// All of a tensor of integers. Throws `InputError` at one that is not `allowed`.
+  [[nodiscard]] std::vector<Index> read_integers(const TensorShape& tensor, Range allowed) const;
   /// Elements of any float tensor, dequantized and in `type`. Throws `InputError` unless all are
   /// finite.
   [[nodiscard]] Bytes read_finite(const LogicalTensor& tensor, Range elements,
@@ -66,6 +76,7 @@ class StoredModel {
 
  private:
   [[nodiscard]] float read_scale(const std::string& name) const;
+  [[nodiscard]] TensorNames names_in(const ShapesByName& shapes) const;
   void check_tensors(const Architecture& model) const;
   void refuse_non_finite(std::span<const float> decoded, const std::string& name) const;
 

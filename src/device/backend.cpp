@@ -2,6 +2,16 @@
 
 namespace shardpress {
 
+void Backend::repeat_gemm(const Gemm& first, Repeats repeats) {
+  std::vector<Gemm> gemms(repeats.count, first);
+  for (Index i = 0; i < repeats.count; ++i) {
+    gemms[i].a.data = first.a.at(0, i * repeats.a_step);
+    gemms[i].b.data = first.b.at(0, i * repeats.b_step);
+    gemms[i].c.data = first.c.at(0, i * repeats.c_step);
+  }
+  gemm(gemms);
+}
+
 Completion Worker::exchange(Messages messages) const {
   if (messages.sends.empty() && messages.receives.empty()) return [] {};
   for (std::vector<Message>* list : {&messages.sends, &messages.receives}) {

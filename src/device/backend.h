@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cluster/cluster.h"
+#include "device/key_selection.h"
 #include "device/operand.h"
 
 namespace shardpress {
@@ -22,6 +23,14 @@ struct Gemm {
   bool transpose_b = false;
   float alpha = 1;
   float beta = 0;
+};
+
+/// A strided batch of `count` GEMMs of one shape. The steps between matrices are in values.
+struct Repeats {
+  Index count;
+  Index a_step;
+  Index b_step;
+  Index c_step;
 };
 
 /// Causal MHA, GQA or MLA for consecutive query heads. Matrices are [heads * head_size, tokens].
@@ -42,6 +51,17 @@ struct Attention {
   float score_scale;
   /// The head size of the values and the output, which differs from `head_size` in MLA.
   Index value_size = head_size;
+  /// A logit for each query head, which joins the softmax and has no value. May be null.
+  const float* sinks = nullptr;
+  /// Scores become cap * tanh(score / cap), unless this is 0.
+  float soft_cap = 0;
+  /// One more KV head for all, whose keys are also its values. A sample has an entry for each
+  /// `pool_rate` tokens, in its first columns, and a query sees those that end with it or before.
+  /// The other columns must be finite. Without a rate there is no such head.
+  Matrix pooled = {};
+  Index pool_rate = 0;
+  /// It limits the pooled entries if there are any, and else the keys.
+  KeySelection selection = {};
 };
 
 /// The sizes in which a processor works well. They fix the shape of every GEMM and the order of
@@ -135,6 +155,8 @@ class Backend : public Processor {
 
   /// Runs GEMMs, possibly at the same time, so their results must not overlap.
   virtual void gemm(std::span<const Gemm> gemms) = 0;
+  /// Runs many small float32 GEMMs. The bits of each do not depend on their number.
+  virtual void repeat_gemm(const Gemm& first, Repeats repeats);
   /// Replaces the lower triangle of a symmetric matrix by L, where L * L' is the matrix, and leaves
   /// the rest undefined. `*failed`, in the back end's memory, becomes 0 only if that succeeded.
   virtual void cholesky(Matrix matrix, std::int32_t* failed) = 0;

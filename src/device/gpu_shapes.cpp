@@ -69,12 +69,15 @@ Index gpu_attention_bytes(const Attention& attention) {
   const Index operand = bytes_per_value(attention.output.precision);
   const Index sum = bytes_per_value(Precision::kFloat32);
   const Index staged = heads * (key_pitch * operand + (value_pitch + 1) * sum) +
-                       kv_heads * (key_pitch + value_pitch) * operand;
+                       kv_heads * (key_pitch + value_pitch) * operand +
+                       (attention.pool_rate > 0 ? key_pitch * operand : 0);
   Index most = 0;
   for (const SampleGroup& group : group_samples(attention.samples)) {
     const Index scores =
         std::min(kGpuQueues, heads) * std::min<Index>(SampleGroup::kQueries, group.length);
-    most = std::max(most, group.columns() * (staged + scores * (operand + sum)));
+    const Index seen =
+        group.columns() + group.count * pooled_columns(group.length, attention.pool_rate);
+    most = std::max(most, group.columns() * staged + seen * scores * (operand + sum));
   }
   return most;
 }

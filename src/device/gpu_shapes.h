@@ -35,6 +35,11 @@ struct SampleGroup {
   [[nodiscard]] constexpr Index columns() const { return Index{count} * length; }
 };
 
+/// The columns that the pooled entries of this many tokens take among the scores.
+constexpr Index pooled_columns(Index tokens, Index pool_rate) {
+  return pool_rate > 0 ? round_up(tokens / pool_rate, SampleGroup::kLengthStep) : 0;
+}
+
 /// Groups samples by length, longest first, so that none is padded to more than twice its length.
 [[nodiscard]] std::vector<SampleGroup> group_samples(std::span<const Range> samples);
 [[nodiscard]] Index gpu_attention_bytes(const Attention& attention);

@@ -27,9 +27,11 @@ struct Operand {
   Precision precision = Precision::kFloat32;
 
   Operand() = default;
-  Operand(std::byte* start, Index height, Index width, Index step, Precision stored)
+  SHARDPRESS_HOST_DEVICE Operand(std::byte* start, Index height, Index width, Index step,
+                                 Precision stored)
       : data(start), rows(height), columns(width), stride(step), precision(stored) {}
-  Operand(Matrix matrix)  // Implicit: every matrix is an operand.
+  /// Implicit: every matrix is an operand.
+  SHARDPRESS_HOST_DEVICE Operand(Matrix matrix)
       : Operand(reinterpret_cast<std::byte*>(matrix.data), matrix.rows, matrix.columns,
                 matrix.stride, Precision::kFloat32) {}
 

@@ -168,6 +168,9 @@ struct Method {
   bool strict = false;
   /// Modules to leave as they are.
   std::set<std::string> ignored;
+  /// Those of them that are only dense by default. Smoothing rescales such a layer with the others
+  /// that read its norm.
+  std::set<std::string> followers;
   /// Modules that the source stores in the job's own format, and whose codes pass through.
   std::set<std::string> passed;
   /// Whether the output stores float scales in `type`, so that those which pass must be rounded.

@@ -14,19 +14,39 @@ constexpr const char* kWithoutData = "compress it with a job that needs no data,
 
 std::string classes_of(const Fields& config) { return join(config.texts("architectures"), ", "); }
 
-std::optional<InputError> why_no_family(const Fields& config) {
-  const std::string type = config.text("model_type", "");
-  if (config.has("text_config") && !config.has("hidden_size")) {
-    return config.error(
-        "text_config", "nests the language model inside a '" + type + "', which cannot be run",
-        fmt::format("{}, or save the language model as a checkpoint of its own", kWithoutData));
+// Empty unless the config has a language model's within it.
+std::string nesting_key(const Fields& config) {
+  for (const char* key : {"text_config", "llm_config", "language_config", "thinker_config"}) {
+    if (config.has_content(key)) return key;
   }
+  return {};
+}
+
+// Some configs repeat the language model's settings at their top.
+bool is_wrapper(const Fields& config) {
+  return !nesting_key(config).empty() &&
+         !(config.has("hidden_size") && family_named(config.text("model_type", "")) != nullptr);
+}
+
+Fields decoder_config(const Fields& config) {
+  return is_wrapper(config) ? text_config(config) : config;
+}
+
+std::optional<InputError> why_no_family(const Fields& config) {
   if (find_family(config) != nullptr) return std::nullopt;
   std::vector<std::string> known;
   for (const Family* each : families()) known.emplace_back(each->model_type);
-  return config.error(
-      "model_type", "is '" + type + "', which cannot be run",
+  const Fields named = decoder_config(config).has("model_type") ? decoder_config(config) : config;
+  return named.error(
+      "model_type", "is '" + named.text("model_type", "") + "', which cannot be run",
       fmt::format("{}; calibration and eval need one of {}", kWithoutData, join(known, ", ")));
+}
+
+bool shares(const BlockSpec& block, ValueId value, Sharing sharing) {
+  const AttentionOp* op = block.attention();
+  if (op == nullptr) return false;
+  if (value == kSelection) return op->indexer && op->indexer->sharing == sharing;
+  return op->shared_kv() == value && op->kv_sharing == sharing;
 }
 
 }  // namespace
@@ -67,15 +87,17 @@ std::vector<TensorShape> Architecture::other_tensors() const {
   if (head != embedding) all.push_back({head, {vocabulary, hidden}});
   if (position_embedding) all.push_back({*position_embedding, {context, hidden}});
   const auto add_norm = [&](const NormSpec* norm) {
-    all.push_back({norm->module + ".weight", {norm->size}});
-    if (norm->centered) all.push_back({norm->module + ".bias", {norm->size}});
+    all.push_back({norm->weight(), {norm->size}});
+    if (norm->centered) all.push_back({norm->bias(), {norm->size}});
   };
-  add_norm(&final_norm);
+  if (has_final_norm) add_norm(&final_norm);
   for (const BlockSpec& block : blocks) {
-    std::ranges::for_each(block.norms(), add_norm);
-    if (!block.mixture) continue;
-    all.push_back({block.mixture->router, {std::ssize(block.experts()), hidden}});
-    if (block.mixture->bias) all.push_back(*block.mixture->bias);
+    const OpParts parts = block.parts();
+    std::ranges::for_each(parts.norms, add_norm);
+    if (block.mixture)
+      all.push_back({block.mixture->router, {std::ssize(block.experts()), hidden}});
+    all.insert(all.end(), parts.constants.begin(), parts.constants.end());
+    all.insert(all.end(), parts.tables.begin(), parts.tables.end());
   }
   for (const LinearSpec* linear : linears()) {
     if (linear->has_bias) all.push_back({linear->bias(), {linear->rows}});
@@ -83,11 +105,43 @@ std::vector<TensorShape> Architecture::other_tensors() const {
   return all;
 }
 
+std::vector<TensorShape> Architecture::integer_tensors() const {
+  std::vector<TensorShape> all;
+  for (const BlockSpec& block : blocks)
+    std::ranges::move(block.parts().integers, std::back_inserter(all));
+  return all;
+}
+
+bool Architecture::can_start_at(Index block) const {
+  return std::ranges::none_of(
+      std::array{kSelection, kSharedKv, kSharedSlidingKv}, [&](ValueId value) {
+        const auto first =
+            std::find_if(blocks.begin() + block, blocks.end(), [&](const BlockSpec& each) {
+              return shares(each, value, Sharing::kKeeps) || shares(each, value, Sharing::kTakes);
+            });
+        return first != blocks.end() && shares(*first, value, Sharing::kTakes);
+      });
+}
+
+Fields text_config(const Fields& config) {
+  const std::string key = nesting_key(config);
+  return key.empty() ? config : text_config(config.object(key));
+}
+
+const Family* find_family(const Fields& config) {
+  return family_named(decoder_config(config).text("model_type", config.text("model_type", "")));
+}
+
 bool predicts_tokens(const Fields& config) {
   const std::string classes = classes_of(config);
+  const std::string type = config.text("model_type", "");
+  const auto says = [&](const char* word) { return classes.find(word) != classes.npos; };
   // GPT-2's bare model has its head too, in the embedding.
-  return classes.empty() || classes.find("LM") != classes.npos ||
-         config.text("model_type", "") == "gpt2";
+  if (classes.empty() || type == "gpt2" || says("ConditionalGeneration") || says("ChatModel"))
+    return true;
+  // Some families have these letters in their own names.
+  const bool is_named_so = says("VLM") || says("SmolLM");
+  return is_named_so ? says("CausalLM") : says("LM");
 }
 
 std::optional<InputError> why_undescribed(const Fields& config) {
@@ -109,28 +163,36 @@ std::optional<InputError> why_unusual_decoder(const Fields& config) {
   };
   const std::string both_ways = ", so tokens see later ones";
   if (!config.flag("is_causal", true)) return error("is_causal", "is false" + both_ways);
-  if (config.flag("use_bidirectional_attention", false))
-    return error("use_bidirectional_attention", "is true" + both_ways);
+  // With 'vision', only the tokens of an image do.
+  constexpr const char* kBoth = "use_bidirectional_attention";
+  if (config.is_text(kBoth) ? config.text(kBoth) != "vision" : config.flag(kBoth, false))
+    return error(kBoth, "is " + (config.is_text(kBoth) ? config.text(kBoth) : "true") + both_ways);
   const std::string classes = classes_of(config);
   for (const char* mark : {"Bidirectional", "BiModel", "BiFor", "MaskedLM"}) {
     if (classes.find(mark) != classes.npos)
       return error("architectures", fmt::format("is {}{}", classes, both_ways));
   }
-  if (config.has_content("per_layer_config"))
+  const Family* family = find_family(config);
+  if (config.has_content("per_layer_config") &&
+      (family == nullptr || !family->reads_layer_settings))
     return error("per_layer_config", "gives layers settings of their own");
   return std::nullopt;
 }
 
 Architecture describe_architecture(const Fields& config, const TensorNames& tensors) {
   if (const std::optional<InputError> reason = why_no_family(config)) throw InputError(*reason);
-  Architecture model = find_family(config)->describe(config, tensors);
+  TensorNames own = tensors;
+  if (is_wrapper(config)) own.wrapper = &config;
+  Architecture model = find_family(config)->describe(decoder_config(config), own);
   model.family = config.text("model_type");
-  if (std::optional<InputError> reason = why_unusual_decoder(config)) model.cannot_run = reason;
+  for (const Fields& each : {config, decoder_config(config)}) {
+    if (std::optional<InputError> reason = why_unusual_decoder(each)) model.cannot_run = reason;
+  }
   return model;
 }
 
 bool is_listed_by_names(const Fields& config) {
-  return why_undescribed(config) || find_family(config)->listed_by_names;
+  return why_undescribed(config) || is_wrapper(config) || find_family(config)->listed_by_names;
 }
 
 void mark_unsupported(const Fields& config, const std::string& key, const std::string& problem,

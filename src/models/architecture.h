@@ -24,11 +24,14 @@ struct Architecture {
   /// Multiplies each token's embedding.
   float embedding_scale = 1;
   float logit_scale = 1;
+  /// Logits become cap * tanh(logit / cap), unless this is 0.
+  float logit_cap = 0;
   /// Whether the model goes astray on text that lacks the start token.
   bool needs_start_token = false;
 
   std::vector<BlockSpec> blocks;
   NormSpec final_norm;
+  bool has_final_norm = true;
 
   /// Set if the config asks for arithmetic that the forward pass lacks. Jobs without data still
   /// work.
@@ -42,15 +45,29 @@ struct Architecture {
   [[nodiscard]] const AttentionOp* attention() const;
   /// The linear layers of the blocks and experts, in the order in which they run.
   [[nodiscard]] std::vector<const LinearSpec*> linears() const;
-  /// Every tensor that the forward pass reads, besides those layers' weights.
+  /// Every float tensor that the forward pass reads, besides those layers' weights.
   [[nodiscard]] std::vector<TensorShape> other_tensors() const;
+  [[nodiscard]] std::vector<TensorShape> integer_tensors() const;
+  /// Whether a block needs nothing of earlier ones but what a snapshot holds.
+  [[nodiscard]] bool can_start_at(Index block) const;
 };
+
+using ShapesByName = std::map<std::string, std::vector<Index>>;
 
 /// What a description may ask about a checkpoint's tensors.
 struct TensorNames {
   std::function<bool(const std::string&)> contains;
   Index count;
+  /// Every tensor, if the language model may have to be searched for.
+  const ShapesByName* shapes = nullptr;
+  /// Whether to describe the first layer that predicts a further token, as further blocks.
+  bool with_prediction_layer = false;
+  /// The config around the language model's, if there is one.
+  const Fields* wrapper = nullptr;
 };
+
+/// The config of the language model, which a multimodal model nests.
+[[nodiscard]] Fields text_config(const Fields& config);
 
 /// Whether the model's layers are listed by their names, like those of a model with no description.
 /// Its description then matters only to a job that runs it.

@@ -7,7 +7,8 @@
 
 namespace shardpress {
 
-/// The names of the module that holds a block's MLP or experts, and of an MLP's layers.
+/// The names of the module that holds a block's MLP or experts, and of an MLP's layers. An MLP that
+/// is not gated has no gate, and one whose first layer holds both has no up.
 struct ExpertNames {
   const char* mixture;
   const char* gate;
@@ -47,10 +48,14 @@ struct Family {
   std::span<const std::string_view> dense;
   /// See `is_listed_by_names`.
   bool listed_by_names = true;
+  /// Whether it honours `per_layer_config`.
+  bool reads_layer_settings = false;
 };
 
 [[nodiscard]] std::span<const Family* const> families();
-/// Null if no family has the config's `model_type`.
+/// Null if there is none. The type of a multimodal model's language model may end in "_text".
+[[nodiscard]] const Family* family_named(std::string_view model_type);
+/// The family of a config's language model, or null.
 [[nodiscard]] const Family* find_family(const Fields& config);
 /// For any model type, with or without a family.
 [[nodiscard]] ExpertStorage storage_of(const Fields& config);

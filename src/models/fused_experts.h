@@ -6,11 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "base/fields.h"
+#include "models/architecture.h"
 
 namespace shardpress {
-
-using ShapesByName = std::map<std::string, std::vector<Index>>;
 
 /// A tensor that holds one or two projections of every expert of a block, expert by expert. Its
 /// *parts* are their weights, each [outputs, inputs], or their biases.

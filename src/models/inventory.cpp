@@ -83,10 +83,6 @@ std::vector<const LinearSpec*> Inventory::linears() const {
   return all;
 }
 
-Fields text_config(const Fields& config) {
-  return config.has("text_config") ? config.object("text_config") : config;
-}
-
 bool is_auxiliary(const Fields& config, const std::string& name) {
   if (!tower_of(name).empty() || is_in_draft_head(name)) return true;
   const std::optional<NumberedBlock> block = block_of(name);
@@ -140,7 +136,10 @@ Inventory take_inventory(const Fields& config, const Architecture* architecture,
   }
   for (const auto& [name, index] : set_named)
     inventory.sets[index].on_request |= is_tiny_mixer(inventory.sets[index]);
-  for (FusedSet& set : inventory.sets) set.on_request |= has_layer_among(set, dense);
+  for (FusedSet& set : inventory.sets) {
+    set.by_family = !set.on_request && has_layer_among(set, dense);
+    set.on_request |= set.by_family;
+  }
   return inventory;
 }
 

@@ -14,6 +14,8 @@ struct FusedSet {
   /// Whether it stays dense unless a job includes it: in a tower or a prediction layer, or a small
   /// mixer.
   bool on_request = false;
+  /// Whether that is only the choice of `Family::dense`, which release 0.2.0 did not make.
+  bool by_family = false;
   /// For experts that are stored fused, the tensor that holds these layers.
   std::string stored_in;
 };
@@ -47,8 +49,5 @@ struct Inventory {
 
 /// Whether a module or tensor is in a tower, or in a layer that predicts further tokens.
 [[nodiscard]] bool is_auxiliary(const Fields& config, const std::string& name);
-
-/// The config of the language model, which a multimodal model nests.
-[[nodiscard]] Fields text_config(const Fields& config);
 
 }  // namespace shardpress

@@ -8,7 +8,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numbers>
+
+#include "base/remedies.h"
 
 namespace shardpress {
 namespace {
@@ -48,8 +51,26 @@ std::string settings_key(const Fields& config) {
 }
 
 std::string scaling_of(const Fields& settings) {
-  return settings.text("rope_type", settings.text("type", "default"));
+  const std::string type = settings.text("rope_type", settings.text("type", "default"));
+  // The three axes of multimodal RoPE are equal for text.
+  return type == "mrope" ? "default" : type;
 }
+
+/// A config's RoPE settings, or those that its family assumes.
+class RopeSettings {
+ public:
+  RopeSettings(const Fields& config, const RopeStyle& style)
+      : config_(config), assumed_(Json::parse(style.default_settings)) {}
+
+  [[nodiscard]] Fields fields() const {
+    const std::string key = settings_key(config_);
+    return config_.has_content(key) ? config_.object(key) : Fields(assumed_, key);
+  }
+
+ private:
+  const Fields& config_;
+  Json assumed_;
+};
 
 double yarn_amplitude(const Fields& settings, double factor) {
   const auto gain = [&](double weight) { return yarn_gain(factor, weight); };
@@ -85,6 +106,37 @@ void scale_yarn(const Fields& settings, double base, double original_context, do
   rope.amplitude = single(yarn_amplitude(settings, factor));
 }
 
+// Each frequency has a factor of its own, for short samples and for long ones.
+void scale_long(const Fields& settings, double base, double original_context, double context,
+                Rope& rope) {
+  const Index pairs = std::ssize(rope.frequencies);
+  for (const auto& [key, frequencies] :
+       {std::pair{"short_factor", &rope.frequencies}, {"long_factor", &rope.long_frequencies}}) {
+    const std::vector<double> factors = settings.numbers(key);
+    if (std::ssize(factors) != pairs)
+      throw settings.error(key, fmt::format("does not have {} entries", pairs), kWrongConfig);
+    frequencies->resize(pairs);
+    for (Index i = 0; i < pairs; ++i)
+      (*frequencies)[i] = 1 / (single(factors[i]) * period_of(i, pairs, base));
+  }
+  rope.short_context = static_cast<Index>(std::min(original_context, 1e18));
+  const double factor = std::max(1.0, settings.positive("factor", context / original_context));
+  rope.amplitude = single(settings.number(
+      "attention_factor", std::sqrt(1 + std::log(factor) / std::log(original_context))));
+}
+
+// The whole head has its frequencies, and all but the fastest stand still.
+Rope proportional_rope(const Fields& settings, Index size, double base, double share) {
+  Rope rope{rope_frequencies(size / 2, base)};
+  const double turning = std::floor(share * static_cast<double>(size) / 2);
+  for (Index i = 0; i < size / 2; ++i) {
+    float& frequency = rope.frequencies[i];
+    frequency =
+        static_cast<double>(i) < turning ? frequency / single(settings.positive("factor", 1)) : 0;
+  }
+  return rope;
+}
+
 }  // namespace
 
 std::vector<float> rope_frequencies(Index pairs, double base) {
@@ -93,8 +145,31 @@ std::vector<float> rope_frequencies(Index pairs, double base) {
   return frequencies;
 }
 
-double rope_score_gain(const Fields& config) {
-  const Fields settings = config.object(settings_key(config));
+std::optional<Temperature> read_temperature(const Fields& config, const RopeStyle& style) {
+  const RopeSettings found(config, style);
+  const double beta = found.fields().number("llama_4_scaling_beta", 0);
+  if (beta == 0) return std::nullopt;
+  return Temperature{beta, found.fields().count("original_max_position_embeddings")};
+}
+
+Rope read_rope_of_kind(const Fields& config, bool is_sliding, Index size, const RopeStyle& style,
+                       Architecture& model) {
+  const Fields by_kind = config.object("rope_parameters");
+  const Fields own = by_kind.object(is_sliding ? "sliding_attention" : "full_attention");
+  if (by_kind.has("rope_theta") || by_kind.has("rope_type"))
+    mark_unsupported(config, "rope_parameters", "names no kind of attention", model);
+  const bool is_scaled = !is_sliding && config.has_content("rope_scaling");
+  if (is_scaled && !config.object("rope_scaling").has("rope_type"))
+    mark_unsupported(config, "rope_scaling", "has no 'rope_type'", model);
+  RopeStyle settled = style;
+  settled.default_base = own.positive("rope_theta", style.default_base);
+  return read_rope(config, is_scaled ? "rope_scaling" : "rope_parameters",
+                   is_scaled ? config.object("rope_scaling") : own, size, settled, model);
+}
+
+double rope_score_gain(const Fields& config, const RopeStyle& style) {
+  const RopeSettings found(config, style);
+  const Fields settings = found.fields();
   const double weight = settings.number("mscale_all_dim", 0);
   if (scaling_of(settings) == "default" || weight == 0) return 1;
   return std::pow(yarn_gain(settings.positive("factor"), weight), 2);
@@ -102,7 +177,8 @@ double rope_score_gain(const Fields& config) {
 
 Rope read_rope(const Fields& config, Index size, const RopeStyle& style, Architecture& model) {
   const std::string key = settings_key(config);
-  const Fields settings = config.object(key);
+  const RopeSettings found(config, style);
+  const Fields settings = found.fields();
   RopeStyle own = style;
   own.default_base = config.positive("rope_theta", style.default_base);
   Rope rope = read_rope(config, key, settings, size, own, model);
@@ -113,7 +189,8 @@ Rope read_rope(const Fields& config, Index size, const RopeStyle& style, Archite
 
 Rope read_rope(const Fields& config, const std::string& key, const Fields& settings, Index size,
                const RopeStyle& style, Architecture& model) {
-  const double base = settings.positive("rope_theta", style.default_base);
+  const double base = style.disregards_base ? style.default_base
+                                            : settings.positive("rope_theta", style.default_base);
   const std::string type = scaling_of(settings);
   const auto context = static_cast<double>(model.context);
   constexpr const char* kOriginal = "original_max_position_embeddings";
@@ -126,7 +203,10 @@ Rope read_rope(const Fields& config, const std::string& key, const Fields& setti
   const Index rotated =
       honours_share ? static_cast<Index>(static_cast<double>(size) * share) : size;
   Rope rope{.frequencies = rope_frequencies(rotated / 2, base), .interleaved = style.interleaved};
-  if (type == "linear") {
+  if (type == "proportional") return proportional_rope(settings, size, base, share);
+  if (type == "longrope" || (style.is_always_long && (type == "su" || type == "yarn"))) {
+    scale_long(settings, base, original_context, context, rope);
+  } else if (type == "linear") {
     for (float& frequency : rope.frequencies) frequency /= single(settings.positive("factor"));
   } else if (type == "llama3") {
     scale_llama3(settings, original_context, rope);

@@ -19,7 +19,7 @@ std::set<std::string> find_unrequested(const Job& job, const Inventory& model) {
   std::set<std::string> left;
   for (const FusedSet& set : model.sets) {
     for (const LinearSpec& linear : set.layers) {
-      if (set.on_request) left.insert(linear.module);
+      if (set.on_request && !(set.by_family && job.is_continued)) left.insert(linear.module);
     }
   }
   const std::set<std::string> candidates = left;
@@ -109,6 +109,21 @@ std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
   return ignored;
 }
 
+// The forward pass also runs gates that no loader takes quantized, and that no inventory lists.
+void add_unlisted_layers(const Job& job, const StoredModel& source, Method& method) {
+  if (!source.is_described()) return;
+  std::set<std::string_view> listed;
+  for (const LinearSpec* linear : source.inventory().linears()) listed.insert(linear->module);
+  for (const LinearSpec* linear : source.architecture().linears()) {
+    if (!listed.contains(linear->module)) method.ignored.insert(linear->module);
+    if (!method.smoothing || job.is_continued || !method.ignored.contains(linear->module)) continue;
+    const auto is_named = [&](const ModulePattern& pattern) {
+      return pattern.matches(linear->weight()) || matches_parent(pattern, linear->weight());
+    };
+    if (std::ranges::none_of(job.ignore, is_named)) method.followers.insert(linear->module);
+  }
+}
+
 // For each layer that takes one of a stage's overrides, its index. A section that no layer takes
 // would still choose the type, and ask for data.
 std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers& linears,
@@ -193,6 +208,7 @@ void choose_layers(const Job& job, const StoredModel& source, const OutputFormat
                    Method& method) {
   const Inventory& model = source.inventory();
   method.ignored = find_ignored(job, source);
+  add_unlisted_layers(job, source, method);
   Layers chosen = model.linears();
   std::erase_if(chosen,
                 [&](const LinearSpec* each) { return method.ignored.contains(each->module); });

@@ -59,7 +59,8 @@ void fuse(const StoredModel& model, const FusedTensor& fused, bool is_stored, bo
       model.cast() ? dtype_of(*model.cast()) : model.logical().find(fused.name)->dtype;
   for (PlannedTensor& part : parts) part.dtype = dtype;
   PlannedTensor whole{{fused.name, dtype, fused.shape}, Origin::kRanks};
-  if (is_walked && !fused.transposed && !fused.interleaved) whole.parts = std::move(parts);
+  if (is_walked) whole.parts = std::move(parts);
+  if (is_walked && (fused.transposed || fused.interleaved)) whole.rearranged = &fused;
   tensors.insert_or_assign(fused.name, std::move(whole));
 }
 
@@ -144,12 +145,13 @@ PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
   choose_forms(model, plan, tensors);
   if (plan.method.smoothing) {
     for (const BlockSpec& block : model.architecture().blocks) {
-      for (const std::string& name : smoothed_vectors(block))
+      for (const std::string& name : smoothed_tensors(plan.method, block))
         put({{name, dtype_of(vector_type(model, name)), tensors.at(name).shape}, Origin::kRanks});
     }
   }
   if (!plan.method.fp8_kv_cache) return tensors;
   for (const BlockSpec& block : model.architecture().blocks) {
+    if (block.attention() == nullptr) continue;
     for (const std::string& name : {key_scale_name(block), value_scale_name(block)}) {
       put({{name, dtype_of(plan.method.type), {1}}, Origin::kRanks});
     }

@@ -183,6 +183,19 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
   check_scale_search(job, quantization);
 }
 
+// Calibration runs a prediction layer that the job includes, or that its saved statistics cover.
+void choose_prediction_layer(const Job& job, StoredModel& model) {
+  if (!model.is_described() || !job.method.walks_blocks() || job.is_continued) return;
+  if (job.statistics) {
+    model.describe_prediction_layer(std::bind_front(SavedStatistics::has_site, *job.statistics));
+  } else if (!job.include.empty()) {
+    model.describe_prediction_layer([&](const std::string& module) {
+      return std::ranges::any_of(job.include,
+                                 [&](const ModulePattern& each) { return each.matches(module); });
+    });
+  }
+}
+
 }  // namespace
 
 Target served_as(const LinearSpec& linear, Index devices, Index kv_heads) {
@@ -213,6 +226,7 @@ StoredModel open_source(const Job& job, Log& log) {
   }
   for (const std::string& note : model.checkpoint().notes()) log.warn(note);
   model.keep_weights_only();
+  choose_prediction_layer(job, model);
   return model;
 }
 

@@ -33,7 +33,8 @@ void BlockEncoder::add(const CompressedLayer& layer, TensorPieces& pieces) const
 void BlockEncoder::add(const Block& block, const BlockOutcome& outcome,
                        TensorPieces& pieces) const {
   if (plan_.method.smoothing && worker_.group() == 0) {
-    for (const auto& [name, values] : smoothed_values(block, worker_.cluster.is_root()))
+    for (const auto& [name, values] :
+         smoothed_values(plan_.method, block, worker_.cluster.is_root()))
       pieces.emplace(name, store_floats(worker_.device, values, vector_type(model_, name)));
   }
   if (!outcome.cache_scales || !worker_.cluster.whole().is_root()) return;
@@ -194,7 +195,8 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
     if (&step == &steps.back()) break;
 
     const bool is_stopping = all_.max({stop_is_asked() ? 1 : 0}).front() != 0;
-    const bool saves = snapshots.is_due(step.block + 1, is_stopping);
+    const bool saves =
+        architecture.can_start_at(step.block + 1) && snapshots.is_due(step.block + 1, is_stopping);
     // A snapshot replaces the last one, and is of use only once the blocks before it are committed.
     if (saves || is_stopping) tools.writer.finish();
     if (saves) snapshots.save(step.block + 1);
@@ -208,11 +210,8 @@ void BlockWalk::replay_block(BlockCompressor& compressor, Block block,
                              const Journal& journal) const {
   const CommittedBlock committed = all_.agreed([&] {
     Checkpoint files = Checkpoint::in_memory(Json());
-    for (const PlannedShard& shard : shards_of(*block.spec)) {
-      shard.for_each_part([&](const PlannedTensor& tensor, Index offset) {
-        files.add_stored({tensor, offset}, journal.places().shards / shard.name);
-      });
-    }
+    for (const PlannedShard& shard : shards_of(*block.spec))
+      CommittedBlock::add_shard(shard, journal.places().shards / shard.name, files);
     return CommittedBlock(std::move(files), plan_.method,
                           std::bind_front(&Plan::layout_of, &plan_));
   });

@@ -48,6 +48,14 @@ Index widest(Batches batches) {
   return tokens;
 }
 
+Index longest_sample(Batches batches) {
+  Index longest = 0;
+  for (const Batch& batch : batches) {
+    for (const Range sample : batch.samples) longest = std::max(longest, sample.size());
+  }
+  return longest;
+}
+
 Index count_tokens(Batches batches) {
   Index tokens = 0;
   for (const Batch& batch : batches) tokens += batch.size();

@@ -49,6 +49,7 @@ struct CalibrationBatches {
 [[nodiscard]] bool is_among_spread(Index index, Index size, Index count);
 
 [[nodiscard]] Index widest(Batches batches);
+[[nodiscard]] Index longest_sample(Batches batches);
 [[nodiscard]] Index count_tokens(Batches batches);
 
 }  // namespace shardpress

@@ -1,5 +1,7 @@
 #include "runtime/block.h"
 
+#include <numeric>
+
 #include "device/kernels/kernel.h"
 #include "runtime/sharding.h"
 
@@ -24,10 +26,9 @@ Router read_router(Worker worker, const StoredModel& model, const MixtureSpec& m
   router.weights = padded_view(router.values, experts, hidden, worker.precision);
   const Buffer weights(worker.device, model.read_rows(mixture.router, {0, experts}));
   worker.device.launch(Convert{dense_view(weights, experts, hidden), router.weights});
-  if (mixture.bias) {  // Loaders keep it as it is stored, whatever the model's type.
-    const Checkpoint& source = model.checkpoint();
-    router.bias =
-        Buffer(worker.device, source.read_floats(source.tensor(mixture.bias->name), {0, experts}));
+  if (mixture.hash_table) {
+    for (const Index expert : model.read_integers(*mixture.hash_table, {0, experts}))
+      router.hash_table.push_back(static_cast<std::int32_t>(expert));
   }
   return router;
 }
@@ -37,8 +38,8 @@ Router read_router(Worker worker, const StoredModel& model, const MixtureSpec& m
 Norm::Norm(Backend& device, const StoredModel& model, const NormSpec& spec)
     : spec_(&spec), weight_(device, spec.size) {
   if (spec.gain_offset != 0) gains_ = Buffer<float>(device, spec.size);
-  set_weight(device, model.read_rows(spec.module + ".weight", {0, spec.size}));
-  if (spec.centered) bias_ = Buffer(device, model.read_rows(spec.module + ".bias", {0, spec.size}));
+  set_weight(device, model.read_rows(spec.weight(), {0, spec.size}));
+  if (spec.centered) bias_ = Buffer(device, model.read_rows(spec.bias(), {0, spec.size}));
 }
 
 void Norm::set_weight(Backend& device, std::vector<float> weight) const {
@@ -50,13 +51,25 @@ void Norm::set_weight(Backend& device, std::vector<float> weight) const {
 
 void Norm::apply(Backend& device, Matrix input, Operand output) const {
   const float* gains = (gains_.size() > 0 ? gains_ : weight_).data();
-  device.launch(Normalize{input, output, spec_->size, gains, bias_.data(), spec_->epsilon});
+  const Index size = spec_->size / spec_->groups;
+  device.launch(Normalize{input, output, size, gains, bias_.data(), spec_->epsilon,
+                          spec_->groups > 1 ? size : 0});
+}
+
+void Block::normalize(Backend& device, const NormSpec& which, Matrix input, Operand output) const {
+  if (!which.is_bare()) return norm(which).apply(device, input, output);
+  device.launch(Normalize{input, output, which.size, nullptr, nullptr, which.epsilon});
 }
 
 Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& spec) {
-  Block block{&spec};
-  for (const NormSpec* norm : spec.norms())
+  Block block{.spec = &spec, .model = &model};
+  const OpParts parts = spec.parts();
+  for (const NormSpec* norm : parts.norms)
     block.norms.try_emplace(norm->module, worker.device, model, *norm);
+  for (const TensorShape& tensor : parts.constants) {
+    if (!block.constants.contains(tensor.name))
+      block.constants.try_emplace(tensor.name, worker.device, model.read_constant(tensor.name));
+  }
   if (spec.mixture) block.router = read_router(worker, model, *spec.mixture);
   if (spec.attention() != nullptr) {
     block.key_quantizer = model.cache_quantizer(key_scale_name(spec));
@@ -76,6 +89,11 @@ Index block_bytes(const Load& load, const BlockSpec& spec) {
   constexpr Index kBytesPerFeature = 64;
   // A router is read in float32, and then converted.
   Index bytes = 2 * padded_bytes(std::ssize(spec.experts()), load.model.hidden);
+  const OpParts parts = spec.parts();
+  for (const TensorShape& tensor : parts.constants) {
+    bytes += std::reduce(tensor.shape.begin(), tensor.shape.end(), kFloatBytes, std::multiplies{});
+  }
+  for (const NormSpec* norm : parts.norms) bytes += 2 * norm->size * kFloatBytes;
   load.sharding.for_each_linear(spec, [&](const LinearSpec& linear, const Partition& rows) {
     bytes += load.own(rows) * linear.columns * kFloatBytes +
              std::max(load.own(rows), linear.columns) * kBytesPerFeature;

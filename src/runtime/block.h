@@ -31,6 +31,7 @@ class Norm {
 
   Norm(Backend& device, const StoredModel& model, const NormSpec& spec);
 
+  /// The input may be several heads that each have the norm's size.
   void apply(Backend& device, Matrix input, Operand output) const;
 
   /// The weight as it is stored, without the gain offset.
@@ -51,7 +52,8 @@ class Norm {
 struct Router {
   Buffer<std::byte> values;
   Operand weights;
-  Buffer<float> bias;
+  /// See `MixtureSpec::hash_table`.
+  std::vector<std::int32_t> hash_table;
 };
 
 /// A rank's share of one block without its experts, or all of one expert, in the back end's memory.
@@ -61,6 +63,10 @@ struct Block {
   std::vector<std::vector<Linear>> linears;
   /// Its norms, by module.
   std::map<std::string, Norm> norms;
+  /// Its `OpParts::constants`, by name.
+  std::map<std::string, Buffer<float>> constants;
+  /// Where ops read their tables.
+  const StoredModel* model = nullptr;
   Router router;
   std::optional<ActivationQuantizer> key_quantizer;
   std::optional<ActivationQuantizer> value_quantizer;
@@ -69,6 +75,19 @@ struct Block {
     return linears.at(&site - spec->sites.data());
   }
   [[nodiscard]] const Norm& norm(const NormSpec& which) const { return norms.at(which.module); }
+  /// Applies one of its norms, which need not have a weight.
+  void normalize(Backend& device, const NormSpec& which, Matrix input, Operand output) const;
+  [[nodiscard]] const float* constant(const TensorShape& tensor) const {
+    return constants.at(tensor.name).data();
+  }
+  /// From the entry `first` on; null if there is no such tensor.
+  [[nodiscard]] const float* constant(const std::optional<TensorShape>& tensor,
+                                      Index first = 0) const {
+    return tensor ? constant(*tensor) + first : nullptr;
+  }
+  [[nodiscard]] Matrix matrix(const TensorShape& tensor) const {
+    return dense_view(constants.at(tensor.name), tensor.shape.front(), tensor.shape.back());
+  }
 };
 
 /// Reads a block's norms, biases and scales, and allocates this rank's rows of its weights.

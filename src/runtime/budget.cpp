@@ -153,7 +153,7 @@ WaveShape wanted_wave(const Architecture& model, int ranks, int threads) {
   const MixtureSpec* mixture = model.mixture();
   if (mixture == nullptr) return {};
   const Index share = ceil_div(std::ssize(mixture->experts), ranks);
-  const Index weights = model.hidden * mixture->experts.front().sites.back().columns();
+  const Index weights = mixture->features() * mixture->experts.front().sites.back().columns();
 
   const Index lanes = weights <= kLargestSmall && share >= threads ? threads : 1;
   return {std::min(share, round_up(std::min(ceil_div(share, kWaves), kMostPerRank), lanes)),

@@ -49,7 +49,8 @@ Load::Load(const RankPosition& rank, const Architecture& architecture,
       sharding(rank, architecture),
       batches(samples),
       widest(shardpress::widest(samples.all)),
-      all_tokens(count_tokens(samples.all)) {
+      all_tokens(count_tokens(samples.all)),
+      longest(longest_sample(samples.all)) {
   for (Index i = 0; i < std::ssize(samples.all); ++i) {
     const Batch& batch = samples.all[i];
     if (!is_own(batch)) continue;

@@ -86,6 +86,8 @@ struct Load {
   /// The tokens of the largest batch, and of all groups' batches.
   Index widest;
   Index all_tokens;
+  /// The tokens of the longest sample.
+  Index longest;
   // The tokens of this rank's group.
   Index tokens = 0;
   Index held_out_tokens = 0;

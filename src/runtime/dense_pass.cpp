@@ -19,10 +19,11 @@ Cost running_cost(const Load& load, std::span<const BlockSpec> blocks) {
   for (const BlockSpec& block : blocks) {
     most.held = std::max(most.held, block_bytes(load, block));
     if (block.mixture) most += Track::route_cost(load, *block.mixture);
+    most += BlockExecutor::outside_cost(load, block);
     for (const Site& site : block.sites) {
       // A compressed model may quantize its layers' inputs, in a copy.
       most += {.scratch = BlockExecutor::advance_cost(load, block, site).peak() +
-                          load.operands(site.columns())};
+                          load.operands(site.groups * site.columns())};
     }
   }
   return most;
@@ -47,12 +48,14 @@ ActivationStore run_model(Worker worker, const StoredModel& model,
   Track& track = pass.track;
   for (Index index = 0; index < std::ssize(architecture.blocks); ++index) {
     const Block block = pass.reader.next();
-    walk_block(block, {.executor = &pass.executor, .residual = &track.residual, .route = [&] {
-                         track.route(worker, pass.executor, block, batches);
-                       }});
-    if (block.spec->mixture) {
-      run_mixture(worker, model, *block.spec, track.routing, {Flow::of(track, true)}, pools,
-                  {[&](const ExpertJob& job) { job.run(architecture, 0); }});
+    const Walk walk{.executor = &pass.executor, .track = track.stores(), .route = [&] {
+                      track.route(worker, pass.executor, block, batches);
+                    }};
+    walk_block(block, walk);
+    if (const std::optional<MixtureSpec>& mixture = block.spec->mixture) {
+      run_mixture(worker, model, *block.spec, track.routing, {Flow::of(track, *mixture, true)},
+                  pools, {[&](const ExpertJob& job) { job.run(architecture, 0); }});
+      walk_block(block, walk.after_experts());
     }
     block_done(index);
   }
@@ -66,10 +69,9 @@ MemoryEstimate running_memory(const Load& load, const StoredModel& model, WaveSh
   const Index resident = (1 + ahead) * block.held;
   MemoryEstimate estimate{
       .working = std::max(embedding_bytes(load), resident + block.scratch),
-      .samples = BlockExecutor::store_bytes(load),
+      .samples = BlockExecutor::store_bytes(load) += Track::other_bytes(load),
       .host = Track::routing_bytes(load) + std::max(2 * embedding_bytes(load), ahead * block.held)};
   if (const MixtureSpec* mixture = architecture.mixture()) {
-    estimate.samples += load.store(load.own(load.sharding.residual()), load.position.precision);
     const Cost expert = running_cost(load.of_expert(), std::span(mixture->experts).first(1));
     add_waves(load, wave,
               {{.scratch = expert.peak() + ahead * expert.held}, 1, inner_features(load)}, resident,

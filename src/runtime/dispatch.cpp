@@ -56,7 +56,8 @@ Dispatch::Dispatch(Worker worker, const Architecture& model, const Routing& rout
     : worker_(worker),
       routing_(routing),
       wave_(wave),
-      features_(Sharding(worker, model).residual()) {
+      features_(Sharding(worker, model).features(model.mixture()->features())),
+      weighs_input_(model.mixture()->weighs_input) {
   for (Index expert = wave.experts.begin; expert < wave.experts.end; ++expert) {
     if (wave.owner_of(expert) != worker.cluster.whole().rank()) continue;
     auto& [batches, values] = arrived_[expert];
@@ -65,7 +66,7 @@ Dispatch::Dispatch(Worker worker, const Architecture& model, const Routing& rout
       batches.fitted_count += chunk.held_out ? 0 : 1;
       batches.any_held_out = chunk.held_out;
     }
-    values.emplace(worker.device, batches.all, model.hidden, worker.precision, pool, 1);
+    values.emplace(worker.device, batches.all, features_.rows(), worker.precision, pool, 1);
   }
 }
 
@@ -120,6 +121,21 @@ void Dispatch::exchange(Way way, const std::vector<Parcel>& parcels) {
   all.exchange(messages)();
 }
 
+std::vector<float> Dispatch::factors(Way way, const Route& route) const {
+  if (!weighs_input_) return way == Way::kBack ? route.weights : std::vector<float>();
+  // A borrowed token goes out as the router would send one that it had no view of.
+  constexpr float kNeutral = 0.5F;
+  std::vector<float> weights = route.weights;
+  for (float& weight : weights) {
+    if (way == Way::kBack) {
+      weight = weight == 0 ? 0 : 1;
+    } else if (weight == 0) {
+      weight = kNeutral;
+    }
+  }
+  return weights;
+}
+
 void Dispatch::travel(Way way, ActivationStore& store) {
   Backend& device = worker_.device;
   const Range experts = wave_.experts;
@@ -132,7 +148,8 @@ void Dispatch::travel(Way way, ActivationStore& store) {
     staging_.push_back(padded_buffer(device, features_.of(worker_.cluster.rank()).size(), tokens,
                                      worker_.precision));
     columns.emplace_back(device, route.columns);
-    if (way == Way::kBack) weights.emplace_back(device, route.weights);
+    const std::vector<float> own = factors(way, route);
+    weights.push_back(own.empty() ? Buffer<float>() : Buffer(device, own));
   }
   const Schedule parcels = schedule(way);
   auto next = parcels.begin();
@@ -147,7 +164,8 @@ void Dispatch::travel(Way way, ActivationStore& store) {
           staged(experts.begin + i, tokens).column_range({offset, offset + entries.size()});
       const std::int32_t* places = columns[i].data() + entries.begin;
       if (way == Way::kOut) {
-        device.launch(GatherColumns{batch, places, piece});
+        device.launch(GatherColumns{batch, places, piece,
+                                    weighs_input_ ? weights[i].data() + entries.begin : nullptr});
       } else {
         device.launch(AddColumns{piece, places, weights[i].data() + entries.begin, batch.floats()});
       }
@@ -165,7 +183,7 @@ Cost Dispatch::cost(const Load& load, WaveShape wave) {
   constexpr double kScattering = 8;
   const MixtureSpec& mixture = *load.model.mixture();
   const Index ranks = Index{load.position.ranks} * load.position.groups;
-  const Index features = load.own(load.sharding.residual());
+  const Index features = load.sharding.own(mixture.features()).size();
   const Index experts = std::min(std::ssize(mixture.experts), wave.experts * ranks);
   const Index choices = load.tokens * std::min<Index>(experts, mixture.rule.top_k) +
                         experts * std::min(load.tokens, Lending::of(load.model).most());

@@ -55,6 +55,8 @@ class Dispatch {
   void travel(Way way, ActivationStore& store);
   [[nodiscard]] Schedule schedule(Way way) const;
   void exchange(Way way, const std::vector<Parcel>& parcels);
+  /// What a route's tokens are multiplied by on their way; empty if they are not.
+  [[nodiscard]] std::vector<float> factors(Way way, const Route& route) const;
   /// This rank's features of the chunk that is on its way to or from an expert.
   [[nodiscard]] Operand staged(Index expert, Index tokens) const;
 
@@ -62,6 +64,7 @@ class Dispatch {
   const Routing& routing_;
   const Wave& wave_;
   Partition features_;
+  bool weighs_input_;
   std::map<Index, ExpertTokens> arrived_;
   /// A buffer for each expert of the wave, while tokens travel.
   std::vector<Buffer<std::byte>> staging_;

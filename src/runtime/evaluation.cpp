@@ -121,7 +121,7 @@ MemoryEstimate evaluation_memory(const RankPosition& position,
   for (const StoredModel* model : models) {
     const Load load(position, model->architecture(), batches);
     estimate.raise_to(running_memory(load, *model, wave));
-    residuals += Track::store_bytes(load, false);
+    residuals += load.store(load.own(load.sharding.residual()), Precision::kFloat32);
     const Partition vocabulary = load.sharding.vocabulary();
     const Index per_tile = load.widest * static_cast<Index>(sizeof(LogitSummary));
     heads += Head::bytes(load) + (ceil_div(load.own(vocabulary), vocabulary.tile()) + 1) * per_tile;

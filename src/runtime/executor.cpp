@@ -7,25 +7,6 @@
 namespace shardpress {
 namespace {
 
-std::unique_ptr<OpRunner> runner_of(const Sharding& sharding, const BlockSpec& block,
-                                    const Site& site) {
-  return std::visit(
-      [&](const auto& op) {
-        return make_runner({sharding, site, sharding.linears(block, site)}, op);
-      },
-      site.then);
-}
-
-std::vector<Rope> kinds_of_rope(std::span<const BlockSpec> blocks) {
-  std::vector<Rope> kinds;
-  for (const BlockSpec& block : blocks) {
-    const AttentionOp* op = block.attention();
-    if (op != nullptr && op->rope && std::ranges::count(kinds, *op->rope) == 0)
-      kinds.push_back(*op->rope);
-  }
-  return kinds;
-}
-
 /// With any other stride, a tile's alignment would depend on its place among the rank's rows.
 constexpr bool needs_copy(Index columns, Precision precision) {
   return precision != Precision::kFloat32 || columns % 4 != 0;
@@ -34,12 +15,12 @@ constexpr bool needs_copy(Index columns, Precision precision) {
 /// A site's layers as they are now, in the form that GEMMs read.
 class Projector {
  public:
-  Projector(Worker worker, const std::vector<Linear>& linears, Index tokens)
-      : worker_(worker), linears_(linears) {
+  Projector(Worker worker, const std::vector<Linear>& linears, Index groups, Index tokens)
+      : worker_(worker), linears_(linears), groups_(groups) {
     for (const Linear& linear : linears) {
       const Matrix own = linear.weights();
       if (linear.input_quantizer && quantized_.size() == 0)
-        quantized_ = padded_buffer(worker.device, own.columns, tokens, worker.precision);
+        quantized_ = padded_buffer(worker.device, groups * own.columns, tokens, worker.precision);
       Operand& weights = weights_.emplace_back(own);
       if (!needs_copy(own.columns, worker.precision)) continue;
       copies_.push_back(padded_buffer(worker.device, own.rows, own.columns, worker.precision));
@@ -58,7 +39,7 @@ class Projector {
         operand = padded_view(quantized_, input.rows, input.columns, worker_.precision);
         device.launch(QuantizeActivations{input, operand, *quantizer});
       }
-      add_tile_gemms(weights_[i], operand, outputs[i], linears_[i].partition.tile(), beta, gemms);
+      add_gemms(i, operand, outputs[i], beta, gemms);
     }
     device.gemm(gemms);
     for (std::size_t i = 0; i < linears_.size(); ++i) {
@@ -67,90 +48,114 @@ class Projector {
   }
 
  private:
+  /// One to a tile, or to each part of a tile that lies in one run of a block-diagonal layer.
+  void add_gemms(std::size_t layer, Operand input, Matrix outputs, float beta,
+                 std::vector<Gemm>& gemms) const {
+    const Linear& linear = linears_[layer];
+    for_each_piece(linear.rows, linear.partition.tile(), [&](Range tile) {
+      for (Range run{0, 1}; run.end <= groups_; run = run.shifted(1)) {
+        const Range rows =
+            tile.overlap(run.scaled(linear.spec->rows / groups_)).shifted(-linear.rows.begin);
+        if (rows.empty()) continue;
+        gemms.push_back({.a = weights_[layer].row_range(rows),
+                         .b = input.row_range(run.scaled(linear.spec->columns)),
+                         .c = outputs.row_range(rows),
+                         .beta = beta});
+      }
+    });
+  }
+
   Worker worker_;
   const std::vector<Linear>& linears_;
+  Index groups_;
   std::vector<Operand> weights_;
   std::vector<Buffer<std::byte>> copies_;
   Buffer<std::byte> quantized_;
 };
 
+/// Gives the layers of a site that are stored their outputs. A GEMM writes float32, so a store in
+/// another precision is filled by way of a buffer.
+class StoredOutputs {
+ public:
+  StoredOutputs(const OpPass& pass, const Site& site)
+      : pass_(pass), site_(site), buffers_(site.linears.size()) {}
+
+  /// An output for each of the site's layers, given those for the op's.
+  [[nodiscard]] std::vector<Matrix> begin(Index batch, const std::vector<Matrix>& of_op) {
+    std::vector<Matrix> outputs;
+    auto next = of_op.begin();
+    for (std::size_t i = 0; i < site_.linears.size(); ++i)
+      outputs.push_back(site_.stored.contains(i) ? output_of(i, batch) : *next++);
+    return outputs;
+  }
+
+  void finish() {
+    for (const Convert& each : std::exchange(conversions_, {})) pass_.worker.device.launch(each);
+  }
+
+ private:
+  [[nodiscard]] Matrix output_of(std::size_t layer, Index batch) {
+    const Index rows = pass_.block.linears_of(site_)[layer].rows.size();
+    const Operand stored = pass_.store(site_.stored.at(layer)).write(batch, rows);
+    if (stored.precision == Precision::kFloat32) return stored.floats();
+    Buffer<float>& buffer = buffers_[layer];
+    if (buffer.size() == 0)
+      buffer = padded_buffer(pass_.worker.device, rows, widest(pass_.batches));
+    conversions_.push_back({padded_view(buffer, rows, stored.columns), stored});
+    return conversions_.back().input;
+  }
+
+  const OpPass& pass_;
+  const Site& site_;
+  std::vector<Buffer<float>> buffers_;
+  std::vector<Convert> conversions_;
+};
+
+Cost cost_of(const Load& load, std::span<const ValueOp> ops) {
+  Cost cost;
+  for (const ValueOp& op : ops) cost += runner_of(load.sharding, op)->cost(load).keeping(0);
+  return cost;
+}
+
 }  // namespace
 
-Input Input::of(const Sharding& sharding, const BlockSpec& block, const Site& site) {
-  Input input{site.input, site.norm ? &*site.norm : nullptr, sharding.residual()};
-  for (const Site* earlier = block.sites.data(); earlier != &site; ++earlier) {
-    for (const auto& [value, features] : runner_of(sharding, block, *earlier)->writes()) {
-      if (value == site.input) input.features = features;
-    }
-  }
-  return input;
-}
-
-Cost Input::cost(const Load& load, Phase phase) const {
-  Cost cost;
-  if (norm != nullptr) {
-    cost.scratch = load.operands(norm->size);
-    cost.add(phase, Unit::kValues, Norm::kValuesPerFeature * load.values(norm->size));
-  }
-  const Precision stored = norm != nullptr ? Precision::kFloat32 : load.position.precision;
-  if (load.position.ranks > 1)
-    cost.scratch += 2 * padded_bytes(features.rows(), load.widest, stored);
-  return cost.add(phase, Unit::kGatheredBytes,
-                  load.gathered(load.values(features.rows() * bytes_per_value(stored))));
-}
-
-// A value that a norm reads stays in float32. The others are rounded as GEMMs read them.
-BlockExecutor::ValueShapes BlockExecutor::value_shapes(const RankPosition& position,
-                                                       const Architecture& model,
-                                                       std::span<const BlockSpec> blocks) {
-  const Sharding sharding(position, model);
-  ValueShapes shapes;
-  for (const BlockSpec& block : blocks) {
-    for (const Site& site : block.sites) {
-      if (site.norm && site.input != kResidual) shapes.at(site.input).second = Precision::kFloat32;
-      for (const auto& [value, features] : runner_of(sharding, block, site)->writes()) {
-        Index& most = shapes.try_emplace(value, 0, position.precision).first->second.first;
-        most = std::max(most, features.of(position.rank).size());
-      }
-    }
-  }
-  return shapes;
-}
-
 StoreBytes BlockExecutor::store_bytes(const Load& load) {
-  StoreBytes bytes;
-  for (const auto& [value, shape] : value_shapes(load.position, load.model, load.model.blocks))
-    bytes += load.store(shape.first, shape.second);
-  for (const Rope& rope : kinds_of_rope(load.model.blocks)) {
-    const Index table = load.floats(2 * std::ssize(rope.frequencies));
-    bytes += {table, table};
-  }
+  StoreBytes bytes{RopeTables::bytes(load), RopeTables::bytes(load)};
+  for (const auto& [value, shape] :
+       value_shapes(Keeper::kExecutor, load.position, load.model, load.model.blocks, load.longest))
+    bytes += load.store(shape.rows, shape.precision);
   return bytes;
 }
 
 BlockExecutor::BlockExecutor(Worker worker, const Architecture& model,
                              std::span<const BlockSpec> blocks, Batches batches,
                              ActivationPool& pool)
-    : worker_(worker), batches_(batches), sharding_(worker, model) {
+    : worker_(worker),
+      batches_(batches),
+      sharding_(worker, model),
+      ropes_(worker.device, blocks, batches) {
   const Index slots = blocks.front().is_expert ? 1 : ActivationStore::kSlots;
-  for (const auto& [value, shape] : value_shapes(RankPosition::of(worker), model, blocks))
-    values_.try_emplace(value, worker.device, batches, shape.first, shape.second, pool, slots);
-  for (const Rope& rope : kinds_of_rope(blocks)) ropes_.emplace_back(worker.device, rope, batches);
+  for (const auto& [value, shape] : value_shapes(Keeper::kExecutor, RankPosition::of(worker), model,
+                                                 blocks, longest_sample(batches)))
+    values_.try_emplace(value, worker.device, batches, shape.rows, shape.precision, pool, slots);
 }
 
-void BlockExecutor::for_each_gathered(const Block& block, const Input& input,
-                                      ActivationStore& residual, Range batches,
-                                      const std::function<void(Index, Operand, Operand)>& visit) {
+void BlockExecutor::for_each_gathered(const Block& block, const Input& input, TrackStores track,
+                                      Range batches, const InputVisit& visit) {
   Backend& device = worker_.device;
-  ActivationStore& own = store_of(input.value, residual);
+  ActivationStore& own = store_of(input.value, track);
   const Index tokens = widest(batches_);
-  const Index size = input.norm != nullptr ? input.norm->size : 0;
-  const Buffer<std::byte> normalized = padded_buffer(device, size, tokens, worker_.precision);
+  const Index size = input.copied_rows(worker_.precision);
+  const Buffer<std::byte> copy = padded_buffer(device, size, tokens, worker_.precision);
   const auto hand_over = [&](Index batch, Operand whole) {
-    if (input.norm == nullptr) return visit(batch, whole, whole);
-    const Operand result = padded_view(normalized, size, whole.columns, worker_.precision);
-    block.norm(*input.norm).apply(device, whole.floats().row_range({0, size}), result);
-    visit(batch, result, whole);
+    if (size == 0) return visit(batch, whole);
+    const Operand result = padded_view(copy, size, whole.columns, worker_.precision);
+    if (input.norm != nullptr) {
+      block.normalize(device, *input.norm, whole.floats().row_range({0, size}), result);
+    } else {
+      device.launch(Convert{whole.floats(), result});
+    }
+    visit(batch, result);
   };
   if (worker_.cluster.size() == 1) {
     for (Index batch = batches.begin; batch < batches.end; ++batch)
@@ -174,31 +179,31 @@ void BlockExecutor::for_each_gathered(const Block& block, const Input& input,
   }
 }
 
-void BlockExecutor::for_each_input(const Block& block, const Input& input,
-                                   ActivationStore& residual, Range batches,
-                                   const InputVisit& visit) {
-  for_each_gathered(block, input, residual, batches,
-                    [&](Index batch, Operand read, Operand /*whole*/) { visit(batch, read); });
+void BlockExecutor::for_each_input(const Block& block, const Input& input, TrackStores track,
+                                   Range batches, const InputVisit& visit) {
+  for_each_gathered(block, input, track, batches, [&](Index batch, Operand whole) {
+    for_each_piece({0, whole.rows}, whole.rows / input.groups,
+                   [&](Range run) { visit(batch, whole.row_range(run)); });
+  });
 }
 
-InputStatistics BlockExecutor::observe(const Block& block, const Site& site,
-                                       ActivationStore& residual, Range batches, bool with_hessian,
-                                       const InputVisit& also) {
+InputStatistics BlockExecutor::observe(const Block& block, const Site& site, TrackStores track,
+                                       Range batches, bool with_hessian, const InputVisit& also) {
   const Input input = Input::of(sharding_, *block.spec, site);
   const Range own = input.features.of(worker_.cluster.rank()).overlap({0, site.columns()});
   FeatureObserver features(worker_, own.size());
   std::optional<HessianObserver> hessian;
   if (with_hessian)
     hessian.emplace(worker_, site.columns(), sharding_.tile_sizes().hessian_rows, batches_);
-  if (with_hessian || also || site.norm) {
-    for_each_input(block, input, residual, batches, [&](Index batch, Operand read) {
+  if (with_hessian || also || site.groups > 1 || input.copied_rows(worker_.precision) > 0) {
+    for_each_input(block, input, track, batches, [&](Index batch, Operand read) {
       features.add(read.row_range(own), batches_[batch].part);
       if (hessian) hessian->add(read, batches_[batch].part);
       if (also) also(batch, read);
     });
   } else {  // Nothing needs another rank's features.
     for (Index batch = batches.begin; batch < batches.end; ++batch)
-      features.add(store_of(site.input, residual).read(batch), batches_[batch].part);
+      features.add(store_of(site.input, track).read(batch), batches_[batch].part);
   }
   Buffer<float> sums = hessian ? std::move(*hessian).finish() : Buffer<float>();
   return {features.finish(), std::move(sums)};
@@ -208,41 +213,65 @@ Cost BlockExecutor::observe_cost(const Load& load, const BlockSpec& block, const
                                  bool with_hessian) {
   const Input input = Input::of(load.sharding, block, site);
   Cost cost = FeatureObserver::cost(load, load.own(input.features));
-  const Cost reading = with_hessian || site.norm ? input.cost(load, Phase::kStatistics) : Cost();
+  const Cost reading =
+      with_hessian || site.groups > 1 || input.copied_rows(load.position.precision) > 0
+          ? input.cost(load, Phase::kStatistics)
+          : Cost();
   if (!with_hessian) return cost.then(reading).keeping(0);
   const Cost hessian = HessianObserver::cost(load, site.columns(), block.is_expert, reading);
-  return cost.then(hessian).keeping(hessian.held);
+  return cost.then(hessian.repeated(real(site.groups))).keeping(hessian.held);
 }
 
-void BlockExecutor::advance(const Block& block, const Site& site, ActivationStore& residual,
+OpPass BlockExecutor::pass_of(const Block& block, TrackStores track) {
+  return {worker_, batches_, block, ropes_,
+          [this, track](ValueId value) -> ActivationStore& { return store_of(value, track); }};
+}
+
+void BlockExecutor::run(const Block& block, std::span<const ValueOp> ops, TrackStores track) {
+  for (const ValueOp& op : ops) runner_of(sharding_, op)->run(pass_of(block, track));
+}
+
+void BlockExecutor::advance(const Block& block, const Site& site, TrackStores track,
                             const Watchers& watchers) {
-  const Projector projector(worker_, block.linears_of(site), widest(batches_));
+  const OpPass pass = pass_of(block, track);
   const auto for_each_batch = [&](const std::function<void(const SiteBatch&)>& visit) {
-    const auto offer = [&](Index batch, Operand input, Operand whole) {
-      visit({batch, input.columns, whole, [&](const std::vector<Matrix>& outputs, float beta) {
+    const Projector projector(worker_, block.linears_of(site), site.groups, widest(batches_));
+    StoredOutputs stored(pass, site);
+    const auto offer = [&](Index batch, Operand input) {
+      visit({batch, input.columns, [&](const std::vector<Matrix>& of_op, float beta) {
+               const std::vector<Matrix> outputs = stored.begin(batch, of_op);
                projector.project(input, outputs, beta);
                if (watchers.outputs) watchers.outputs(batch, outputs);
+               stored.finish();
              }});
     };
-    for_each_gathered(block, Input::of(sharding_, *block.spec, site), residual,
+    for_each_gathered(block, Input::of(sharding_, *block.spec, site), track,
                       {0, std::ssize(batches_)}, offer);
   };
-  const auto store = [&](ValueId value) -> ActivationStore& { return store_of(value, residual); };
-  runner_of(sharding_, *block.spec, site)
-      ->run({worker_, batches_, block, ropes_, watchers.cache, store, for_each_batch});
+  runner_of(sharding_, *block.spec, site)->run({pass, watchers.cache, for_each_batch});
+  run(block, site.after, track);
+}
+
+Cost BlockExecutor::outside_cost(const Load& load, const BlockSpec& block) {
+  Cost cost = cost_of(load, block.opening);
+  return block.mixture ? cost += cost_of(load, block.mixture->after) : cost;
 }
 
 Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const Site& site) {
   Cost cost = runner_of(load.sharding, block, site)->cost(load);
   const Precision precision = load.position.precision;
-  for (const Partition& layer : load.sharding.linears(block, site)) {
-    const Index rows = load.own(layer);
+  const std::vector<Partition> layers = load.sharding.linears(block, site);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const Index rows = load.own(layers[i]);
     if (needs_copy(site.columns(), precision))
       cost.held += padded_bytes(rows, site.columns(), precision);
     cost.add(Phase::kForward, Unit::kGemmFlops, 2 * load.values(rows * site.columns()));
+    if (!site.stored.contains(i) || precision == Precision::kFloat32) continue;
+    cost.held += load.floats(rows);
+    cost.add(Phase::kForward, Unit::kValues, load.values(rows));
   }
   const Cost reading = Input::of(load.sharding, block, site).cost(load, Phase::kForward);
-  return (cost += reading.keeping(reading.peak())).keeping(0);
+  return (cost += reading.keeping(reading.peak())).keeping(0) += cost_of(load, site.after);
 }
 
 }  // namespace shardpress

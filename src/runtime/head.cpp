@@ -9,10 +9,11 @@ Head::Head(Worker worker, const StoredModel& model, ActivationStore input)
       features_(Sharding(worker, model.architecture()).residual()),
       vocabulary_(Sharding(worker, model.architecture()).vocabulary()),
       input_(std::move(input)),
-      norm_(worker.cluster.agreed(
-          [&] { return Norm(worker.device, model, model.architecture().final_norm); })),
-      scale_(model.architecture().logit_scale) {
+      scale_(model.architecture().logit_scale),
+      soft_cap_(model.architecture().logit_cap) {
   worker.cluster.together([&] {
+    if (model.architecture().has_final_norm)
+      norm_.emplace(worker.device, model, model.architecture().final_norm);
     read_weights(model);
     const Index tokens = widest(input_.batches());
     gathered_ = padded_buffer(worker.device, features_.rows(), tokens);
@@ -38,7 +39,8 @@ void Head::select(Index batch) {
   const Matrix whole = padded_view(gathered_, features_.rows(), own.columns);
   all_gather_rows(worker_, features_, own, whole)();
   normalized_ = padded_view(normalized_values_, whole.rows, whole.columns, worker_.precision);
-  norm_.apply(worker_.device, whole, normalized_);
+  if (norm_) return norm_->apply(worker_.device, whole, normalized_);
+  worker_.device.launch(Convert{whole, normalized_});
 }
 
 Matrix Head::logits(Range ids) {
@@ -49,6 +51,7 @@ Matrix Head::logits(Range ids) {
                  vocabulary_.tile(), 0, gemms);
   for (Gemm& gemm : gemms) gemm.alpha = scale_;
   worker_.device.gemm(gemms);
+  if (soft_cap_ > 0) worker_.device.launch(ScaleValues{logits, logits, 1, soft_cap_});
   return logits;
 }
 

@@ -34,8 +34,9 @@ class Head {
   Partition features_;
   Partition vocabulary_;
   ActivationStore input_;
-  Norm norm_;
+  std::optional<Norm> norm_;
   float scale_;
+  float soft_cap_;
   Buffer<std::byte> weight_values_;
   Operand weights_;
   Buffer<float> gathered_;

@@ -61,7 +61,7 @@ void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block
     if (work.clock != nullptr) work.clock->enter(phase);
   };
   for (const Wave& wave :
-       plan_waves(routing, architecture.hidden, all.size(), pools.wave, pools.load)) {
+       plan_waves(routing, block.mixture.value().features(), all.size(), pools.wave, pools.load)) {
     enter(Phase::kExchange);
     std::deque<Dispatch> dispatches;
     all.together([&] {
@@ -89,8 +89,9 @@ void run_mixture(Worker worker, const StoredModel& model, const BlockSpec& block
 Index inner_features(const Load& load) {
   const std::span expert = std::span(load.model.mixture()->experts).first(1);
   Index features = 0;
-  for (const auto& each : BlockExecutor::value_shapes(load.position.alone(), load.model, expert))
-    features += each.second.first;
+  for (const auto& each :
+       value_shapes(Keeper::kExecutor, load.position.alone(), load.model, expert, 0))
+    features += each.second.rows;
   return features;
 }
 
@@ -99,7 +100,7 @@ void add_waves(const Load& load, WaveShape wave, const ExpertNeeds& each, Index 
   Index slots = 0;
   if (!load.batches.all.empty()) {
     const Index bytes = bytes_per_value(load.position.precision);
-    const Index arriving = each.flows * load.model.hidden;
+    const Index arriving = each.flows * load.model.mixture()->features();
     estimate.per_token = arriving * bytes;
     estimate.per_working_token = each.working_features * bytes;
     estimate.wave = tokens_of_experts(load, wave.experts).first * estimate.per_token +

@@ -13,8 +13,10 @@ struct Flow {
   /// Where the experts' outputs are added; null if they are not needed.
   ActivationStore* residual;
 
-  [[nodiscard]] static Flow of(Track& track, bool needs_output) {
-    return {&track.routing, &track.expert_inputs, needs_output ? &track.residual : nullptr};
+  [[nodiscard]] static Flow of(Track& track, const MixtureSpec& mixture, bool needs_output) {
+    const TrackStores stores = track.stores();
+    return {&track.routing, &stores.at(kExpertInput),
+            needs_output ? &stores.at(mixture.into) : nullptr};
   }
 };
 

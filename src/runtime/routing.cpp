@@ -13,42 +13,103 @@ std::vector<T> from_all_groups(Worker worker, const std::vector<T>& own) {
   return worker.groups() > 1 ? worker.data_parallel->concatenate(own) : own;
 }
 
-Input router_input(const Sharding& sharding, const MixtureSpec& mixture) {
-  return {kResidual, &mixture.norm, sharding.residual()};
+Input mixture_input(const Sharding& sharding, const std::optional<NormSpec>& norm) {
+  return {kResidual, norm ? &*norm : nullptr, sharding.residual(), true};
 }
 
+// A track that is never routed has no use for the experts' input, unless a site writes it.
+std::map<ValueId, ValueShape> track_shapes(const RankPosition& position, const Architecture& model,
+                                           Index longest, bool reaches_experts) {
+  std::map shapes = value_shapes(Keeper::kTrack, position, model, model.blocks, longest);
+  if (!reaches_experts && model.mixture() != nullptr && !model.mixture()->is_latent)
+    shapes.erase(kExpertInput);
+  return shapes;
+}
+
+/// Runs a block's router on the batches that are this rank's to decide.
+class Chooser {
+ public:
+  Chooser(Worker worker, const Block& block, Batches batches)
+      : worker_(worker),
+        block_(block),
+        mixture_(block.spec->mixture.value()),
+        batches_(batches),
+        experts_(block.router.weights.rows),
+        scores_(padded_buffer(worker.device, experts_, widest(batches))),
+        biased_(padded_buffer(worker.device, experts_ + mixture_.rule.groups, widest(batches))) {
+    Index tokens = 0;
+    for (Index i = worker.cluster.rank(); i < std::ssize(batches); i += worker.cluster.size())
+      tokens += batches[i].size();
+    choices_ = Buffer<Choice>(worker.device, tokens * mixture_.rule.top_k);
+  }
+
+  void choose(Index batch, Operand input) {
+    if (batch % worker_.cluster.size() != worker_.cluster.rank()) return;
+    Backend& device = worker_.device;
+    const Matrix logits = padded_view(scores_, experts_, input.columns);
+    device.gemm(std::array{
+        Gemm{.a = block_.router.weights, .b = input, .c = logits, .alpha = mixture_.logit_scale}});
+    if (mixture_.logit_bias) device.launch(AddBias{logits, block_.constant(*mixture_.logit_bias)});
+    const Buffer<std::int32_t> given =
+        mixture_.hash_table ? Buffer(device, look_up(batches_[batch])) : Buffer<std::int32_t>();
+    device.launch(
+        ChooseExperts{logits, padded_view(biased_, experts_ + mixture_.rule.groups, input.columns),
+                      block_.constant(mixture_.bias), mixture_.rule, choices_.data() + done_,
+                      block_.constant(mixture_.expert_scales), given.data()});
+    done_ += input.columns * mixture_.rule.top_k;
+  }
+
+  [[nodiscard]] std::vector<Choice> download() const { return choices_.download(); }
+
+ private:
+  [[nodiscard]] std::vector<std::int32_t> look_up(const Batch& batch) const {
+    const Index top_k = mixture_.rule.top_k;
+    std::vector<std::int32_t> experts;
+    for (const TokenId token : batch.tokens) {
+      const auto row = block_.router.hash_table.begin() + token * top_k;
+      experts.insert(experts.end(), row, row + top_k);
+    }
+    return experts;
+  }
+
+  Worker worker_;
+  const Block& block_;
+  const MixtureSpec& mixture_;
+  Batches batches_;
+  Index experts_;
+  Buffer<float> scores_;
+  Buffer<float> biased_;
+  Buffer<Choice> choices_;
+  Index done_ = 0;
+};
+
 // For each batch, its top-k choices as [tokens, k]. One rank decides each, so that even ranks on
-// unlike processors agree on where the tokens go.
+// unlike processors agree on where the tokens go. It also readies the experts' input and output.
 std::vector<std::vector<Choice>> choose(Worker worker, BlockExecutor& executor, const Block& block,
-                                        ActivationStore& residual, ActivationStore& inputs,
-                                        Range features) {
-  Backend& device = worker.device;
+                                        TrackStores track) {
   const Cluster& cluster = worker.cluster;
-  const Batches batches = residual.batches();
-  const RouterRule& rule = block.spec->mixture.value().rule;
-  const Index experts = block.router.weights.rows;
-  const Buffer<float> scores = padded_buffer(device, experts, widest(batches));
-  const Buffer<float> biased_scores = padded_buffer(device, experts + rule.groups, widest(batches));
-  Index own_tokens = 0;
-  for (Index i = cluster.rank(); i < std::ssize(batches); i += cluster.size())
-    own_tokens += batches[i].size();
-  const Buffer<Choice> choices(device, own_tokens * rule.top_k);
+  const Batches batches = track.residual->batches();
+  const MixtureSpec& mixture = block.spec->mixture.value();
+  const RouterRule& rule = mixture.rule;
+  const Range features = executor.sharding().own(mixture.features());
+  Chooser chooser(worker, block, batches);
+  const auto visit = [&](const std::optional<NormSpec>& norm, const InputVisit& work) {
+    executor.for_each_input(block, mixture_input(executor.sharding(), norm), track,
+                            {0, std::ssize(batches)}, work);
+  };
+  visit(mixture.norm, [&](Index batch, Operand input) {
+    if (!mixture.is_latent) {
+      worker.device.copy(input.row_range(features).bytes(),
+                         track.at(kExpertInput).write(batch, features.size()).data);
+    }
+    if (mixture.into == kRouted)
+      worker.device.launch(Fill{track.at(kRouted).write(batch, features.size()).floats(), 0});
+    if (!mixture.router_norm) chooser.choose(batch, input);
+  });
+  if (mixture.router_norm)
+    visit(mixture.router_norm, [&](Index batch, Operand input) { chooser.choose(batch, input); });
 
-  Choice* next = choices.data();
-  executor.for_each_input(
-      block, router_input(executor.sharding(), *block.spec->mixture), residual,
-      {0, std::ssize(batches)}, [&](Index batch, Operand input) {
-        device.copy(input.row_range(features).bytes(), inputs.write(batch, features.size()).data);
-        if (batch % cluster.size() != cluster.rank()) return;
-        const Matrix logits = padded_view(scores, experts, input.columns);
-        device.gemm(std::array{Gemm{block.router.weights, input, logits}});
-        device.launch(ChooseExperts{
-            logits, padded_view(biased_scores, experts + rule.groups, input.columns),
-            block.router.bias.size() > 0 ? block.router.bias.data() : nullptr, rule, next});
-        next += input.columns * rule.top_k;
-      });
-
-  const std::vector<Choice> all = cluster.concatenate(choices.download());
+  const std::vector<Choice> all = cluster.concatenate(chooser.download());
   std::vector<std::vector<Choice>> by_batch(batches.size());
   auto first = all.begin();
   for (int rank = 0; rank < cluster.size(); ++rank) {
@@ -69,6 +130,17 @@ struct Counts {
   std::vector<Index> routed;
   std::vector<Index> borrowed;
 };
+
+// A hash table may give a token the same expert twice.
+void add_token(Route& route, std::int32_t column, float weight) {
+  if (std::ssize(route.columns) > route.segments.back().entries.begin &&
+      route.columns.back() == column) {
+    route.weights.back() += weight;
+    return;
+  }
+  route.columns.push_back(column);
+  route.weights.push_back(weight);
+}
 
 // Lays out this group's tokens of these batches, with those that are lent.
 Counts fill_routes(Worker worker, Batches all, Range batches,
@@ -94,8 +166,7 @@ Counts fill_routes(Worker worker, Batches all, Range batches,
     const Index top_k = std::ssize(choices[batch]) / all[batch].size();
     for (std::int32_t column = 0; column < all[batch].size(); ++column, ++token) {
       const auto add = [&](Choice choice) {
-        routes[choice.expert].columns.push_back(column);
-        routes[choice.expert].weights.push_back(choice.weight);
+        add_token(routes[choice.expert], column, choice.weight);
       };
       const std::span own = std::span(choices[batch]).subspan(column * top_k, top_k);
       std::ranges::for_each(own, add);
@@ -147,18 +218,26 @@ Lending Lending::of(const Architecture& model) {
 
 Track::Track(Worker worker, const Architecture& model, ActivationStore samples,
              ActivationPool& pool, bool reaches_experts)
-    : residual(std::move(samples)),
-      expert_inputs(worker.device, residual.batches(),
-                    reaches_experts && model.mixture() != nullptr ? residual.features() : 0,
-                    worker.precision, pool) {}
+    : residual(std::move(samples)) {
+  const Batches batches = residual.batches();
+  for (const auto& [value, shape] :
+       track_shapes(RankPosition::of(worker), model, longest_sample(batches), reaches_experts))
+    others.try_emplace(value, worker.device, batches, shape.rows, shape.precision, pool);
+}
+
+void Track::assign(Track& other) {
+  residual.assign(other.residual);
+  for (auto& [value, store] : others) {
+    if (outlasts_block(value)) store.assign(other.others.at(value));
+  }
+}
 
 void Track::route(Worker worker, BlockExecutor& executor, const Block& block,
                   const CalibrationBatches& batches, Lending lending) {
   routing = {std::vector<Route>(block.spec->experts().size()),
              std::ranges::max(from_all_groups(worker, std::vector{widest(batches.all)})),
              std::ranges::max(from_all_groups(worker, std::vector{std::ssize(batches.all)}))};
-  const std::vector choices = choose(worker, executor, block, residual, expert_inputs,
-                                     executor.sharding().residual().of(worker.cluster.rank()));
+  const std::vector choices = choose(worker, executor, block, stores());
   const Counts counts =
       fill_routes(worker, batches.all, batches.fitted(), choices, lending, routing.routes);
   for (std::size_t i = 0; i < routing.routes.size(); ++i) {
@@ -177,11 +256,17 @@ void Track::route(Worker worker, BlockExecutor& executor, const Block& block,
   }
 }
 
+StoreBytes Track::other_bytes(const Load& load, bool reaches_experts) {
+  StoreBytes bytes;
+  for (const auto& [value, shape] :
+       track_shapes(load.position, load.model, load.longest, reaches_experts))
+    bytes += load.store(shape.rows, shape.precision);
+  return bytes;
+}
+
 StoreBytes Track::store_bytes(const Load& load, bool reaches_experts) {
-  const Index features = load.own(load.sharding.residual());
-  StoreBytes bytes = load.store(features, Precision::kFloat32);
-  if (!reaches_experts || load.model.mixture() == nullptr) return bytes;
-  return bytes += load.store(features, load.position.precision);
+  return other_bytes(load, reaches_experts) +=
+         load.store(load.own(load.sharding.residual()), Precision::kFloat32);
 }
 
 Cost Track::route_cost(const Load& load, const MixtureSpec& mixture) {
@@ -189,8 +274,12 @@ Cost Track::route_cost(const Load& load, const MixtureSpec& mixture) {
   const Index choices = load.tokens * mixture.rule.top_k * static_cast<Index>(sizeof(Choice));
   // A softmax, and a search of all scores for each of the top k.
   const double choosing = load.values(experts) * (4 + mixture.rule.top_k);
-  return Cost{.held = load.floats(2 * experts + mixture.rule.groups) + choices}
-      .then(router_input(load.sharding, mixture).cost(load, Phase::kForward))
+  return Cost{.held = load.floats(2 * experts + mixture.rule.groups +
+                                  (mixture.hash_table ? mixture.rule.top_k : 0)) +
+                      choices}
+      .then(mixture_input(load.sharding, mixture.norm)
+                .cost(load, Phase::kForward)
+                .repeated(mixture.router_norm ? 2 : 1))
       .add(Phase::kForward, Unit::kGemmFlops,
            2 * load.values(experts * load.model.hidden) / load.position.ranks)
       .add(Phase::kForward, Unit::kValues, choosing / load.position.ranks)

@@ -66,14 +66,20 @@ struct Track {
         bool reaches_experts = true);
 
   ActivationStore residual;
-  /// This rank's features of what the experts read.
-  ActivationStore expert_inputs;
+  /// The other values that stay with it.
+  ValueStores others;
   Routing routing;
+
+  [[nodiscard]] TrackStores stores() { return {&residual, &others}; }
+  /// Takes on all that passes from one block to the next in another track.
+  void assign(Track& other);
 
   /// Collective. Runs a block's router, at its place among the sites.
   void route(Worker worker, BlockExecutor& executor, const Block& block,
              const CalibrationBatches& batches, Lending lending = {});
 
+  /// The bytes of `others`, and of all its stores.
+  [[nodiscard]] static StoreBytes other_bytes(const Load& load, bool reaches_experts = true);
   [[nodiscard]] static StoreBytes store_bytes(const Load& load, bool reaches_experts = true);
   [[nodiscard]] static Cost route_cost(const Load& load, const MixtureSpec& mixture);
   /// The host's memory that its `routing` takes, and while that is made.

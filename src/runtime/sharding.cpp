@@ -23,24 +23,40 @@ std::vector<Partition> Sharding::linears(const BlockSpec& block, const Site& sit
   return partitions;
 }
 
-Completion fetch_rows(Worker worker, const Partition& owners, Operand own,
-                      const std::function<Range(int)>& wanted, Operand into) {
+Completion fetch_runs(Worker worker, const Partition& owners, Operand own,
+                      const std::function<std::vector<Range>(int)>& wanted, Operand into) {
   const int rank = worker.cluster.rank();
-  const auto outgoing = [&](int peer) {
-    return own.row_range(owners.of(rank).overlap(wanted(peer)).shifted(-owners.of(rank).begin));
+  const auto outgoing = [&](Range run) {
+    return own.row_range(owners.of(rank).overlap(run).shifted(-owners.of(rank).begin));
   };
-  const auto incoming = [&](int peer) {
-    return into.row_range(wanted(rank).overlap(owners.of(peer)).shifted(-wanted(rank).begin));
-  };
+  const std::vector<Range> own_runs = wanted(rank);
   Messages messages;
+  std::vector<std::pair<Operand, Operand>> copies;
   for (int peer = 0; peer < worker.cluster.size(); ++peer) {
-    if (peer == rank) continue;
-    messages.sends.push_back({peer, outgoing(peer).bytes()});
-    messages.receives.push_back({peer, incoming(peer).bytes()});
+    for (const Range run : peer == rank ? std::vector<Range>() : wanted(peer)) {
+      if (!run.overlap(owners.of(rank)).empty())
+        messages.sends.push_back({peer, outgoing(run).bytes()});
+    }
+    Index before = 0;
+    for (const Range run : own_runs) {
+      const Range rows = run.overlap(owners.of(peer)).shifted(before - run.begin);
+      before += run.size();
+      if (rows.empty()) continue;
+      if (peer == rank) {
+        copies.emplace_back(outgoing(run), into.row_range(rows));
+      } else {
+        messages.receives.push_back({peer, into.row_range(rows).bytes()});
+      }
+    }
   }
   Completion completion = worker.exchange(messages);
-  worker.device.copy(outgoing(rank).bytes(), incoming(rank).data);
+  for (const auto& [from, to] : copies) worker.device.copy(from.bytes(), to.data);
   return completion;
+}
+
+Completion fetch_rows(Worker worker, const Partition& owners, Operand own,
+                      const std::function<Range(int)>& wanted, Operand into) {
+  return fetch_runs(worker, owners, own, [&](int rank) { return std::vector{wanted(rank)}; }, into);
 }
 
 Completion all_gather_rows(Worker worker, const Partition& owners, Operand own, Operand into) {

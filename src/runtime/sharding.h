@@ -35,10 +35,12 @@ class Sharding {
  public:
   Sharding(const RankPosition& position, const Architecture& model)
       : model_(model),
+        rank_(position.rank),
         ranks_(position.ranks),
         tile_sizes_(position.processor.tile_sizes(model.hidden)) {}
   Sharding(Worker worker, const Architecture& model) : Sharding(RankPosition::of(worker), model) {}
 
+  [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] const TileSizes& tile_sizes() const { return tile_sizes_; }
   /// Any activations of `count` features, tile by tile.
@@ -46,6 +48,9 @@ class Sharding {
     return {count, tile_sizes_.tile_rows, ranks_};
   }
   [[nodiscard]] Partition residual() const { return features(model_.hidden); }
+  /// This rank's share of `features(count)`.
+  [[nodiscard]] Range own(Index count) const { return features(count).of(rank_); }
+  [[nodiscard]] const Architecture& model() const { return model_; }
   /// The rows of the embedding and of the output head.
   [[nodiscard]] Partition vocabulary() const;
   /// The rows of each of a site's layers.
@@ -62,6 +67,7 @@ class Sharding {
 
  private:
   const Architecture& model_;
+  int rank_;
   int ranks_;
   TileSizes tile_sizes_;
 };
@@ -70,6 +76,11 @@ class Sharding {
 /// `owners`. `own` and `into` must have the same stride.
 [[nodiscard]] Completion fetch_rows(Worker worker, const Partition& owners, Operand own,
                                     const std::function<Range(int)>& wanted, Operand into);
+
+/// The same for several runs of rows, which arrive one after the other.
+[[nodiscard]] Completion fetch_runs(Worker worker, const Partition& owners, Operand own,
+                                    const std::function<std::vector<Range>(int)>& wanted,
+                                    Operand into);
 
 /// Collective. Starts an all-gather of the rows of a matrix that is sharded by `owners`.
 [[nodiscard]] Completion all_gather_rows(Worker worker, const Partition& owners, Operand own,

@@ -28,8 +28,8 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
   std::vector<double> scores;
   std::vector<double> biased_scores;
   for (Index i = 0; i < kExperts; ++i) {
-    scores.push_back(rule.sigmoid ? 1 / (1 + std::exp(-logits(i, token)))
-                                  : std::exp(logits(i, token)) / mass);
+    scores.push_back(rule.scoring == Scoring::kSigmoid ? 1 / (1 + std::exp(-logits(i, token)))
+                                                       : std::exp(logits(i, token)) / mass);
     biased_scores.push_back(scores.back() + bias(0, i));
   }
   const Index size = kExperts / rule.groups;
@@ -60,13 +60,14 @@ void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
   // Whole logits tie often, and differ clearly where they do not.
   const DeviceTable logits = trial.matrix(trial.integers(kExperts, kRoutedTokens, -3, 3));
   const DeviceTable offsets =
-      trial.array(rule.sigmoid ? trial.random(1, kExperts, -0.2, 0.2) : Table(1, kExperts));
+      trial.array(rule.scoring == Scoring::kSigmoid ? trial.random(1, kExperts, -0.2, 0.2)
+                                                    : Table(1, kExperts));
   const DeviceTable biased_scores =
       trial.matrix({kExperts + rule.groups, kRoutedTokens, kUnwritten});
   const Buffer<Choice> choices(trial.device, kRoutedTokens * rule.top_k);
-  trial.device.launch(ChooseExperts{logits.matrix(), biased_scores.matrix(),
-                                    rule.sigmoid ? offsets.as<float>() : nullptr, rule,
-                                    choices.data()});
+  trial.device.launch(ChooseExperts{
+      logits.matrix(), biased_scores.matrix(),
+      rule.scoring == Scoring::kSigmoid ? offsets.as<float>() : nullptr, rule, choices.data()});
   std::vector<Choice> expected;
   for (Index token = 0; token < kRoutedTokens; ++token) {
     std::ranges::copy(plain_choice(logits, offsets, token, rule), std::back_inserter(expected));
@@ -80,8 +81,9 @@ void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
 void check_choose_experts(Trial& trial) {
   check_rule(trial, "softmax", {.top_k = 3});
   check_rule(trial, "softmax, as they are", {.top_k = 2, .normalizes = false});
-  check_rule(trial, "groups",
-             {.top_k = 4, .sigmoid = true, .groups = 4, .kept_groups = 2, .scale = 2.5F});
+  check_rule(
+      trial, "groups",
+      {.top_k = 4, .scoring = Scoring::kSigmoid, .groups = 4, .kept_groups = 2, .scale = 2.5F});
 }
 
 void check_gather_columns(Trial& trial) {

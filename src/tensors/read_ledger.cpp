@@ -26,7 +26,16 @@ std::uint64_t hash_of_read(Index offset, std::span<const std::byte> bytes) {
   return seeded_hash(bytes, offset);
 }
 
+namespace {
+thread_local int unnoted_scopes = 0;
+}  // namespace
+
+UnnotedReads::UnnotedReads() { ++unnoted_scopes; }
+
+UnnotedReads::~UnnotedReads() { --unnoted_scopes; }
+
 void ReadLedger::note(const std::string& tensor, Index offset, std::span<const std::byte> bytes) {
+  if (unnoted_scopes > 0) return;
   const Stopwatch watch;
   const ReadRun read{
       .begin = offset, .bytes = std::ssize(bytes), .hash = hash_of_read(offset, bytes)};

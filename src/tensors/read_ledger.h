@@ -34,6 +34,14 @@ using Reads = std::map<std::string, std::vector<ReadRun>>;
 /// `offset` is within the tensor, so it does not matter which file holds that.
 [[nodiscard]] std::uint64_t hash_of_read(Index offset, std::span<const std::byte> bytes);
 
+/// While one exists, no ledger notes what its thread reads.
+class UnnotedReads {
+ public:
+  UnnotedReads();
+  UnnotedReads(const UnnotedReads&) = delete;
+  ~UnnotedReads();
+};
+
 /// Collects the hashes of reads. Any thread may use it.
 class ReadLedger {
  public:

@@ -9,6 +9,8 @@
 
 namespace shardpress {
 
+struct FusedTensor;
+
 enum class Origin {
   /// Each rank computes some rows.
   kRanks,
@@ -26,6 +28,8 @@ struct PlannedTensor : TensorSpec {
   std::string whole = name;
   /// For fused experts in a calibrated job: the matrices that lie in it, end to end.
   std::vector<PlannedTensor> parts;
+  /// Set if the parts lie so only until the shard is committed, and then as this says.
+  const FusedTensor* rearranged = nullptr;
 
   [[nodiscard]] bool is_computed() const {
     return origin == Origin::kRanks || origin == Origin::kRanksTransposed;

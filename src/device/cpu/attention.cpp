@@ -19,18 +19,24 @@ struct Task {
 
 class OnlineSoftmax {
  public:
-  OnlineSoftmax(Range queries, Index window) : queries_(queries), window_(window) {
-    std::ranges::fill(largest_, -INFINITY);
+  OnlineSoftmax(const Attention& attention, const Task& task)
+      : attention_(attention), task_(task), queries_(task.queries) {
+    const bool has_sink = attention.sinks != nullptr;
+    std::ranges::fill(largest_, has_sink ? attention.sinks[task.head] : -INFINITY);
+    std::ranges::fill(mass_, has_sink ? 1 : 0);
   }
 
   /// Turns scores, [keys, queries], into softmax weights, and rescales `output` to match.
-  void absorb(Matrix scores, Range keys, Matrix output, bool first) {
+  void absorb(Matrix scores, Range keys, bool are_pooled, Matrix output, bool first) {
     const int lanes = static_cast<int>(queries_.size());
     float largest[kQueries];
     std::ranges::copy(largest_, largest);
     for (Index key = keys.begin; key < keys.end; ++key) {
       float* score = scores.at(key - keys.begin);
-      apply_mask(score, key);
+      if (const float cap = attention_.soft_cap; cap > 0) {
+        SHARDPRESS_EACH_LANE(l, lanes) { score[l] = soft_capped(score[l], cap); }
+      }
+      apply_mask(score, key, are_pooled);
       SHARDPRESS_EACH_LANE(l, lanes) { largest[l] = larger(score[l], largest[l]); }
     }
     float shrink[kQueries];
@@ -59,10 +65,23 @@ class OnlineSoftmax {
   }
 
  private:
-  void apply_mask(float* score, Index key) const {
-    const Range seeing = Range{key, key + window_}.overlap(queries_).shifted(-queries_.begin);
+  void apply_mask(float* score, Index key, bool is_pooled) const {
+    const Range sample = task_.sample;
+    const Index position = key - sample.begin;
+    Range seeing{key, attention_.window > 0 ? key + attention_.window : sample.end};
+    if (is_pooled) seeing = {sample.begin + (position + 1) * attention_.pool_rate - 1, sample.end};
+    seeing = seeing.overlap(queries_).shifted(-queries_.begin);
     std::fill(score, score + seeing.begin, -INFINITY);
     std::fill(score + seeing.end, score + queries_.size(), -INFINITY);
+
+    const KeySelection& selection = attention_.selection;
+    if (selection.is_empty() || is_pooled != (attention_.pool_rate > 0)) return;
+    const Index entry = is_pooled ? position : position / selection.unit;
+    const float* words = selection.row_of(task_.head, entry) + queries_.begin;
+    const int lanes = static_cast<int>(queries_.size());
+    SHARDPRESS_EACH_LANE(l, lanes) {
+      score[l] = KeySelection::has(words[l], entry) ? score[l] : -INFINITY;
+    }
   }
 
   static void scale_columns(Matrix matrix, const float* factors) {
@@ -73,10 +92,11 @@ class OnlineSoftmax {
     }
   }
 
+  const Attention& attention_;
+  const Task& task_;
   Range queries_;
-  Index window_;
   float largest_[kQueries];
-  float mass_[kQueries] = {};
+  float mass_[kQueries];
 };
 
 void run_task(const Attention& attention, const Task& task) {
@@ -93,21 +113,28 @@ void run_task(const Attention& attention, const Task& task) {
                       task.queries.end};
 
   alignas(64) float score_values[kKeys * kQueries];
-  OnlineSoftmax softmax(task.queries, window);
-  for_each_piece(visible, kKeys, [&](Range keys) {
-    const bool first = keys.begin == visible.begin;
-    const Matrix scores{score_values, keys.size(), task.queries.size(), kQueries};
-    gemm({.a = head_of(attention.keys, kv_head, attention.head_size).column_range(keys),
-          .b = queries,
-          .c = scores,
-          .transpose_a = true,
-          .alpha = attention.score_scale});
-    run_vectorized([&] { softmax.absorb(scores, keys, output, first); });
-    gemm({.a = head_of(attention.values, kv_head, attention.value_size).column_range(keys),
-          .b = scores,
-          .c = output,
-          .beta = first ? 0.0F : 1.0F});
-  });
+  OnlineSoftmax softmax(attention, task);
+  bool first = true;
+  const auto absorb = [&](Matrix keys, Matrix values, Range columns, bool are_pooled) {
+    for_each_piece(columns, kKeys, [&](Range piece) {
+      const Matrix scores{score_values, piece.size(), task.queries.size(), kQueries};
+      gemm({.a = keys.column_range(piece),
+            .b = queries,
+            .c = scores,
+            .transpose_a = true,
+            .alpha = attention.score_scale});
+      run_vectorized([&] { softmax.absorb(scores, piece, are_pooled, output, first); });
+      gemm(
+          {.a = values.column_range(piece), .b = scores, .c = output, .beta = first ? 0.0F : 1.0F});
+      first = false;
+    });
+  };
+  absorb(head_of(attention.keys, kv_head, attention.head_size),
+         head_of(attention.values, kv_head, attention.value_size), visible, false);
+  if (attention.pool_rate > 0) {
+    const Index entries = (task.queries.end - task.sample.begin) / attention.pool_rate;
+    absorb(attention.pooled, attention.pooled, Range{0, entries}.shifted(task.sample.begin), true);
+  }
   run_vectorized([&] { softmax.finish(output); });
 }
 

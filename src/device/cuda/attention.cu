@@ -26,12 +26,14 @@ class GroupAttention {
         queries_(stage(attention.queries, key_layout_)),
         keys_(stage(attention.keys, key_layout_)),
         values_(stage(attention.values, value_layout_)),
+        pooled_(attention.pool_rate > 0 ? stage(attention.pooled, key_layout_) : Operand()),
         output_(allocate(heads_ * value_layout_.pitch, group.columns(), Precision::kFloat32)),
         masses_(allocate(heads_, group.columns(), Precision::kFloat32).floats()) {
     const Index rows = group.count * std::min<Index>(kQueries, group.length);
+    const Index columns = group.length + pooled_columns(group.length, attention.pool_rate);
     for (Index queue = 0; queue < std::min(GemmQueue::kQueues, masses_.rows); ++queue) {
-      scratch_.push_back({allocate(rows, group.length, Precision::kFloat32).data,
-                          allocate(rows, group.length, precision_).data});
+      scratch_.push_back({allocate(rows, columns, Precision::kFloat32).data,
+                          allocate(rows, columns, precision_).data});
     }
   }
 
@@ -82,25 +84,38 @@ class GroupAttention {
     const Index first_seen = std::max<Index>(0, queries.begin - window + 1);
     const Range keys{first_seen / kLengthStep * kLengthStep, queries.end};
     const Index rows = group_.count * queries.size();
-    const Operand scores{scratch.scores, rows, keys.size(), keys.size(), Precision::kFloat32};
-    const Operand weights{scratch.weights, rows, keys.size(), keys.size(), precision_};
+    const Range entries{0, pooled_columns(queries.end, attention_.pool_rate)};
+    const Index columns = keys.size() + entries.size();
+    const Operand scores{scratch.scores, rows, columns, columns, Precision::kFloat32};
+    const Operand weights{scratch.weights, rows, columns, columns, precision_};
     const Range one_sample{0, queries.size()};
-    const Index sample_scores = queries.size() * keys.size();
+    const Index sample_scores = queries.size() * columns;
+    const auto score = [&](Operand seen, Index first) {
+      blas.gemm(
+          {.a = part(queries_, key_layout_, head, queries),
+           .b = seen,
+           .c = scores.row_range(one_sample).column_range({first, first + seen.columns}).floats(),
+           .transpose_a = true,
+           .alpha = attention_.score_scale},
+          {group_.count, length, length, sample_scores});
+    };
+    const auto add_up = [&](Operand seen, Index first) {
+      blas.gemm({.a = seen,
+                 .b = weights.row_range(one_sample).column_range({first, first + seen.columns}),
+                 .c = part(output_, value_layout_, head, queries).floats(),
+                 .transpose_b = true,
+                 .beta = first > 0 ? 1.0F : 0.0F},
+                {group_.count, length, sample_scores, length});
+    };
 
-    blas.gemm({.a = part(queries_, key_layout_, head, queries),
-               .b = part(keys_, key_layout_, kv_head, keys),
-               .c = scores.row_range(one_sample).floats(),
-               .transpose_a = true,
-               .alpha = attention_.score_scale},
-              {group_.count, length, length, sample_scores});
+    score(part(keys_, key_layout_, kv_head, keys), 0);
+    if (!entries.empty()) score(part(pooled_, key_layout_, 0, entries), keys.size());
     run(WeighKeys{scores.floats(), weights, Matrix{masses_.at(head), group_.count, length, length},
-                  queries, keys.begin, window},
+                  queries, keys, window, group_, head, attention_.sinks, attention_.soft_cap,
+                  attention_.pool_rate, attention_.selection},
         blas.stream());
-    blas.gemm({.a = part(values_, value_layout_, kv_head, keys),
-               .b = weights.row_range(one_sample),
-               .c = part(output_, value_layout_, head, queries).floats(),
-               .transpose_b = true},
-              {group_.count, length, sample_scores, length});
+    add_up(part(values_, value_layout_, kv_head, keys), 0);
+    if (!entries.empty()) add_up(part(pooled_, key_layout_, 0, entries), keys.size());
   }
 
   const Attention& attention_;
@@ -115,6 +130,7 @@ class GroupAttention {
   Operand queries_;
   Operand keys_;
   Operand values_;
+  Operand pooled_;
   Operand output_;
   /// The softmax denominators, [heads, columns].
   Matrix masses_;

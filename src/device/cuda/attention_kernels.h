@@ -48,40 +48,42 @@ struct StageHeads {
 struct WeighKeys {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongRow;
 
-  /// [samples * queries, keys]
+  /// [samples * queries, keys and then pooled entries]
   Matrix scores;
   Operand weights;
   /// The softmax denominators, [samples, positions].
   Matrix masses;
-  /// The queries' positions within a sample.
+  /// The positions of the queries and of the keys within a sample.
   Range queries;
-  Index first_key;
+  Range keys;
   Index window;
+  SampleGroup group;
+  Index head;
+  // See `Attention`.
+  const float* sinks;
+  float soft_cap;
+  Index pool_rate;
+  KeySelection selection;
 
   [[nodiscard]] Extent extent() const { return {scores.rows, 1}; }
 
   template <class Team>
   SHARDPRESS_HOST_DEVICE void operator()(Index row, Team team) const {
-    const Index position = queries.begin + row % queries.size();
-    const int end = static_cast<int>(position + 1 - first_key);
-    const int begin = end > window ? static_cast<int>(end - window) : 0;
-    const float* score = scores.at(row);
-    float largest = -INFINITY;
-    for (int key = begin + team.member(); key < end; key += Team::kSize) {
-      largest = larger(score[key], largest);
-    }
+    const int columns = static_cast<int>(scores.columns);
+    const Query query = query_of(row);
+    float largest = sinks != nullptr ? sinks[head] : -3e38F;
+    for (int key = query.begin + team.member(); key < columns; key += Team::kSize)
+      largest = larger(score_of(query, key), largest);
     largest = team.max(largest);
 
     // Several loads are issued together, since the compiler cannot move one ahead of a store.
     constexpr int kAtOnce = 4;
-    const int keys = static_cast<int>(scores.columns);
     float mass = 0;
-    for (int first = team.member(); first < keys; first += kAtOnce * Team::kSize) {
+    for (int first = team.member(); first < columns; first += kAtOnce * Team::kSize) {
       float seen[kAtOnce];
-      for (int i = 0, key = first; i < kAtOnce; ++i, key += Team::kSize) {
-        seen[i] = begin <= key && key < end ? score[key] : -INFINITY;
-      }
-      for (int i = 0, key = first; i < kAtOnce && key < keys; ++i, key += Team::kSize) {
+      for (int i = 0, key = first; i < kAtOnce; ++i, key += Team::kSize)
+        seen[i] = score_of(query, key);
+      for (int i = 0, key = first; i < kAtOnce && key < columns; ++i, key += Team::kSize) {
         Strip weight;
         weight[0] = exponential(seen[i] - largest);
         mass += weight[0];
@@ -89,7 +91,41 @@ struct WeighKeys {
       }
     }
     mass = team.sum(mass);
-    if (team.member() == 0) *masses.at(row / queries.size(), position) = mass;
+    if (sinks != nullptr) mass += exponential(sinks[head] - largest);
+    if (team.member() == 0)
+      *masses.at(row / queries.size(), queries.begin + row % queries.size()) = mass;
+  }
+
+  struct Query {
+    const float* scores;
+    /// The columns of the keys that it sees, and the end of those of the pooled entries.
+    int begin;
+    int end;
+    int pooled_end;
+    /// Its column in the batch; negative if no selection applies, as for padding.
+    int token;
+  };
+
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Query query_of(Index row) const {
+    const Index slot = row / queries.size();
+    const Index position = queries.begin + row % queries.size();
+    const Index end = position + 1 - keys.begin;
+    const Index token = group.begins[slot] + position;
+    return {scores.at(row), static_cast<int>(end > window ? end - window : 0),
+            static_cast<int>(end),
+            static_cast<int>(keys.size() + (pool_rate > 0 ? (position + 1) / pool_rate : 0)),
+            selection.is_empty() || token >= group.ends[slot] ? -1 : static_cast<int>(token)};
+  }
+
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE float score_of(const Query& query, int key) const {
+    const bool is_pooled = key >= keys.size();
+    if (is_pooled ? key >= query.pooled_end : key < query.begin || key >= query.end)
+      return -INFINITY;
+    if (query.token >= 0 && is_pooled == (pool_rate > 0)) {
+      const Index entry = is_pooled ? key - keys.size() : (keys.begin + key) / selection.unit;
+      if (!KeySelection::has(selection.row_of(head, entry)[query.token], entry)) return -INFINITY;
+    }
+    return soft_cap > 0 ? soft_capped(query.scores[key], soft_cap) : query.scores[key];
   }
 };
 

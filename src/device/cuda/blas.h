@@ -12,14 +12,6 @@
 
 namespace shardpress::cuda {
 
-/// A strided batch of `count` GEMMs of one shape. The steps between matrices are in values.
-struct Repeats {
-  Index count;
-  Index a_step;
-  Index b_step;
-  Index c_step;
-};
-
 /// cuBLAS on one CUDA stream. With a handle and a workspace of its own, a GEMM's bits do not depend
 /// on what other streams are doing.
 class Blas {

@@ -74,6 +74,9 @@ class CudaBackend final : public Backend {
   }
 
   void gemm(std::span<const Gemm> gemms) override { gemm_queue_.gemm(gemms); }
+  void repeat_gemm(const Gemm& first, Repeats repeats) override {
+    cuda::repeat_gemm(first, repeats, main_.get());
+  }
   void cholesky(Matrix matrix, std::int32_t* failed) override { cholesky_.factor(matrix, failed); }
   void attend(const Attention& attention) override { cuda::attend(attention, *this, gemm_queue_); }
   void launch(const Kernel& kernel) override { cuda::launch(kernel, main_.get()); }

@@ -65,9 +65,13 @@ struct Normalize {
   Matrix input;
   Operand output;
   Index size;
+  /// If this is null, every feature has `plain_gain`.
   const float* weight;
   const float* bias;
   float epsilon;
+  /// The weights from one run to the next; 0 if all runs have the same.
+  Index weight_step = 0;
+  float plain_gain = 1;
 
   [[nodiscard]] Extent extent() const { return {input.rows / size, input.columns}; }
 
@@ -95,7 +99,7 @@ struct Normalize {
     }
     for (Index i = team.member(); i < size; i += Team::kSize) {
       const float* x = input.at(run * size + i, token);
-      const float gain = weight[i];
+      const float gain = weight != nullptr ? weight[run * weight_step + i] : plain_gain;
       const float offset = bias != nullptr ? bias[i] : 0;
       Strip y;
       SHARDPRESS_EACH_LANE(l, lanes) { y[l] = (x[l] - mean[l]) * factor[l] * gain + offset; }
@@ -150,37 +154,88 @@ struct ApplyRope {
   }
 };
 
+/// output = factor * input, under a soft cap unless that is 0. May run in place.
+struct ScaleValues {
+  Matrix input;
+  Operand output;
+  float factor;
+  float soft_cap = 0;
+
+  [[nodiscard]] Extent extent() const { return {input.rows, input.columns}; }
+  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index token, int lanes) const {
+    Strip x = load(input.at(row, token), lanes);
+    SHARDPRESS_EACH_LANE(l, lanes) { x[l] *= factor; }
+    if (soft_cap > 0) {
+      SHARDPRESS_EACH_LANE(l, lanes) { x[l] = soft_capped(x[l], soft_cap); }
+    }
+    store(x, output, row, token, lanes);
+  }
+};
+
+/// Multiplies each run of `size` rows by the sigmoid of one row of `gates`, in place.
+struct GateRows {
+  Operand gates;
+  Operand values;
+  Index size;
+
+  [[nodiscard]] Extent extent() const { return {values.rows, values.columns}; }
+  SHARDPRESS_HOST_DEVICE void operator()(Index row, Index token, int lanes) const {
+    const Strip gate = load(gates, row / size, token, lanes);
+    Strip x = load(values, row, token, lanes);
+    SHARDPRESS_EACH_LANE(l, lanes) { x[l] *= sigmoid(gate[l]); }
+    store(x, values, row, token, lanes);
+  }
+};
+
 /// output = f(input), times `multiplier` if that has data, as in SwiGLU. May run in place.
 struct Activate {
   Matrix input;
   Matrix multiplier;
   Operand output;
   Activation function;
+  Clamping clamping = {};
 
   [[nodiscard]] Extent extent() const { return {input.rows, input.columns}; }
-
   SHARDPRESS_HOST_DEVICE void operator()(Index row, Index token, int lanes) const {
+    const float limit = clamping.limit > 0 ? clamping.limit : INFINITY;
+    const float before = clamping.caps_activation ? INFINITY : limit;
+    const float after = clamping.caps_activation ? limit : INFINITY;
     const float* x = input.at(row, token);
     Strip y;
-    switch (function) {
-      case Activation::kSilu:
-        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = x[l] / (1 + exponential(-x[l])); }
-        break;
-      case Activation::kGeluTanh:
-        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu_tanh(x[l]); }
-        break;
-      case Activation::kGelu:
-        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu(x[l]); }
-        break;
-      case Activation::kRelu:
-        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = larger(0, x[l]); }
-        break;
-    }
+    // In this order `smaller` and `larger` pass a NaN on.
+    SHARDPRESS_EACH_LANE(l, lanes) { y[l] = smaller(before, x[l]); }
+    apply(y, lanes);
+    SHARDPRESS_EACH_LANE(l, lanes) { y[l] = smaller(after, y[l]); }
     if (multiplier.data != nullptr) {
-      const float* factor = multiplier.at(row, token);
-      SHARDPRESS_EACH_LANE(l, lanes) { y[l] *= factor[l]; }
+      const float* up = multiplier.at(row, token);
+      SHARDPRESS_EACH_LANE(l, lanes) {
+        y[l] *= larger(-limit, smaller(limit, up[l])) + clamping.up_offset;
+      }
     }
     store(y, output, row, token, lanes);
+  }
+
+  SHARDPRESS_HOST_DEVICE void apply(Strip& y, int lanes) const {
+    switch (function) {
+      case Activation::kSilu:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = y[l] / (1 + exponential(-clamping.alpha * y[l])); }
+        break;
+      case Activation::kGeluTanh:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu_tanh(y[l]); }
+        break;
+      case Activation::kGelu:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = gelu(y[l]); }
+        break;
+      case Activation::kRelu:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = larger(0, y[l]); }
+        break;
+      case Activation::kSquaredRelu:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] *= larger(0, y[l]); }
+        break;
+      case Activation::kSigmoid:
+        SHARDPRESS_EACH_LANE(l, lanes) { y[l] = sigmoid(y[l]); }
+        break;
+    }
   }
 
   /// GELU's tanh approximation, using the fact that (1 + tanh u) / 2 is the sigmoid of 2u.

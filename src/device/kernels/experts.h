@@ -25,6 +25,10 @@ struct ChooseExperts {
   RouterRule rule;
   /// [tokens, top_k]
   Choice* choices;
+  /// Multiplies each expert's final weight. May be null.
+  const float* expert_scales = nullptr;
+  /// [tokens, top_k]: the experts that a hash router has looked up, in place of the best.
+  const std::int32_t* given = nullptr;
 
   [[nodiscard]] Extent extent() const { return {1, scores.columns}; }
 
@@ -35,16 +39,38 @@ struct ChooseExperts {
       Choice* own = choices + token * rule.top_k;
       float sum = 0;
       for (int i = 0; i < rule.top_k; ++i) {
-        const Index expert = take_best(token, 0, scores.rows);
+        const Index expert =
+            given != nullptr ? given[token * rule.top_k + i] : take_best(token, 0, scores.rows);
         own[i] = {static_cast<std::int32_t>(expert), *scores.at(expert, token)};
         sum += own[i].weight;
       }
       const float divisor = rule.normalizes ? larger(rule.least_sum, sum) : 1;
-      for (int i = 0; i < rule.top_k; ++i) own[i].weight = own[i].weight / divisor * rule.scale;
+      for (int i = 0; i < rule.top_k; ++i) {
+        own[i].weight = own[i].weight / divisor * rule.scale;
+        if (expert_scales != nullptr) own[i].weight *= expert_scales[own[i].expert];
+      }
     }
   }
 
   SHARDPRESS_HOST_DEVICE void score(Index token, int lanes) const {
+    if (rule.scoring == Scoring::kSoftmax) take_softmax(token, lanes);
+    for (Index expert = 0; expert < scores.rows; ++expert) {
+      float* x = scores.at(expert, token);
+      const Strip logits = load(x, lanes);
+      if (rule.scoring == Scoring::kSigmoid) {
+        SHARDPRESS_EACH_LANE(l, lanes) { x[l] = sigmoid(x[l]); }
+      } else if (rule.scoring == Scoring::kRootOfSoftplus) {
+        SHARDPRESS_EACH_LANE(l, lanes) { x[l] = std::sqrt(softplus(x[l])); }
+      }
+      float* biased = biased_scores.at(expert, token);
+      const float offset = bias != nullptr ? bias[expert] : 0;
+      SHARDPRESS_EACH_LANE(l, lanes) {
+        biased[l] = (rule.chooses_by_logit ? logits[l] : x[l]) + offset;
+      }
+    }
+  }
+
+  SHARDPRESS_HOST_DEVICE void take_softmax(Index token, int lanes) const {
     Strip largest = load(scores.at(0, token), lanes);
     Strip mass{};
     for (Index expert = 1; expert < scores.rows; ++expert) {
@@ -54,18 +80,13 @@ struct ChooseExperts {
     for (Index expert = 0; expert < scores.rows; ++expert) {
       float* x = scores.at(expert, token);
       SHARDPRESS_EACH_LANE(l, lanes) {
-        x[l] = exponential(rule.sigmoid ? -x[l] : x[l] - largest[l]);
+        x[l] = exponential(x[l] - largest[l]);
         mass[l] += x[l];
       }
     }
     for (Index expert = 0; expert < scores.rows; ++expert) {
       float* x = scores.at(expert, token);
-      float* biased = biased_scores.at(expert, token);
-      const float offset = bias != nullptr ? bias[expert] : 0;
-      SHARDPRESS_EACH_LANE(l, lanes) {
-        x[l] = rule.sigmoid ? 1 / (1 + x[l]) : x[l] / mass[l];
-        biased[l] = x[l] + offset;
-      }
+      SHARDPRESS_EACH_LANE(l, lanes) { x[l] /= mass[l]; }
     }
   }
 
@@ -112,6 +133,8 @@ struct GatherColumns {
   Operand input;
   const std::int32_t* columns;
   Operand output;
+  /// Multiplies each column, unless it is null.
+  const float* weights = nullptr;
 
   [[nodiscard]] Extent extent() const { return {output.rows, output.columns}; }
 
@@ -121,6 +144,10 @@ struct GatherColumns {
     } else {
       copy<std::uint16_t>(row, first, lanes);
     }
+    if (weights == nullptr) return;
+    Strip x = load(output, row, first, lanes);
+    SHARDPRESS_EACH_LANE(l, lanes) { x[l] *= weights[first + l]; }
+    store(x, output, row, first, lanes);
   }
 
   template <class T>

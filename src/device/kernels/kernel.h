@@ -5,13 +5,16 @@
 #include "device/kernels/activations.h"
 #include "device/kernels/experts.h"
 #include "device/kernels/gptq.h"
+#include "device/kernels/indexers.h"
 #include "device/kernels/matrices.h"
 #include "device/kernels/packing.h"
 #include "device/kernels/pruning.h"
 #include "device/kernels/rounding.h"
 #include "device/kernels/scale_search.h"
+#include "device/kernels/scans.h"
 #include "device/kernels/sparsegpt.h"
 #include "device/kernels/statistics.h"
+#include "device/kernels/streams.h"
 
 namespace shardpress {
 
@@ -28,7 +31,10 @@ struct Kernel {
                Rescale, AddRowProducts, MeasureColumns, Symmetrize, ScoreWeights, FindRowThresholds,
                CountScoreBytes, SettleByte, DealTies, ApplyThresholds, ApplyPattern, PackCodes,
                PackZeroPoints, StoreFloats, StoreScales, CopyRuns, ChooseExperts, GatherColumns,
-               AddColumns>
+               AddColumns, ScaleValues, GateRows, Convolve, Discretize, SumDecays, StageChunkKeys,
+               DecayPairs, InvertChunks, StageChunkValues, DecayStates, UnstageChunks, PoolKeys,
+               AddIndexScores, ScoreKeyBlocks, SelectEntries, WeighStreams, CollapseStreams,
+               UpdateStreams, GateByAgreement>
       functor;
 };
 

@@ -95,4 +95,24 @@ SHARDPRESS_HOST_DEVICE inline float exponential(float x) {
   return x < -87.0F ? 0.0F : result;
 }
 
+SHARDPRESS_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+/// log(1 + e^x), by the series log(1 + u) = 2 artanh(u / (2 + u)).
+SHARDPRESS_HOST_DEVICE inline float softplus(float x) {
+  const float u = exponential(-magnitude(x));
+  const float z = u / (2 + u);
+  const float w = z * z;
+  const float tail = 1.0F / 9 + w * (1.0F / 11 + w * (1.0F / 13 + w * (1.0F / 15)));
+  return larger(0, x) + 2 * z * (1 + w * (1.0F / 3 + w * (1.0F / 5 + w * (1.0F / 7 + w * tail))));
+}
+
+/// cap * tanh(x / cap). Near 0 it takes a series, since the exponential would cancel there.
+SHARDPRESS_HOST_DEVICE inline float soft_capped(float x, float cap) {
+  const float y = x / cap;
+  const float w = y * y;
+  const float near =
+      1 + w * (-1.0F / 3 + w * (2.0F / 15 + w * (-17.0F / 315 + w * (62.0F / 2835))));
+  return w < 0.0625F ? x * near : cap * (1 - 2 / (1 + exponential(2 * y)));
+}
+
 }  // namespace shardpress

@@ -138,7 +138,7 @@ TrtRank::TrtRank(const Architecture& model, const TrtMapping& mapping, Index ran
     blocks.emplace_back(prefix, &block);
     add_norm(prefix + "input_layernorm", block.sites[kQkv].norm.value(), wholes);
     add_norm(prefix + "post_layernorm",
-             block.mixture ? block.mixture->norm : block.sites[kMlpInput].norm.value(), wholes);
+             (block.mixture ? block.mixture->norm : block.sites[kMlpInput].norm).value(), wholes);
     linears.push_back({prefix + "attention.qkv", attention_inputs(block, own, mapping.tp)});
     linears.push_back(
         {prefix + "attention.dense",

@@ -6,13 +6,14 @@
 namespace shardpress {
 
 ReferenceModel::ReferenceModel(Worker worker, const Architecture& model,
-                               std::span<const BlockSpec> blocks, ActivationStore& residual,
+                               std::span<const BlockSpec> blocks, TrackStores track,
                                ActivationPool& pool)
     : worker_(worker),
-      residual_(residual),
-      goals_(worker.device, residual.batches(), goal_rows(RankPosition::of(worker), model, blocks),
-             worker.precision, pool, blocks.front().is_expert ? 1 : ActivationStore::kSlots),
-      executor_(worker, model, blocks, residual.batches(), pool) {}
+      track_(track),
+      goals_(worker.device, track.residual->batches(),
+             goal_rows(RankPosition::of(worker), model, blocks), worker.precision, pool,
+             blocks.front().is_expert ? 1 : ActivationStore::kSlots),
+      executor_(worker, model, blocks, track.residual->batches(), pool) {}
 
 Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture& model,
                                 std::span<const BlockSpec> blocks) {
@@ -29,7 +30,11 @@ Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture
   return most;
 }
 
-void ReferenceModel::advance(const Block& block, const Site& site, ActivationStore& compressed) {
+void ReferenceModel::begin(const Block& block, Stage stage) {
+  executor_.run(block, opening_of(*block.spec, stage), track_);
+}
+
+void ReferenceModel::advance(const Block& block, const Site& site, TrackStores compressed) {
   const std::vector<Linear>& linears = block.linears_of(site);
   places_.clear();
   Index rows = 0;
@@ -37,16 +42,25 @@ void ReferenceModel::advance(const Block& block, const Site& site, ActivationSto
     places_[&linear] = {rows, rows + linear.rows.size()};
     rows += round_up(linear.rows.size(), kRowAlignment);
   }
-  const bool adds = site.adds_in_place();
+  const ResidualOp* add = site.linear_addition();
   const auto keep = [&](Index batch, const std::vector<Matrix>& outputs) {
+    Backend& device = worker_.device;
     const Operand goals = goals_.write(batch, rows);
-    const Matrix given = adds ? compressed.read(batch).floats() : Matrix{};
+    const Matrix given = add != nullptr ? compressed.at(add->into).read(batch).floats() : Matrix{};
+    const float share = add != nullptr ? 1 / add->scale : 0;
+    if (add != nullptr && !site.adds_in_place()) {
+      // The residuals cancel first, since goals may be held in 16 bits.
+      const PaddedMatrix error(device, given.rows, given.columns);
+      device.launch(Combine{track_.at(add->into).read(batch), given, -1, error.view()});
+      return device.launch(Combine{outputs.front(), error.view(), share,
+                                   goals.row_range({0, given.rows}), linears.front().bias.data()});
+    }
     for (std::size_t i = 0; i < linears.size(); ++i) {
-      worker_.device.launch(Combine{outputs[i], given, -1, goals.row_range(places_[&linears[i]]),
-                                    linears[i].bias.data()});
+      device.launch(Combine{outputs[i], given, -1, goals.row_range(places_[&linears[i]]),
+                            linears[i].bias.data()});
     }
   };
-  executor_.advance(block, site, residual_, {.outputs = keep});
+  executor_.advance(block, site, track_, {.outputs = keep});
 }
 
 Operand ReferenceModel::goal(const Linear& linear, Index batch) {

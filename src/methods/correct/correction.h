@@ -5,21 +5,23 @@
 
 #include <span>
 #include "methods/solver/cholesky_factor.h"
-#include "runtime/executor.h"
 #include "runtime/part_sums.h"
+#include "runtime/walk.h"
 
 namespace shardpress {
 
 /// The dense model, run beside the compressed one and a site ahead of it.
 class ReferenceModel {
  public:
-  /// A reference model for these blocks, or one expert. It takes `residual` along with it. Not
+  /// A reference model for these blocks, or one expert. It takes `track` along with it. Not
   /// collective.
   ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
-                 ActivationStore& residual, ActivationPool& pool);
+                 TrackStores track, ActivationPool& pool);
 
+  /// Collective. Runs what comes before the first site of a stage.
+  void begin(const Block& block, Stage stage);
   /// Collective. Runs a site whose weights are still dense. `compressed` has not yet passed it.
-  void advance(const Block& block, const Site& site, ActivationStore& compressed);
+  void advance(const Block& block, const Site& site, TrackStores compressed);
 
   /// What this rank's rows of one of that site's layers should give, without their bias. For a
   /// layer that adds to the residual, this also makes up for the residual's error.
@@ -31,7 +33,7 @@ class ReferenceModel {
 
  private:
   Worker worker_;
-  ActivationStore& residual_;
+  TrackStores track_;
   ActivationStore goals_;
   BlockExecutor executor_;
   std::map<const Linear*, Range> places_;

@@ -9,7 +9,13 @@ namespace {
 
 // The norm before shared experts also feeds the router, and experts that are not at hand.
 bool has_own_norm(const BlockSpec& block, const Site& site) {
-  return site.norm && !(block.mixture && block.mixture->norm.module == site.norm->module);
+  return site.norm && !site.norm->is_bare() &&
+         !(block.mixture && block.mixture->norm &&
+           block.mixture->norm->module == site.norm->module);
+}
+
+bool follows(const Method& method, const LinearSpec& linear) {
+  return method.followers.contains(linear.module);
 }
 
 bool can_smooth(const Method& method, const BlockSpec& block, const Site& site) {
@@ -17,10 +23,13 @@ bool can_smooth(const Method& method, const BlockSpec& block, const Site& site) 
     return method.ignored.contains(each.module);
   };
   const auto stays_exact = [&](const LinearSpec& each) {
-    return method.quantization_of(each.module) == nullptr;
+    return !follows(method, each) &&
+           (is_ignored(each) ||
+            (method.quantizes() && method.quantization_of(each.module) == nullptr));
   };
-  if (std::ranges::any_of(site.linears, is_ignored)) return false;
-  if (method.quantizes() && std::ranges::any_of(site.linears, stays_exact)) return false;
+  if (std::ranges::all_of(site.linears, is_ignored) ||
+      std::ranges::any_of(site.linears, stays_exact))
+    return false;
   return site.producer ? !is_ignored(block.sites[site.producer->site].linears.back())
                        : has_own_norm(block, site);
 }
@@ -42,7 +51,7 @@ void divide(Backend& device, const Buffer<float>& vector, const Buffer<float>& d
 // The gains must be rounded, so the factors become those that the rounded gains undo exactly.
 void fold_into_norm(Backend& device, const StoredModel& model, const NormSpec& spec,
                     const Norm& norm, std::vector<float>& factors) {
-  const FloatType type = vector_type(model, spec.module + ".weight");
+  const FloatType type = vector_type(model, spec.weight());
   const float offset = spec.gain_offset;
   std::vector<float> weight = norm.weight().download();
   for (std::size_t i = 0; i < weight.size(); ++i) {
@@ -54,7 +63,7 @@ void fold_into_norm(Backend& device, const StoredModel& model, const NormSpec& s
   }
   norm.set_weight(device, std::move(weight));
   if (!spec.centered) return;
-  divide(device, norm.bias(), Buffer(device, factors), vector_type(model, spec.module + ".bias"));
+  divide(device, norm.bias(), Buffer(device, factors), vector_type(model, spec.bias()));
 }
 
 // The factors are for the producer's last rows, or for the last of each of its `heads`.
@@ -80,10 +89,14 @@ Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
   Smoothed chosen;
   // All are chosen before any is applied, while the layers' outputs are in the model's own units.
   for (const Site& site : block.spec->sites) {
-    if (!can_smooth(method, *block.spec, site)) continue;
-    chosen[&site] = choose_smoothing(worker, method,
-                                     {block.linears_of(site), features.fitted.at(&site),
-                                      features.held_out.at(&site), list_sources(site)});
+    if (!can_smooth(method, *block.spec, site) || !features.fitted.contains(&site)) continue;
+    std::vector<const Linear*> layers;
+    for (const Linear& linear : block.linears_of(site)) {
+      if (!follows(method, *linear.spec)) layers.push_back(&linear);
+    }
+    chosen[&site] = choose_smoothing(
+        worker, method,
+        {layers, features.fitted.at(&site), features.held_out.at(&site), list_sources(site)});
   }
   for (auto& [site, choice] : chosen) {
     std::vector<float>& factors = choice.values;
@@ -94,35 +107,48 @@ Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
       fold_into_norm(device, model, site->norm.value(), block.norm(*site->norm), factors);
     }
     const Buffer columns(device, by_column(factors, list_sources(*site)));
-    for (const Linear& linear : block.linears_of(*site))
-      device.launch(Rescale{linear.weights(), linear.weights(), columns.data()});
+    for (const Linear& linear : block.linears_of(*site)) {
+      const FloatType type = follows(method, *linear.spec)
+                                 ? vector_type(model, linear.spec->weight())
+                                 : FloatType::kF32;
+      device.launch(Rescale{linear.weights(), linear.weights(), columns.data(), nullptr, type});
+    }
   }
   return chosen;
 }
 
-std::vector<std::string> smoothed_vectors(const BlockSpec& block) {
+std::vector<std::string> smoothed_tensors(const Method& method, const BlockSpec& block) {
   std::vector<std::string> names;
   for (const Site& site : block.sites) {
+    for (const LinearSpec& linear : site.linears) {
+      if (follows(method, linear) && can_smooth(method, block, site))
+        names.push_back(linear.weight());
+    }
     if (site.producer) {
       const LinearSpec& layer = block.sites[site.producer->site].linears.back();
       if (layer.has_bias) names.push_back(layer.bias());
     } else if (has_own_norm(block, site)) {
-      names.push_back(site.norm->module + ".weight");
-      if (site.norm->centered) names.push_back(site.norm->module + ".bias");
+      names.push_back(site.norm->weight());
+      if (site.norm->centered) names.push_back(site.norm->bias());
     }
   }
   return names;
 }
 
-std::map<std::string, std::span<const float>> smoothed_values(const Block& block, bool with_norms) {
+std::map<std::string, std::span<const float>> smoothed_values(const Method& method,
+                                                              const Block& block, bool with_norms) {
   std::map<std::string, std::span<const float>> values;
   for (const Site& site : block.spec->sites) {
+    for (const Linear& linear : block.linears_of(site)) {
+      if (follows(method, *linear.spec) && can_smooth(method, *block.spec, site))
+        values[linear.spec->weight()] = linear.values.span();
+    }
     if (site.producer) {
       const Linear& layer = block.linears[site.producer->site].back();
       values[layer.spec->bias()] = layer.bias.span();
     } else if (with_norms && has_own_norm(*block.spec, site)) {
-      values[site.norm->module + ".weight"] = block.norm(*site.norm).weight().span();
-      values[site.norm->module + ".bias"] = block.norm(*site.norm).bias().span();
+      values[site.norm->weight()] = block.norm(*site.norm).weight().span();
+      values[site.norm->bias()] = block.norm(*site.norm).bias().span();
     }
   }
   std::erase_if(values, [](const auto& entry) { return entry.second.empty(); });

@@ -19,15 +19,17 @@ using Smoothed = std::map<const Site*, SmoothingFactors>;
 Smoothed smooth(Worker worker, const StoredModel& model, const Method& method,
                 const BlockFeatures& features, const Block& block);
 
-/// A block's vectors that smoothing may change.
-[[nodiscard]] std::vector<std::string> smoothed_vectors(const BlockSpec& block);
+/// A block's tensors that smoothing may change, besides the layers that the method changes.
+[[nodiscard]] std::vector<std::string> smoothed_tensors(const Method& method,
+                                                        const BlockSpec& block);
 
-/// A rank's part of each of the `smoothed_vectors`. Every rank has the whole of a norm, so only one
+/// A rank's part of each of the `smoothed_tensors`. Every rank has the whole of a norm, so only one
 /// should ask for those.
-[[nodiscard]] std::map<std::string, std::span<const float>> smoothed_values(const Block& block,
+[[nodiscard]] std::map<std::string, std::span<const float>> smoothed_values(const Method& method,
+                                                                            const Block& block,
                                                                             bool with_norms);
 
-/// The type in which an output holds one of the `smoothed_vectors`.
+/// The type in which an output holds one of the `smoothed_tensors`.
 [[nodiscard]] FloatType vector_type(const StoredModel& model, const std::string& name);
 
 }  // namespace shardpress

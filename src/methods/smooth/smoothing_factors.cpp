@@ -30,11 +30,11 @@ Features pool(const Features& features, const std::vector<Index>& sources) {
 // Collective. For each source, over all the layers' rows, added in the order of their tiles.
 Features measure_weights(Worker worker, const SmoothingProblem& problem) {
   Features tiles;
-  for (const Linear& linear : problem.layers) {
-    const Index tile = linear.partition.tile();
+  for (const Linear* linear : problem.layers) {
+    const Index tile = linear->partition.tile();
     const Buffer<FeatureStatistic> own(worker.device,
-                                       ceil_div(linear.rows.size(), tile) * linear.spec->columns);
-    worker.device.launch(MeasureColumns{linear.weights(), tile, own.data()});
+                                       ceil_div(linear->rows.size(), tile) * linear->spec->columns);
+    worker.device.launch(MeasureColumns{linear->weights(), tile, own.data()});
     const Features all = worker.cluster.concatenate(own.download());
     tiles.insert(tiles.end(), all.begin(), all.end());
   }
@@ -94,16 +94,16 @@ std::vector<double> rounding_errors(Worker worker, const Method& method,
                                     const SmoothingProblem& problem, const Features& inputs,
                                     const std::vector<std::vector<float>>& choices) {
   Backend& device = worker.device;
-  const WeightFormat format = format_for(method, *problem.layers.front().spec);
+  const WeightFormat format = format_for(method, *problem.layers.front()->spec);
   std::vector<PaddedMatrix> scaled;
   std::vector<PaddedMatrix> rounded;
   std::vector<OwnRows> siblings;
   std::vector<RowSums> sums;
-  for (const Linear& linear : problem.layers) {
-    const Index rows = linear.rows.size();
-    scaled.emplace_back(device, rows, linear.spec->columns);
-    siblings.emplace_back(rounded.emplace_back(device, rows, linear.spec->columns).view(),
-                          linear.rows.begin, linear.spec->rows);
+  for (const Linear* linear : problem.layers) {
+    const Index rows = linear->rows.size();
+    scaled.emplace_back(device, rows, linear->spec->columns);
+    siblings.emplace_back(rounded.emplace_back(device, rows, linear->spec->columns).view(),
+                          linear->rows.begin, linear->spec->rows);
     sums.emplace_back(worker, rows, std::ssize(choices));
   }
   for (Index choice = 0; choice < std::ssize(choices); ++choice) {
@@ -113,7 +113,7 @@ std::vector<double> rounding_errors(Worker worker, const Method& method,
     const Buffer factors(device, columns);
     const Buffer importance(device, squares);
     for (std::size_t i = 0; i < siblings.size(); ++i) {
-      device.launch(Rescale{problem.layers[i].weights(), scaled[i].view(), factors.data()});
+      device.launch(Rescale{problem.layers[i]->weights(), scaled[i].view(), factors.data()});
       device.launch(Convert{scaled[i].view(), rounded[i].view()});
     }
     std::vector<QuantizedRows> scales = choose_scales(worker, siblings, format, method.type);

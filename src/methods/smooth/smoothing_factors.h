@@ -9,7 +9,7 @@
 namespace shardpress {
 
 struct SmoothingProblem {
-  const std::vector<Linear>& layers;
+  std::vector<const Linear*> layers;
   const std::vector<FeatureStatistic>& inputs;
   /// The statistics of held-out samples; may be empty.
   const std::vector<FeatureStatistic>& held_out;

@@ -1,119 +1,117 @@
-// DeepSeek-V3: MLA, and experts that are chosen by group.
-
-#include <cmath>
-
-#include "models/decoder.h"
+// DeepSeek-V3 and the families that follow it: MLA, and experts that are chosen by sigmoids.
+#include "models/latent_attention.h"
 
 namespace shardpress {
 namespace {
 
-constexpr ValueId kQueryLatent = 2;
-constexpr ValueId kKvLatent = 3;
-// The latents' norms disregard the config's epsilon.
-constexpr float kLatentEpsilon = 1e-6F;
-
-struct Latents {
-  /// 0 if the queries have no latent.
-  Index queries;
-  Index kv;
-  /// The RoPE dimensions at the end of a key, which all heads share.
-  Index rope;
-  bool has_bias;
+struct DeepseekLike {
+  Index context;
+  double epsilon;
+  LatentDefaults latents;
+  MixtureDefaults mixture;
+  Index dense_blocks;
+  /// The heads of its indexer; 0 if it has none.
+  Index index_heads = 0;
+  /// Whether the indexer rotates neighbouring pairs, as attention does.
+  bool index_interleaves = false;
 };
 
-void add_mla(const Decoder& decoder, const Latents& latents, BlockSpec& block) {
-  AttentionOp attention = decoder.attention;
-  attention.module = block.prefix + "self_attn";
-  const std::string prefix = attention.module + ".";
-  const Index hidden = decoder.model.hidden;
-  const Index queries = attention.heads * attention.head_size;
-  const NormSpec norm = decoder.norm(block, "input_layernorm");
-  const LinearSpec kv_a{prefix + "kv_a_proj_with_mqa", latents.kv + latents.rope, hidden,
-                        latents.has_bias};
-  if (latents.queries > 0) {
-    const LinearSpec q_a{prefix + "q_a_proj", latents.queries, hidden, latents.has_bias};
-    block.sites = {{kResidual, norm, {q_a, kv_a}, StoreOp{{kQueryLatent, kKvLatent}}},
-                   {kQueryLatent,
-                    NormSpec{prefix + "q_a_layernorm", latents.queries, kLatentEpsilon},
-                    {{prefix + "q_b_proj", queries, latents.queries}},
-                    StoreOp{{kInner}}}};
-  } else {
-    const LinearSpec q{prefix + "q_proj", queries, hidden};
-    block.sites = {{kResidual, norm, {q, kv_a}, StoreOp{{kInner, kKvLatent}}}};
-  }
-  const Index expanded = attention.head_size - latents.rope + attention.value_size;
-  add_attention(
-      block, {prefix + "kv_a_layernorm", latents.kv, kLatentEpsilon},
-      {{prefix + "kv_b_proj", attention.heads * expanded, latents.kv}}, attention,
-      {prefix + "o_proj", hidden, attention.heads * attention.value_size, latents.has_bias});
-  block.sites.end()[-2].input = kKvLatent;
+bool interleaves_rope(const Fields& config) {
+  return config.flag("rope_interleave", !config.is_null("rope_interleave"));
 }
 
-MixtureShape read_deepseek_mixture(const Fields& config) {
-  return {.width = config.count("moe_intermediate_size", 2048),
-          .experts = config.count("n_routed_experts", config.count("num_local_experts", 256)),
-          .rule = {.top_k = static_cast<int>(config.count("num_experts_per_tok", 8)),
-                   .sigmoid = true,
-                   .groups = static_cast<int>(config.count("n_group", 8)),
-                   .kept_groups = static_cast<int>(config.count("topk_group", 4)),
-                   .normalizes = config.flag("norm_topk_prob", !config.is_null("norm_topk_prob")),
-                   .scale = static_cast<float>(config.number("routed_scaling_factor", 2.5))},
-          .shared_experts = config.is_null("n_shared_experts")
-                                ? 0
-                                : count_shared_experts(config, "n_shared_experts", 1)};
-}
-
-// The released model's own code reads these keys, and transformers assumes their values.
-void check_assumptions(const Fields& config, Architecture& model) {
-  for (const auto& [key, assumed] :
-       {std::pair{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}}) {
-    const std::string value = config.text(key, assumed);
-    if (value != assumed) mark_unsupported(config, key, "is '" + value + "'", model);
-  }
+void add_latent_blocks(Decoder& decoder, const LatentAttention& attention,
+                       const MixtureShape& shape, Index dense_blocks) {
+  const Fields& config = decoder.config();
   if (config.count("moe_layer_freq", 1) != 1)
-    mark_unsupported(config, "moe_layer_freq", "is not 1", model);
+    mark_unsupported(config, "moe_layer_freq", "is not 1", decoder.model);
+  const Index first_sparse = config.integer("first_k_dense_replace", dense_blocks);
+  const std::vector<bool> is_sparse =
+      decoder.sparse_blocks([&](Index i) { return i >= first_sparse; });
+  const auto fill = [&](BlockSpec& block, Index number, bool has_experts) {
+    attention.add(block, number);
+    if (!has_experts) return decoder.add_mlp(block);
+    decoder.add_mixture(block, shape);
+  };
+  for (Index i = 0; i < decoder.blocks(); ++i) fill(decoder.model.blocks[i], i, is_sparse[i]);
+  if (BlockSpec* block = decoder.add_prediction_block())
+    fill(*block, decoder.blocks(), decoder.has(block->prefix + "mlp.gate.weight"));
 }
+
+// These heads have sizes of their own, and some configs give 0 for the usual one.
+Variant latent_variant(Index context, double epsilon) {
+  return {
+      .default_context = context, .default_epsilon = epsilon, .head_size_key = nullptr, .rope = {}};
+}
+
+Architecture describe_like_deepseek(const Fields& config, const TensorNames& tensors,
+                                    const DeepseekLike& family) {
+  Decoder decoder(config, tensors, latent_variant(family.context, family.epsilon));
+  decoder.assume("scoring_func", "sigmoid");
+  LatentAttention attention(decoder, family.latents);
+  attention.rotate({.interleaved = interleaves_rope(config)});
+  if (family.index_heads > 0) {
+    decoder.assume("rope_interleave", true);
+    decoder.assume("indexer_rope_interleave", family.index_interleaves);
+    attention.read_indexer(family.index_heads, std::vector(decoder.blocks(), true));
+    attention.indexer.value().rope.value().interleaved = family.index_interleaves;
+  }
+  add_latent_blocks(decoder, attention, read_deepseek_mixture(decoder, family.mixture),
+                    family.dense_blocks);
+  return std::move(decoder.model);
+}
+
+constexpr LatentDefaults kV3Latents{1536, 512, 128, 64, 128};
+constexpr MixtureDefaults kV3Mixture{2048, 256, 8, 2.5, 8, 4};
 
 Architecture describe_deepseek(const Fields& config, const TensorNames& tensors) {
-  const Latents latents{
-      .queries = config.is_null("q_lora_rank") ? 0 : config.count("q_lora_rank", 1536),
-      .kv = config.count("kv_lora_rank", 512),
-      .rope = count_head_features(config, "qk_rope_head_dim", 64),
-      .has_bias = config.flag("attention_bias", false)};
-  Decoder decoder(config, tensors,
-                  {.default_context = 4096, .default_head_size = latents.rope, .rope = {}});
-  Architecture& model = decoder.model;
-  AttentionOp& attention = decoder.attention;
-  const Index nope = count_head_features(config, "qk_nope_head_dim", 128);
-  attention.is_latent = true;
-  attention.kv_heads = attention.heads;
-  attention.head_size = nope + latents.rope;
-  attention.value_size = count_head_features(config, "v_head_dim", 128);
-  attention.rope = read_rope(
-      config, latents.rope,
-      {.interleaved = config.flag("rope_interleave", !config.is_null("rope_interleave"))}, model);
-  attention.rope->offset = nope;
-  attention.score_scale =
-      static_cast<float>(rope_score_gain(config) / std::sqrt(attention.head_size));
-  check_assumptions(config, model);
-
-  const MixtureShape shape = read_deepseek_mixture(config);
-  const Index first_mixed = config.integer("first_k_dense_replace", 3);
-  for (Index i = 0; i < std::ssize(model.blocks); ++i) {
-    BlockSpec& block = model.blocks[i];
-    add_mla(decoder, latents, block);
-    if (i >= first_mixed) {
-      decoder.add_mixture(block, shape).bias = {block.prefix + "mlp.gate.e_score_correction_bias",
-                                                {shape.experts}};
-    } else {
-      decoder.add_mlp(block);
-    }
-  }
-  return std::move(model);
+  return describe_like_deepseek(config, tensors, {4096, 1e-6, kV3Latents, kV3Mixture, 3});
 }
+
+Architecture describe_deepseek_v32(const Fields& config, const TensorNames& tensors) {
+  return describe_like_deepseek(config, tensors, {163840, 1e-6, kV3Latents, kV3Mixture, 3, 64});
+}
+
+Architecture describe_glm_moe_dsa(const Fields& config, const TensorNames& tensors) {
+  return describe_like_deepseek(
+      config, tensors, {202752, 1e-5, {2048, 512, 192, 64, 256}, {2048, 256, 8, 2.5}, 3, 32, true});
+}
+
+Architecture describe_glm4_moe_lite(const Fields& config, const TensorNames& tensors) {
+  return describe_like_deepseek(config, tensors,
+                                {202752, 1e-5, {768, 512, 192, 64, 256}, {1536, 64, 4, 1.8}, 1});
+}
+
+Architecture describe_mistral4(const Fields& config, const TensorNames& tensors) {
+  Decoder decoder(config, tensors, latent_variant(1048576, 1e-6));
+  decoder.assume("scoring_func", "softmax");
+  LatentAttention attention(decoder, {1024, 256, 64, 64, 128});
+  const RopeStyle style{
+      .default_share =
+          config.number("qk_rope_head_dim", 64) / static_cast<double>(decoder.attention.head_size),
+      .interleaved = interleaves_rope(config),
+      .default_settings = R"({"rope_type": "yarn", "rope_theta": 1e4, "factor": 128,
+          "original_max_position_embeddings": 8192, "mscale": 1, "mscale_all_dim": 1,
+          "llama_4_scaling_beta": 0.1})"};
+  attention.rotate(style);
+  decoder.attention.temperature = read_temperature(config, style);
+  MixtureShape shape = read_deepseek_mixture(decoder, {2048, 128, 4, 1});
+  shape.rule.scoring = Scoring::kSoftmax;
+  shape.bias = nullptr;
+  add_latent_blocks(decoder, attention, shape, 0);
+  return std::move(decoder.model);
+}
+
+// The indexer's choice is sensitive, and its layers are small.
+constexpr std::array<std::string_view, 1> kIndexerQueries{"indexer.wq_b"};
 
 }  // namespace
 
 extern const Family kDeepseek{"deepseek_v3", describe_deepseek};
+extern const Family kKimiK2{"kimi_k2", describe_deepseek};
+extern const Family kDeepseekV32{"deepseek_v32", describe_deepseek_v32, {}, kIndexerQueries};
+extern const Family kGlmMoeDsa{"glm_moe_dsa", describe_glm_moe_dsa, {}, kIndexerQueries};
+extern const Family kGlm4MoeLite{"glm4_moe_lite", describe_glm4_moe_lite};
+extern const Family kMistral4{"mistral4", describe_mistral4};
 
 }  // namespace shardpress

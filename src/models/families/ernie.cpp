@@ -32,16 +32,15 @@ Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors
   Architecture& model = decoder.model;
   if (config.flag("use_bias", false))
     mark_unsupported(config, "use_bias", "gives the output head a bias", model);
-  // The released model's own code reads this key, and transformers assumes its value.
-  if (const std::string scores = config.text("moe_gate_act", "softmax"); scores != "softmax")
-    mark_unsupported(config, "moe_gate_act", "is '" + scores + "'", model);
+  decoder.assume("moe_gate_act", "softmax");
+  const Index width = config.count("moe_intermediate_size", 1536);
   const MixtureShape shape{
-      .width = config.count("moe_intermediate_size", 1536),
+      .expert = {width},
       .experts = config.count("moe_num_experts", config.count("num_experts", 64)),
       .rule = {.top_k = static_cast<int>(
                    config.count(key_or_alias(config, "moe_k", "num_experts_per_tok"), 6)),
                .least_sum = static_cast<float>(config.number("moe_norm_min", 1e-12))},
-      .shared_experts = count_shared_experts(config, "moe_num_shared_experts", 2)};
+      .shared = shared_experts(width * count_shared_experts(config, "moe_num_shared_experts", 2))};
   const Index blocks = std::ssize(model.blocks);
   const Index last = config.integer("moe_layer_end_index", -1);
   const Range mixed{config.integer("moe_layer_start_index", 1),

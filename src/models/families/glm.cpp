@@ -1,4 +1,5 @@
-// GLM-4 as transformers has it, and ChatGLM3 and GLM-4 under the names of their makers' own code.
+// GLM-4 as transformers has it, dense and with experts, and ChatGLM3 and GLM-4 under the names of
+// their makers' own code.
 
 #include <fmt/core.h>
 #include <cmath>
@@ -23,8 +24,8 @@ Architecture describe_any_glm(const Fields& config, const TensorNames& tensors, 
     };
     decoder.add_attention(block, add_after("post_self_attn_layernorm"));
     add_mlp(block, decoder.norm(block, Decoder::kMlpNorm),
-            {{block.prefix + "mlp.gate_up_proj", 2 * decoder.width, hidden}}, decoder.activation,
-            {block.prefix + "mlp.down_proj", hidden, decoder.width},
+            {{block.prefix + "mlp.gate_up_proj", 2 * decoder.mlp.width, hidden}},
+            decoder.activation, {block.prefix + "mlp.down_proj", hidden, decoder.mlp.width},
             add_after("post_mlp_layernorm"));
   }
   return std::move(decoder.model);
@@ -36,6 +37,30 @@ Architecture describe_glm(const Fields& config, const TensorNames& tensors) {
 
 Architecture describe_glm4(const Fields& config, const TensorNames& tensors) {
   return describe_any_glm(config, tensors, true);
+}
+
+Architecture describe_glm4_moe(const Fields& config, const TensorNames& tensors) {
+  Decoder decoder(
+      config, tensors,
+      {.default_context = 131072,
+       .default_kv_heads = 8,
+       .default_epsilon = 1e-5,
+       .rope = RopeStyle{.default_share = 0.5},
+       .qkv_bias = config.flag("attention_bias", false),
+       .head_norms = config.flag("use_qk_norm", false) ? HeadNorms::kEach : HeadNorms::kNone});
+  const MixtureShape shape = read_deepseek_mixture(decoder, {1408, 128, 8, 1});
+  const Index first_sparse = config.integer("first_k_dense_replace", 1);
+  decoder.add_prediction_block();
+  for (Index i = 0; i < std::ssize(decoder.model.blocks); ++i) {
+    BlockSpec& block = decoder.model.blocks[i];
+    decoder.add_attention(block);
+    if (i >= first_sparse) {
+      decoder.add_mixture(block, shape);
+    } else {
+      decoder.add_mlp(block);
+    }
+  }
+  return std::move(decoder.model);
 }
 
 // ChatGLM3 and GLM-4 multiply the RoPE base by `rope_ratio`, of 50 or more. ChatGLM2-32K divides
@@ -102,7 +127,7 @@ Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) 
     const std::string& prefix = block.prefix;
     attention.module = prefix + "self_attention";
     add_attention(
-        block, {prefix + "input_layernorm", hidden, epsilon},
+        block, NormSpec{prefix + "input_layernorm", hidden, epsilon},
         {{attention.module + ".query_key_value", (heads + 2 * kv_heads) * size, hidden, qkv_bias}},
         attention, {attention.module + ".dense", hidden, heads * size, bias});
     add_mlp(block, NormSpec{prefix + "post_attention_layernorm", hidden, epsilon},
@@ -116,6 +141,7 @@ Architecture describe_chatglm(const Fields& config, const TensorNames& tensors) 
 
 extern const Family kGlm{"glm", describe_glm};
 extern const Family kGlm4{"glm4", describe_glm4};
+extern const Family kGlm4Moe{"glm4_moe", describe_glm4_moe};
 extern const Family kChatglm{"chatglm", describe_chatglm};
 
 }  // namespace shardpress

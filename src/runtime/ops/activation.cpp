@@ -10,13 +10,13 @@ class ActivationRunner : public OpRunner {
  public:
   ActivationRunner(ShardedSite site, const ActivationOp& op)
       : OpRunner(std::move(site)),
-        function_(op.function),
+        op_(op),
         features_(site_.sharding.features(op.width)),
         is_fused_(site_.layers.front().rows() != op.width),
-        is_gated_(is_fused_ || site_.layers.size() > 1) {}
+        is_gated_(is_fused_ || site_.layers.size() > 1 || op.multiplier) {}
 
-  [[nodiscard]] std::vector<std::pair<ValueId, Partition>> writes() const override {
-    return {{kInner, features_}};
+  [[nodiscard]] std::vector<WrittenValue> writes(Index /*longest*/) const override {
+    return {{kInner, features_.of(site_.sharding.rank()).size()}};
   }
 
   [[nodiscard]] Cost cost(const Load& load) const override {
@@ -45,11 +45,14 @@ class ActivationRunner : public OpRunner {
         const Matrix both = padded_view(fused_values, fused_rows, batch.tokens);
         batch.project({both}, 0);
         split(pass.worker, both, gate, up);
+      } else if (op_.multiplier) {
+        batch.project({gate}, 0);
+        device.launch(Combine{pass.store(*op_.multiplier).read(batch.number), {}, 0, up});
       } else {
         batch.project({gate, up}, 0);
       }
-      device.launch(
-          Activate{gate, up, pass.store(kInner).write(batch.number, features), function_});
+      device.launch(Activate{gate, up, pass.store(kInner).write(batch.number, features),
+                             op_.function, op_.clamping});
     });
   }
 
@@ -63,7 +66,7 @@ class ActivationRunner : public OpRunner {
     for (const Completion& wait : {fetch(0, gate), fetch(features_.rows(), up)}) wait();
   }
 
-  Activation function_;
+  const ActivationOp& op_;
   Partition features_;
   bool is_fused_;
   bool is_gated_;

@@ -1,120 +1,119 @@
-// Attention, with GQA or MLA. The projections are sharded by tile and the output by query head, so
-// rows travel in between: one batch does so while the one before it is attended.
-
+// Attention in all its forms, sharded by query head.
 #include "runtime/ops/attention.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "device/kernels/kernel.h"
-#include "runtime/ops/op.h"
+#include "runtime/ops/head_exchange.h"
+#include "runtime/ops/indexer.h"
 
 namespace shardpress {
 namespace {
 
-/// `kExpanded` is what MLA's layer gives: NoPE keys and values, head by head.
-enum Role : std::uint8_t { kQueries, kKeys, kValues, kExpanded };
-using RowsByRole = std::array<Range, 4>;
+enum AttentionInput : std::uint8_t {
+  kQueryRows,
+  kKeyRows,
+  kValueRows,
+  kCommonKey,
+  kGateRows,
+  kPooledValues,
+  kPooledGates,
+  kIndexQueries,
+  kIndexWeights,
+  kIndexKeys,
+  kIndexGates,
+};
 
-/// The rows that a rank's query heads use.
-RowsByRole rows_needed(const AttentionOp& op, int rank, int ranks) {
-  const Range queries = Partition(op.heads, 1, ranks).of(rank);
-  const Index group = op.heads / op.kv_heads;
-  const Range kv =
-      queries.empty() ? Range() : Range{queries.begin / group, ceil_div(queries.end, group)};
-  const Index expanded = op.is_latent ? op.rope.value().offset + op.value_size : 0;
-  return {queries.scaled(op.head_size), kv.scaled(op.head_size), kv.scaled(op.value_size),
-          kv.scaled(expanded)};
+/// A rank's query heads, and the KV heads that they read.
+struct OwnHeads {
+  OwnHeads(const AttentionOp& op, int rank, int ranks)
+      : queries(Partition(op.heads, 1, ranks).of(rank)),
+        kv(Feed::by_head({op.kv_heads}, op.kv_heads, op.heads, ranks).wanted[rank]),
+        key_rows(kv.size() * op.head_size),
+        value_rows(kv.size() * op.value_size) {}
+
+  Range queries;
+  Range kv;
+  Index key_rows;
+  Index value_rows;
+};
+
+bool runs_indexer(const AttentionOp& op, Index longest) {
+  return op.indexer && op.indexer->sharing != Sharing::kTakes &&
+         selection_rows(*op.indexer, longest) > 0;
 }
 
-Index longest_sample(Batches batches) {
-  Index longest = 0;
-  for (const Batch& batch : batches) {
-    for (const Range sample : batch.samples) longest = std::max(longest, sample.size());
+std::vector<Feed> attention_feeds(const AttentionOp& op, int ranks, Index longest) {
+  const auto by_head = [&](const RowSource& rows, Index heads,
+                           const std::optional<NormSpec>& norm) {
+    const bool spans_heads = norm && norm->size > op.head_size;
+    return spans_heads ? Feed::whole(rows, ranks) : Feed::by_head(rows, heads, op.heads, ranks);
+  };
+  std::vector feeds{by_head(op.queries, op.heads, op.query_norm),
+                    by_head(op.keys, op.kv_heads, op.key_norm), by_head(op.values, op.kv_heads, {}),
+                    Feed::whole(op.common_key, ranks), by_head(op.gates, op.heads, {})};
+  const PooledKeys pooled = op.pooled.value_or(PooledKeys());
+  const IndexerSpec indexer = runs_indexer(op, longest) ? op.indexer.value() : IndexerSpec();
+  for (const RowSource& rows : {pooled.values, pooled.gates, indexer.queries, indexer.weights,
+                                indexer.keys.values, indexer.keys.gates})
+    feeds.push_back(Feed::whole(rows, ranks));
+  return feeds;
+}
+
+/// The runs of tokens that attend within themselves.
+std::vector<Range> attended_runs(const AttentionOp& op, const Batch& batch) {
+  if (op.chunk == 0) return batch.samples;
+  std::vector<Range> chunks;
+  for (const Range sample : batch.samples)
+    for_each_piece(sample, op.chunk, [&](Range chunk) { chunks.push_back(chunk); });
+  return chunks;
+}
+
+/// The rows of the buffers that a pass needs beside its inputs.
+struct SpareRows {
+  SpareRows(const AttentionOp& op, const OwnHeads& heads, Index longest)
+      : keys(op.common_key.exists() || op.kv_sharing == Sharing::kTakes ? heads.key_rows : 0),
+        values(op.kv_sharing == Sharing::kTakes ? heads.value_rows : 0),
+        pooled(op.pooled ? op.pooled->size() : 0) {
+    if (!op.indexer || !runs_indexer(op, longest)) return;
+    pooled = std::max(pooled, op.indexer->keys.size());
+    words = op.indexer->sharing == Sharing::kNone ? selection_rows(*op.indexer, longest) : 0;
   }
-  return longest;
-}
 
-/// The sines or cosines of RoPE, as [frequencies, positions].
-template <class Wave>
-std::vector<float> tabulate(const Rope& rope, Index positions, const Wave& wave) {
-  std::vector<float> table;
-  table.reserve(rope.frequencies.size() * positions);
-  for (const float frequency : rope.frequencies) {
-    for (Index position = 0; position < positions; ++position) {
-      const float angle = static_cast<float>(position) * frequency;
-      table.push_back(static_cast<float>(wave(angle)) * rope.amplitude);
-    }
-  }
-  return table;
-}
+  Index keys;
+  Index values;
+  Index pooled;
+  Index words = 0;
+};
 
-/// A rank's rows of each projection start at an aligned row of one buffer.
-Index projected_rows(const std::vector<Partition>& projections, int rank) {
-  Index rows = 0;
-  for (const Partition& each : projections) rows += round_up(each.of(rank).size(), kRowAlignment);
-  return rows;
-}
-
-Index total_rows(const RowsByRole& needed) {
-  return needed[kQueries].size() + needed[kKeys].size() + needed[kValues].size() +
-         needed[kExpanded].size();
-}
-
-/// The buffers of one pass, for two batches.
 class AttentionPass {
  public:
-  AttentionPass(const SitePass& pass, const AttentionOp& op, std::vector<Partition> projections)
+  AttentionPass(const SitePass& pass, const ShardedSite& site, const AttentionOp& op)
       : pass_(pass),
         device_(pass.worker.device),
-        rank_(pass.worker.cluster.rank()),
         op_(op),
-        projections_(std::move(projections)) {
-    const int ranks = pass.worker.cluster.size();
-    for (int rank = 0; rank < ranks; ++rank) needed_.push_back(rows_needed(op, rank, ranks));
+        heads_(op, site.sharding.rank(), site.sharding.ranks()),
+        inputs_(pass, site,
+                attention_feeds(op, site.sharding.ranks(), longest_sample(pass.batches))) {
+    const SpareRows rows(op, heads_, longest_sample(pass.batches));
     const Index tokens = widest(pass.batches);
-    for (Slot& slot : slots_) {
-      slot.projections = padded_buffer(device_, projected_rows(projections_, rank_), tokens);
-      slot.heads = padded_buffer(device_, total_rows(needed_[rank_]), tokens);
-    }
+    keys_ = padded_buffer(device_, rows.keys, tokens);
+    values_ = padded_buffer(device_, rows.values, tokens);
+    pooled_ = padded_buffer(device_, rows.pooled, tokens);
+    words_ = padded_buffer(device_, rows.words, tokens);
   }
 
-  /// Collective. Projects a batch, and starts sending the rows to the ranks whose heads need them.
-  void send(const SiteBatch& batch) {
-    const std::vector<Matrix> own = own_projections(batch.number);
-    const auto fetch = [&](Role role, std::size_t layer, Index rows_before) {
-      const auto wanted = [&](int rank) { return needed_[rank][role].shifted(rows_before); };
-      slots_[batch.number % 2].transfers.push_back(fetch_rows(
-          pass_.worker, projections_[layer], own[layer], wanted, received(role, batch.number)));
-    };
-    if (op_.is_latent) {
-      device_.launch(Combine{pass_.store(kInner).read(batch.number), {}, 0, own.front()});
-      batch.project({own.back()}, 0);
-      fetch(kQueries, 0, 0);
-      fetch(kExpanded, 1, 0);
-      return share_rope_key(batch);
-    }
-    batch.project(own, 0);
-    const bool is_fused = own.size() == 1;
-    fetch(kQueries, 0, 0);
-    fetch(kKeys, is_fused ? 0 : 1, is_fused ? op_.heads * op_.head_size : 0);
-    fetch(kValues, is_fused ? 0 : 2, is_fused ? (op_.heads + op_.kv_heads) * op_.head_size : 0);
+  void run() {
+    inputs_.for_each_batch([this](Index number) { attend(number); });
   }
 
-  /// Collective. Attends with this rank's heads, once their rows have arrived.
-  void attend(Index number) {
+ private:
+  void attend(Index number) const {
     const Batch& batch = pass_.batches[number];
-    const Range heads{needed_[rank_][kQueries].begin / op_.head_size,
-                      needed_[rank_][kQueries].end / op_.head_size};
-    const Operand output = pass_.store(kInner).write(number, heads.size() * op_.value_size);
-    for (const Completion& wait : std::exchange(slots_[number % 2].transfers, {})) wait();
-    unpack_latent(number);
-    const Matrix queries = received(kQueries, number);
-    const Matrix keys = received(kKeys, number);
-    const Matrix values = received(kValues, number);
-    normalize_and_rotate(queries, op_.query_norm, batch);
-    normalize_and_rotate(keys, op_.key_norm, batch);
+    const Matrix queries = own_heads(kQueryRows, heads_.queries, op_.query_norm);
+    rotate(op_.rope, queries, batch);
+    if (op_.temperature) apply_temperature(*op_.temperature, queries, batch);
+    const auto [keys, values] = keys_and_values(number);
     if (pass_.cache != nullptr) {
       pass_.cache->keys.add(keys, batch.part);
       pass_.cache->values.add(values, batch.part);
@@ -125,168 +124,214 @@ class AttentionPass {
       device_.launch(QuantizeActivations{values, values, *quantizer});
 
     const Index group_size = op_.heads / op_.kv_heads;
-    device_.attend({.queries = queries,
-                    .keys = keys,
-                    .values = values,
-                    .output = output,
-                    .samples = batch.samples,
-                    .head_size = op_.head_size,
-                    .group_size = group_size,
-                    .first_in_group = heads.begin % group_size,
-                    .window = op_.window,
-                    .score_scale = op_.score_scale,
-                    .value_size = op_.value_size});
-  }
-
- private:
-  struct Slot {
-    Buffer<float> projections;
-    Buffer<float> heads;
-    std::vector<Completion> transfers;
-  };
-
-  [[nodiscard]] Matrix rows_of(const Buffer<float>& buffer, Range rows, Index batch) const {
-    return padded_view(buffer, rows.end, pass_.batches[batch].size()).row_range(rows);
-  }
-
-  [[nodiscard]] std::vector<Matrix> own_projections(Index batch) const {
-    std::vector<Matrix> matrices;
-    Range rows;
-    for (const Partition& each : projections_) {
-      rows = Range{0, each.of(rank_).size()}.shifted(round_up(rows.end, kRowAlignment));
-      matrices.push_back(rows_of(slots_[batch % 2].projections, rows, batch));
+    const std::vector<Range> runs = attended_runs(op_, batch);
+    const Operand output =
+        pass_.store(kInner).write(number, heads_.queries.size() * op_.value_size);
+    Attention attention{.queries = queries,
+                        .keys = keys,
+                        .values = values,
+                        .output = output,
+                        .samples = runs,
+                        .head_size = op_.head_size,
+                        .group_size = group_size,
+                        .first_in_group = heads_.queries.begin % group_size,
+                        .window = op_.window,
+                        .score_scale = op_.score_scale,
+                        .value_size = op_.value_size,
+                        .sinks = pass_.block.constant(op_.sinks, heads_.queries.begin),
+                        .soft_cap = op_.soft_cap};
+    if (op_.indexer) attention.selection = select(*op_.indexer, number);
+    if (op_.pooled) {
+      attention.pooled = pool(*op_.pooled, batch, kPooledValues, kPooledGates);
+      attention.pool_rate = op_.pooled->rate;
     }
-    return matrices;
+    device_.attend(attention);
+
+    if (op_.rope && op_.rotates_back()) {
+      device_.launch(Combine{output, {}, 0, queries});
+      rotate(op_.rope->reversed(), queries, batch);
+      device_.launch(Convert{queries, output});
+    }
+    if (op_.gates.exists()) {
+      device_.launch(GateRows{inputs_.received(kGateRows), output,
+                              op_.heads * op_.value_size / op_.gates.count});
+    }
   }
 
-  [[nodiscard]] Matrix received(Role role, Index batch) const {
-    Range rows;
-    for (int each = 0; each <= role; ++each)
-      rows = {rows.end, rows.end + needed_[rank_][each].size()};
-    return rows_of(slots_[batch % 2].heads, rows, batch);
+  /// An input's rows of these heads, after a norm that may need the other heads too.
+  [[nodiscard]] Matrix own_heads(AttentionInput input, Range heads,
+                                 const std::optional<NormSpec>& norm) const {
+    const Matrix rows = inputs_.received(input);
+    if (!norm) return rows;
+    pass_.block.normalize(device_, *norm, rows, rows);
+    return norm->size > op_.head_size ? rows.row_range(heads.scaled(op_.head_size)) : rows;
   }
 
-  /// Gives each of this rank's MLA heads the RoPE key, which ends the site's input.
-  void share_rope_key(const SiteBatch& batch) const {
-    const Matrix keys = received(kKeys, batch.number);
-    if (keys.rows == 0) return;
-    const Index nope = op_.rope.value().offset;
-    const Index size = op_.head_size - nope;
-    device_.launch(CopyRuns{
-        batch.input.floats().row_range({batch.input.rows - size, batch.input.rows}),
-        keys.row_range({nope, keys.rows}), keys.rows / op_.head_size, size, 0, op_.head_size});
+  void rotate(const std::optional<Rope>& rope, Matrix heads, const Batch& batch) const {
+    if (rope) pass_.ropes.rotate(*rope, heads, op_.head_size, batch);
   }
 
-  void unpack_latent(Index batch) const {
-    const Matrix expanded = received(kExpanded, batch);
-    if (expanded.rows == 0) return;
-    const Index nope = op_.rope.value().offset;
-    const Index step = nope + op_.value_size;
-    const Index heads = expanded.rows / step;
-    device_.launch(CopyRuns{expanded, received(kKeys, batch), heads, nope, step, op_.head_size});
-    device_.launch(CopyRuns{expanded.row_range({nope, expanded.rows}), received(kValues, batch),
-                            heads, op_.value_size, step, op_.value_size});
-  }
-
-  void normalize_and_rotate(Matrix heads, const std::optional<NormSpec>& norm,
-                            const Batch& batch) const {
-    if (norm) pass_.block.norm(*norm).apply(device_, heads, heads);
-    if (!op_.rope) return;
-    const RopeTable& table = *std::ranges::find(pass_.ropes, *op_.rope, &RopeTable::rope);
-    const Index pairs = std::ssize(op_.rope->frequencies);
-    const Index positions = table.cosines.size() / pairs;
+  void apply_temperature(const Temperature& temperature, Matrix queries, const Batch& batch) const {
     for (const Range sample : batch.samples) {
-      device_.launch(ApplyRope{heads.column_range(sample),
-                               dense_view(table.cosines, pairs, positions),
-                               dense_view(table.sines, pairs, positions), op_.head_size,
-                               op_.rope->offset, op_.rope->interleaved});
+      const Index origin = sample.begin - temperature.shift;
+      for_each_piece({origin + temperature.period, sample.end}, temperature.period, [&](Range run) {
+        const Index periods = (run.begin - origin) / temperature.period;
+        const Matrix own = queries.column_range(run);
+        device_.launch(ScaleValues{
+            own, own, static_cast<float>(1 + temperature.beta * std::log1p(real(periods)))});
+      });
     }
+  }
+
+  [[nodiscard]] std::pair<Matrix, Matrix> keys_and_values(Index number) const {
+    const Batch& batch = pass_.batches[number];
+    const Range of_keys{0, heads_.key_rows};
+    const Range of_values = Range{0, heads_.value_rows}.shifted(of_keys.end);
+    if (op_.kv_sharing == Sharing::kTakes) {
+      const Operand kept = pass_.store(op_.shared_kv()).read(number);
+      const Matrix keys = padded_view(keys_, of_keys.size(), batch.size());
+      const Matrix values = padded_view(values_, of_values.size(), batch.size());
+      device_.launch(Combine{kept.row_range(of_keys), {}, 0, keys});
+      device_.launch(Combine{kept.row_range(of_values), {}, 0, values});
+      return {keys, values};
+    }
+    const Matrix keys =
+        op_.common_key.exists() ? latent_keys(batch) : own_heads(kKeyRows, heads_.kv, op_.key_norm);
+    rotate(op_.rope, keys, batch);
+    if (!op_.values.exists()) return {keys, keys};
+    const Matrix values = own_heads(kValueRows, heads_.kv, op_.value_norm);
+    if (op_.kv_sharing == Sharing::kKeeps) {
+      const Operand kept = pass_.store(op_.shared_kv()).write(number, of_values.end);
+      device_.launch(Convert{keys, kept.row_range(of_keys)});
+      device_.launch(Convert{values, kept.row_range(of_values)});
+    }
+    return {keys, values};
+  }
+
+  /// Each head's own part of its key, and then the part that all share.
+  [[nodiscard]] Matrix latent_keys(const Batch& batch) const {
+    const Matrix keys = padded_view(keys_, heads_.key_rows, batch.size());
+    if (keys.rows == 0) return keys;
+    const Index common = op_.common_key.count;
+    const Index own = op_.head_size - common;
+    device_.launch(
+        CopyRuns{inputs_.received(kKeyRows), keys, heads_.kv.size(), own, own, op_.head_size});
+    device_.launch(CopyRuns{inputs_.received(kCommonKey), keys.row_range({own, keys.rows}),
+                            heads_.kv.size(), common, 0, op_.head_size});
+    return keys;
+  }
+
+  [[nodiscard]] Matrix pool(const PooledKeys& spec, const Batch& batch, AttentionInput values,
+                            AttentionInput gates) const {
+    return pool_keys(pass_, spec, batch, inputs_.received(values), inputs_.received(gates),
+                     pooled_);
+  }
+
+  /// Collective.
+  [[nodiscard]] KeySelection select(const IndexerSpec& indexer, Index number) const {
+    const Batch& batch = pass_.batches[number];
+    const Index rows = selection_rows(indexer, longest_sample({&batch, 1}));
+    if (rows == 0) return {};
+    KeySelection selection{{},
+                           rows / indexer.sets(),
+                           indexer.unit(),
+                           op_.heads / indexer.sets(),
+                           heads_.queries.begin};
+    if (indexer.sharing == Sharing::kTakes) {
+      selection.words = pass_.store(kSelection).read(number).floats();
+      return selection;
+    }
+    selection.words = indexer.sharing == Sharing::kKeeps
+                          ? pass_.store(kSelection).write(number, rows).floats()
+                          : padded_view(words_, rows, batch.size());
+    const Matrix queries = inputs_.received(kIndexQueries);
+    if (indexer.query_norm) pass_.block.normalize(device_, *indexer.query_norm, queries, queries);
+    if (indexer.rope) pass_.ropes.rotate(*indexer.rope, queries, indexer.keys.size(), batch);
+    select_keys(
+        pass_.worker, indexer,
+        {queries, pool(indexer.keys, batch, kIndexKeys, kIndexGates),
+         indexer.weights.exists() ? inputs_.received(kIndexWeights) : Matrix{}, batch.samples},
+        selection.words);
+    return selection;
   }
 
   const SitePass& pass_;
   Backend& device_;
-  int rank_;
   const AttentionOp& op_;
-  std::vector<Partition> projections_;
-  /// For each rank.
-  std::vector<RowsByRole> needed_;
-  std::array<Slot, 2> slots_;
+  OwnHeads heads_;
+  HeadExchange inputs_;
+  Buffer<float> keys_;
+  Buffer<float> values_;
+  Buffer<float> pooled_;
+  Buffer<float> words_;
 };
 
 class AttentionRunner : public OpRunner {
  public:
-  AttentionRunner(ShardedSite site, const AttentionOp& op) : OpRunner(std::move(site)), op_(op) {}
+  AttentionRunner(ShardedSite site, const AttentionOp& op)
+      : OpRunner(std::move(site)),
+        op_(op),
+        heads_(op, site_.sharding.rank(), site_.sharding.ranks()) {}
 
-  [[nodiscard]] std::vector<std::pair<ValueId, Partition>> writes() const override {
-    return {{kInner, {op_.heads * op_.value_size, op_.value_size, site_.sharding.ranks()}}};
+  [[nodiscard]] std::vector<WrittenValue> writes(Index longest) const override {
+    std::vector<WrittenValue> values{
+        {kInner, heads_.queries.size() * op_.value_size,
+         Partition(op_.heads * op_.value_size, op_.value_size, site_.sharding.ranks())}};
+    if (op_.kv_sharing == Sharing::kKeeps)
+      values.push_back({op_.shared_kv(), heads_.key_rows + heads_.value_rows});
+    if (op_.indexer && op_.indexer->sharing == Sharing::kKeeps)
+      values.push_back({kSelection, selection_rows(*op_.indexer, longest), {}, true});
+    return values;
   }
 
   [[nodiscard]] Cost cost(const Load& load) const override {
-    constexpr double kCopyingAndRotating = 4;
-    const RankPosition& position = load.position;
-    const RowsByRole needed = rows_needed(op_, position.rank, position.ranks);
-    const Index heads = needed[kQueries].size() / op_.head_size;
+    constexpr double kNormalizingAndRotating = 3;
+    const Index heads = heads_.queries.size();
+    const Index pool_rate = op_.pooled ? op_.pooled->rate : 0;
     Index scratch = 0;
     double pairs = 0;
     for (const Batch& batch : load.batches.all) {
       if (!load.is_own(batch)) continue;
-      const Attention shapes{.queries = {.rows = needed[kQueries].size()},
-                             .keys = {.rows = needed[kKeys].size()},
-                             .output = {nullptr, heads * op_.value_size, 0, 0, position.precision},
-                             .samples = batch.samples,
-                             .head_size = op_.head_size,
-                             .value_size = op_.value_size};
-      scratch = std::max(scratch, position.processor.attention_bytes(shapes));
-      for (const Range sample : batch.samples) {
-        const Index seen = op_.window > 0 ? std::min(2 * op_.window, sample.size()) : sample.size();
-        pairs += real(sample.size()) * real(seen) / 2;
+      const std::vector<Range> runs = attended_runs(op_, batch);
+      const Attention shapes{
+          .queries = {.rows = heads * op_.head_size},
+          .keys = {.rows = heads_.key_rows},
+          .output = {nullptr, heads * op_.value_size, 0, 0, load.position.precision},
+          .samples = runs,
+          .head_size = op_.head_size,
+          .value_size = op_.value_size,
+          .pool_rate = pool_rate};
+      scratch = std::max(scratch, load.position.processor.attention_bytes(shapes));
+      for (const Range run : runs) {
+        const Index seen = op_.window > 0 ? std::min(2 * op_.window, run.size()) : run.size();
+        pairs += real(run.size()) * real(seen + (pool_rate > 0 ? run.size() / pool_rate : 0)) / 2;
       }
     }
-    const Index projected = projected_rows(projections(), position.rank);
-    return Cost{.scratch = scratch + load.floats(2 * (projected + total_rows(needed)))}
+    const SpareRows spare(op_, heads_, load.longest);
+    return HeadExchange::cost(load, site_, attention_feeds(op_, load.position.ranks, load.longest))
+        .then({load.floats(spare.keys + spare.values + spare.pooled + spare.words), scratch})
+        .then(op_.indexer ? selection_cost(load, *op_.indexer) : Cost())
         .add(Phase::kForward, Unit::kAttentionFlops,
              2 * real(heads * (op_.head_size + op_.value_size)) * pairs)
-        .add(Phase::kForward, Unit::kValues, kCopyingAndRotating * load.values(projected))
-        .add(Phase::kForward, Unit::kGatheredBytes,
-             load.gathered(load.values(projected * kFloatBytes)));
+        .add(Phase::kForward, Unit::kValues,
+             kNormalizingAndRotating *
+                 load.values(heads * op_.head_size + heads_.key_rows + heads_.value_rows));
   }
 
   void run(const SitePass& pass) const override {
-    if (pass.batches.empty()) return;
-    AttentionPass attention(pass, op_, projections());
-    pass.for_each_batch([&](const SiteBatch& batch) {
-      attention.send(batch);
-      if (batch.number > 0) attention.attend(batch.number - 1);
-    });
-    attention.attend(std::ssize(pass.batches) - 1);
+    if (!pass.batches.empty()) AttentionPass(pass, site_, op_).run();
   }
 
  private:
-  /// The site's layers. In MLA the queries come first, as the first layer of an earlier site.
-  [[nodiscard]] std::vector<Partition> projections() const {
-    if (!op_.is_latent) return site_.layers;
-    return {site_.sharding.features(op_.heads * op_.head_size), site_.layers.front()};
-  }
-
   const AttentionOp& op_;
+  OwnHeads heads_;
 };
-
-Index rows_of_rank(Worker worker, const AttentionOp& op, Role role) {
-  return rows_needed(op, worker.cluster.rank(), worker.cluster.size())[role].size();
-}
 
 }  // namespace
 
-RopeTable::RopeTable(Backend& device, const Rope& kind, Batches batches)
-    : rope(kind),
-      cosines(device,
-              tabulate(kind, longest_sample(batches), [](double x) { return std::cos(x); })),
-      sines(device, tabulate(kind, longest_sample(batches), [](double x) { return std::sin(x); })) {
-}
-
 CacheObserver::CacheObserver(Worker worker, const AttentionOp& op)
-    : keys(worker, rows_of_rank(worker, op, kKeys)),
-      values(worker, rows_of_rank(worker, op, kValues)) {}
+    : keys(worker, OwnHeads(op, worker.cluster.rank(), worker.cluster.size()).key_rows),
+      values(worker, OwnHeads(op, worker.cluster.rank(), worker.cluster.size()).value_rows) {}
 
 std::unique_ptr<OpRunner> make_runner(ShardedSite site, const AttentionOp& op) {
   return std::make_unique<AttentionRunner>(std::move(site), op);

@@ -1,47 +1,39 @@
+// How the ops of models/op_spec.h run. Each has a file here, with its cost beside it.
 #pragma once
-
-// How the ops of models/block_spec.h run. Each has a file here, with its cost beside it.
 
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "runtime/activation_store.h"
 #include "runtime/block.h"
 #include "runtime/cost.h"
+#include "runtime/rope_tables.h"
 
 namespace shardpress {
 
 struct CacheObserver;
 
-/// The cosines and sines of one kind of RoPE, as [frequencies, positions].
-struct RopeTable {
-  RopeTable(Backend& device, const Rope& kind, Batches batches);
-
-  Rope rope;
-  Buffer<float> cosines;
-  Buffer<float> sines;
+/// What an op works with while all batches pass it.
+struct OpPass {
+  Worker worker;
+  Batches batches;
+  const Block& block;
+  const RopeTables& ropes;
+  std::function<ActivationStore&(ValueId)> store;
 };
 
 /// One batch at a site.
 struct SiteBatch {
   Index number;
   Index tokens;
-  /// All features of the site's input, before any norm.
-  Operand input;
-  /// Sets outputs[i] to this rank's rows of layer i's output, bias included, + beta * outputs[i].
+  /// Sets outputs[i] to this rank's rows of the op's layer i, bias included, + beta * outputs[i].
+  /// It also fills the values that the site's other layers are stored in.
   std::function<void(const std::vector<Matrix>& outputs, float beta)> project;
 };
 
-/// What an op works with while all batches pass its site.
-struct SitePass {
-  Worker worker;
-  Batches batches;
-  const Block& block;
-  std::span<const RopeTable> ropes;
+struct SitePass : OpPass {
   /// Null unless the KV cache is observed.
   CacheObserver* cache;
-  std::function<ActivationStore&(ValueId)> store;
   /// Collective. Visits the batches in order.
   std::function<void(const std::function<void(const SiteBatch&)>&)> for_each_batch;
 };
@@ -50,22 +42,39 @@ struct SitePass {
 struct ShardedSite {
   const Sharding& sharding;
   const Site& spec;
-  /// The rows of each of its layers.
+  /// The rows of each of the op's layers.
   std::vector<Partition> layers;
+  /// The rows of each value that a layer of this site or of an earlier one was stored in.
+  std::map<ValueId, Partition> stored;
+};
+
+/// A value that an op writes.
+struct WrittenValue {
+  ValueId value;
+  /// The rows that this rank holds.
+  Index rows;
+  /// The ranks' shares, if a site reads it and they are not those of `Sharding::features`.
+  std::optional<Partition> features;
+  bool is_float32 = false;
 };
 
 /// Making one allocates nothing on the device, so a job that is only planned can ask it too.
-class OpRunner {
+template <class Pass>
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  /// The values that it writes besides the residual stream, for samples of at most this length.
+  [[nodiscard]] virtual std::vector<WrittenValue> writes(Index /*longest*/) const { return {}; }
+  /// The cost of `run`, without a site's input and its layers' GEMMs.
+  [[nodiscard]] virtual Cost cost(const Load& load) const = 0;
+  /// Collective. At a site, it calls `project` once for each batch.
+  virtual void run(const Pass& pass) const = 0;
+};
+
+class OpRunner : public Runner<SitePass> {
  public:
   explicit OpRunner(ShardedSite site) : site_(std::move(site)) {}
-  virtual ~OpRunner() = default;
-
-  /// The values that it writes besides the residual stream, and the ranks' shares of each.
-  [[nodiscard]] virtual std::vector<std::pair<ValueId, Partition>> writes() const { return {}; }
-  /// The cost of `run`, without the site's input and its layers' GEMMs.
-  [[nodiscard]] virtual Cost cost(const Load& load) const = 0;
-  /// Collective. Calls `project` once for each batch.
-  virtual void run(const SitePass& pass) const = 0;
 
  protected:
   ShardedSite site_;
@@ -75,5 +84,21 @@ class OpRunner {
 [[nodiscard]] std::unique_ptr<OpRunner> make_runner(ShardedSite site, const ActivationOp& op);
 [[nodiscard]] std::unique_ptr<OpRunner> make_runner(ShardedSite site, const StoreOp& op);
 [[nodiscard]] std::unique_ptr<OpRunner> make_runner(ShardedSite site, const ResidualOp& op);
+[[nodiscard]] std::unique_ptr<OpRunner> make_runner(ShardedSite site, const ScanOp& op);
+[[nodiscard]] std::unique_ptr<OpRunner> make_runner(ShardedSite site, const NgramGateOp& op);
+
+using ValueRunner = Runner<OpPass>;
+
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding, const AddOp& op);
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding,
+                                                       const ReadStreamsOp& op);
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding,
+                                                       const WriteStreamsOp& op);
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding,
+                                                       const PerLayerInputOp& op);
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding,
+                                                       const NgramLookUpOp& op);
+[[nodiscard]] std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding,
+                                                       const PredictionInputOp& op);
 
 }  // namespace shardpress

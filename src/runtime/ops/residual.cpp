@@ -1,51 +1,101 @@
 // The residual add. It happens inside the GEMM unless a norm or a multiplier comes first.
-
 #include "device/kernels/kernel.h"
 #include "runtime/ops/op.h"
 
 namespace shardpress {
 namespace {
 
+/// Carries out a `ResidualOp`, batch by batch.
+class Adder {
+ public:
+  /// `gate` are the ranks' shares of the op's gate, if it has one.
+  Adder(const OpPass& pass, const ResidualOp& op, Partition features, std::optional<Partition> gate)
+      : pass_(pass),
+        op_(op),
+        features_(std::move(features)),
+        gate_(std::move(gate)),
+        scale_(op.scale),
+        gathered_(padded_buffer(pass.worker.device, op.norm ? features_.rows() : 0,
+                                widest(pass.batches))),
+        gates_(padded_buffer(pass.worker.device, gate_ ? 1 : 0, widest(pass.batches),
+                             pass.worker.precision)) {
+    if (op.factor) scale_ *= pass.block.constants.at(op.factor->name).download().front();
+  }
+
+  /// Collective. A gate changes `own`.
+  void add(Index batch, Matrix own) const {
+    Backend& device = pass_.worker.device;
+    if (op_.norm) {
+      const Matrix whole = padded_view(gathered_, features_.rows(), own.columns);
+      all_gather_rows(pass_.worker, features_, own, whole)();
+      pass_.block.normalize(device, *op_.norm, whole, whole);
+      own = whole.row_range(features_.of(pass_.worker.cluster.rank()));
+    }
+    if (gate_) {
+      const Operand gate = padded_view(gates_, 1, own.columns, pass_.worker.precision);
+      all_gather_rows(pass_.worker, *gate_, pass_.store(op_.gate.value()).read(batch), gate)();
+      device.launch(GateRows{gate, own, features_.rows()});
+    }
+    ActivationStore& target = pass_.store(op_.into);
+    if (op_.replaces) return device.launch(ScaleValues{own, target.write(batch, own.rows), scale_});
+    const Operand sums = target.update(batch);
+    device.launch(Combine{sums, own, scale_, sums});
+  }
+
+  [[nodiscard]] static Cost cost(const Load& load, const ResidualOp& op) {
+    const Index gathered = op.norm ? op.norm->size : 0;
+    const Index rows = load.own(load.sharding.residual());
+    return Cost{.scratch = load.floats(gathered + (op.gate ? 1 : 0))}
+        .add(Phase::kForward, Unit::kValues,
+             load.values(rows) + Norm::kValuesPerFeature * load.values(gathered))
+        .add(Phase::kForward, Unit::kGatheredBytes,
+             load.gathered(load.values(gathered * kFloatBytes)));
+  }
+
+  [[nodiscard]] static std::vector<WrittenValue> writes(const Sharding& sharding,
+                                                        const ResidualOp& op) {
+    return {{op.into, sharding.own(sharding.model().hidden).size(), {}, true}};
+  }
+
+ private:
+  const OpPass& pass_;
+  const ResidualOp& op_;
+  Partition features_;
+  std::optional<Partition> gate_;
+  float scale_;
+  Buffer<float> gathered_;
+  Buffer<std::byte> gates_;
+};
+
 class ResidualRunner : public OpRunner {
  public:
   ResidualRunner(ShardedSite site, const ResidualOp& op) : OpRunner(std::move(site)), op_(op) {}
 
+  [[nodiscard]] std::vector<WrittenValue> writes(Index /*longest*/) const override {
+    return Adder::writes(site_.sharding, op_);
+  }
+
   [[nodiscard]] Cost cost(const Load& load) const override {
-    const Index rows = load.own(site_.layers.front());
-    Cost cost = Cost().add(Phase::kForward, Unit::kValues, load.values(rows));
-    if (site_.spec.adds_in_place()) return cost;
-    const Index gathered = op_.norm ? op_.norm->size : 0;
-    cost.scratch = load.floats(rows + gathered);
-    return cost
-        .add(Phase::kForward, Unit::kGatheredBytes,
-             load.gathered(load.values(gathered * kFloatBytes)))
-        .add(Phase::kForward, Unit::kValues, Norm::kValuesPerFeature * load.values(gathered));
+    Cost cost = Adder::cost(load, op_);
+    if (!site_.spec.adds_in_place()) cost.scratch += load.floats(load.own(site_.layers.front()));
+    return cost;
   }
 
   void run(const SitePass& pass) const override {
-    ActivationStore& residual = pass.store(kResidual);
     if (site_.spec.adds_in_place()) {
       return pass.for_each_batch([&](const SiteBatch& batch) {
-        batch.project({residual.update(batch.number).floats()}, 1);
+        batch.project({pass.store(op_.into).update(batch.number).floats()}, 1);
       });
     }
-    Backend& device = pass.worker.device;
     const Partition& layer = site_.layers.front();
-    const Range rows = layer.of(pass.worker.cluster.rank());
-    const Index tokens = widest(pass.batches);
-    const Buffer<float> own = padded_buffer(device, rows.size(), tokens);
-    const Buffer<float> gathered = padded_buffer(device, op_.norm ? layer.rows() : 0, tokens);
+    const Index rows = layer.of(pass.worker.cluster.rank()).size();
+    const Buffer<float> own = padded_buffer(pass.worker.device, rows, widest(pass.batches));
+    const Adder adder(pass, op_, layer,
+                      op_.gate ? std::optional(site_.stored.at(*op_.gate)) : std::nullopt);
     pass.for_each_batch([&](const SiteBatch& batch) {
-      Matrix output = padded_view(own, rows.size(), batch.tokens);
+      const Matrix output = padded_view(own, rows, batch.tokens);
       batch.project({output}, 0);
-      if (op_.norm) {
-        const Matrix whole = padded_view(gathered, layer.rows(), batch.tokens);
-        all_gather_rows(pass.worker, layer, output, whole)();
-        pass.block.norm(*op_.norm).apply(device, whole, whole);
-        output = whole.row_range(rows);
-      }
-      const Operand sums = residual.update(batch.number);
-      device.launch(Combine{sums, output, op_.scale, sums});
+      adder.add(batch.number, output);
     });
   }
 
@@ -53,10 +103,35 @@ class ResidualRunner : public OpRunner {
   const ResidualOp& op_;
 };
 
+class AddRunner : public ValueRunner {
+ public:
+  AddRunner(const Sharding& sharding, const AddOp& op) : sharding_(sharding), op_(op) {}
+
+  [[nodiscard]] std::vector<WrittenValue> writes(Index /*longest*/) const override {
+    return Adder::writes(sharding_, op_.how);
+  }
+
+  [[nodiscard]] Cost cost(const Load& load) const override { return Adder::cost(load, op_.how); }
+
+  void run(const OpPass& pass) const override {
+    const Adder adder(pass, op_.how, sharding_.residual(), std::nullopt);
+    for (Index batch = 0; batch < std::ssize(pass.batches); ++batch)
+      adder.add(batch, pass.store(op_.from).read(batch).floats());
+  }
+
+ private:
+  const Sharding& sharding_;
+  const AddOp& op_;
+};
+
 }  // namespace
 
 std::unique_ptr<OpRunner> make_runner(ShardedSite site, const ResidualOp& op) {
   return std::make_unique<ResidualRunner>(std::move(site), op);
+}
+
+std::unique_ptr<ValueRunner> make_runner(const Sharding& sharding, const AddOp& op) {
+  return std::make_unique<AddRunner>(sharding, op);
 }
 
 }  // namespace shardpress
