@@ -1,5 +1,6 @@
 """Fixtures shared by the end-to-end tests."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -60,6 +61,16 @@ def llama_bf16(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("llama_bf16") / "model"
     return write_model(folder, WIDE_LLAMA, torch.bfloat16, shards=2)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the float32 model of an entry in family_configs.py, which is written once."""
+    from families import write_family
+
+    return functools.cache(
+        lambda name: write_family(tmp_path_factory.mktemp("family") / "model", name)
+    )
 
 
 @pytest.fixture(scope="session")

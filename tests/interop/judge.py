@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 from transformers.pytorch_utils import Conv1D
 
 from textbook import FP8_MAX
@@ -16,10 +16,19 @@ LOGIT_TOLERANCE = 1e-4
 torch.set_num_threads(1)
 
 
+def model_class(config):
+    """The class that a user would load a model with."""
+    if config.model_type == "mistral4":  # No automatic class takes it without its wrapper.
+        return transformers.Mistral4ForCausalLM
+    if getattr(config, "vision_config", None) is None:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 @torch.no_grad()
 def load(folder, dtype="auto"):
     """Loads and runs a checkpoint as a user would, then widens it to float32."""
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    model, loading = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, output_loading_info=True, attn_implementation="eager"
     )
     # transformers fills in missing tensors at random and drops unknown ones without raising.
