@@ -33,6 +33,8 @@ struct Site {
   std::vector<ValueOp> after;
   /// A block-diagonal layer has this many runs of rows, and each reads its own run of the input.
   Index groups = 1;
+  /// If set, the whole layer reads each run in turn, and adds to the stream of that number.
+  bool is_for_each_stream = false;
 
   [[nodiscard]] Index columns() const { return linears.front().columns; }
   /// Appends a layer whose output goes to a value, and returns its rows there.

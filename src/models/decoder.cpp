@@ -88,7 +88,7 @@ void add_mlp(BlockSpec& block, std::optional<NormSpec> norm, std::vector<LinearS
 
 Decoder::Decoder(const Fields& config, const TensorNames& tensors, const Variant& variant)
     : config_(config), tensors_(tensors), variant_(variant) {
-  model.hidden = config.count("hidden_size");
+  model.hidden = config.count("hidden_size", variant.default_hidden);
   attention = read_heads(config, model.hidden, variant);
   model.vocabulary = config.count("vocab_size", variant.default_vocabulary);
   model.context = config.count("max_position_embeddings", variant.default_context);
@@ -103,11 +103,14 @@ Decoder::Decoder(const Fields& config, const TensorNames& tensors, const Variant
 
   // transformers gives Kimi K2.5's blocks the name of its tower's when it saves them.
   block_stem_ = root + pick(root, {"layers.", "blocks."}, "0.input_layernorm.weight");
-  blocks_ = variant.blocks ? *variant.blocks : count_blocks(config, "num_hidden_layers", tensors);
+  blocks_ = variant.blocks
+                ? *variant.blocks
+                : count_blocks(config, "num_hidden_layers", tensors, variant.default_blocks);
   for (Index i = 0; i < blocks_; ++i)
     model.blocks.push_back({fmt::format("{}{}.", block_stem_, i)});
   if (variant.width_key != nullptr)
-    mlp = {.width = config.count(variant.width_key), .bias = variant.mlp_bias};
+    mlp = {.width = config.count(variant.width_key, variant.default_width),
+           .bias = variant.mlp_bias};
 }
 
 const char* Decoder::pick(const std::string& before, std::initializer_list<const char*> names,
@@ -272,10 +275,15 @@ MixtureSpec& Decoder::add_mixture(BlockSpec& block, const MixtureShape& shape,
   return mixture;
 }
 
+bool Decoder::predicts_by(const PredictionNames& names) const {
+  return tensors_.with_prediction_layer && has(names.projection + ".weight");
+}
+
 BlockSpec* Decoder::add_prediction_block(const PredictionNames& names) {
-  if (!tensors_.with_prediction_layer || !has(names.projection + ".weight")) return nullptr;
+  if (!predicts_by(names)) return nullptr;
   BlockSpec& block = model.blocks.emplace_back(BlockSpec{names.prefix});
-  block.append(AddOp{kResidual, {.norm = model.final_norm, .replaces = true}});
+  if (names.follows_final_norm)
+    block.append(AddOp{kResidual, {.norm = model.final_norm, .replaces = true}});
   block.append(
       PredictionInputOp{norm({}, names.embedding_norm), norm({}, names.hidden_norm), kSpare});
   block.sites.push_back({.input = kSpare,
@@ -284,8 +292,8 @@ BlockSpec* Decoder::add_prediction_block(const PredictionNames& names) {
   return &block;
 }
 
-BlockSpec* Decoder::add_prediction_block() {
-  return add_prediction_block({fmt::format("{}{}.", block_stem_, blocks_)});
+PredictionNames Decoder::one_more_block() const {
+  return {fmt::format("{}{}.", block_stem_, blocks_)};
 }
 
 MixtureShape read_deepseek_mixture(Decoder& decoder, const MixtureDefaults& defaults) {
@@ -368,8 +376,9 @@ std::string key_or_alias(const Fields& config, const char* key, const char* alia
   return config.has(alias) ? alias : key;
 }
 
-Index count_blocks(const Fields& config, const std::string& key, const TensorNames& tensors) {
-  const Index blocks = config.count_up_to(limits::kBlocks, "blocks", key);
+Index count_blocks(const Fields& config, const std::string& key, const TensorNames& tensors,
+                   std::optional<Index> fallback) {
+  const Index blocks = config.count_up_to(limits::kBlocks, "blocks", key, fallback);
   if (blocks > tensors.count) {
     throw config.error(
         key,

@@ -55,6 +55,10 @@ struct Variant {
   RootNames names;
   /// The number of blocks, if no key gives it.
   std::optional<Index> blocks;
+  /// Also assumed where the config is silent.
+  std::optional<Index> default_hidden;
+  std::optional<Index> default_width;
+  std::optional<Index> default_blocks;
 };
 
 struct MlpShape {
@@ -90,6 +94,8 @@ struct PredictionNames {
   std::string embedding_norm = prefix + "enorm";
   std::string hidden_norm = prefix + "hnorm";
   std::string projection = prefix + "eh_proj";
+  /// Whether it reads the model's hidden states after their last norm.
+  bool follows_final_norm = true;
 };
 
 /// Describes a model that has Llama's config keys and tensor names. Its blocks start with no sites.
@@ -157,11 +163,12 @@ class Decoder {
   MixtureSpec& add_mixture(BlockSpec& block, const MixtureShape& shape,
                            const char* norm_name = kMlpNorm) const;
 
-  /// If a prediction layer is asked for and the model has this one, appends a block that starts
-  /// with its projection. Else it returns null.
+  /// Whether a prediction layer is asked for, and the model has this one.
+  [[nodiscard]] bool predicts_by(const PredictionNames& names) const;
+  /// If so, appends a block that starts with its projection. Else it returns null.
   BlockSpec* add_prediction_block(const PredictionNames& names);
-  /// The same for DeepSeek's, which is numbered as one more block.
-  BlockSpec* add_prediction_block();
+  /// DeepSeek's prediction layer is numbered as one more block.
+  [[nodiscard]] PredictionNames one_more_block() const;
 
   static constexpr const char* kMlpNorm = "post_attention_layernorm";
 
@@ -214,7 +221,7 @@ void check_divides(const Fields& config, const std::string& key, Index divisor, 
 
 // These counts are held to the `limits`, which keep their products small.
 [[nodiscard]] Index count_blocks(const Fields& config, const std::string& key,
-                                 const TensorNames& tensors);
+                                 const TensorNames& tensors, std::optional<Index> fallback = {});
 [[nodiscard]] Index count_heads(const Fields& config, const std::string& key,
                                 std::optional<Index> fallback = {});
 [[nodiscard]] Index count_head_features(const Fields& config, const std::string& key,

@@ -160,6 +160,10 @@ struct PredictionInputOp {
   NormSpec embedding_norm;
   NormSpec hidden_norm;
   ValueId into;
+  /// With several streams, they go one above the other to a value of their own. The norm takes
+  /// each alone, or all at once if it is that large.
+  Index streams = 0;
+  ValueId streams_into = into;
 };
 
 /// An op that has no layers.

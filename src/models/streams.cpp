@@ -6,9 +6,32 @@ Streams::Streams(Decoder& decoder, const char* count_key)
     : decoder_(decoder),
       count_(decoder.config().count_up_to(kMostStreams, "residual streams", count_key, 4)) {
   decoder.add.into = kSublayerSum;
+  start(decoder.model.blocks.front());
+}
+
+void Streams::start(BlockSpec& block) const {
   for (Index i = 0; i < count_; ++i)
-    decoder.model.blocks.front().append(
-        AddOp{kResidual, {.into = stream_value(i), .replaces = true}});
+    block.append(AddOp{kResidual, {.into = stream_value(i), .replaces = true}});
+}
+
+BlockSpec* Streams::add_prediction_block(const PredictionNames& names,
+                                         const std::string& of_streams, Index normed) const {
+  if (!decoder_.predicts_by(names)) return nullptr;
+  const Index hidden = decoder_.model.hidden;
+  BlockSpec& block = decoder_.model.blocks.emplace_back(BlockSpec{names.prefix});
+  block.append(PredictionInputOp{decoder_.norm({}, names.embedding_norm),
+                                 decoder_.norm({}, names.hidden_norm, normed), kSpare, count_,
+                                 kSpare + 1});
+  block.sites.push_back({.input = kSpare,
+                         .linears = {{names.projection, hidden, hidden}},
+                         .then = ResidualOp{.replaces = true}});
+  start(block);
+  block.sites.push_back({.input = kSpare + 1,
+                         .linears = {{of_streams, hidden, hidden}},
+                         .then = ResidualOp{.into = stream_value(0)},
+                         .groups = count_,
+                         .is_for_each_stream = true});
+  return &block;
 }
 
 void Streams::add_sublayer(BlockSpec& block, ReadStreamsOp read,

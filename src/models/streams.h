@@ -19,8 +19,16 @@ class Streams {
   /// the model nothing is written back.
   [[nodiscard]] ReadStreamsOp by_sinkhorn(const std::string& stem, bool writes = true) const;
 
+  /// As `Decoder::add_prediction_block`. Each stream starts as the sum of the next token's
+  /// embedding, through `names.projection`, and of itself through `of_streams`. `normed` is the
+  /// size of the streams' norm.
+  [[nodiscard]] BlockSpec* add_prediction_block(const PredictionNames& names,
+                                                const std::string& of_streams, Index normed) const;
+
  private:
-  const Decoder& decoder_;
+  void start(BlockSpec& block) const;
+
+  Decoder& decoder_;
   Index count_;
 };
 

@@ -111,6 +111,8 @@ class StoredOutputs {
   std::vector<Convert> conversions_;
 };
 
+Index repeats_of(const Site& site) { return site.is_for_each_stream ? site.groups : 1; }
+
 Cost cost_of(const Load& load, std::span<const ValueOp> ops) {
   Cost cost;
   for (const ValueOp& op : ops) cost += runner_of(load.sharding, op)->cost(load).keeping(0);
@@ -235,15 +237,20 @@ void BlockExecutor::advance(const Block& block, const Site& site, TrackStores tr
                             const Watchers& watchers) {
   const OpPass pass = pass_of(block, track);
   const auto for_each_batch = [&](const std::function<void(const SiteBatch&)>& visit) {
-    const Projector projector(worker_, block.linears_of(site), site.groups, widest(batches_));
+    const Projector projector(worker_, block.linears_of(site), site.groups / repeats_of(site),
+                              widest(batches_));
     StoredOutputs stored(pass, site);
-    const auto offer = [&](Index batch, Operand input) {
-      visit({batch, input.columns, [&](const std::vector<Matrix>& of_op, float beta) {
-               const std::vector<Matrix> outputs = stored.begin(batch, of_op);
-               projector.project(input, outputs, beta);
-               if (watchers.outputs) watchers.outputs(batch, outputs);
-               stored.finish();
-             }});
+    const auto offer = [&](Index batch, Operand whole) {
+      for (Range run{0, 1}; run.end <= repeats_of(site); run = run.shifted(1)) {
+        const Operand input = whole.row_range(run.scaled(whole.rows / repeats_of(site)));
+        const auto project = [&](const std::vector<Matrix>& of_op, float beta) {
+          const std::vector<Matrix> outputs = stored.begin(batch, of_op);
+          projector.project(input, outputs, beta);
+          if (watchers.outputs) watchers.outputs(batch, outputs);
+          stored.finish();
+        };
+        visit({batch, input.columns, project, run.begin});
+      }
     };
     for_each_gathered(block, Input::of(sharding_, *block.spec, site), track,
                       {0, std::ssize(batches_)}, offer);
@@ -265,7 +272,8 @@ Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const
     const Index rows = load.own(layers[i]);
     if (needs_copy(site.columns(), precision))
       cost.held += padded_bytes(rows, site.columns(), precision);
-    cost.add(Phase::kForward, Unit::kGemmFlops, 2 * load.values(rows * site.columns()));
+    cost.add(Phase::kForward, Unit::kGemmFlops,
+             2 * load.values(repeats_of(site) * rows * site.columns()));
     if (!site.stored.contains(i) || precision == Precision::kFloat32) continue;
     cost.held += load.floats(rows);
     cost.add(Phase::kForward, Unit::kValues, load.values(rows));

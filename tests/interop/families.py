@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from family_configs import CONFIGS
 from judge import model_class
+from prediction_layers import LAYERS, with_layer
+from tiny_models import read_json, write_json
 
 # From the names that transformers saves DeepSeek-V4 under, to those of its release.
 V4_RELEASE = {
@@ -43,36 +45,12 @@ def _as_released(tensors):
     return tensors
 
 
-def _with_prediction_layer(model_type, tensors):
-    """transformers saves none, so this one takes the shapes of the model's last blocks."""
-    if model_type == "nemotron_h":
-        copies = {"backbone.layers.2.": "mtp.layers.0.", "backbone.layers.1.": "mtp.layers.1."}
-        names = ["mtp.layers.0." + each for each in ("eh_proj", "enorm", "hnorm")]
-    elif model_type.startswith("qwen"):
-        last = next(name for name in tensors if name.endswith("layers.1.input_layernorm.weight"))
-        copies = {last.removesuffix("input_layernorm.weight"): "mtp.layers.0."}
-        names = ["mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"]
-    else:
-        copies = {"model.layers.1.": "model.layers.2."}
-        names = ["model.layers.2." + each for each in ("eh_proj", "enorm", "hnorm")]
-    added = {
-        name.replace(old, new): each.clone()
-        for old, new in copies.items()
-        for name, each in tensors.items()
-        if name.startswith(old)
-    }
-    dtype = next(iter(added.values())).dtype
-    added[f"{names[0]}.weight"] = torch.empty(128, 256, dtype=dtype)
-    added |= {f"{name}.weight": torch.full([128], 0.5, dtype=dtype) for name in names[1:]}
-    for name, each in added.items():
-        _randomize(name, each)
-    return tensors | added
-
-
 @torch.no_grad()
 def write_family(folder, name, dtype=torch.float32, **changes):
-    """The label `fused` leaves a block's experts in 3-D tensors, `mtp` adds a layer that predicts a
-    further token, and `released` gives DeepSeek-V4 its own names."""
+    """The label `fused` leaves a block's experts in 3-D tensors, `released` gives DeepSeek-V4
+    its own names, and `mtp`, which any name may end in, adds a prediction layer."""
+    layer = LAYERS[name.removesuffix("+mtp")] if name.endswith("+mtp") else None
+    name = name.removesuffix("+mtp")
     model_type, *labels = name.split("+")
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[name]) | changes)
     torch.manual_seed(0)
@@ -82,11 +60,13 @@ def write_family(folder, name, dtype=torch.float32, **changes):
     for key, tensor in model.state_dict().items():
         _randomize(key, tensor)
     model.save_pretrained(folder, save_original_format="fused" not in labels)
-    if {"mtp", "released"} & set(labels):
-        tensors = load_file(folder / "model.safetensors")
-        is_released = "released" in labels
-        tensors = (
-            _as_released(tensors) if is_released else _with_prediction_layer(model_type, tensors)
-        )
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    tensors = load_file(folder / "model.safetensors")
+    if "released" in labels:
+        tensors = _as_released(tensors)
+    if layer:
+        tensors = with_layer(tensors, layer)
+        saved = read_json(folder / "config.json")
+        saved.get("text_config", saved).update(layer.config)
+        write_json(folder / "config.json", saved)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

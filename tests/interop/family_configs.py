@@ -227,15 +227,12 @@ CONFIGS = {
     "qwen3": HEAD,
     "qwen3_moe": HEAD | QWEN_MOE,
     "deepseek_v3": LATENT,
+    "ernie4_5_moe": TEXT | {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 128},
     "qwen3_5": QWEN35,
-    "qwen3_5+mtp": QWEN35,
     "qwen3_5_text": DELTA_NET | QUARTER_MROPE | UNEVEN_SCAN | BIASED | TIED,
     "qwen3_5_moe": QWEN35_MOE,
     "qwen3_5_moe+fused": QWEN35_MOE,
-    "qwen3_5_moe+mtp": QWEN35_MOE,
-    "qwen3_5_moe+fused+mtp": QWEN35_MOE,
     "qwen3_next": DELTA_NET | QWEN_SHARED,
-    "qwen3_next+mtp": DELTA_NET | QWEN_SHARED,
     "qwen3_next+other": (DELTA_NET | QWEN_SHARED | UNEVEN_SCAN)
     | {"mlp_only_layers": [0], "norm_topk_prob": False},
     "qwen4_exp": vision(QWEN4 | QUARTER_MROPE | NGRAMS, QWEN3_TOWER),
@@ -277,11 +274,9 @@ CONFIGS = {
     | {"use_qk_norm": False, "attn_temperature_tuning": False, "no_rope_layers": [0, 1]}
     | {"interleave_moe_layer_step": 2, "num_experts_per_tok": 2},
     "glm4_moe": HEAD | ROUTED_MOE,
-    "glm4_moe+mtp": HEAD | ROUTED_MOE,
     "glm4_moe+other": HEAD | ROUTED_MOE | GROUPED | BIASED | {"use_qk_norm": True},
     "glm4_moe_lite": LATENT,
     "glm_moe_dsa": LATENT | INDEXER,
-    "glm_moe_dsa+mtp": LATENT | INDEXER,
     "glm_moe_dsa+shared": (LATENT | INDEXER | GROUPED)
     | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
     "glm5_next": vision(GLM5_NEXT, QWEN_TOWER),
@@ -294,6 +289,8 @@ CONFIGS = {
     ),
     "deepseek_v32": LATENT | INDEXER | yarn(mscale=1.0, mscale_all_dim=1.0),
     "deepseek_v4+released": DEEPSEEK_V4,
+    "deepseek_v4+released+window": DEEPSEEK_V4
+    | {"layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["moe"] * 2},
     "deepseek_v4": DEEPSEEK_V4,
     "deepseek_v4+other": (DEEPSEEK_V4 | yarn())
     | {"layer_types": ["sliding_attention", "compressed_sparse_attention"]}
@@ -328,7 +325,6 @@ CONFIGS = {
         projector_hidden_size=32,
     ),
     "nemotron_h": NEMOTRON,
-    "nemotron_h+mtp": NEMOTRON,
     "nemotron_h+latent": (NEMOTRON | GROUPED)
     | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 64, "n_groups": 2}
     | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_min": 0.3},

@@ -32,7 +32,7 @@ def data(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("rows") / "ids.jsonl", random_rows([77, 290, 3, 130]))
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if "mtp" not in name])
+@pytest.mark.parametrize("name", CONFIGS)
 def test_logits(program, family, data, name):
     judge.assert_logits_match(program, family(name), data, ranks=3)
 

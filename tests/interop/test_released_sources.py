@@ -1,5 +1,7 @@
 """gpt-oss, DeepSeek-V4, Kimi and static FP8 as they are released. transformers is the judge."""
 
+import re
+
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -21,7 +23,7 @@ from tiny_models import (
     write_checkpoint,
     write_json,
 )
-from tools import convert, convert_refusal, inspect
+from tools import assert_same_tensors, convert, convert_refusal, inspect
 
 FP8 = {"quantize": {"scheme": "FP8_DYNAMIC"}}
 MXFP4 = {"quantize": {"scheme": "MXFP4A16"}}
@@ -77,6 +79,14 @@ def gpt_oss(tmp_path_factory):
     )
     decoded = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     return source, write_checkpoint(folder / "decoded", GPT_OSS, decoded)
+
+
+def test_gpt_oss_runs_as_its_twin(program, gpt_oss, calibration):
+    source, twin = gpt_oss
+    assert program.evaluate(source, calibration, ranks=2) == program.evaluate(twin, calibration)
+    job = {"quantize": {"scheme": "W4A16", "group_size": 32, "method": "gptq"}}
+    ours, theirs = (program.compress(each, job, calibration, ANY_ENGINE) for each in gpt_oss)
+    assert_same_tensors(read_tensors(ours), read_tensors(theirs))
 
 
 def test_gpt_oss_decodes_as_in_transformers(program, gpt_oss):
@@ -160,6 +170,31 @@ def write_v4(folder, experts="fp4", scale_type=torch.float8_e8m0fnu, edit=None):
         write_checkpoint(folder / "released", config, stored, shards=2),
         write_checkpoint(folder / "decoded", V4, decoded),
     )
+
+
+def test_deepseek_v4_runs_from_its_codes(program, family, calibration, tmp_path):
+    decoded = read_tensors(family("deepseek_v4+released"))
+    stored = dict(decoded)
+    for name in [name for name in decoded if re.search(r"\.(w[123]|wq_.|wkv|wo_.)\.weight", name)]:
+        rows, columns = decoded[name].shape
+        if ".experts." in name:
+            codes = random_bytes((rows, columns // 2)).view(torch.int8)
+            scales = random_bytes((rows, columns // 32), 120, 123)
+        elif "compressor" in name:
+            continue
+        else:
+            codes = random_fp8((rows, columns))
+            scales = random_bytes((-(-rows // 128), -(-columns // 128)), 115, 118)
+        scales = scales.view(torch.float8_e8m0fnu)
+        stored |= {name: codes, name.replace(".weight", ".scale"): scales}
+        decoded[name] = dequantized(codes, scales).float()
+    config = read_json(family("deepseek_v4+released") / "config.json")
+    released = config | {"expert_dtype": "fp4", "quantization_config": V4_FP8}
+    source = write_checkpoint(tmp_path / "released", released, stored, shards=2)
+    twin = write_checkpoint(tmp_path / "decoded", config, decoded)
+    job = {"quantize": {"scheme": "W4A16", "group_size": 32, "method": "gptq"}}
+    ours, theirs = (program.compress(each, job, calibration, ANY_ENGINE) for each in (source, twin))
+    assert_same_tensors(read_tensors(ours), read_tensors(theirs))
 
 
 @pytest.mark.parametrize("experts", ["fp4", "fp8"])

@@ -34,7 +34,7 @@ void add_latent_blocks(Decoder& decoder, const LatentAttention& attention,
     decoder.add_mixture(block, shape);
   };
   for (Index i = 0; i < decoder.blocks(); ++i) fill(decoder.model.blocks[i], i, is_sparse[i]);
-  if (BlockSpec* block = decoder.add_prediction_block())
+  if (BlockSpec* block = decoder.add_prediction_block(decoder.one_more_block()))
     fill(*block, decoder.blocks(), decoder.has(block->prefix + "mlp.gate.weight"));
 }
 

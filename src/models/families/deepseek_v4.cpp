@@ -186,20 +186,24 @@ Architecture describe_deepseek_v4(const Fields& config, const TensorNames& tenso
   const Index hashed = config.integer("num_hash_layers", 3);
   const std::vector<bool> hashes = decoder.blocks_of_type("mlp_layer_types", "hash_moe", "moe",
                                                           [&](Index i) { return i < hashed; });
-  for (Index i = 0; i < decoder.blocks(); ++i) {
-    BlockSpec& block = decoder.model.blocks[i];
+  const auto fill = [&](BlockSpec& block, Pooling pooling, bool is_hashed) {
     streams.add_sublayer(block, streams.by_sinkhorn(block.prefix + "hc_attn_"),
-                         [&] { attention.add(block, poolings[i]); });
+                         [&] { attention.add(block, pooling); });
     streams.add_sublayer(block, streams.by_sinkhorn(block.prefix + "hc_ffn_"), [&] {
-      shape.bias = hashes[i] ? nullptr : "gate.bias";
+      shape.bias = is_hashed ? nullptr : "gate.bias";
       MixtureSpec& mixture = decoder.add_mixture(block, shape, "ffn_norm");
-      if (hashes[i])
+      if (is_hashed)
         mixture.hash_table = {block.prefix + "ffn.gate.tid2eid",
                               {decoder.model.vocabulary, shape.rule.top_k}};
     });
-  }
+  };
+  for (Index i = 0; i < decoder.blocks(); ++i)
+    fill(decoder.model.blocks[i], poolings[i], hashes[i]);
   decoder.model.blocks.back().append(streams.by_sinkhorn(
       decoder.root + decoder.pick(decoder.root, {"hc_head_", "hc_head.hc_"}, "fn"), false));
+  const PredictionNames names{.prefix = "mtp.0.", .projection = "mtp.0.e_proj"};
+  if (BlockSpec* block = streams.add_prediction_block(names, "mtp.0.h_proj", decoder.model.hidden))
+    fill(*block, {}, false);
   return std::move(decoder.model);
 }
 

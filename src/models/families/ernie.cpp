@@ -55,6 +55,13 @@ Architecture describe_ernie_moe(const Fields& config, const TensorNames& tensors
       decoder.add_mlp(block);
     }
   }
+  const std::string stem = decoder.root + "mtp_";
+  if (BlockSpec* block =
+          decoder.add_prediction_block({stem + "block.0.", stem + "emb_norm.0",
+                                        stem + "hidden_norm.0", stem + "linear_proj.0"})) {
+    decoder.add_attention(*block);
+    decoder.add_mlp(*block);
+  }
   return std::move(model);
 }
 

@@ -50,7 +50,7 @@ Architecture describe_glm4_moe(const Fields& config, const TensorNames& tensors)
        .head_norms = config.flag("use_qk_norm", false) ? HeadNorms::kEach : HeadNorms::kNone});
   const MixtureShape shape = read_deepseek_mixture(decoder, {1408, 128, 8, 1});
   const Index first_sparse = config.integer("first_k_dense_replace", 1);
-  decoder.add_prediction_block();
+  decoder.add_prediction_block(decoder.one_more_block());
   for (Index i = 0; i < std::ssize(decoder.model.blocks); ++i) {
     BlockSpec& block = decoder.model.blocks[i];
     decoder.add_attention(block);

@@ -94,6 +94,12 @@ Architecture describe_glm5_next(const Fields& config, const TensorNames& tensors
   const float mean = 1 / static_cast<float>(streams.count());
   for (Index i = 0; i < streams.count(); ++i)
     decoder.model.blocks.back().append(AddOp{stream_value(i), {.scale = mean, .replaces = i == 0}});
+  // The prediction layer has one stream.
+  decoder.add.into = kResidual;
+  if (BlockSpec* block = decoder.add_prediction_block(decoder.one_more_block())) {
+    attention.add(*block, decoder.blocks());
+    decoder.add_mixture(*block, shape);
+  }
   return std::move(decoder.model);
 }
 

@@ -17,13 +17,25 @@ std::vector<bool> rotating_blocks(const Decoder& decoder) {
   return rotates;
 }
 
+// Wrappers such as LLaVA and Idefics save only the sizes that differ from the 7B model's.
+Variant with_sizes_of_7b(Variant variant, const TensorNames& tensors, Index width) {
+  if (tensors.wrapper == nullptr) return variant;
+  variant.default_vocabulary = 32000;
+  variant.default_hidden = 4096;
+  variant.default_width = width;
+  variant.default_heads = 32;
+  variant.default_blocks = 32;
+  return variant;
+}
+
 Architecture describe_llama(const Fields& config, const TensorNames& tensors) {
   const bool bias = config.flag("attention_bias", false);
   Decoder decoder(config, tensors,
-                  {.default_context = 2048,
-                   .qkv_bias = bias,
-                   .output_bias = bias,
-                   .mlp_bias = config.flag("mlp_bias", false)});
+                  with_sizes_of_7b({.default_context = 2048,
+                                    .qkv_bias = bias,
+                                    .output_bias = bias,
+                                    .mlp_bias = config.flag("mlp_bias", false)},
+                                   tensors, 11008));
   for (BlockSpec& block : decoder.model.blocks) {
     decoder.add_attention(block);
     decoder.add_mlp(block);
@@ -32,7 +44,9 @@ Architecture describe_llama(const Fields& config, const TensorNames& tensors) {
 }
 
 Architecture describe_mistral(const Fields& config, const TensorNames& tensors) {
-  Decoder decoder(config, tensors, {.default_context = 131072, .default_kv_heads = 8});
+  Decoder decoder(
+      config, tensors,
+      with_sizes_of_7b({.default_context = 131072, .default_kv_heads = 8}, tensors, 14336));
   const Index window = read_window(config);
   const std::vector<bool> slides = decoder.sliding_blocks([](Index /*block*/) { return true; });
   for (std::size_t i = 0; i < slides.size(); ++i) {

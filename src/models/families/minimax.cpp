@@ -98,6 +98,13 @@ Architecture describe_minimax_m3(const Fields& config, const TensorNames& tensor
         decoder.pick(block.prefix, {"mlp", "block_sparse_moe"}, ".up_proj.weight");
     decoder.add_mlp(block);
   }
+  const PredictionNames names{decoder.root + "mtp.layers.0."};
+  if (BlockSpec* block = decoder.add_prediction_block(names)) {
+    block->prefix += "transformer_layer.";
+    add_block_sparse_attention(decoder, *block);
+    decoder.add_mixture(*block, shape);
+    block->prefix = names.prefix;
+  }
   return std::move(decoder.model);
 }
 

@@ -28,6 +28,10 @@ std::vector<bool> linear_blocks(Decoder& decoder) {
                                 [&](Index i) { return (i + 1) % period != 0; });
 }
 
+PredictionNames prediction_names(const char* projection) {
+  return {"mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", projection};
+}
+
 Architecture describe_hybrid(const Fields& config, const TensorNames& tensors, bool is_fused,
                              const std::optional<QwenExperts>& experts) {
   Variant variant = hybrid_variant(config, experts ? 2 : 4, 0.25);
@@ -37,8 +41,7 @@ Architecture describe_hybrid(const Fields& config, const TensorNames& tensors, b
   if (config.text("output_gate_type", "") != "swish") decoder.assume("output_gate_type", "silu");
   std::vector<bool> is_linear = linear_blocks(decoder);
   is_linear.push_back(false);
-  decoder.add_prediction_block(
-      {"mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc"});
+  decoder.add_prediction_block(prediction_names("mtp.fc"));
   for (Index i = 0; i < std::ssize(decoder.model.blocks); ++i) {
     BlockSpec& block = decoder.model.blocks[i];
     is_linear[i] ? add_gated_delta_net(decoder, block, is_fused) : decoder.add_attention(block);
@@ -167,22 +170,26 @@ Architecture describe_qwen4(const Fields& config, const TensorNames& tensors) {
       read_activation(config, "output_gate_type", config.text("hidden_act", "silu"), model);
   const std::vector<bool> is_linear = linear_blocks(decoder);
   const std::vector<double> with_ngrams = config.numbers("ple_layer_ids");
-  for (Index i = 0; i < decoder.blocks(); ++i) {
+  const auto fill = [&](Index i) {
     BlockSpec& block = model.blocks[i];
-    if (std::ranges::count(with_ngrams, static_cast<double>(i + 1)) > 0)
+    if (i < decoder.blocks() && std::ranges::count(with_ngrams, static_cast<double>(i + 1)) > 0)
       add_ngrams(decoder, tensors, streams, block);
     streams.add_sublayer(
         block, by_low_rank(decoder, streams, block.prefix + "attn_hyper_connection"), [&] {
-          is_linear[i] ? add_gated_delta_net(decoder, block, false, gate)
-                       : add_indexed_attention(decoder, block);
+          i < decoder.blocks() && is_linear[i] ? add_gated_delta_net(decoder, block, false, gate)
+                                               : add_indexed_attention(decoder, block);
         });
     streams.add_sublayer(block,
                          by_low_rank(decoder, streams, block.prefix + "mlp_hyper_connection"),
                          [&] { add_qwen_experts(decoder, block, i, kManyExperts); });
-  }
+  };
+  for (Index i = 0; i < decoder.blocks(); ++i) fill(i);
   model.blocks.back().append(
       by_low_rank(decoder, streams, decoder.root + "hyper_connection_mixer", false));
   model.has_final_norm = false;
+  if (streams.add_prediction_block(prediction_names("mtp.fc_embedding"), "mtp.fc_hidden",
+                                   streams.count() * model.hidden) != nullptr)
+    fill(decoder.blocks());
   return std::move(model);
 }
 

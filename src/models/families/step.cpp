@@ -53,6 +53,18 @@ void add_step_attention(Decoder& decoder, Index number, bool slides) {
   decoder.add_attention(block, op, {{op.module + ".g_proj", op.gates.count, decoder.model.hidden}});
 }
 
+// The lists of the releases go on past the last block.
+bool lists_prediction_layer(const Decoder& decoder) {
+  const Fields& config = decoder.config();
+  const auto stops_short = [&](const char* key) {
+    return config.is_list(key) && std::ssize(config.numbers(key)) == decoder.blocks();
+  };
+  return std::ssize(config.texts("layer_types")) > decoder.blocks() &&
+         std::ranges::none_of(std::array{"rope_theta", "partial_rotary_factors", "swiglu_limits",
+                                         "swiglu_limits_shared"},
+                              stops_short);
+}
+
 Architecture describe_step(const Fields& config, const TensorNames& tensors) {
   const bool bias = config.flag("attention_bias", false);
   Decoder decoder(config, tensors,
@@ -89,9 +101,15 @@ Architecture describe_step(const Fields& config, const TensorNames& tensors) {
       shared_experts(count("share_expert_dim", "share_expert_dims", 1280), "share_expert");
   shared.bias = dense.bias;
 
-  const std::vector<bool> slides = decoder.sliding_blocks([](Index /*block*/) { return false; });
-  const std::vector<bool> is_sparse = read_step_mixtures(decoder);
-  for (Index i = 0; i < decoder.blocks(); ++i) {
+  std::vector<bool> slides = decoder.sliding_blocks([](Index /*block*/) { return false; });
+  std::vector<bool> is_sparse = read_step_mixtures(decoder);
+  PredictionNames names = decoder.one_more_block();
+  names.follows_final_norm = false;
+  if (lists_prediction_layer(decoder) && decoder.add_prediction_block(names) != nullptr) {
+    slides.push_back(config.texts("layer_types").at(decoder.blocks()) == "sliding_attention");
+    is_sparse.push_back(decoder.has(names.prefix + "moe.gate.weight"));
+  }
+  for (Index i = 0; i < std::ssize(decoder.model.blocks); ++i) {
     const auto clamping = [&](const char* key) {
       const std::vector<double> limits = numbers_by_block(decoder, key);
       return Clamping{limits.empty() ? 0 : static_cast<float>(limits[i]), true};

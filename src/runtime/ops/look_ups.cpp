@@ -217,21 +217,25 @@ class NgramLookUpRunner : public ValueRunner {
 class PredictionInputRunner : public ValueRunner {
  public:
   PredictionInputRunner(const Sharding& sharding, const PredictionInputOp& op)
-      : op_(op),
-        model_(sharding.model()),
-        features_(sharding.residual()),
-        own_(sharding.own(2 * model_.hidden)) {}
+      : op_(op), model_(sharding.model()), features_(sharding.residual()) {
+    const Index hidden = model_.hidden;
+    parts_.emplace_back(op.into, sharding.own(op.streams > 0 ? hidden : 2 * hidden));
+    if (op.streams > 0)
+      parts_.emplace_back(op.streams_into, sharding.own(op.streams * hidden).shifted(hidden));
+  }
 
   [[nodiscard]] std::vector<WrittenValue> writes(Index /*longest*/) const override {
-    return {{op_.into, own_.size()}};
+    std::vector<WrittenValue> values;
+    values.reserve(parts_.size());
+    for (const auto& [value, rows] : parts_) values.push_back({value, rows.size()});
+    return values;
   }
 
   [[nodiscard]] Cost cost(const Load& load) const override {
     const Index own = load.own(features_);
-    return Cost{.held = load.floats(2 * model_.hidden + own)}
+    return Cost{.held = load.floats(rows() + own)}
         .then(Table::cost(load, own))
-        .add(Phase::kForward, Unit::kValues,
-             Norm::kValuesPerFeature * load.values(2 * model_.hidden));
+        .add(Phase::kForward, Unit::kValues, Norm::kValuesPerFeature * load.values(rows()));
   }
 
   void run(const OpPass& pass) const override {
@@ -240,25 +244,37 @@ class PredictionInputRunner : public ValueRunner {
     const Range own = features_.of(pass.worker.cluster.rank());
     const TensorShape embedding{model_.embedding, {model_.vocabulary, hidden}};
     Table table(pass, {&embedding, 1});
-    const Buffer<float> joined = padded_buffer(device, 2 * hidden, widest(pass.batches));
+    const Buffer<float> joined = padded_buffer(device, rows(), widest(pass.batches));
     const Buffer<float> spare = padded_buffer(device, own.size(), widest(pass.batches));
     for (Index batch = 0; batch < std::ssize(pass.batches); ++batch) {
-      const Matrix both = padded_view(joined, 2 * hidden, pass.batches[batch].size());
-      const Matrix found = padded_view(spare, own.size(), both.columns);
+      const Matrix all = padded_view(joined, rows(), pass.batches[batch].size());
+      const Matrix found = padded_view(spare, own.size(), all.columns);
       table.look_up(next_tokens(pass.batches[batch]), own, found);
-      const auto join = [&](Operand part, const NormSpec& norm, Index first) {
-        const Matrix whole = both.row_range({first, first + hidden});
+      const auto gather = [&](Operand part, Index place) {
+        const Matrix whole = all.row_range(Range{place, place + 1}.scaled(hidden));
         all_gather_rows(pass.worker, features_, part, whole)();
-        pass.block.normalize(device, norm, whole, whole);
       };
-      join(found, op_.embedding_norm, 0);
-      join(pass.store(kResidual).read(batch), op_.hidden_norm, hidden);
-      device.launch(Convert{both.row_range(own_), pass.store(op_.into).write(batch, own_.size())});
+      gather(found, 0);
+      if (op_.streams == 0) gather(pass.store(kResidual).read(batch), 1);
+      for (Index i = 0; i < op_.streams; ++i)
+        gather(pass.store(stream_value(i)).read(batch), 1 + i);
+      const auto normalize = [&](const NormSpec& norm, Range features) {
+        for_each_piece(features, norm.size, [&](Range run) {
+          pass.block.normalize(device, norm, all.row_range(run), all.row_range(run));
+        });
+      };
+      normalize(op_.embedding_norm, {0, hidden});
+      normalize(op_.hidden_norm, {hidden, all.rows});
+      for (const auto& [value, rows] : parts_)
+        device.launch(Convert{all.row_range(rows), pass.store(value).write(batch, rows.size())});
     }
     table.finish();
   }
 
  private:
+  /// The embedding's features, and those of every stream.
+  [[nodiscard]] Index rows() const { return (1 + std::max<Index>(1, op_.streams)) * model_.hidden; }
+
   /// A sample's last token stands in for the one after it.
   [[nodiscard]] static std::vector<Index> next_tokens(const Batch& batch) {
     std::vector<Index> next;
@@ -272,7 +288,8 @@ class PredictionInputRunner : public ValueRunner {
   const PredictionInputOp& op_;
   const Architecture& model_;
   Partition features_;
-  Range own_;
+  /// This rank's rows of each value that it writes.
+  std::vector<std::pair<ValueId, Range>> parts_;
 };
 
 }  // namespace

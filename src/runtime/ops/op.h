@@ -29,6 +29,8 @@ struct SiteBatch {
   /// Sets outputs[i] to this rank's rows of the op's layer i, bias included, + beta * outputs[i].
   /// It also fills the values that the site's other layers are stored in.
   std::function<void(const std::vector<Matrix>& outputs, float beta)> project;
+  /// See `Site::is_for_each_stream`.
+  Index stream = 0;
 };
 
 struct SitePass : OpPass {

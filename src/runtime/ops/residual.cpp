@@ -84,7 +84,8 @@ class ResidualRunner : public OpRunner {
   void run(const SitePass& pass) const override {
     if (site_.spec.adds_in_place()) {
       return pass.for_each_batch([&](const SiteBatch& batch) {
-        batch.project({pass.store(op_.into).update(batch.number).floats()}, 1);
+        const ValueId into = site_.spec.is_for_each_stream ? stream_value(batch.stream) : op_.into;
+        batch.project({pass.store(into).update(batch.number).floats()}, 1);
       });
     }
     const Partition& layer = site_.layers.front();
