@@ -1,6 +1,6 @@
 shardpress_layer(cli
-  SOURCES arguments.cpp command.cpp compress.cpp eval.cpp help.cpp inspect.cpp plan.cpp
-          selftest.cpp tools.cpp
+  SOURCES arguments.cpp command.cpp compress.cpp describe.cpp eval.cpp help.cpp inspect.cpp
+          plan.cpp selftest.cpp tools.cpp
   USES selftest tools forecast
   LIBRARIES CLI11::CLI11)
 # Parsing arguments needs no speed, and optimizing CLI11 takes long.

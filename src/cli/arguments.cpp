@@ -230,6 +230,13 @@ CLI::App* add_inspect(CLI::App& app, InspectArguments& arguments) {
   return command;
 }
 
+CLI::App* add_describe(CLI::App& app, DescribeArguments& arguments) {
+  CLI::App* command =
+      app.add_subcommand("describe", "List the tensors that a config calls for, as JSON");
+  command->add_option("CONFIG", arguments.config, "A config.json, or its folder")->required();
+  return command;
+}
+
 CLI::App* add_verify(CLI::App& app, VerifyArguments& arguments) {
   CLI::App* command = app.add_subcommand(
       "verify", "Check an output's checksums, index and config against its files");
@@ -269,6 +276,7 @@ struct CommandLine {
     add_on_cpu(add_convert(app, convert), convert);
     add_on_cpu(add_strip(app, strip), strip);
     add_on_cpu(add_inspect(app, inspect), inspect);
+    add_on_cpu(add_describe(app, description), description);
     add_on_cpu(add_verify(app, verify), verify);
     add_on_cpu(add_diff(app, diff), diff);
     add_placed(add_selftest(app, selftest), selftest);
@@ -304,6 +312,7 @@ struct CommandLine {
   ConvertRequest convert;
   StripRequest strip;
   InspectArguments inspect;
+  DescribeArguments description;
   VerifyArguments verify;
   DiffArguments diff;
   SelftestArguments selftest;

@@ -49,6 +49,10 @@ struct InspectArguments {
   bool json = false;
 };
 
+struct DescribeArguments {
+  std::string config;
+};
+
 struct VerifyArguments {
   std::string output;
 };
@@ -65,7 +69,8 @@ struct TextToShow {
 
 struct Arguments {
   std::variant<TextToShow, CompressArguments, PlanArguments, EvalArguments, SelftestArguments,
-               ConvertRequest, StripRequest, InspectArguments, VerifyArguments, DiffArguments>
+               ConvertRequest, StripRequest, InspectArguments, DescribeArguments, VerifyArguments,
+               DiffArguments>
       command;
   Placement placement;
 };
@@ -83,6 +88,7 @@ void run(const SelftestArguments& arguments, const Context& context);
 void run(const ConvertRequest& request, const Context& context);
 void run(const StripRequest& request, const Context& context);
 void run(const InspectArguments& arguments, const Context& context);
+void run(const DescribeArguments& arguments, const Context& context);
 void run(const VerifyArguments& arguments, const Context& context);
 void run(const DiffArguments& arguments, const Context& context);
 

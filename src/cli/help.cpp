@@ -95,6 +95,7 @@ std::vector<std::string> examples_of(const std::string& command) {
         "shardpress convert models/llama out/llama-tp2 --to trtllm --tp 2"}},
       {"strip", {"shardpress strip --checkpoint_dir out/llama-tp2"}},
       {"inspect", {"shardpress inspect out/llama-w4"}},
+      {"describe", {"shardpress describe models/llama/config.json"}},
       {"verify", {"shardpress verify out/llama-w4"}},
       {"diff", {"shardpress diff out/llama-w4 out/llama-dense"}},
       {"selftest", {"mpirun -n 2 --bind-to none shardpress selftest --quick"}}};

@@ -13,7 +13,18 @@ from program import succeeded, the_error
 from tiny_models import decoder_config, write_model
 from tokenizer_texts import PROSE
 
-COMMANDS = ["compress", "plan", "eval", "convert", "strip", "inspect", "verify", "diff", "selftest"]
+COMMANDS = [
+    "compress",
+    "plan",
+    "eval",
+    "convert",
+    "strip",
+    "inspect",
+    "describe",
+    "verify",
+    "diff",
+    "selftest",
+]
 
 
 def test_every_command_has_an_example_that_works(program, tmp_path):
