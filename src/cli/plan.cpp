@@ -25,6 +25,7 @@ std::string forecast_json(const Forecast& forecast) {
       {"source_bytes", forecast.source_bytes},
       {"output_bytes", forecast.output_bytes},
       {"serving_degrees", forecast.serving_degrees ? Json(*forecast.serving_degrees) : Json()},
+      {"serving_cache", nullptr},
       {"engines", by_key(forecast.engines)},
       {"ranks", forecast.ranks},
       {"ranks_per_node", forecast.ranks_per_node},
@@ -48,6 +49,10 @@ std::string forecast_json(const Forecast& forecast) {
   for (const auto& [name, seconds] : forecast.time.parts())
     result["phases"][std::string(name)] = seconds;
   for (const auto& [name, rate] : rate_keys()) result["rates"][name] = forecast.rates.*rate;
+  if (const auto& cache = forecast.serving_cache) {
+    result["serving_cache"] = {{"token_bytes", cache->token_bytes},
+                               {"sequence_bytes", cache->sequence_bytes}};
+  }
   if (const auto& smallest = forecast.smallest) {
     result["smallest"] = {{"ranks", smallest->ranks},
                           {"memory_bytes", smallest->memory},
@@ -95,6 +100,12 @@ std::string forecast_text(const Forecast& forecast, const PlanArguments& argumen
                              format_bytes(forecast.source_bytes)));
   if (forecast.serving_degrees)
     line("serving degrees", fmt::to_string(fmt::join(*forecast.serving_degrees, ", ")));
+  if (const auto& cache = forecast.serving_cache) {
+    line("serving cache", format_bytes(cache->token_bytes) + " a token" +
+                              (cache->sequence_bytes > 0
+                                   ? ", and " + format_bytes(cache->sequence_bytes) + " a sequence"
+                                   : ""));
+  }
   line("engines", describe(forecast.engines));
   for (const std::string& note : forecast.notes) line("", note);
   line("allocation", fmt::format("{} of {} on {}, in {}", counted(forecast.ranks, "rank"),

@@ -44,7 +44,14 @@ std::optional<std::vector<Index>> degrees_of(const StoredModel& model, const Pla
     layers.push_back(
         {linear->module, linear->rows, linear->columns, plan.layout_of(linear->module)});
   }
-  return serving_degrees(model.checkpoint().config(), layers);
+  return serving_degrees(model.checkpoint().config(), layers, count_tensors(model.logical()));
+}
+
+std::optional<ServingCache> cache_of(const StoredModel& model, const Plan& plan) {
+  const std::optional<Architecture> served =
+      describe_for_serving(model.checkpoint().config(), count_tensors(model.logical()));
+  if (!served) return std::nullopt;
+  return serving_cache(*served, plan.method.fp8_kv_cache);
 }
 
 std::vector<std::string> name_hosts(int ranks, int ranks_per_node) {
@@ -126,6 +133,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
           .source_bytes = model.logical().stored_bytes(),
           .output_bytes = plan.tensor_bytes(),
           .serving_degrees = degrees_of(model, plan),
+          .serving_cache = cache_of(model, plan),
           .engines = plan.engines,
           .notes = plan.notes,
           .ranks = allocation.ranks,

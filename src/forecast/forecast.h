@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 #include "engine/engine.h"
+#include "forecast/serving_cache.h"
 #include "forecast/time_estimate.h"
 #include "recipe/job.h"
 
@@ -42,6 +43,8 @@ struct Forecast {
   /// The output's tensors; for a masked format, before masking.
   Index output_bytes;
   std::optional<std::vector<Index>> serving_degrees;
+  /// Absent for a model that has no description.
+  std::optional<ServingCache> serving_cache;
   EngineVerdicts engines;
   std::vector<std::string> notes;
 

@@ -48,13 +48,16 @@ double spill_seconds(const Architecture& model, const TimeSetting& setting) {
   const MemoryPlan& memory = setting.arrangement.memory_plan;
   const MixtureSpec* mixture = model.mixture();
   const Index per_wave = memory.pools.wave.experts * setting.ranks;
-  const Index waves = mixture != nullptr ? ceil_div(std::ssize(mixture->experts), per_wave) : 0;
+  const Index mixtures = std::ranges::count_if(
+      model.blocks, [](const BlockSpec& block) { return block.mixture.has_value(); });
+  const double waves =
+      mixture != nullptr ? real(mixtures * ceil_div(std::ssize(mixture->experts), per_wave)) : 0;
   const Rates& rates = setting.rates;
-  return real(std::ssize(model.blocks)) *
-         ((kVisits + real(waves)) * (real(memory.on_host) / rates.transfer_bytes_per_second +
-                                     real(memory.on_disk) / rates.read_bytes_per_second) +
-          kExpertVisits * real(waves * (memory.scratch - memory.on_disk)) /
-              rates.read_bytes_per_second);
+  return (kVisits * real(std::ssize(model.blocks)) + waves) *
+             (real(memory.on_host) / rates.transfer_bytes_per_second +
+              real(memory.on_disk) / rates.read_bytes_per_second) +
+         kExpertVisits * waves * real(memory.scratch - memory.on_disk) /
+             rates.read_bytes_per_second;
 }
 
 TimeEstimate walk_time(const Plan& plan, const JobResources& resources,
