@@ -18,7 +18,8 @@ make_root() {
   cp -rL /etc/ssl/certs/ca-certificates.crt "$work/minimal/etc/ssl/certs"
   apt-config dump Acquire::http Acquire::https >"$work/minimal/etc/apt/apt.conf.d/network"
 
-  python3 "$checkout/scripts/generate_model.py" "$work/minimal/srv/model" --shape tiny-llama
+  SHARDPRESS_BUILD=$build python3 "$checkout/scripts/generate_model.py" "$work/minimal/srv/model" \
+    --shape tiny-llama
   echo "{\"input_ids\": [$(seq -s , 200)]}" >"$work/minimal/srv/ids.jsonl"
   chmod -R a+rX "$work/minimal/srv"
 }

@@ -3,10 +3,11 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from generator.checkpoint import SHARD_BYTES, write_model
-from generator.families import tensors_of, vocabulary_size
+from generator.families import omissions, tensors_of, vocabulary_size
 from generator.shapes import SHAPES
 from generator.tensors import DTYPES, Config, GeneratorError
 from generator.tokens import write_token_ids
@@ -90,6 +91,8 @@ def main() -> None:
             headers_only=options.headers_only,
             shard_bytes=options.shard_size,
         )
+        for omission in omissions(config):
+            print(f"{parser.prog}: warning: {omission}", file=sys.stderr)
         if options.token_ids:
             sizes = (vocabulary_size(config), options.samples, options.length)
             write_token_ids(options.token_ids, *sizes, options.seed)

@@ -42,7 +42,7 @@ EVERY_STEP: Job = {
 }
 STATIC: Job = {"calibration": {"inputs": "block"}, "quantize": {"scheme": "FP8"}}
 # These have no place for the scales of keys and values.
-WITHOUT_KV_SCALES = ("deepseek_v3", "gpt2")
+WITHOUT_KV_SCALES = ("deepseek_v3", "gpt2", "glm_moe_dsa", "deepseek_v4")
 SOME_LAYERS: Job = GPTQ | {
     "ignore": ["lm_head", r"re:.*\.0\..*o_proj"],
     "overrides": [

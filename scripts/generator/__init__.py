@@ -1,1 +1,1 @@
-"""Writes checkpoints with random weights, with nothing but the standard library."""
+"""Writes checkpoints with random weights, with the standard library and shardpress itself."""

@@ -7,7 +7,7 @@ from typing import Any
 Config = dict[str, Any]
 
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1}
+ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "I64": 8}
 
 
 class GeneratorError(Exception):
@@ -27,6 +27,8 @@ class Tensor:
     """Tensors of equal size whose values this one holds, one after the other."""
     values: tuple[float, ...] = ()
     """Those of a vector that is not random."""
+    choices: int = 0
+    """For a table of integers: each row holds different ones below this."""
 
     @property
     def size(self) -> int:
@@ -37,23 +39,10 @@ class Tensor:
         return self.size * ITEM_BYTES[self.dtype]
 
 
-def bias(module: str, size: int) -> Tensor:
-    return Tensor(f"{module}.bias", (size,), 0.1)
-
-
-def linear(
-    module: str, rows: int, columns: int, biased: bool = False, quantizable: bool = True
-) -> list[Tensor]:
+def linear(module: str, rows: int, columns: int, quantizable: bool = True) -> list[Tensor]:
     """Its outputs are as large as its inputs."""
-    weight = Tensor(f"{module}.weight", (rows, columns), columns**-0.5, quantizable=quantizable)
-    return [weight, bias(module, rows)] if biased else [weight]
+    return [Tensor(f"{module}.weight", (rows, columns), columns**-0.5, quantizable=quantizable)]
 
 
-def norm(module: str, size: int, biased: bool = False) -> list[Tensor]:
-    gain = Tensor(f"{module}.weight", (size,), 0.1, mean=1.0)
-    return [gain, bias(module, size)] if biased else [gain]
-
-
-def embedding(module: str, rows: int, columns: int, deviation: float = 1.0) -> list[Tensor]:
-    """At unit size the token outweighs what all tokens share, so routing is spread evenly."""
-    return [Tensor(f"{module}.weight", (rows, columns), deviation)]
+def norm(module: str, size: int) -> Tensor:
+    return Tensor(f"{module}.weight", (size,), 0.1, mean=1.0)

@@ -72,6 +72,9 @@ def pieces(tensor: Tensor, seed: int) -> Iterator[bytes]:
         rows = tensor.size // tensor.shape[-1] // len(names)
         if tensor.values:
             yield encode(tensor.values, tensor.dtype)
+        elif tensor.choices:
+            for _ in range(rows):
+                yield array("q", choice.sample(range(tensor.choices), tensor.shape[-1])).tobytes()
         elif rows == 1:
             drawn = [choice.gauss(tensor.mean, tensor.deviation) for _ in range(tensor.shape[-1])]
             yield encode(drawn, tensor.dtype)

@@ -16,7 +16,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-"$judge/bin/python" "$checkout/scripts/generate_model.py" model --shape tiny-llama \
+SHARDPRESS_BUILD=$build "$judge/bin/python" "$checkout/scripts/generate_model.py" model --shape tiny-llama \
   --set hidden_size=32 --set intermediate_size=32 --set num_hidden_layers=2 --set vocab_size=64
 for row in 1 2 3 4; do echo "{\"input_ids\": [$(seq -s , "$row" 63)]}"; done >ids.jsonl
 cp -r "$checkout/jobs" recipes

@@ -1,5 +1,6 @@
 """The generator's checkpoints, as transformers sees them."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -7,13 +8,14 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import generate_model
-from generator.families import FAMILIES, tensors_of
+from generator.families import tensors_of
 from generator.shapes import SHAPES
 from generator.storage import as_stored
 
+FAMILIES = [name.removeprefix("tiny-") for name in SHAPES if name.startswith("tiny-")]
 IDS = torch.arange(256).view(8, 32)
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 
@@ -57,6 +59,11 @@ def read_headers(folder):
         ("qwen3_moe", {"mlp_only_layers": [1], "decoder_sparse_step": 2, "num_hidden_layers": 4}),
         ("ernie4_5_moe", {"use_bias": True, "num_nextn_predict_layers": 1}),
         ("deepseek_v3", {"q_lora_rank": None, "attention_bias": True}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 256}),
+        (
+            "nemotron_h",
+            {"moe_latent_size": 64, "hybrid_override_pattern": "ME*-", "num_hidden_layers": 4},
+        ),
     ],
     ids=str,
 )
@@ -69,6 +76,36 @@ def test_fused_experts_in_shards_give_the_same_logits(generate, family):
     fused = generate(f"tiny-{family}", "--fused-experts", "--shard-size", 500_000, name="fused")
     assert read_headers(fused)["model.layers.1.mlp.experts.gate_up_proj"]["shape"] == [8, 512, 128]
     assert torch.equal(load(fused)(IDS).logits, load(generate(f"tiny-{family}"))(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h"])
+def test_the_hybrids_experts_can_be_fused_too(generate, family):
+    fused = generate(f"tiny-{family}", "--fused-experts", name="fused")
+    assert not any(".experts.0." in name for name in read_headers(fused))
+    assert torch.equal(load(fused)(IDS).logits, load(generate(f"tiny-{family}"))(IDS).logits)
+
+
+def test_norms_have_gains_of_about_one_and_scans_remember(generate):
+    block = load(generate("tiny-qwen3_5_text", linear_num_value_heads=32)).model.layers[0]
+    inputs = torch.ones(128)
+    assert block.input_layernorm(inputs).mean() == pytest.approx(1, abs=0.05)
+    scan = block.linear_attn
+    assert scan.norm.weight.mean() == pytest.approx(1, abs=0.1)
+    kept = (-scan.A_log.exp() * torch.nn.functional.softplus(scan.dt_bias)).exp()
+    assert 0.9 < kept.median() < 0.99
+
+
+def test_a_hash_table_gives_each_token_different_experts(generate):
+    table = load_file(generate("tiny-deepseek_v4") / "model.safetensors")[
+        "layers.0.ffn.gate.tid2eid"
+    ]
+    assert (table[:, 0] != table[:, 1]).all()
+    assert table.unique().tolist() == list(range(8))
+
+
+def test_what_is_left_out_is_announced(generate, capsys):
+    generate("tiny-glm_moe_dsa", num_nextn_predict_layers=1)
+    assert "the prediction layers are left out" in capsys.readouterr().err
 
 
 def test_block_fp8_holds_weights_of_the_usual_size(generate):
@@ -129,6 +166,28 @@ def test_named_shapes_have_the_published_sizes(shape, values):
     assert sum(tensor.size for tensor in as_stored(tensors_of(config), config)) == values
 
 
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [
+        ("qwen3.5-27b", 27),
+        ("qwen3.5-35b-a3b", 35),
+        ("gemma-4-26b-a4b", 25),
+        ("glm-5", 744),
+        ("nemotron-3-nano-30b-a3b", 32),
+        ("deepseek-v4-flash", 284),
+    ],
+)
+def test_later_shapes_have_the_sizes_that_transformers_gives_them(shape, billions):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**copy.deepcopy(SHAPES[shape]))
+        )
+    # A tied head is the embedding itself.
+    held = {id(tensor): tensor.numel() for tensor in model.state_dict(keep_vars=True).values()}
+    assert sum(tensor.size for tensor in tensors_of(SHAPES[shape])) == sum(held.values())
+    assert round(sum(held.values()) / 1e9) == billions
+
+
 def test_headers_take_almost_no_disk(generate):
     files = [path.stat() for path in generate("llama-3.1-405b", "--headers-only").iterdir()]
     assert sum(file.st_size for file in files) > 811e9
@@ -149,10 +208,10 @@ def test_the_standard_library_is_enough_and_the_seed_decides(generate, tmp_path)
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"model_type": "bert"}, "use one of llama"),
-        ({"model_type": "mixtral"}, "needs 'num_local_experts'"),
-        ({"hidden_size": "wide"}, "positive integers"),
-        ({"vocab_size": 10**15}, "--headers-only"),
+        ({"model_type": "bert"}, "need one of llama"),
+        ({"model_type": "gpt2", "hidden_size": None}, "'n_embd'"),
+        ({"hidden_size": "wide"}, "'hidden_size'"),
+        ({"vocab_size": 2**31 - 1, "hidden_size": 2**24, "head_dim": 32}, "--headers-only"),
         ({"quantization_config": {"quant_method": "awq"}}, "only block FP8"),
     ],
 )
@@ -160,6 +219,13 @@ def test_a_bad_config_is_refused(generate, capsys, settings, said):
     with pytest.raises(SystemExit, match="2"):
         generate("tiny-llama", **settings)
     assert said in capsys.readouterr().err
+
+
+def test_a_missing_program_is_named(generate, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDPRESS_BUILD", str(tmp_path))
+    with pytest.raises(SystemExit, match="2"):
+        generate("tiny-llama")
+    assert f"{tmp_path}/bin/shardpress is missing" in capsys.readouterr().err
 
 
 def test_a_model_is_never_overwritten(generate, capsys):
