@@ -11,17 +11,23 @@ import shutil
 import subprocess
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import hybrids
 import programs
 from children import find_model, last_json, output_of, reporting_errors, say, score, write_token_ids
+from generator import checkpoint, tokens
+from generator.program import describe
+from generator.shapes import SHAPES
+from generator.tensors import GeneratorError
 from jobs import JOBS, MODEL_TYPES, needed_operations
 from measure import BenchmarkError, measure
 from options import parse_options
 from programs import HERE, Invocation, Task
 from results import Comparison, Results, Run, markdown
+from scale.runner import tensor_sizes
 
 
 def read_config(model: Path) -> dict[str, Any]:
@@ -89,6 +95,38 @@ def timed_run(task: Task, invocation: Invocation) -> Run:
     return Run(invocation.label, version, invocation.command, str(invocation.output), measurement)
 
 
+def peer_invocations(task: Task, options: Namespace) -> list[Invocation]:
+    sizes, invocations = options.peer_batch_size, []
+    for size in sizes:
+        arguments = ["--batch-size", str(size)]
+        if options.generated:
+            arguments += ["--mixture", "--settings", json.dumps({"ignore": hybrids.PEER_IGNORES})]
+        named = replace(task, job=f"{task.job}-batches-of-{size}") if len(sizes) > 1 else task
+        peer = programs.peer(named, task.job, options.output, arguments, options.peer_python)
+        label = f"{peer.label}, batches of {size}" if len(sizes) > 1 else peer.label
+        invocations.append(replace(peer, label=label))
+    return invocations
+
+
+def check_same_layers(runs: list[Run]) -> None:
+    """The times compare only if all did the same work."""
+    # transformers may save a model under another root than it was read from.
+    first, *others = (
+        {
+            name.split(".", 1)[1]
+            for name in tensor_sizes(Path(run.output))
+            if name.endswith("_packed")
+        }
+        for run in runs
+    )
+    for run, packed in zip(runs[1:], others, strict=True):
+        if packed != first:
+            raise BenchmarkError(
+                f"{run.label} and {runs[0].label} differ on whether to write "
+                f"{min(packed ^ first)}; give both the same layers to ignore"
+            )
+
+
 def compare(task: Task, config: dict[str, Any], options: Namespace) -> Comparison:
     program = options.build / "bin" / "shardpress"
     settings = {**JOBS[task.job].settings, "dtype": "float32"}
@@ -96,14 +134,16 @@ def compare(task: Task, config: dict[str, Any], options: Namespace) -> Compariso
         programs.shardpress(task, program, ranks, options.output, settings)
         for ranks in options.ranks
     ]
-    arguments = ["--batch-size", str(options.peer_batch_size)]
-    peer = programs.peer(task, task.job, options.output, arguments, options.peer_python)
-    return Comparison(
-        job=task.job,
-        needed_operations=needed_operations(JOBS[task.job], config, task.samples, task.length),
-        ours=[timed_run(task, invocation) for invocation in ours],
-        peer=timed_run(task, peer),
-    )
+    if options.generated:
+        tensors = describe(config)["tensors"]
+        needed = hybrids.needed_operations(config, tensors, task.samples, task.length)
+    else:
+        needed = needed_operations(JOBS[task.job], config, task.samples, task.length)
+    own_runs = [timed_run(task, invocation) for invocation in ours]
+    peers = [timed_run(task, invocation) for invocation in peer_invocations(task, options)]
+    check_same_layers([*own_runs, *peers])
+    fastest, *slower = sorted(peers, key=lambda run: run.measurement.seconds)
+    return Comparison(task.job, needed, fastest, own_runs, slower)
 
 
 def judge(model: Path, test_ids: Path, results: Results) -> None:
@@ -131,19 +171,40 @@ def save(results: Results, folder: Path) -> None:
     (folder / "results.md").write_text(markdown(results) + "\n")
 
 
-def benchmark(options: Namespace) -> None:
-    os.sched_setaffinity(0, options.cores)
-    folder: Path = options.output
-    folder.mkdir(parents=True, exist_ok=True)
+def given_inputs(
+    options: Namespace, calibration_ids: Path, test_ids: Path
+) -> tuple[Path, dict[str, Any]]:
     model = find_model(options.model)
     config = read_config(model)
-
     length = f"--length={options.length}"
-    calibration_ids, test_ids = folder / "calibration.jsonl", folder / "test.jsonl"
     spread = (f"--windows={options.samples}", length, "--spread")
     write_token_ids(model, options.calibration_text, calibration_ids, *spread)
     if not options.skip_kl:
         write_token_ids(model, options.test_text, test_ids, f"--windows={options.windows}", length)
+    return model, config
+
+
+def generated_inputs(
+    options: Namespace, calibration_ids: Path, test_ids: Path
+) -> tuple[Path, dict[str, Any]]:
+    model, config = options.output / f"generated-{options.generated}", SHAPES[options.generated]
+    shutil.rmtree(model, ignore_errors=True)
+    try:
+        checkpoint.write_model(model, config)
+    except GeneratorError as error:
+        raise BenchmarkError(str(error)) from None
+    tokens.write_token_ids(calibration_ids, config["vocab_size"], options.samples, options.length)
+    tokens.write_token_ids(test_ids, config["vocab_size"], options.windows, options.length, seed=1)
+    return model, config
+
+
+def benchmark(options: Namespace) -> None:
+    os.sched_setaffinity(0, options.cores)
+    folder: Path = options.output
+    folder.mkdir(parents=True, exist_ok=True)
+    calibration_ids, test_ids = folder / "calibration.jsonl", folder / "test.jsonl"
+    inputs = generated_inputs if options.generated else given_inputs
+    model, config = inputs(options, calibration_ids, test_ids)
 
     results = Results(
         model=options.model,

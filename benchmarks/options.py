@@ -3,7 +3,9 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
+from hybrids import SHAPE_NAMES
 from jobs import JOBS
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -28,12 +30,15 @@ def names(text: str) -> list[str]:
     return list(dict.fromkeys(text.split(",")))
 
 
-def common_parser(program: str, description: str, length: int) -> argparse.ArgumentParser:
+def common_parser(
+    program: str, description: str, length: int, needs_texts: bool = True
+) -> argparse.ArgumentParser:
     """Returns a parser with the arguments that scripts/bench-accuracy.sh takes too."""
     parser = argparse.ArgumentParser(prog=program, description=description)
     add = parser.add_argument
-    add("calibration_text", type=Path, help="plain text; samples are spread evenly over it")
-    add("test_text", type=Path, help="other plain text, on which the outputs are scored")
+    text: dict[str, Any] = {"type": Path} | ({} if needs_texts else {"nargs": "?"})
+    add("calibration_text", **text, help="plain text; samples are spread evenly over it")
+    add("test_text", **text, help="other plain text, on which the outputs are scored")
     add(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -46,13 +51,24 @@ def common_parser(program: str, description: str, length: int) -> argparse.Argum
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = common_parser("scripts/bench.sh", DESCRIPTION, length=512)
+    parser = common_parser("scripts/bench.sh", DESCRIPTION, length=512, needs_texts=False)
     add = parser.add_argument
+    add(
+        "--generated",
+        choices=SHAPE_NAMES,
+        metavar="SHAPE",
+        help=f"GPTQ on random weights and ids, without texts: {', '.join(SHAPE_NAMES)}",
+    )
     add("--windows", type=positive, default=128, help="test windows (default: %(default)s)")
     add("--skip-kl", action="store_true", help="measure only time and memory")
     add("--jobs", type=names, default=list(JOBS), help=f"default: {','.join(JOBS)}")
     add("--ranks", type=numbers, help="rank counts to run, such as 1,2 (default: one per core)")
-    add("--peer-batch-size", type=positive, default=1, help="default: 1, llm-compressor's own")
+    add(
+        "--peer-batch-size",
+        type=numbers,
+        default=[1],
+        help="sizes to run, such as 1,8; ratios are to the best (default: 1, llm-compressor's own)",
+    )
     add("--peer-python", type=Path, help="a Python with another llm-compressor, to run GPTQ with")
     add("--output", type=Path, default=CHECKOUT / "out" / "bench", help="default: out/bench")
     return parser
@@ -92,6 +108,14 @@ def parse_options() -> argparse.Namespace:
     options = parse_common(parser)
     options.ranks = options.ranks or [len(options.cores)]
 
+    if options.generated:
+        options.model, options.jobs = options.generated, ["gptq"]
+        if options.calibration_text:
+            parser.error("--generated makes its own token ids; leave out the texts")
+    elif not options.test_text:
+        parser.error("give a calibration text and a test text, or --generated SHAPE")
+    if options.peer_batch_size[0] < 1:
+        parser.error("--peer-batch-size: each must be at least 1")
     require_files(parser, options.peer_python)
     if not set(options.jobs) <= set(JOBS):
         parser.error(f"--jobs: choose among {', '.join(JOBS)}")

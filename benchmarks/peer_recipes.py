@@ -34,10 +34,11 @@ def rtn(scheme: str) -> list[Any]:
     return [QuantizationModifier(**targets(scheme))]
 
 
-def gptq(scheme: str = "W4A16", search: bool = False) -> list[Any]:
+def gptq(scheme: str = "W4A16", search: bool = False, ignore: list[str] | None = None) -> list[Any]:
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    return [GPTQModifier(**targets(scheme, search), dampening_frac=DAMPING, actorder="static")]
+    chosen = targets(scheme, search) | ({"ignore": ignore} if ignore else {})
+    return [GPTQModifier(**chosen, dampening_frac=DAMPING, actorder="static")]
 
 
 def awq(scheme: str) -> list[Any]:

@@ -22,11 +22,13 @@ class Comparison:
     job: str
     needed_operations: dict[str, int]
     peer: Run
+    """Its fastest run."""
     ours: list[Run]
+    slower_peers: list[Run] = field(default_factory=list)
 
     @property
     def runs(self) -> list[Run]:
-        return [self.peer, *self.ours]
+        return [*self.slower_peers, self.peer, *self.ours]
 
 
 @dataclass
@@ -63,7 +65,9 @@ def table_line(cells: tuple[str, ...]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def run_line(run: Run, peer: Run, ideal_seconds: float) -> str:
+def run_line(run: Run, comparison: Comparison, ideal_seconds: float) -> str:
+    peer = comparison.peer
+    least = min(each.measurement.peak_memory_bytes for each in (peer, *comparison.slower_peers))
     own, theirs = run.measurement, peer.measurement
     return table_line(
         (
@@ -72,7 +76,7 @@ def run_line(run: Run, peer: Run, ideal_seconds: float) -> str:
             f"{theirs.seconds / own.seconds:.2f}",
             f"{ideal_seconds / own.seconds:.1%}",
             f"{own.peak_memory_bytes / 1e6:.0f} MB",
-            f"{own.peak_memory_bytes / theirs.peak_memory_bytes:.2f}",
+            f"{own.peak_memory_bytes / least:.2f}",
             "-" if run.kl is None else f"{run.kl:.4f}",
             "-" if run.kl is None or not peer.kl else f"{run.kl / peer.kl:.3f}",
             "-" if run.perplexity is None else f"{run.perplexity:.2f}",
@@ -92,7 +96,7 @@ def comparison_lines(comparison: Comparison, flops: float) -> list[str]:
         "",
         table_line(COLUMNS),
         table_line(("---",) + ("--:",) * (len(COLUMNS) - 1)),
-        *(run_line(run, comparison.peer, ideal_seconds) for run in comparison.runs),
+        *(run_line(run, comparison, ideal_seconds) for run in comparison.runs),
         *(
             f"\n**Disturbed:** other work took {run.measurement.outside_load:.0%} of the cores "
             f"from {run.label}. Repeat this on an idle machine."

@@ -23,8 +23,19 @@ JOBS = {
     "dense, Wanda, 2 groups": (SHORT_DENSE, Job("wanda").with_flags("--groups", "2")),
     "dense, FP8, no data": (workloads.TWO_GIGABYTES, Job("fp8")),
 }
+# Each model of full size, and the counts of GPUs that it is planned for.
+FORECASTS = {
+    "llama-3.1-405b": (8, 16, 64),
+    "deepseek-v3": (8, 16, 64),
+    "qwen3.5-27b": (1, 8),
+    "qwen3.5-35b-a3b": (1, 8),
+    "gemma-4-26b-a4b": (1, 8),
+    "nemotron-3-nano-30b-a3b": (1, 8),
+    "glm-5": (8, 16),
+    "deepseek-v4-flash": (8, 16),
+}
 CLUSTER_JOB = [
-    *("--device", "cuda", "--ranks-per-node", "8", "--job", "w4a16-gptq"),
+    *("--device", "cuda", "--ranks-per-node", "8", "--job", "w4a16-gptq", "--engine", "any"),
     *("--set", "calibration.samples=512", "--set", "calibration.length=4096"),
 ]
 
@@ -93,9 +104,9 @@ def plan(runner: Runner) -> Record:
 
 def forecast(runner: Runner) -> Record:
     records = {}
-    for shape in ("llama-3.1-405b", "deepseek-v3"):
+    for shape, counts in FORECASTS.items():
         runner.prepare(workloads.Workload(SHAPES[shape], samples=0), headers_only=True)
-        for ranks in (8, 16, 64):
+        for ranks in counts:
             arguments = [str(runner.model), *CLUSTER_JOB]
             records[f"{shape}, {ranks} GPUs"] = runner.plan(arguments, ranks)
     rows = [
@@ -108,6 +119,9 @@ def forecast(runner: Runner) -> Record:
             "Scratch": size(planned["scratch_bytes"]),
             "Traffic": size(planned["traffic_bytes"]),
             "Output": size(planned["output_bytes"]),
+            "Cache a token": f"{planned['serving_cache']['token_bytes'] / 1e3:.1f} kB",
+            "Cache a sequence": size(planned["serving_cache"]["sequence_bytes"]),
+            "Degrees": ", ".join(map(str, planned["serving_degrees"])),
             "`plan` took": seconds(planned["answer_seconds"]),
         }
         for name, planned in records.items()
