@@ -220,7 +220,9 @@ Cost BlockExecutor::observe_cost(const Load& load, const BlockSpec& block, const
           ? input.cost(load, Phase::kStatistics)
           : Cost();
   if (!with_hessian) return cost.then(reading).keeping(0);
-  const Cost hessian = HessianObserver::cost(load, site.columns(), block.is_expert, reading);
+  // The groups' runs are all read at once.
+  const Cost hessian = HessianObserver::cost(load, site.columns(), block.is_expert,
+                                             reading.repeated(1 / real(site.groups)));
   return cost.then(hessian.repeated(real(site.groups))).keeping(hessian.held);
 }
 
