@@ -38,6 +38,8 @@ ParallelDegrees degrees_of_block(const BlockSpec& block, Index heads) {
   const AttentionOp* attention = block.attention();
   ParallelDegrees degrees(heads, 1);
   if (attention != nullptr) degrees = {attention->heads, attention->kv_heads};
+  // Fused experts are not among a checkpoint's matrices.
+  if (block.mixture) degrees.split(block.experts().front().sites.back().columns());
   for (const Site& site : block.sites) {
     if (site.groups > 1) degrees.split(site.groups);
     const auto* scan = std::get_if<ScanOp>(&site.then);

@@ -108,13 +108,13 @@ def test_what_a_sequence_holds_whatever_its_length(program, stated, tmp_path, na
         ("deepseek_v4", {}, [1, 2]),
         ("deepseek_v4", {"o_groups": 4}, [1, 2, 4]),
         # Two devices can neither share nor copy the full blocks' three heads of keys.
-        ("gemma4_text", {"num_attention_heads": 6, "num_global_key_value_heads": 3}, [1, 6]),
-        ("gemma4_text", {"num_attention_heads": 6}, [1, 2, 6]),
+        ("gemma4_text", {"num_attention_heads": 6, "num_global_key_value_heads": 3}, [1]),
+        ("gemma4_text", {"num_attention_heads": 6}, [1, 2]),
     ],
     ids=str,
 )
 def test_serving_degrees_split_every_block(program, stated, tmp_path, family, settings, degrees):
-    """Attention's heads alone would allow 4 devices, or 2 and 6 in Gemma."""
+    """Attention's heads alone would allow 4 devices, or 2 and 6 in Gemma, whose experts rule out 6."""
     write_model(tmp_path / "model", SHAPES[f"tiny-{family}"] | settings)
     assert plan(program, tmp_path / "model", CHANNELS, flags=stated)["serving_degrees"] == degrees
     assert inspect(program, tmp_path / "model")["serving_degrees"] == degrees
