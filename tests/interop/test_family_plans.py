@@ -114,7 +114,7 @@ def test_what_a_sequence_holds_whatever_its_length(program, stated, tmp_path, na
     ids=str,
 )
 def test_serving_degrees_split_every_block(program, stated, tmp_path, family, settings, degrees):
-    """Attention's heads alone would allow 4 devices, or 2 and 6 in Gemma, whose experts rule out 6."""
+    """Attention's heads alone would allow 4 devices, or 2 in Gemma."""
     write_model(tmp_path / "model", SHAPES[f"tiny-{family}"] | settings)
     assert plan(program, tmp_path / "model", CHANNELS, flags=stated)["serving_degrees"] == degrees
     assert inspect(program, tmp_path / "model")["serving_degrees"] == degrees
