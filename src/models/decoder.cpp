@@ -276,7 +276,9 @@ MixtureSpec& Decoder::add_mixture(BlockSpec& block, const MixtureShape& shape,
 }
 
 bool Decoder::predicts_by(const PredictionNames& names) const {
-  return tensors_.with_prediction_layer && has(names.projection + ".weight");
+  return tensors_.with_prediction_layer &&
+         std::ranges::all_of(std::array{names.projection, names.embedding_norm, names.hidden_norm},
+                             [&](const std::string& module) { return has(module + ".weight"); });
 }
 
 BlockSpec* Decoder::add_prediction_block(const PredictionNames& names) {

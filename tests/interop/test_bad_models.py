@@ -88,7 +88,8 @@ def test_a_missing_tensor_is_named(program, calibration, tmp_path, name):
         ({"hidden_size": "64"}, "hidden_size"),
         ({"hidden_act": "mish"}, "mish"),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "mamba"),
-        ({"rope_scaling": {"type": "longrope", "factor": 2.0}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2.0}}, "short_factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "freq_factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
@@ -101,8 +102,11 @@ def test_a_config_that_cannot_be_honoured(program, sharded, calibration, change,
 
 def test_a_nested_text_config_is_not_mistaken_for_a_plain_one(program, sharded, calibration):
     nested = CONFIG | {"rope_scaling": {"type": "linear", "factor": 4.0}}
-    write_json(sharded / "config.json", {"model_type": "llava", "text_config": nested})
-    assert "config.json" in program.refusal(sharded, "w4a16-gptq", calibration, ranks=2)
+    scores = []
+    for config in (CONFIG, nested, {"model_type": "llava", "text_config": nested}):
+        write_json(sharded / "config.json", config)
+        scores.append(program.evaluate(sharded, calibration))
+    assert scores[0] != scores[1] == scores[2]
 
 
 @pytest.mark.parametrize(

@@ -122,10 +122,8 @@ def test_every_step_gives_the_same_bytes_on_three_ranks(program, source, calibra
 
 
 def test_soft_capping_is_refused_for_calibration_only(program, calibration, tmp_path):
-    source = write_gemma(tmp_path / "model", RELEASED | {"final_logit_softcapping": 30.0})
-    assert "final_logit_softcapping" in program.refusal(
-        source, gptq_job(group_size=32), calibration
-    )
+    source = write_gemma(tmp_path / "model", RELEASED | {"attn_logit_softcapping": 30.0})
+    assert "attn_logit_softcapping" in program.refusal(source, gptq_job(group_size=32), calibration)
     assert len(report_of(program.compress(source, "fp8"))["modules"]) == 3 * 7
 
 

@@ -65,7 +65,7 @@ def test_block_fp8_calibrates_as_its_decoded_twin(program, calibration, tmp_path
 
 @pytest.fixture(scope="module")
 def predicting(tmp_path_factory):
-    """A third block that the config does not count, with what DeepSeek's has besides."""
+    """A third block that the config does not count. Calibration cannot run it without `hnorm`."""
     tensors = mixtures.released_tensors(DEEPSEEK | {"num_hidden_layers": 3}, torch.bfloat16)
     tensors[f"{BEYOND}eh_proj.weight"] = torch.linspace(-1, 1, 64 * 128).view(64, 128).bfloat16()
     tensors[f"{BEYOND}enorm.weight"] = torch.ones(64, dtype=torch.bfloat16)

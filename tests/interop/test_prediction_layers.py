@@ -24,7 +24,8 @@ MODELS = [name for name in LAYERS if name not in ("qwen3_5", "qwen3_5_moe")]
 
 
 def including(layer):
-    linear = r"([qkvo]|q_[ab]|index_q?k?|gate|up|down|eh|e|h)_proj|kv_a_proj_with_mqa|w[123]|wq_a|wkv|wo_[ab]"
+    linear = r"([qkvo]|q_[ab]|index_q?k?|gate|up|down|eh|e|h)_proj"
+    linear += "|kv_a_proj_with_mqa|w[123]|wq_a|wkv|wo_[ab]"
     return GPTQ | {"include": [rf"re:{re.escape(layer.prefix)}(.*\.)?({linear})$"]}
 
 
@@ -44,9 +45,11 @@ def seen_by_last_layer(model, tensors, layer, row):
     if layer.streams or not layer.follows_final_norm:
         hidden = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
 
+    epsilon = getattr(decoder.config, "rms_norm_eps", 1e-5)
+
     def normalized(values, number, size):
         gain = tensors[layer.weight(number)] + layer.gain_offset
-        return torch.rms_norm(values.reshape(1, len(row), -1, size), [size], gain, 1e-6)
+        return torch.rms_norm(values.reshape(1, len(row), -1, size), [size], gain, epsilon)
 
     embedded = normalized(model.get_input_embeddings()(torch.tensor(row[1:] + row[-1:])), 0, HIDDEN)
     states = normalized(hidden, 1, layer.normed).view(1, len(row), -1, HIDDEN)
@@ -78,7 +81,7 @@ def test_it_sees_what_it_is_served(program, family, calibration, name):
     statistics = output / "shardpress" / "statistics.h5"
     with h5py.File(statistics) as file:
         ours = file["inputs"][layer.prefix + layer.last]["hessian"][:]
-    np.testing.assert_allclose(ours, hessian, atol=1e-3 * hessian.max())
+    np.testing.assert_allclose(ours, hessian, atol=1e-4 * hessian.max())
 
     job["calibration"]["statistics"] = str(statistics)
     assert_same_checkpoint(output, program.compress(source, job))

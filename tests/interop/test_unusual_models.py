@@ -90,7 +90,7 @@ def unusual(kind: str) -> tuple[dict[str, Any], Tensors]:
     if kind == "backbone":
         return config, renamed(without(tensors, "lm_head"), "model.", "")
     if kind == "prefix":
-        return config, renamed(tensors, "model.", "language_model.model.")
+        return config, renamed(tensors, "model.", "decoder.model.")
     if kind == "head":
         return config, renamed(tensors, "lm_head", "v_head.summary")
     tensors["fc.weight"] = torch.ones(hidden, 2 * hidden)
