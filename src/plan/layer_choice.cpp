@@ -124,6 +124,24 @@ void add_unlisted_layers(const Job& job, const StoredModel& source, Method& meth
   }
 }
 
+// The recipes for mixtures would otherwise be told to change an override that the user never wrote.
+void check_has_experts(const Job& job, const StoredModel& source) {
+  const Layers linears = source.inventory().linears();
+  const auto is_routed = [](const LinearSpec* each) { return !experts_of(each->module).empty(); };
+  if (!job.is_recipe || std::ranges::any_of(linears, is_routed)) return;
+  for (std::size_t i = 0; i < job.override_matches.size(); ++i) {
+    if (!job.override_matches[i].matches("model.layers.0.mlp.experts.0.up_proj")) continue;
+    if (std::ranges::any_of(linears, [&](const LinearSpec* each) {
+          return job.override_matches[i].matches(each->module);
+        }))
+      continue;
+    check_experts(job, source);
+    const bool is_float = job.method.overrides[i].scheme.weights.grid.floating;
+    throw InputError(job.model, "has no routed experts, which " + job.name + " is for",
+                     fmt::format("use --job {}", is_float ? "nvfp4-best" : "w4a16-best"));
+  }
+}
+
 // For each layer that takes one of a stage's overrides, its index. A section that no layer takes
 // would still choose the type, and ask for data.
 std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers& linears,
@@ -207,6 +225,7 @@ std::string ignore_entry(std::string_view tensor) {
 void choose_layers(const Job& job, const StoredModel& source, const OutputFormat& format,
                    Method& method) {
   const Inventory& model = source.inventory();
+  check_has_experts(job, source);
   method.ignored = find_ignored(job, source);
   add_unlisted_layers(job, source, method);
   Layers chosen = model.linears();

@@ -31,10 +31,11 @@ def schema():
 
 @pytest.mark.parametrize(
     "recipe",
-    # The other frameworks' recipes have tests of their own.
+    # The recipes for other frameworks and for mixtures have tests of their own.
     sorted(
         {p.stem for p in JOBS.glob("*.json")}
         - {p.stem for p in JOBS.glob("*.schema.json")}
+        - {p.stem for p in JOBS.glob("experts-*.json")}
         - FOREIGN
     ),
 )
