@@ -44,7 +44,7 @@ struct Family {
   /// How its experts are stored, if that is unusual. It also holds for the model types whose names
   /// begin with this one's.
   std::optional<ExpertStorage> experts;
-  /// The last parts of the names of linear layers that stay dense unless a job includes them.
+  /// The last parts of the names of layers, or of their holders, that stay dense unless included.
   std::span<const std::string_view> dense;
   /// See `is_listed_by_names`.
   bool listed_by_names = true;

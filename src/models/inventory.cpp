@@ -40,8 +40,10 @@ bool is_tiny_mixer(const FusedSet& set) {
 
 bool has_layer_among(const FusedSet& set, std::span<const std::string_view> endings) {
   return std::ranges::any_of(endings, [&](std::string_view ending) {
-    return std::ranges::any_of(
-        set.layers, [&](const LinearSpec& layer) { return ends_with_parts(layer.module, ending); });
+    const std::string holder = "." + std::string(ending) + ".";
+    return std::ranges::any_of(set.layers, [&](const LinearSpec& layer) {
+      return (layer.module + ".").find(holder) != std::string::npos;
+    });
   });
 }
 

@@ -68,12 +68,18 @@ SideFiles side_files_of(const Job& job, const Checkpoint& source) {
 void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
   log_side_files(plan.side_files, log);
   const std::vector<FusedSet>& sets = model.inventory().sets;
-  const auto is_left = [&](const FusedSet& set) {
-    return set.on_request && !plan.method.changes(set.layers.front().module);
-  };
-  if (const auto first = std::ranges::find_if(sets, is_left); first != sets.end()) {
-    log.info("leaving towers and layers past the last block as they are, such as " +
-             first->layers.front().module);
+  const Fields config = model.checkpoint().config();
+  for (const bool auxiliary : {true, false}) {
+    const auto first = std::ranges::find_if(sets, [&](const FusedSet& set) {
+      const std::string& module = set.layers.front().module;
+      return set.on_request && !plan.method.changes(module) &&
+             is_auxiliary(config, module) == auxiliary;
+    });
+    if (first == sets.end()) continue;
+    log.info(fmt::format("leaving {} as they are, such as {}",
+                         auxiliary ? "towers and layers past the last block"
+                                   : "the layers that only 'include' compresses",
+                         first->layers.front().module));
   }
 }
 

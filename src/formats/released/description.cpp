@@ -67,8 +67,7 @@ void erase_descriptions(Json& config) {
 
 bool has_expert_type(const Json& config) {
   const Json type = config.value("model_type", Json());
-  return config.contains("expert_dtype") ||
-         (config.contains(kDescriptionKey) && (type == "deepseek_v4" || type == "deepseek_v41"));
+  return config.contains("expert_dtype") || type == "deepseek_v4" || type == "deepseek_v41";
 }
 
 }  // namespace shardpress

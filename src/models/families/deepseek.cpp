@@ -104,11 +104,12 @@ Architecture describe_mistral4(const Fields& config, const TensorNames& tensors)
 
 // The indexer's choice is sensitive, and its layers are small.
 constexpr std::array<std::string_view, 1> kIndexerQueries{"indexer.wq_b"};
+constexpr std::array<std::string_view, 2> kLatentInputs{"q_a_proj", "kv_a_proj_with_mqa"};
 
 }  // namespace
 
 extern const Family kDeepseek{"deepseek_v3", describe_deepseek};
-extern const Family kKimiK2{"kimi_k2", describe_deepseek};
+extern const Family kKimiK2{"kimi_k2", describe_deepseek, {}, kLatentInputs};
 extern const Family kDeepseekV32{"deepseek_v32", describe_deepseek_v32, {}, kIndexerQueries};
 extern const Family kGlmMoeDsa{"glm_moe_dsa", describe_glm_moe_dsa, {}, kIndexerQueries};
 extern const Family kGlm4MoeLite{"glm4_moe_lite", describe_glm4_moe_lite};

@@ -207,8 +207,11 @@ Architecture describe_deepseek_v4(const Fields& config, const TensorNames& tenso
   return std::move(decoder.model);
 }
 
+// vLLM multiplies by `wo_a` outside its linear kernels, as plain floats or in blocks of FP8.
+constexpr std::array<std::string_view, 2> kDeepseekV4Dense{"wo_a", "indexer.wq_b"};
+
 }  // namespace
 
-extern const Family kDeepseekV4{"deepseek_v4", describe_deepseek_v4};
+extern const Family kDeepseekV4{"deepseek_v4", describe_deepseek_v4, {}, kDeepseekV4Dense};
 
 }  // namespace shardpress

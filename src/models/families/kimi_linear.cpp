@@ -103,7 +103,7 @@ Architecture describe_glm5_next(const Fields& config, const TensorNames& tensors
   return std::move(decoder.model);
 }
 
-constexpr std::array<std::string_view, 1> kGlm5NextDense{"indexer.wq_b"};
+constexpr std::array<std::string_view, 2> kGlm5NextDense{"self_attn", "shared_experts"};
 
 }  // namespace
 

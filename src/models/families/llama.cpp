@@ -225,9 +225,11 @@ Architecture describe_llama4(const Fields& config, const TensorNames& tensors) {
   return std::move(decoder.model);
 }
 
+constexpr std::array<std::string_view, 1> kLlama4Dense{"self_attn"};
+
 }  // namespace
 
-extern const Family kLlama4{"llama4", describe_llama4};
+extern const Family kLlama4{"llama4", describe_llama4, {}, kLlama4Dense};
 extern const Family kMinistral3{"ministral3", describe_ministral3};
 extern const Family kOlmo2{"olmo2", describe_olmo<2>};
 extern const Family kOlmo3{"olmo3", describe_olmo<3>};
