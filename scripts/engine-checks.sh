@@ -13,4 +13,4 @@ compile shardpress
 use_local_mpi
 cd "$checkout"
 SHARDPRESS_BUILD=$build SHARDPRESS_SLOW_TESTS=1 "$judge/bin/python" -m pytest \
-  tests/interop/test_{vllm,sglang}.py "$@"
+  tests/interop/test_{vllm,vllm_families,sglang}.py "$@"
