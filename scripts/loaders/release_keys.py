@@ -84,6 +84,7 @@ KEYS: dict[str, Callable[[Json], Json]] = {
             "qk_norm": True,
         }
     ),
+    "kimi_k2": _biased_router,
     "kimi_linear": _kimi_linear,
     "lfm2": lambda config: dict.fromkeys(["block_dim", "conv_dim"], config["hidden_size"]),
     "mimo_v2_flash": _mimo,

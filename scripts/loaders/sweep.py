@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from loaders import probes, sweep_check, sweep_models, sweep_probes, table, tiny_models
+from loaders import probes, sweep_check, sweep_models, sweep_probes, table, tiny_remote
 from loaders.program import CHECKOUT
 from loaders.table_docs import update_docs
 from loaders.transformers_judge import quieten
@@ -47,7 +47,7 @@ def main() -> None:
     def chosen(names: list[str]) -> list[str]:
         return [name for name in names if arguments.only is None or name in arguments.only]
 
-    names, work, known = tiny_models.names(), arguments.work.resolve(), table.read("model")
+    names, work, known = sweep_models.model_names(), arguments.work.resolve(), table.read("model")
     swept = chosen([name for name, row in known.items() if "unbuilt" not in row])
     if arguments.step == "names":
         table.write("versions", [{"versions": pinned_versions()}])
@@ -61,7 +61,7 @@ def main() -> None:
         rows = sweep_probes.run_probes([every[name] for name in chosen(list(every))], work)
         replace("probe", rows, list(every))
     elif arguments.step == "check":
-        check(swept, work)
+        check([name for name in swept if name not in tiny_remote.TWINS], work)
     else:
         update_docs()
 

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from loaders import sweep_jobs, tiny_models, transformers_judge, transformers_names, vllm_judge
+from loaders import (
+    sweep_jobs,
+    tiny_models,
+    tiny_remote,
+    transformers_judge,
+    transformers_names,
+    vllm_judge,
+)
 from loaders.program import Job, Output, compress
 from loaders.table import ALL_JOBS, Row
 from loaders.transformers_names import Naming, matrices_in, starred
@@ -19,13 +26,30 @@ UNCHECKED = {"engine": "any"}
 CARD = 90
 # vLLM is slow to start, and the outputs take room.
 BATCH = 40
+# vLLM reads these experts only as the twin stores them. Once they are split, the two are alike.
+VLLM_TWINS = {"qwen3_vl_moe+fused": "qwen3_vl_moe"}
+
+
+def model_names() -> list[str]:
+    return sorted([*tiny_models.names(), *tiny_remote.TWINS])
 
 
 def built(name: str, work: Path) -> Path:
     folder = work / "models" / name
     if not (folder / "config.json").exists():
-        tiny_models.build(name, folder)
+        (tiny_remote if name in tiny_remote.TWINS else tiny_models).build(name, folder)
     return folder
+
+
+def is_judged(name: str, job: str, engine: str) -> bool:
+    if engine == "transformers":
+        return name not in tiny_remote.TWINS
+    leaves_experts_fused = "dense" in job or job == "ignore"
+    return not (name in VLLM_TWINS and leaves_experts_fused)
+
+
+def source_for(engine: str, name: str, work: Path) -> Path:
+    return built(VLLM_TWINS.get(name, name) if engine == "vllm" else name, work)
 
 
 def outputs_of(name: str, work: Path, settings: Job) -> Iterator[tuple[str, Output | str]]:
@@ -59,7 +83,9 @@ def describe(names: list[str], work: Path) -> list[Row]:
         print(f"describing {name}", file=sys.stderr)
         try:
             folder = built(name, work)
-            models = [each.model for each in transformers_judge.open_sources(name, folder)]
+            is_known = name not in tiny_remote.TWINS
+            sources = transformers_judge.open_sources(name, folder) if is_known else []
+            models = [each.model for each in sources]
         except Exception as error:  # Each model's code has its own errors.
             rows.append({"model": name, "unbuilt": transformers_judge.one_line(error)})
             continue
@@ -78,8 +104,10 @@ def describe(names: list[str], work: Path) -> list[Row]:
                 "transformers": {"classes": classes},
             }
         )
-        found.append((rows[-1], namings[0].names, mixtures))
-    descriptions = vllm_judge.describe([built(row["model"], work) for row, _, _ in found])
+        found.append((rows[-1], namings[0].names if namings else {}, mixtures))
+    descriptions = vllm_judge.describe(
+        [source_for("vllm", row["model"], work) for row, _, _ in found]
+    )
     for (row, own_names, mixtures), description in zip(found, descriptions, strict=True):
         row["vllm"] = section_of(description, own_names, mixtures)
     return rows
@@ -90,7 +118,7 @@ def run_jobs(rows: list[Row], work: Path, engines: list[str]) -> None:
     verdicts = Verdicts(work / "verdicts")
     pending = iter(row for row in rows if "unbuilt" not in row)
     while batch := list(islice(pending, BATCH)):
-        runs: list[tuple[Row, str, Subject]] = []
+        runs: list[tuple[Row, str, Output]] = []
         for row in batch:
             name = row["model"]
             print(f"compressing {name}", file=sys.stderr)
@@ -98,15 +126,19 @@ def run_jobs(rows: list[Row], work: Path, engines: list[str]) -> None:
                 row[engine].pop("runs", None)
             for job, output in outputs_of(name, work, UNCHECKED):
                 if isinstance(output, Output):
-                    runs.append((row, job, Subject(name, built(name, work), output)))
+                    runs.append((row, job, output))
         for engine in engines:
             # Where even the source does not load, one job shows why.
             judged = [
-                (row, job if row[engine].get("classes") else ALL_JOBS, subject)
-                for row, job, subject in runs
-                if row[engine].get("classes") or job == "fp8"
+                (row, job if row[engine].get("classes") else ALL_JOBS, output)
+                for row, job, output in runs
+                if (row[engine].get("classes") or job == "fp8")
+                and is_judged(row["model"], job, engine)
             ]
-            subjects = [subject for _, _, subject in judged]
+            subjects = [
+                Subject(row["model"], source_for(engine, row["model"], work), output)
+                for row, _, output in judged
+            ]
             results = (
                 verdicts.of_vllm(subjects, CARD, 1)
                 if engine == "vllm"

@@ -58,6 +58,8 @@ def lay_out_as_released(folder: Path, config: Any, variants: list[str]) -> None:
     if config.model_type in ARCHITECTURES:
         file = folder / "config.json"
         named = json.loads(file.read_text()) | {"architectures": [ARCHITECTURES[config.model_type]]}
+        if "kimi_k2" in variants:
+            named["text_config"]["model_type"] = "kimi_k2"
         file.write_text(json.dumps(named, indent=2) + "\n")
 
 

@@ -169,8 +169,9 @@ SETTINGS: dict[str, Settings] = {
     "zamba": {"num_hidden_layers": 4, "layers_block_type": 2 * ["linear_attention", "hybrid"]},
 }
 
-# Each adds to the settings of its type. Two labels also change the files: `fused` stores experts as
-# transformers holds them, and `mtp` adds a multi-token prediction layer.
+# Each adds to the settings of its type. Three labels also change the files: `fused` stores experts
+# as transformers holds them, `mtp` adds a multi-token prediction layer, and `kimi_k2` is the type
+# that releases give the language model.
 VARIANTS: dict[str, Settings] = {
     "deepseek_v3+mtp": {"num_nextn_predict_layers": 1},
     "doge+moe": {"is_moe": True, "num_experts": 16},
@@ -180,6 +181,7 @@ VARIANTS: dict[str, Settings] = {
     "gemma4_text+shared_kv": SHARED_KV,
     "glm4_moe+mtp": {"num_nextn_predict_layers": 1},
     "granitemoehybrid+dense": {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "kimi_k25+kimi_k2": {},
     "mistral3+mistral4": text({"model_type": "mistral4"}),
     "nemotron_h+latent": {"moe_latent_size": 128},
     "nemotron_h+mtp": {"num_nextn_predict_layers": 1},

@@ -95,6 +95,16 @@ ModelFacts look_up_relatives(const std::string& type, const std::string& text, b
   return facts;
 }
 
+// transformers runs some types only inside a wrapper, whose failures then count for them too.
+void add_failures_of_wrappers(const Json& row, ModelFacts& facts) {
+  if (!row.at("transformers").value("classes", Json::array()).empty()) return;
+  for (const Json* wrapper : rows_with("text", facts.type)) {
+    SweptModel swept = read_runs(row);
+    swept[Engine::kTransformers] = read_runs(*wrapper)[Engine::kTransformers];
+    facts.swept.push_back(std::move(swept));
+  }
+}
+
 // If vLLM fuses `module` with others, the name of the first module of that fused set.
 std::optional<std::string> first_of_set(const ModelFacts& facts, const std::string& module) {
   for (const std::vector<std::string>& set : facts.fused) {
@@ -120,6 +130,11 @@ void join_fused_sets(const ModelFacts& facts, Inventory& model) {
       sets.push_back(std::move(set));
       continue;
     }
+    const auto is_optional = [](const FusedSet& each) {
+      return each.by_family || !each.on_request;
+    };
+    sets[place].by_family =
+        (sets[place].by_family || set.by_family) && is_optional(sets[place]) && is_optional(set);
     sets[place].on_request |= set.on_request;
     std::ranges::move(set.layers, std::back_inserter(sets[place].layers));
   }
@@ -163,6 +178,7 @@ ModelFacts look_up_model(const Fields& config, const Inventory& model) {
   for (const Rows* each : {&rows, &inner}) {
     for (const Json* row : *each) facts.swept.push_back(read_runs(*row));
   }
+  add_failures_of_wrappers(*rows.front(), facts);
   return facts;
 }
 

@@ -1,10 +1,13 @@
 """The table that the program is built with still holds, on a sample."""
 
+import re
 from collections import Counter
 
 import pytest
 
-from loaders import probes, sweep_check, sweep_probes, table, table_docs, tiny_models
+from family_configs import CONFIGS
+from loaders import probes, sweep_check, sweep_models, sweep_probes, table, table_docs
+from loaders.program import CHECKOUT
 from loaders.sweep_jobs import MAIN_JOBS
 from loaders.table import outcome_of
 from loaders.transformers_judge import quieten
@@ -48,8 +51,25 @@ def test_the_table_is_of_the_pinned_loaders_and_covers_them():
     from loaders.sweep import pinned_versions
 
     assert next(iter(table.read("versions").values()))["versions"] == pinned_versions()
-    assert list(table.read("model")) == tiny_models.names()
+    assert list(table.read("model")) == sweep_models.model_names()
     assert list(table.read("probe")) == [probe.name for probe in probes.all_probes()]
+
+
+def test_every_family_and_wrapper_has_a_measured_row():
+    models = CHECKOUT / "src" / "models"
+    sources = "".join(file.read_text() for file in (models / "families").glob("*.cpp"))
+    types = dict(re.findall(r'const Family (k\w+)\{\s*(?:\.model_type = )?"([^"]+)"', sources))
+    families = {types[each] for each in re.findall(r"&(k\w+)", (models / "family.cpp").read_text())}
+    assert {"llama", "chatglm", "step3p7"} <= families
+    measured = {
+        row["type"]
+        for row in table_docs.swept()
+        if any(
+            set(table_docs.main_runs(row, engine).values()) != {"untested"}
+            for engine in table_docs.TITLES
+        )
+    }
+    assert (families | {name.split("+")[0] for name in CONFIGS}) - measured == set()
 
 
 def test_most_runs_load_right():
