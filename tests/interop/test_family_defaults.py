@@ -21,7 +21,7 @@ WITHOUT_EXPERTS = """llama qwen3 qwen3_5 qwen3_5_text qwen3_vl qwen2_5_vl gemma2
 MIXTURES = [name for name in FAMILIES if name not in WITHOUT_EXPERTS.split()]
 MIXTURES += ["gemma4_text+moe", "qwen3_5_moe+fused+mtp", "nemotron_h+latent"]
 
-# What llm-compressor's examples and Model Optimizer's recipes keep out of 4 bits, as parts of names.
+# Parts of the names that llm-compressor and Model Optimizer keep out of 4 bits.
 LEFT_DENSE = {
     "qwen3_5": ["in_proj_a", "in_proj_b", "visual"],
     "qwen3_5_moe+mtp": ["in_proj_a", "in_proj_b", "shared_expert_gate", "mlp.gate.", "mtp."],
