@@ -125,9 +125,11 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
     verdict.notes.push_back(unchecked + ", which describes no architecture that is known");
     return;
   }
+  const ShapesByName shapes = model.shapes();
   const TensorNames names{
       .contains = [&](const std::string& name) { return model.find(name) != nullptr; },
-      .count = std::ssize(model.tensors())};
+      .count = std::ssize(model.tensors()),
+      .shapes = &shapes};
   Architecture usual;
   try {
     usual = describe_architecture(config, names);
@@ -136,7 +138,7 @@ void check_config(const LogicalCheckpoint& model, Verdict& verdict) {
     if (!is_listed_by_names(config)) throw;
     return verdict.notes.push_back(unchecked + ", which does not describe its family in full");
   }
-  if (why_unusual(config, usual, model.shapes())) {
+  if (why_unusual(config, usual, shapes)) {
     verdict.notes.push_back(unchecked + ", since the model is of another design than its family");
     return;
   }
