@@ -19,7 +19,7 @@ WITHOUT_EXPERTS = """llama qwen3 qwen3_5 qwen3_5_text qwen3_vl qwen2_5_vl gemma2
     gemma4 gemma4_text gemma4_unified_text mistral3 ministral3 muse_glimmer granite phi3 olmo2 olmo3
     smollm3 smolvlm"""
 MIXTURES = [name for name in FAMILIES if name not in WITHOUT_EXPERTS.split()]
-MIXTURES += ["gemma4_text+moe", "qwen3_5_moe+fused+mtp", "nemotron_h+latent"]
+MIXTURES += ["gemma4_text+moe", "qwen3_5_moe+fused", "nemotron_h+latent"]
 
 # Parts of the names that llm-compressor and Model Optimizer keep out of 4 bits.
 LEFT_DENSE = {
