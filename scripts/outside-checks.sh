@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
-# Has Paddle and MindSpore judge our files, takes files of over 4 GiB there and back, and calibrates
-# two trained models. It fetches 6.6 GB, and needs 18 GB of disk and 14 GB of memory.
-# Arguments go to pytest.
+# Has Paddle and MindSpore judge our files, and takes files of over 4 GiB there and back. It fetches
+# 3.4 GB, and needs 15 GB of disk and 10 GB of memory. Arguments go to pytest.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -12,5 +11,4 @@ configure
 compile shardpress
 use_local_mpi
 cd "$checkout"
-SHARDPRESS_BUILD=$build SHARDPRESS_SLOW_TESTS=1 "$judge/bin/python" -m pytest \
-  tests/interop/test_{frameworks,trained_models}.py "$@"
+SHARDPRESS_BUILD=$build SHARDPRESS_SLOW_TESTS=1 "$judge/bin/python" -m pytest tests/interop/test_frameworks.py "$@"

@@ -3,7 +3,7 @@
 # Runs the checks that take too long for .ci/run, by default all of these parts:
 #   sanitizers   the unit tests under AddressSanitizer and UBSan
 #   lint         the linters, with clang-tidy on each file alone, which also finds missing includes
-#   tests        the end-to-end tests that are marked slow
+#   tests        the end-to-end tests that are marked slow; they fetch 3.2 GB of trained models
 #   engines      vLLM and SGLang as judges; it fetches them and a model, and needs 12 GB of memory
 #   outside      Paddle and MindSpore as judges, and very large files; it needs 15 GB of disk
 set -euo pipefail

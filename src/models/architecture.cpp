@@ -139,6 +139,10 @@ bool predicts_tokens(const Fields& config) {
   // GPT-2's bare model has its head too, in the embedding.
   if (classes.empty() || type == "gpt2" || says("ConditionalGeneration") || says("ChatModel"))
     return true;
+  // A wrapper with code of its own may be named for no task.
+  if (!nesting_key(config).empty() && !says("For") && !says("Reward") &&
+      !classes.ends_with("Model"))
+    return predicts_tokens(text_config(config));
   // Some families have these letters in their own names.
   const bool is_named_so = says("VLM") || says("SmolLM");
   return is_named_so ? says("CausalLM") : says("LM");

@@ -271,7 +271,7 @@ class Finder {
 
 // The language model's type comes before that of a multimodal model around it.
 ExpertStorage storage_of(const Fields& config) {
-  for (const Fields& each : {config.object("text_config"), config}) {
+  for (const Fields& each : {text_config(config), config}) {
     const std::string name = each.is_text("model_type") ? each.text("model_type") : "";
     for (const auto& [prefix, storage] : kTypes) {
       if (name.starts_with(prefix)) return storage;

@@ -52,8 +52,8 @@ void LatentAttention::rotate(const RopeStyle& style) {
   if (2 * std::ssize(rope.frequencies) != sizes_.rope)
     mark_unsupported(config, "qk_rope_head_dim", "is not what RoPE rotates", decoder_.model);
   rope.offset = sizes_.nope;
-  attention.score_scale =
-      static_cast<float>(rope_score_gain(config, style) / std::sqrt(attention.head_size));
+  const double gain = rope_score_gain(config, style, decoder_.model);
+  attention.score_scale = static_cast<float>(gain / std::sqrt(attention.head_size));
 }
 
 void LatentAttention::read_indexer(Index default_heads, const std::vector<bool>& attends) {

@@ -167,11 +167,14 @@ Rope read_rope_of_kind(const Fields& config, bool is_sliding, Index size, const 
                    is_scaled ? config.object("rope_scaling") : own, size, settled, model);
 }
 
-double rope_score_gain(const Fields& config, const RopeStyle& style) {
+double rope_score_gain(const Fields& config, const RopeStyle& style, Architecture& model) {
   const RopeSettings found(config, style);
   const Fields settings = found.fields();
   const double weight = settings.number("mscale_all_dim", 0);
   if (scaling_of(settings) == "default" || weight == 0) return 1;
+  // vLLM then drops the gain, and transformers keeps it.
+  if (settings.number("attention_factor", 0) == 1)
+    mark_unsupported(settings, "attention_factor", "is 1 beside 'mscale_all_dim'", model);
   return std::pow(yarn_gain(settings.positive("factor"), weight), 2);
 }
 

@@ -38,6 +38,7 @@ struct RopeStyle {
 /// Radians per position, before any RoPE scaling.
 [[nodiscard]] std::vector<float> rope_frequencies(Index pairs, double base);
 /// What DeepSeek multiplies attention's scores by under RoPE scaling.
-[[nodiscard]] double rope_score_gain(const Fields& config, const RopeStyle& style = {});
+[[nodiscard]] double rope_score_gain(const Fields& config, const RopeStyle& style,
+                                     Architecture& model);
 
 }  // namespace shardpress

@@ -133,4 +133,11 @@ void add_mamba(const Decoder& decoder, BlockSpec& block, const NormSpec& norm, c
                          decoder.add});
 }
 
+DecayRule read_step_limits(const Fields& config, const std::string& key) {
+  const std::vector<double> bounds = config.numbers(key);
+  if (bounds.empty()) return {};
+  if (bounds.size() != 2) throw config.error(key, "is not a pair", kWrongConfig);
+  return {static_cast<float>(bounds[0]), static_cast<float>(std::min(bounds[1], 3e38))};
+}
+
 }  // namespace shardpress

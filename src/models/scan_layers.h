@@ -38,4 +38,7 @@ struct MambaShape {
 void add_mamba(const Decoder& decoder, BlockSpec& block, const NormSpec& norm, const char* module,
                const MambaShape& shape);
 
+/// The bounds that a config's pair of numbers sets on Mamba's time step, if it has one.
+[[nodiscard]] DecayRule read_step_limits(const Fields& config, const std::string& key);
+
 }  // namespace shardpress

@@ -3,6 +3,7 @@
 import copy
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -19,6 +20,11 @@ V4_RELEASE = {
     r"^model\.": "",
     r"\.attn\.norm\.": ".attn.kv_norm.",
 }
+
+
+def slow_but(names, quick):
+    """Parameters of which all but those in `quick` belong to the slow tier."""
+    return [pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in names]
 
 
 def _randomize(name, tensor):

@@ -76,6 +76,8 @@ NEMOTRON = (HEAD | ROUTED_MOE) | {
     "chunk_size": 16,
     "moe_shared_expert_intermediate_size": 128,
     "use_mamba_kernels": False,
+    # transformers alone takes this for a floor at run time.
+    "time_step_min": 1e-9,
 }
 GEMMA4 = (HEAD | SLIDING) | {
     "global_head_dim": 64,
@@ -327,7 +329,7 @@ CONFIGS = {
     "nemotron_h": NEMOTRON,
     "nemotron_h+latent": (NEMOTRON | GROUPED)
     | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 64, "n_groups": 2}
-    | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False, "time_step_min": 0.3},
+    | {"use_bias": True, "mlp_bias": True, "use_conv_bias": False},
     "step3p7": vision(
         STEP
         | {"num_sliding_attention_heads": 6, "rope_parameters": STEP_ROPES}

@@ -5,6 +5,7 @@ import torch
 
 import judge
 from families import write_family
+from family_configs import yarn
 from interruptions import Job
 from program import assert_same_checkpoint, modules_of, report_of
 from tiny_models import (
@@ -163,7 +164,14 @@ def test_leftover_keys_and_values_of_gemma_4_change_nothing(program, family, cal
         ("granitemoehybrid", "normalization_function", "layernorm"),
         ("kimi_linear", "mla_use_nope", False),
         ("minimax_m2", "use_routing_bias", False),
+        ("minimax_m3_vl", "use_gemma_norm", False),
+        (
+            "mistral4",
+            "rope_parameters",
+            yarn(mscale_all_dim=1.0, attention_factor=1.0)["rope_parameters"],
+        ),
         ("nemotron_h", "mlp_hidden_act", "mish"),
+        ("step3p7+other", "use_rope_layers", [False, True]),
         ("qwen3_5", "attn_output_gate", False),
         ("qwen3_5_moe", "norm_topk_prob", False),
     ],

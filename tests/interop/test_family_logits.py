@@ -1,5 +1,7 @@
 """Every family's forward pass gives transformers' logits, on both back ends."""
 
+import math
+
 import pytest
 import torch
 
@@ -37,6 +39,28 @@ def test_logits(program, family, data, name):
     judge.assert_logits_match(program, family(name), data, ranks=3)
 
 
+@pytest.mark.parametrize("limits", [(0.0, math.inf), (0.2, 0.9)])
+def test_nemotron_bounds_its_time_step_as_its_makers_do(program, data, tmp_path, limits):
+    source = write_family(
+        tmp_path / "model", "nemotron_h", time_step_min=0.3, time_step_limit=limits
+    )
+    model = judge.load(source)
+    model.get_decoder().layers[0].mixer.time_step_limit = limits
+    expected = judge.logits(model, read_rows(data))
+    assert judge.token_errors(program.logits(source, data), expected).max() < judge.LOGIT_TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "glm4_moe_lite"])
+def test_the_latents_of_glm_have_the_epsilon_of_the_engines(program, data, tmp_path, name):
+    source = write_family(tmp_path / "model", name, rms_norm_eps=0.1)
+    model = judge.load(source)
+    for layer in model.get_decoder().layers:
+        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+            norm.variance_epsilon = 0.1
+    expected = judge.logits(model, read_rows(data))
+    assert judge.token_errors(program.logits(source, data), expected).max() < judge.LOGIT_TOLERANCE
+
+
 @pytest.mark.parametrize("name", ON_GPU)
 def test_emulated_logits(emulated, family, tmp_path, name):
     data = write_rows(tmp_path / "ids.jsonl", random_rows([70, 3, 110]))
@@ -52,7 +76,7 @@ def test_emulated_logits(emulated, family, tmp_path, name):
         ("gpt_oss", {"swiglu_limit": 1.6}),
         ("gemma2", {"attn_logit_softcapping": 1.1}),
         ("llama4_text+other", {"attention_chunk_size": 49}),
-        ("nemotron_h+latent", {"time_step_min": 0.25}),
+        ("granitemoehybrid+other", {"time_step_limit": [0.25, 0.9]}),
     ],
     ids=str,
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import judge
+from families import slow_but
 from family_configs import FAMILIES
 from interruptions import Job
 from mixtures import EVERY_REFINEMENT
@@ -12,7 +13,8 @@ from tiny_models import random_rows, read_rows
 
 # These have sites after their experts, or pass values from block to block.
 UNUSUAL = ["gemma4_text+shared", "glm_moe_dsa+shared", "nemotron_h+latent"]
-each_family = pytest.mark.parametrize("name", [*FAMILIES, *UNUSUAL])
+QUICK = ["qwen3_5_moe", "glm_moe_dsa", "deepseek_v4+released", "gpt_oss", *UNUSUAL[::2]]
+each_family = pytest.mark.parametrize("name", slow_but([*FAMILIES, *UNUSUAL], QUICK))
 # Codes are stored decoded, so that transformers takes every family's.
 DECODED = {"format": "hf"}
 

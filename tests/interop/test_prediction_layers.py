@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import judge
+from families import slow_but
 from interruptions import Job
 from prediction_layers import HIDDEN, LAYERS
 from program import assert_same_checkpoint, modules_of
@@ -87,7 +88,7 @@ def test_it_sees_what_it_is_served(program, family, calibration, name):
     assert_same_checkpoint(output, program.compress(source, job))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, ["qwen3_next", "deepseek_v4+released+window"]))
 def test_it_is_solved_and_changes_no_other_layer(program, build, family, calibration, name):
     layer = LAYERS[name]
     source = family(f"{name}+mtp")

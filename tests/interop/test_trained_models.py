@@ -1,4 +1,4 @@
-"""A trained mixture and a trained vision model, judged by transformers. See outside-checks.sh."""
+"""A trained mixture and a trained vision model, judged by transformers."""
 
 import shutil
 from pathlib import Path
@@ -34,6 +34,10 @@ def fetched(name):
         pytest.skip(f"{name} cannot be fetched: {error}")
 
 
+def sampling(count):
+    return ["--set", f"calibration.samples={count}", "--set", f"calibration.length={LENGTH}"]
+
+
 def held_out_rows(folder):
     ids = AutoTokenizer.from_pretrained(folder)("".join(map(topics.get, TEST_TOPICS))).input_ids
     return [ids[start : start + LENGTH] for start in range(0, 3 * LENGTH, LENGTH)]
@@ -63,8 +67,8 @@ def test_the_best_recipe_halves_the_loss_of_rounding(program, tmp_path, name):
         shutil.rmtree(output)
         return judge.scores(model, rows, reference)["kl"]
 
-    rounded = loss("w4a16")
-    best = loss("w4a16-best", data, "--samples", 32, "--length", LENGTH)
+    rounded = loss({"quantize": {"scheme": "W4A16"}})
+    best = loss("w4a16-best", data, *sampling(32))
     print(f"KL {best:.4f} against {rounded:.4f}")
     assert best <= rounded / 2
 
@@ -73,7 +77,7 @@ def test_the_best_recipe_halves_the_loss_of_rounding(program, tmp_path, name):
 def test_image_features_are_unchanged(program, tmp_path):
     source, data = fetched(SMOLVLM), tmp_path / "text.txt"
     data.write_text(topics["types"])
-    flags = ["--set", "quantize.group_size=64", "--samples", 8, "--length", LENGTH]
+    flags = ["--set", "quantize.group_size=64", *sampling(8)]
     output = program.compress(source, "w4a16-best", data, flags)
     image = torch.rand(1, 1, 3, 512, 512, generator=torch.Generator().manual_seed(0))
     before, after = (

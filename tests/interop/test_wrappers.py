@@ -28,19 +28,23 @@ def test_towers_are_carried_over(program, family, calibration, name):
 
 
 @pytest.mark.parametrize(
-    ("key", "prefix"),
-    [("text_config", "model.brain."), ("llm_config", "llm.model."), ("language_config", "text.")],
+    ("name", "key", "prefix", "outer_class"),
+    [
+        ("qwen3", "text_config", "model.brain.", "UnheardOfForConditionalGeneration"),
+        ("gpt_oss", "llm_config", "llm.model.", "UnheardOf_VL_V2"),
+        ("qwen3", "language_config", "text.", "UnheardOfForCausalLM"),
+    ],
 )
 def test_an_unknown_wrapper_gives_the_codes_of_its_decoder(
-    program, family, calibration, tmp_path, key, prefix
+    program, family, calibration, tmp_path, name, key, prefix, outer_class
 ):
-    bare = family("qwen3")
+    bare = family(name)
     tensors = {name.replace("model.", prefix): each for name, each in read_tensors(bare).items()}
     tower = {
         "audio_tower.embed_tokens.weight": torch.randn(256, 128),
         "audio_tower.layers.0.self_attn.q_proj.weight": torch.randn(128, 128),
     }
-    config = {"model_type": "unheard_of", "architectures": ["UnheardOfForConditionalGeneration"]}
+    config = {"model_type": "unheard_of", "architectures": [outer_class]}
     config[key] = read_json(bare / "config.json")
     wrapped = write_checkpoint(tmp_path / "model", config, tensors | tower)
 

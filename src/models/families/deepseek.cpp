@@ -14,6 +14,8 @@ struct DeepseekLike {
   Index index_heads = 0;
   /// Whether the indexer rotates neighbouring pairs, as attention does.
   bool index_interleaves = false;
+  /// Whether the latents' norms take the config's epsilon, as in GLM's engines.
+  bool norms_latents_alike = false;
 };
 
 bool interleaves_rope(const Fields& config) {
@@ -49,6 +51,7 @@ Architecture describe_like_deepseek(const Fields& config, const TensorNames& ten
   Decoder decoder(config, tensors, latent_variant(family.context, family.epsilon));
   decoder.assume("scoring_func", "sigmoid");
   LatentAttention attention(decoder, family.latents);
+  if (family.norms_latents_alike) attention.epsilon = decoder.model.final_norm.epsilon;
   attention.rotate({.interleaved = interleaves_rope(config)});
   if (family.index_heads > 0) {
     decoder.assume("rope_interleave", true);
@@ -74,12 +77,14 @@ Architecture describe_deepseek_v32(const Fields& config, const TensorNames& tens
 
 Architecture describe_glm_moe_dsa(const Fields& config, const TensorNames& tensors) {
   return describe_like_deepseek(
-      config, tensors, {202752, 1e-5, {2048, 512, 192, 64, 256}, {2048, 256, 8, 2.5}, 3, 32, true});
+      config, tensors,
+      {202752, 1e-5, {2048, 512, 192, 64, 256}, {2048, 256, 8, 2.5}, 3, 32, true, true});
 }
 
 Architecture describe_glm4_moe_lite(const Fields& config, const TensorNames& tensors) {
-  return describe_like_deepseek(config, tensors,
-                                {202752, 1e-5, {768, 512, 192, 64, 256}, {1536, 64, 4, 1.8}, 1});
+  return describe_like_deepseek(
+      config, tensors,
+      {202752, 1e-5, {768, 512, 192, 64, 256}, {1536, 64, 4, 1.8}, 1, 0, false, true});
 }
 
 Architecture describe_mistral4(const Fields& config, const TensorNames& tensors) {

@@ -67,10 +67,7 @@ MambaShape read_granite_mamba(const Decoder& decoder) {
                    .has_convolution_bias = config.flag("mamba_conv_bias", true)};
   check_divides(config, "mamba_n_heads", heads, features, "Mamba's features");
   check_divides(config, "mamba_n_groups", shape.groups, heads, "'mamba_n_heads'");
-  const std::vector<double> bounds = config.numbers("time_step_limit");
-  if (bounds.empty()) return shape;
-  if (bounds.size() != 2) throw config.error("time_step_limit", "is not a pair", kWrongConfig);
-  shape.decay_rule = {static_cast<float>(bounds[0]), static_cast<float>(std::min(bounds[1], 3e38))};
+  shape.decay_rule = read_step_limits(config, "time_step_limit");
   return shape;
 }
 

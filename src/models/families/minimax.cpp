@@ -73,6 +73,8 @@ Architecture describe_minimax_m3(const Fields& config, const TensorNames& tensor
                    .rope = RopeStyle{5e6, 1},
                    .gain_offset = 1,
                    .head_norms = HeadNorms::kEach});
+  decoder.assume("use_gemma_norm", true);
+  decoder.assume("qk_norm_type", "per_head");
   MixtureShape shape = read_minimax_mixture(decoder, 128, 4);
   shape.rule.scale = static_cast<float>(config.number("routed_scaling_factor", 2));
   shape.shared = shared_experts(config.count("shared_intermediate_size", 3072));

@@ -32,8 +32,8 @@ MambaShape read_nemotron_mamba(Decoder& decoder) {
       .groups = count_heads(config, key("n_groups", "mamba_n_groups"), 8),
       .taps = count_head_features(config, key("conv_kernel", "mamba_d_conv"), 4),
       .activation = read_activation(config, "mamba_hidden_act", "silu", decoder.model),
-      .decay_rule = {static_cast<float>(
-          config.number(key("time_step_min", "mamba_dt_min"), 0.001))},
+      // NVIDIA's code and the engines use `time_step_min` only to initialize the model.
+      .decay_rule = read_step_limits(config, key("time_step_limit", "mamba_dt_limit")),
       .has_bias = config.flag("use_bias", false),
       .has_convolution_bias = config.flag(key("use_conv_bias", "mamba_conv_bias"), true)};
   check_divides(config, "n_groups", shape.groups, shape.heads, "'mamba_num_heads'");

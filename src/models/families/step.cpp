@@ -25,6 +25,11 @@ std::vector<bool> read_step_mixtures(Decoder& decoder) {
 // The releases have a base and a share for each block.
 Rope read_step_rope(Decoder& decoder, Index block, bool slides) {
   const Fields& config = decoder.config();
+  if (config.has_content("use_rope_layers"))
+    mark_unsupported(config, "use_rope_layers", "is set", decoder.model);
+  if (slides && config.has_content("rope_scaling") &&
+      config.texts("yarn_only_types") != std::vector<std::string>{"full_attention"})
+    mark_unsupported(config, "yarn_only_types", "lets sliding windows be scaled", decoder.model);
   const std::vector<double> shares = numbers_by_block(decoder, "partial_rotary_factors");
   const double base = config.is_list("rope_theta") && config.has_content("rope_theta")
                           ? numbers_by_block(decoder, "rope_theta")[block]
