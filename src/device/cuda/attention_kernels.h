@@ -102,8 +102,8 @@ struct WeighKeys {
     int begin;
     int end;
     int pooled_end;
-    /// Its column in the batch; negative if no selection applies, as for padding.
-    int token;
+    /// The first word of its selection; null if none applies, as for padding.
+    const float* words;
   };
 
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Query query_of(Index row) const {
@@ -114,16 +114,21 @@ struct WeighKeys {
     return {scores.at(row), static_cast<int>(end > window ? end - window : 0),
             static_cast<int>(end),
             static_cast<int>(keys.size() + (pool_rate > 0 ? (position + 1) / pool_rate : 0)),
-            selection.is_empty() || token >= group.ends[slot] ? -1 : static_cast<int>(token)};
+            selection.is_empty() || token >= group.ends[slot] ? nullptr
+                                                              : selection.row_of(head, 0) + token};
   }
 
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float score_of(const Query& query, int key) const {
     const bool is_pooled = key >= keys.size();
     if (is_pooled ? key >= query.pooled_end : key < query.begin || key >= query.end)
       return -INFINITY;
-    if (query.token >= 0 && is_pooled == (pool_rate > 0)) {
-      const Index entry = is_pooled ? key - keys.size() : (keys.begin + key) / selection.unit;
-      if (!KeySelection::has(selection.row_of(head, entry)[query.token], entry)) return -INFINITY;
+    if (query.words != nullptr && is_pooled == (pool_rate > 0)) {
+      // A GPU divides 64-bit integers in software, which would cost more than the softmax.
+      const int entry = is_pooled
+                            ? key - static_cast<int>(keys.size())
+                            : static_cast<int>(keys.begin + key) / static_cast<int>(selection.unit);
+      const float word = query.words[entry / KeySelection::kBitsPerWord * selection.words.stride];
+      if (!KeySelection::has(word, entry)) return -INFINITY;
     }
     return soft_cap > 0 ? soft_capped(query.scores[key], soft_cap) : query.scores[key];
   }

@@ -105,9 +105,12 @@ struct Chunks {
   }
 };
 
+/// The logarithm of a decay below which nothing is left.
+constexpr float kFullDecay = -30;
+
 /// e^x, or 0 where that is negligible. Subnormal operands would slow a GEMM a hundredfold.
 SHARDPRESS_HOST_DEVICE inline float decay_factor(float x) {
-  return x < -30.0F ? 0.0F : exponential(x);
+  return x < kFullDecay ? 0.0F : exponential(x);
 }
 
 /// The running sums of each task's logarithms of decays.
@@ -124,7 +127,8 @@ struct SumDecays {
     const int size = chunks.present(task, 0, kChunk);
     float sum = 0;
     for (int token = 0; token < kChunk; ++token) {
-      sum += token < size ? x[token] : 0;
+      // A stronger decay would do no more, and would round away the weak ones after it.
+      sum += token < size ? larger(kFullDecay - 1, x[token]) : 0;
       *sums.at(row, token) = sum;
     }
   }

@@ -109,17 +109,21 @@ struct UpdateStreams {
   SHARDPRESS_HOST_DEVICE void operator()(Index row, Index token, int lanes) const {
     const Index count = streams.count;
     const bool mixes = weights.rows > count;
+    // The loops over this have a constant bound, so that a GPU keeps it in registers.
     Strip old[kMostStreams];
-    for (Index i = 0; i < count; ++i) old[i] = load(streams.of[i].at(row, token), lanes);
+    for (int i = 0; i < kMostStreams; ++i) {
+      if (mixes && i < count) old[i] = load(streams.of[i].at(row, token), lanes);
+    }
     const float* x = addend.at(row, token);
     for (Index to = 0; to < count; ++to) {
-      Strip sum = mixes ? Strip{} : old[to];
-      for (Index from = 0; mixes && from < count; ++from) {
+      float* y = streams.of[to].at(row, token);
+      Strip sum = mixes ? Strip{} : load(y, lanes);
+      for (int from = 0; from < kMostStreams; ++from) {
+        if (!mixes || from >= count) continue;
         const float* weight = weights.at((1 + from) * count + to, token);
         SHARDPRESS_EACH_LANE(l, lanes) { sum[l] += weight[l] * old[from][l]; }
       }
       const float* weight = weights.at(to, token);
-      float* y = streams.of[to].at(row, token);
       SHARDPRESS_EACH_LANE(l, lanes) { y[l] = sum[l] + weight[l] * x[l]; }
     }
   }
