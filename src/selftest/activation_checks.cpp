@@ -1,8 +1,11 @@
+#include <fmt/core.h>
+
 #include <cmath>
 #include <numbers>
 
 #include "device/kernels/kernel.h"
 #include "selftest/checks.h"
+#include "selftest/definitions.h"
 
 namespace shardpress::selftest {
 namespace {
@@ -75,6 +78,60 @@ void check_normalize(Trial& trial, Index runs, Index size, Index tokens) {
                                     centred ? offsets.as<float>() : nullptr, kEpsilon});
       trial.compare((centred ? "layer norm to " : "RMS norm to ") + name_of(precision), expected,
                     output, Tolerance{1e-5}.stored_in(precision));
+    }
+  }
+}
+
+void check_other_gains(Trial& trial) {
+  constexpr Index kRuns = 3;
+  constexpr Index kSize = 21;
+  constexpr float kEpsilon = 0.01F;
+  const DeviceTable x = trial.matrix(trial.random(kRuns * kSize, 75, -1, 2));
+  const DeviceTable gains = trial.array(trial.random(1, x.rows));
+  const Table bare = plain_norm(x, Table(1, kSize, 1), nullptr, kEpsilon);
+  for (const bool by_run : {false, true}) {
+    const DeviceTable output = trial.matrix({x.rows, x.columns, kUnwritten});
+    trial.device.launch(Normalize{x.matrix(), output.operand(), kSize,
+                                  by_run ? gains.as<float>() : nullptr, nullptr, kEpsilon,
+                                  by_run ? kSize : 0, 0.25F});
+    const Table expected(x.rows, x.columns, [&](Index row, Index token) {
+      return bare(row, token) * (by_run ? gains(0, row) : 0.25);
+    });
+    trial.compare(by_run ? "gains for each run" : "one gain for all", expected, output, {1e-5});
+  }
+}
+
+void check_scale_values(Trial& trial) {
+  Table x = trial.random(kFeatures, kTokens, -8, 8);
+  x(0, 0) = -1e4;  // Beyond the range of exp in float32.
+  x(0, 1) = 1e4;
+  x(0, 2) = 1e-6;
+  const DeviceTable input = trial.matrix(x);
+  for (const float cap : {0.0F, 1.5F, 50.0F}) {
+    const Table expected =
+        x.map([&](double value) { return cap > 0 ? cap * std::tanh(3 * value / cap) : 3 * value; });
+    for (const Precision precision : kPrecisions) {
+      const DeviceTable output = trial.matrix({kFeatures, kTokens, kUnwritten}, precision);
+      trial.device.launch(ScaleValues{input.matrix(), output.operand(), 3, cap});
+      trial.compare(fmt::format("a cap of {} in {}", cap, name_of(precision)), expected, output,
+                    Tolerance{0, 4e-6}.stored_in(precision));
+    }
+  }
+}
+
+void check_gate_rows(Trial& trial) {
+  constexpr Index kRows = 15;
+  for (const Index size : {1, 5}) {
+    const DeviceTable gates = trial.matrix(trial.random(kRows / size, kTokens, -8, 8));
+    for (const Precision precision : kPrecisions) {
+      const DeviceTable values =
+          trial.matrix(trial.random(kRows, kTokens).rounded(precision), precision);
+      trial.device.launch(GateRows{gates.operand(), values.operand(), size});
+      const Table expected(kRows, kTokens, [&](Index row, Index token) {
+        return values(row, token) * plain_sigmoid(gates(row / size, token));
+      });
+      trial.compare(fmt::format("runs of {} in {}", size, name_of(precision)), expected, values,
+                    Tolerance{0, 2e-6}.stored_in(precision));
     }
   }
 }
@@ -156,7 +213,9 @@ void check_activate(Trial& trial) {
            }},
       Case{"GELU", Activation::kGelu,
            [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }},
-      Case{"ReLU", Activation::kRelu, [](double x) { return std::max(x, 0.0); }}};
+      Case{"ReLU", Activation::kRelu, [](double x) { return std::max(x, 0.0); }},
+      Case{"squared ReLU", Activation::kSquaredRelu, [](double x) { return x > 0 ? x * x : 0; }},
+      Case{"sigmoid", Activation::kSigmoid, plain_sigmoid}};
   Table x = trial.random(kFeatures, kTokens, -8, 8);
   x(0, 0) = -200;  // Beyond the range of exp in float32.
   x(0, 1) = 200;
@@ -177,6 +236,25 @@ void check_activate(Trial& trial) {
       }
     }
   }
+}
+
+void check_clamping(Trial& trial, const std::string& name, Clamping clamping) {
+  Table x = trial.random(kFeatures, kTokens, -4, 4);
+  Table up = trial.random(kFeatures, kTokens, -4, 4);
+  x(0, 0) = NAN;  // A limit must not hide an overflow.
+  up(0, 1) = NAN;
+  const DeviceTable values = trial.matrix(x);
+  const DeviceTable factors = trial.matrix(up);
+  trial.device.launch(
+      Activate{values.matrix(), factors.matrix(), values.operand(), Activation::kSilu, clamping});
+  const double limit = clamping.limit;
+  const auto silu = [&](double gate) { return gate * plain_sigmoid(clamping.alpha * gate); };
+  const Table expected(kFeatures, kTokens, [&](Index row, Index token) {
+    const double gate = x(row, token);
+    return (clamping.caps_activation ? std::min(silu(gate), limit) : silu(std::min(gate, limit))) *
+           (std::clamp(up(row, token), -limit, limit) + clamping.up_offset);
+  });
+  trial.compare(name, expected, values, {2e-6, 2e-6});
 }
 
 Table plain_quantized(const Table& x, const ActivationQuantizer& quantizer) {
@@ -227,7 +305,13 @@ Checks activation_checks() {
   return {
       {"kernel/Convert", check_convert},
       {"kernel/LookUp", check_look_up},
-      {"kernel/Normalize", [](Trial& trial) { check_normalize(trial, 3, 53, 75); }},
+      {"kernel/Normalize",
+       [](Trial& trial) {
+         check_normalize(trial, 3, 53, 75);
+         check_other_gains(trial);
+       }},
+      {"kernel/ScaleValues", check_scale_values},
+      {"kernel/GateRows", check_gate_rows},
       {"kernel/AddBias", [](Trial& trial) { check_add_bias(trial, kFeatures, kTokens); }},
       {"kernel/ApplyRope",
        [](Trial& trial) {
@@ -235,7 +319,13 @@ Checks activation_checks() {
          check_partial_rope(trial);
        }},
       {"kernel/CopyRuns", check_copy_runs},
-      {"kernel/Activate", check_activate},
+      {"kernel/Activate",
+       [](Trial& trial) {
+         check_activate(trial);
+         check_clamping(trial, "limits before SiLU",
+                        {.limit = 1.5F, .alpha = 1.702F, .up_offset = 1});
+         check_clamping(trial, "a limit after SiLU", {.limit = 1.5F, .caps_activation = true});
+       }},
       {"kernel/QuantizeActivations", [](Trial& trial) { check_quantize(trial, kFeatures, 75); }},
       {"kernel/Normalize, large", [](Trial& trial) { check_normalize(trial, 8300, 3, 35); }},
       {"kernel/AddBias, large",

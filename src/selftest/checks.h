@@ -14,7 +14,7 @@ struct Check {
 };
 using Checks = std::vector<Check>;
 
-// Each function lists the checks of one file.
+// Each function lists checks of one file.
 [[nodiscard]] Checks copy_checks();
 [[nodiscard]] Checks activation_checks();
 [[nodiscard]] Checks statistics_checks();
@@ -25,8 +25,15 @@ using Checks = std::vector<Check>;
 [[nodiscard]] Checks expert_checks();
 [[nodiscard]] Checks solver_checks();
 [[nodiscard]] Checks pruning_checks();
+[[nodiscard]] Checks scan_input_checks();
+[[nodiscard]] Checks chunk_checks();
+[[nodiscard]] Checks indexer_kernel_checks();
+[[nodiscard]] Checks stream_checks();
 [[nodiscard]] Checks library_checks();
+[[nodiscard]] Checks attention_checks();
+[[nodiscard]] Checks scan_checks();
 [[nodiscard]] Checks collective_checks();
+[[nodiscard]] Checks indexer_checks();
 [[nodiscard]] Checks partition_checks();
 [[nodiscard]] Checks job_checks();
 

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+
 #include "device/kernels/kernel.h"
 #include "selftest/checks.h"
+#include "selftest/definitions.h"
 #include "selftest/plain_numbers.h"
 
 namespace shardpress::selftest {
@@ -12,25 +13,27 @@ constexpr Index kExperts = 12;
 constexpr Index kRoutedFeatures = 37;
 constexpr Index kRoutedTokens = 131;
 
-// The top-k indices of `values`, with ties going to the lower index.
-std::vector<Index> top_k_of(const std::vector<double>& values, Index count) {
-  std::vector<Index> order(values.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](Index i) { return values[i]; });
-  order.resize(count);
-  return order;
-}
+/// What a router has beside its logits. A table without columns stands for none.
+struct RouterTables {
+  Table bias{1, 0};
+  Table expert_scales{1, 0};
+  /// [tokens, top_k]
+  Table given{1, 0};
+};
 
-std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index token,
+std::vector<Choice> plain_choice(const Table& logits, const RouterTables& tables, Index token,
                                  const RouterRule& rule) {
   double mass = 0;
   for (Index i = 0; i < kExperts; ++i) mass += std::exp(logits(i, token));
   std::vector<double> scores;
   std::vector<double> biased_scores;
   for (Index i = 0; i < kExperts; ++i) {
-    scores.push_back(rule.scoring == Scoring::kSigmoid ? 1 / (1 + std::exp(-logits(i, token)))
-                                                       : std::exp(logits(i, token)) / mass);
-    biased_scores.push_back(scores.back() + bias(0, i));
+    const double logit = logits(i, token);
+    scores.push_back(std::exp(logit) / mass);
+    if (rule.scoring == Scoring::kSigmoid) scores.back() = plain_sigmoid(logit);
+    if (rule.scoring == Scoring::kRootOfSoftplus) scores.back() = std::sqrt(plain_softplus(logit));
+    biased_scores.push_back((rule.chooses_by_logit ? logit : scores.back()) +
+                            (tables.bias.columns > 0 ? tables.bias(0, i) : 0));
   }
   const Index size = kExperts / rule.groups;
   std::vector<double> group_scores;
@@ -43,34 +46,40 @@ std::vector<Choice> plain_choice(const Table& logits, const Table& bias, Index t
   for (Index i = 0; i < kExperts; ++i) {
     if (std::ranges::count(kept, i / size) == 0) biased_scores[i] = -HUGE_VAL;
   }
-  const std::vector<Index> top_k = top_k_of(biased_scores, rule.top_k);
+  std::vector<Index> top_k = top_k_of(biased_scores, rule.top_k);
+  for (Index i = 0; i < tables.given.columns; ++i)
+    top_k[i] = tables.given.index(token * rule.top_k + i);
   double sum = 0;
   for (const Index expert : top_k) sum += scores[expert];
+  const double factor = rule.scale / (rule.normalizes ? std::max<double>(sum, rule.least_sum) : 1);
   std::vector<Choice> choices;
   choices.reserve(top_k.size());
   for (const Index expert : top_k) {
+    const double own = tables.expert_scales.columns > 0 ? tables.expert_scales(0, expert) : 1;
     choices.push_back(
-        {static_cast<std::int32_t>(expert),
-         static_cast<float>(scores[expert] * rule.scale / (rule.normalizes ? sum : 1))});
+        {static_cast<std::int32_t>(expert), static_cast<float>(scores[expert] * factor * own)});
   }
   return choices;
 }
 
-void check_rule(Trial& trial, const std::string& name, const RouterRule& rule) {
+void check_rule(Trial& trial, const std::string& name, const RouterRule& rule,
+                const RouterTables& tables = {}, Index least_logit = -3) {
   // Whole logits tie often, and differ clearly where they do not.
-  const DeviceTable logits = trial.matrix(trial.integers(kExperts, kRoutedTokens, -3, 3));
-  const DeviceTable offsets =
-      trial.array(rule.scoring == Scoring::kSigmoid ? trial.random(1, kExperts, -0.2, 0.2)
-                                                    : Table(1, kExperts));
+  const DeviceTable logits =
+      trial.matrix(trial.integers(kExperts, kRoutedTokens, least_logit, least_logit + 6));
+  const DeviceTable bias = trial.array(tables.bias);
+  const DeviceTable scales = trial.array(tables.expert_scales);
+  const DeviceTable given = trial.array(tables.given, Element::kUint32);
   const DeviceTable biased_scores =
       trial.matrix({kExperts + rule.groups, kRoutedTokens, kUnwritten});
   const Buffer<Choice> choices(trial.device, kRoutedTokens * rule.top_k);
   trial.device.launch(ChooseExperts{
-      logits.matrix(), biased_scores.matrix(),
-      rule.scoring == Scoring::kSigmoid ? offsets.as<float>() : nullptr, rule, choices.data()});
+      logits.matrix(), biased_scores.matrix(), bias.columns > 0 ? bias.as<float>() : nullptr, rule,
+      choices.data(), scales.columns > 0 ? scales.as<float>() : nullptr,
+      given.columns > 0 ? given.as<std::int32_t>() : nullptr});
   std::vector<Choice> expected;
   for (Index token = 0; token < kRoutedTokens; ++token) {
-    std::ranges::copy(plain_choice(logits, offsets, token, rule), std::back_inserter(expected));
+    std::ranges::copy(plain_choice(logits, tables, token, rule), std::back_inserter(expected));
   }
   trial.compare("experts and weights by " + name,
                 table_of(expected, &Choice::expert, &Choice::weight),
@@ -83,22 +92,39 @@ void check_choose_experts(Trial& trial) {
   check_rule(trial, "softmax, as they are", {.top_k = 2, .normalizes = false});
   check_rule(
       trial, "groups",
-      {.top_k = 4, .scoring = Scoring::kSigmoid, .groups = 4, .kept_groups = 2, .scale = 2.5F});
+      {.top_k = 4, .scoring = Scoring::kSigmoid, .groups = 4, .kept_groups = 2, .scale = 2.5F},
+      {.bias = trial.random(1, kExperts, -0.2, 0.2)});
+  check_rule(trial, "root of softplus", {.top_k = 3, .scoring = Scoring::kRootOfSoftplus},
+             {.bias = trial.random(1, kExperts, -0.2, 0.2)});
+  check_rule(
+      trial, "logits whose sigmoids are all 1",
+      {.top_k = 2, .scoring = Scoring::kSigmoid, .normalizes = false, .chooses_by_logit = true}, {},
+      30);
+  check_rule(trial, "scores below the least sum",
+             {.top_k = 2, .scoring = Scoring::kSigmoid, .least_sum = 6e-5F}, {}, -16);
+  check_rule(trial, "scaled experts", {.top_k = 3}, {.expert_scales = trial.random(1, kExperts)});
+  check_rule(trial, "a hash table", {.top_k = 2, .scoring = Scoring::kRootOfSoftplus},
+             {.given = trial.integers(kRoutedTokens, 2, 0, kExperts - 1)});
 }
 
 void check_gather_columns(Trial& trial) {
   const DeviceTable picks =
       trial.array(trial.integers(1, 75, 0, kRoutedTokens - 1), Element::kUint32);
+  const DeviceTable weights = trial.array(trial.random(1, picks.columns));
   for (const Precision precision : kPrecisions) {
     const DeviceTable x =
         trial.matrix(trial.random(kRoutedFeatures, kRoutedTokens).rounded(precision), precision);
-    const DeviceTable output =
-        trial.matrix({kRoutedFeatures, picks.columns, kUnwritten}, precision);
-    trial.device.launch(GatherColumns{x.operand(), picks.as<std::int32_t>(), output.operand()});
-    trial.compare(name_of(precision),
-                  {kRoutedFeatures, picks.columns,
-                   [&](Index row, Index i) { return x(row, picks.index(i)); }},
-                  output);
+    for (const bool is_weighted : {false, true}) {
+      const DeviceTable output =
+          trial.matrix({kRoutedFeatures, picks.columns, kUnwritten}, precision);
+      trial.device.launch(GatherColumns{x.operand(), picks.as<std::int32_t>(), output.operand(),
+                                        is_weighted ? weights.as<float>() : nullptr});
+      const Table expected(kRoutedFeatures, picks.columns, [&](Index row, Index i) {
+        return x(row, picks.index(i)) * (is_weighted ? weights(0, i) : 1);
+      });
+      trial.compare(name_of(precision) + (is_weighted ? ", weighted" : ""),
+                    expected.rounded(precision), output);
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// Checks of GEMM, the Cholesky factorization and attention.
+// Checks of GEMM and the Cholesky factorization.
 
 #include <fmt/core.h>
 
@@ -65,6 +65,49 @@ void check_gemm(Trial& trial) {
   }
 }
 
+// Each operand has the matrices of all repeats, one above the other.
+void check_repeats(Trial& trial, Gemm first, Index rows, Index columns, Index depth) {
+  constexpr Index kCount = 5;
+  const auto stack = [&](Index height, Index width, bool is_transposed) {
+    return trial.matrix(is_transposed ? trial.random(kCount * width, height)
+                                      : trial.random(kCount * height, width));
+  };
+  const DeviceTable a = stack(rows, depth, first.transpose_a);
+  const DeviceTable b = stack(depth, columns, first.transpose_b);
+  const DeviceTable c =
+      first.beta == 0 ? trial.matrix({kCount * rows, columns, NAN}) : stack(rows, columns, false);
+  const auto top = [](const DeviceTable& all) {
+    return all.matrix().row_range({0, all.rows / kCount});
+  };
+  first.a = top(a);
+  first.b = top(b);
+  first.c = top(c);
+  trial.device.repeat_gemm(first, {kCount, first.a.rows * first.a.stride,
+                                   first.b.rows * first.b.stride, rows * first.c.stride});
+  const Table expected(c.rows, columns, [&](Index row, Index j) {
+    const Index repeat = row / rows;
+    double sum = 0;
+    for (Index k = 0; k < depth; ++k) {
+      sum += (first.transpose_a ? a(repeat * depth + k, row % rows) : a(row, k)) *
+             (first.transpose_b ? b(repeat * columns + j, k) : b(repeat * depth + k, j));
+    }
+    return first.alpha * sum + (first.beta == 0 ? 0 : first.beta * c(row, j));
+  });
+  trial.compare(fmt::format("{} A{} B{} + {} C", first.alpha, first.transpose_a ? "'" : "",
+                            first.transpose_b ? "'" : "", first.beta),
+                expected, c, {5e-7 * static_cast<double>(depth + 2)});
+}
+
+void check_repeated_gemms(Trial& trial) {
+  for (const int transposes : {0, 1, 2, 3}) {
+    Gemm first{.transpose_a = transposes % 2 == 1, .transpose_b = transposes >= 2};
+    check_repeats(trial, first, 19, 70, 23);
+    first.alpha = 0.5F;
+    first.beta = -1.5F;
+    check_repeats(trial, first, 8, 3, 1);
+  }
+}
+
 // With one term to a sum, any loss of an operand's bits shows.
 void check_full_precision(Trial& trial) {
   const Index size = trial.quick ? 128 : 1024;
@@ -121,98 +164,14 @@ void check_indefinite(Trial& trial) {
   }
 }
 
-// The tables are [tokens, heads * head_size].
-void attend_plainly(const Attention& shape, const Table& q, const Table& k, const Table& v,
-                    Index head, Range seen, Table& output) {
-  const Index size = shape.head_size;
-  const Index values = shape.value_size;
-  const Index shared = (head + shape.first_in_group) / shape.group_size;
-  const Index query = seen.end - 1;
-  double mass = 0;
-  for (Index key = seen.begin; key < seen.end; ++key) {
-    double score = 0;
-    for (Index i = 0; i < size; ++i) score += q(query, head * size + i) * k(key, shared * size + i);
-    const double weight = std::exp(score * shape.score_scale);
-    mass += weight;
-    for (Index i = 0; i < values; ++i)
-      output(query, head * values + i) += weight * v(key, shared * values + i);
-  }
-  for (Index i = 0; i < values; ++i) output(query, head * values + i) /= mass;
-}
-
-// GQA groups have three heads, and the first head is the last of its group.
-void check_attention(Trial& trial, Index heads, Index head_size, const std::vector<Index>& lengths,
-                     Index window, std::optional<Index> value_size = std::nullopt) {
-  std::vector<Range> samples;
-  Index tokens = 0;
-  for (const Index length : lengths) {
-    samples.push_back({tokens, tokens + length});
-    tokens += length;
-  }
-  Attention attention{.samples = samples,
-                      .head_size = head_size,
-                      .group_size = 3,
-                      .first_in_group = 2,
-                      .window = window,
-                      .score_scale = static_cast<float>(6 / std::sqrt(head_size)),
-                      .value_size = value_size.value_or(head_size)};
-  const Index kv_heads = ceil_div(heads + 2, 3);
-  for (const Precision precision : trial.product_precisions()) {
-    const Table q = trial.random(tokens, heads * head_size).rounded(precision);
-    const Table k = trial.random(tokens, kv_heads * head_size).rounded(precision);
-    const Table v = trial.random(tokens, kv_heads * attention.value_size).rounded(precision);
-    const DeviceTable queries = trial.matrix(q.transposed());
-    const DeviceTable keys = trial.matrix(k.transposed());
-    const DeviceTable values = trial.matrix(v.transposed());
-    const DeviceTable output =
-        trial.matrix({heads * attention.value_size, tokens, kUnwritten}, precision);
-    attention.queries = queries.matrix();
-    attention.keys = keys.matrix();
-    attention.values = values.matrix();
-    attention.output = output.operand();
-    trial.device.attend(attention);
-
-    Table expected(tokens, heads * attention.value_size);
-    for (const Range sample : samples) {
-      for (Index end = sample.begin + 1; end <= sample.end; ++end) {
-        const Range seen = sample.overlap({window > 0 ? end - window : 0, end});
-        for (Index head = 0; head < heads; ++head)
-          attend_plainly(attention, q, k, v, head, seen, expected);
-      }
-    }
-    // The softmax's weights are rounded to the precision too, and the values are at most 1.
-    const Tolerance tolerance{precision == Precision::kFloat32 ? 2e-5 : 0x1p-8};
-    trial.compare(
-        fmt::format("heads of {} in {}, window {}", head_size, name_of(precision), window),
-        expected.transposed(), output, tolerance.stored_in(precision));
-  }
-}
-
-void check_many_samples(Trial& trial) {
-  std::vector<Index> lengths(19);
-  for (Index i = 0; i < std::ssize(lengths); ++i) lengths[i] = 9 + i * 5 % 11;
-  check_attention(trial, 2, 16, lengths, 0);
-}
-
-void check_long_samples(Trial& trial) {
-  check_attention(trial, 1, 8, {531}, 0);
-  if (!trial.quick) check_attention(trial, 2, 128, {1100, 600}, 0);
-}
-
 }  // namespace
 
 Checks library_checks() {
   return {{"multiply/transposes and factors", check_gemm},
           {"multiply/float32 is not TF32", check_full_precision},
+          {"multiply/repeated", check_repeated_gemms},
           {"cholesky/known factor", check_cholesky},
-          {"cholesky/indefinite matrix", check_indefinite},
-          {"attend/groups and ragged samples",
-           [](Trial& trial) { check_attention(trial, 5, 20, {33, 1, 70, 17}, 0); }},
-          {"attend/window", [](Trial& trial) { check_attention(trial, 1, 12, {20, 557}, 37); }},
-          {"attend/smaller values",
-           [](Trial& trial) { check_attention(trial, 4, 24, {33, 40}, 0, 13); }},
-          {"attend/many samples", check_many_samples},
-          {"attend/long samples", check_long_samples}};
+          {"cholesky/indefinite matrix", check_indefinite}};
 }
 
 }  // namespace shardpress::selftest

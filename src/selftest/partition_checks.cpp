@@ -10,10 +10,12 @@
 #include "methods/quantize/gptq.h"
 #include "methods/quantize/rounding.h"
 #include "methods/solver/shared_cholesky.h"
+#include "runtime/chunked_scan.h"
 #include "runtime/observers.h"
 #include "runtime/sharding.h"
 #include "selftest/bits.h"
 #include "selftest/checks.h"
+#include "selftest/definitions.h"
 #include "selftest/noise.h"
 
 namespace shardpress::selftest {
@@ -165,6 +167,81 @@ Bits partition_heads(Trial& trial, const Workload& load, Precision precision) {
   });
 }
 
+// Each pair of heads has its own selection of the pooled entries.
+Bits partition_sparse_heads(Trial& trial, const Workload& /*load*/, Precision precision) {
+  constexpr Index kHeads = 6;
+  constexpr Index kRate = 4;
+  Backend& device = trial.device;
+  const Index size = trial.quick ? 16 : 128;
+  const Index longest = trial.quick ? 30 : 600;
+  const std::vector<Range> samples = samples_of({longest, longest * 2 / 3});
+  const Index tokens = samples.back().end;
+  const Index words = longest / kRate / KeySelection::kBitsPerWord + 1;
+  const Noise queries(trial, kHeads * size, tokens);
+  const Noise keys(trial, size, tokens);
+  const Noise pooled(trial, size, tokens);
+  const Noise selection(trial, kHeads / 2 * words, tokens);
+  const Noise sinks(trial, 1, kHeads);
+  const std::string what =
+      fmt::format("heads of {} over {} tokens in {}", size, longest, name_of(precision));
+  return compare_partitions(trial, what, kHeads * size, size, [&](Range rows) {
+    const Index first = rows.begin / size;
+    const Share q(device, queries.operand().row_range(rows));
+    const Share output(device, rows.size(), tokens, precision);
+    device.attend({q.matrix(),
+                   keys.matrix(),
+                   keys.matrix(),
+                   output.operand(),
+                   samples,
+                   size,
+                   kHeads,
+                   first,
+                   16,
+                   static_cast<float>(1 / std::sqrt(size)),
+                   size,
+                   sinks.matrix().at(0, first),
+                   5,
+                   pooled.matrix(),
+                   kRate,
+                   {selection.matrix(), words, kRate, 2, first}});
+    return Bits(device, output.operand());
+  });
+}
+
+// With the 36 heads of a full run, fewer samples go side by side than with a share of them.
+Bits partition_scan(Trial& trial, const Workload& /*load*/, Precision /*precision*/) {
+  constexpr Index kGroup = 2;
+  Backend& device = trial.device;
+  const Index heads = trial.quick ? 4 : 36;
+  const Index size = trial.quick ? 6 : 40;
+  const std::vector<Range> samples = samples_of(
+      trial.quick ? std::vector<Index>{70} : std::vector<Index>{9, 200, 1, 64, 30, 70, 5, 12});
+  const Index tokens = samples.back().end;
+  const double most = 1 / std::sqrt(size);
+  const DeviceTable queries = trial.matrix(trial.random(heads / kGroup * size, tokens));
+  const DeviceTable keys = trial.matrix(trial.random(queries.rows, tokens, -most, most));
+  const DeviceTable values = trial.matrix(trial.random(heads * size, tokens));
+  const DeviceTable strengths = trial.matrix(trial.random(heads, tokens, 0, 1));
+  const DeviceTable skips = trial.array(trial.random(1, heads));
+  const auto compare = [&](const std::string& what, Index channels, bool is_delta_rule) {
+    const DeviceTable decays = trial.matrix(trial.random(heads * channels, tokens, -0.1, 0));
+    return compare_partitions(trial, what, values.rows, size, [&](Range rows) {
+      const Range own{rows.begin / size, rows.end / size};
+      const Range shared = Range{own.begin / kGroup, ceil_div(own.end, kGroup)}.scaled(size);
+      const Share output(device, rows.size(), tokens);
+      run_scan(device,
+               {queries.matrix().row_range(shared), keys.matrix().row_range(shared),
+                values.matrix().row_range(rows), decays.matrix().row_range(own.scaled(channels)),
+                strengths.matrix().row_range(own), skips.as<float>() + own.begin, output.matrix(),
+                samples, size, kGroup, own.begin % kGroup, is_delta_rule});
+      return Bits(device, output.operand());
+    });
+  };
+  static_cast<void>(compare("Mamba-2", 1, false));
+  static_cast<void>(compare("decays by channel", size, true));
+  return compare("the delta rule", 1, true);
+}
+
 Bits partition_solve(Trial& trial, const Workload& load, Precision precision) {
   Backend& device = trial.device;
   const Cluster lone;
@@ -249,6 +326,8 @@ Checks partition_checks() {
           partition_check("same bits/Hessian strips", partition_hessian),
           {"same bits/shared Cholesky", check_shared_cholesky, true},
           partition_check("same bits/attention heads", partition_heads),
+          partition_check("same bits/sparse attention heads", partition_sparse_heads),
+          partition_check("same bits/scan heads", partition_scan, false),
           partition_check("same bits/GPTQ solve", partition_solve, false)};
 }
 

@@ -12,8 +12,10 @@ AREAS = {
     "multiply",
     "cholesky",
     "attend",
+    "scan",
     "exchange",
     "agree",
+    "select",
     "same bits",
     "job",
 }

@@ -149,7 +149,79 @@ TEST_F(Selftest, FindsAWindowThatIsOneTooLong) {
       Relay::attend(wider);
     }
   };
-  the_failure<Faulty>("attend/", "attend/window");
+  Faulty device(cluster);
+  EXPECT_THAT(run_on(device, "attend/").failures(),
+              ElementsAre("attend/window", "attend/pooled keys"));
+}
+
+TEST_F(Selftest, FindsEachSettingOfAttentionThatIsIgnored) {
+  struct Faulty : Relay {
+    using Relay::Relay;
+    void attend(const Attention& attention) override {
+      Attention changed = attention;
+      change(changed);
+      Relay::attend(changed);
+    }
+    std::function<void(Attention&)> change;
+  };
+  Faulty device(cluster);
+  const auto failures = [&](const std::function<void(Attention&)>& change) {
+    device.change = change;
+    return run_on(device, "attend/").failures();
+  };
+  EXPECT_THAT(failures([](Attention& each) { each.sinks = nullptr; }),
+              ElementsAre("attend/sinks", "attend/pooled keys"));
+  EXPECT_THAT(failures([](Attention& each) { each.soft_cap = 0; }), ElementsAre("attend/soft cap"));
+  EXPECT_THAT(failures([](Attention& each) { each.selection.first_head = 0; }),
+              ElementsAre("attend/selected keys", "attend/pooled keys"));
+  EXPECT_THAT(failures([](Attention& each) { each.pool_rate *= 2; }),
+              ElementsAre("attend/pooled keys"));
+}
+
+TEST_F(Selftest, FindsAStateThatDoesNotDecayBetweenChunks) {
+  struct Faulty : Relay {
+    using Relay::Relay;
+    void launch(const Kernel& kernel) override {
+      if (!std::holds_alternative<DecayStates>(kernel.functor)) Relay::launch(kernel);
+    }
+  };
+  Faulty device(cluster);
+  EXPECT_THAT(run_on(device, "scan/").failures(),
+              ElementsAre("scan/delta rule", "scan/decays by channel", "scan/Mamba-2"));
+}
+
+TEST_F(Selftest, FindsAnIndexerThatForgetsWhereItsQueriesStart) {
+  struct Faulty : Relay {
+    using Relay::Relay;
+    void launch(const Kernel& kernel) override {
+      Kernel changed = kernel;
+      if (auto* score = std::get_if<ScoreKeyBlocks>(&changed.functor)) score->first_query = 0;
+      Relay::launch(changed);
+    }
+  };
+  the_failure<Faulty>("select/", "select/blocks");
+}
+
+TEST_F(Selftest, FindsRepeatsThatDependOnTheirNumber) {
+  struct Faulty : Relay {
+    using Relay::Relay;
+    void repeat_gemm(const Gemm& first, Repeats repeats) override {
+      Relay::repeat_gemm(first, repeats);
+      for (Index i = 0; repeats.count == 1 && i < first.c.rows; ++i) flip_last_bit(first.c.at(i));
+    }
+  };
+  the_failure<Faulty>("same bits/s", "same bits/scan heads");
+}
+
+TEST_F(Selftest, FindsARepeatThatIsLeftOut) {
+  struct Faulty : Relay {
+    using Relay::Relay;
+    void repeat_gemm(const Gemm& first, Repeats repeats) override {
+      --repeats.count;
+      Relay::repeat_gemm(first, repeats);
+    }
+  };
+  the_failure<Faulty>("multiply/", "multiply/repeated");
 }
 
 TEST_F(Selftest, FindsBitsThatDependOnTheCompany) {
