@@ -176,8 +176,10 @@ Index scan_bytes(const Scan& scan) {
 double scan_flops(const Scan& scan) {
   const Index halves = scan.is_delta_rule ? 2 : 1;
   const Index with_state = (halves + 1) * scan.key_size * scan.values.rows;
-  const Index in_chunk =
-      halves * kTokens * (scan.strengths.rows * scan.key_size + scan.values.rows);
+  // With a decay for each channel, `DecayPairs` takes the products of keys.
+  const Index of_keys =
+      scan.decays.rows == scan.strengths.rows ? scan.decays.rows * scan.key_size : 0;
+  const Index in_chunk = halves * kTokens * (of_keys + scan.values.rows);
   return 2 * static_cast<double>(with_state + in_chunk);
 }
 

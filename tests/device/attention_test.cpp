@@ -69,5 +69,28 @@ TEST_P(BlockedAttention, MatchesAPlainSoftmax) {
 
 INSTANTIATE_TEST_SUITE_P(Windows, BlockedAttention, testing::Values(0, 1, 17, 300));
 
+using AttentionMemory = WorkerTest;
+
+TEST_F(AttentionMemory, IsAsStatedWithPooledKeys) {
+  if (!device.memory()) GTEST_SKIP() << "the CPU attends on its threads' stacks";
+  const std::vector<Range> samples{{0, 1}, {1, 38}, {38, kTokens}};
+  const Buffer inputs(device, random_values(3 * kHeadSize * kTokens));
+  const Buffer<float> output(device, inputs.size());
+  const Matrix head = dense_view(inputs, kHeadSize, kTokens);
+  const Attention attention{.queries = dense_view(inputs, 3 * kHeadSize, kTokens),
+                            .keys = head,
+                            .values = head,
+                            .output = dense_view(output, 3 * kHeadSize, kTokens),
+                            .samples = samples,
+                            .head_size = kHeadSize,
+                            .group_size = 3,
+                            .score_scale = kScale,
+                            .pooled = head,
+                            .pool_rate = 2};
+  device.attend(attention);
+  const DeviceMemory memory = device.memory().value();
+  EXPECT_EQ(memory.peak - memory.used, device.attention_bytes(attention));
+}
+
 }  // namespace
 }  // namespace shardpress

@@ -14,6 +14,17 @@ std::pair<Index, Index> selector_rows(const IndexerSpec& spec, Index longest) {
   return {heads * (longest / spec.keys.rate), ceil_div(longest, spec.unit())};
 }
 
+/// Deals a batch's queries round the ranks.
+void for_each_own_run(std::span<const Range> samples, int rank, int ranks,
+                      const std::function<void(Range sample, Range queries)>& visit) {
+  Index turn = 0;
+  for (const Range sample : samples) {
+    for_each_piece(sample, kQueriesAtOnce, [&](Range queries) {
+      if (turn++ % ranks == rank) visit(sample, queries);
+    });
+  }
+}
+
 class Selector {
  public:
   Selector(Backend& device, const IndexerSpec& spec, const IndexerInputs& inputs, Matrix words)
@@ -114,12 +125,8 @@ void select_keys(Worker worker, const IndexerSpec& spec, const IndexerInputs& in
   const std::span<std::byte> bytes = words.bytes();
   worker.device.launch(Fill{{words.data, words.rows, words.stride, words.stride}, 0});
   const Selector selector(worker.device, spec, inputs, words);
-  Index turn = 0;
-  for (const Range sample : inputs.samples) {
-    for_each_piece(sample, kQueriesAtOnce, [&](Range queries) {
-      if (turn++ % worker.cluster.size() == worker.cluster.rank()) selector.select(sample, queries);
-    });
-  }
+  for_each_own_run(inputs.samples, worker.cluster.rank(), worker.cluster.size(),
+                   [&](Range sample, Range queries) { selector.select(sample, queries); });
   // Only one rank has set any bit of a word, so nothing carries.
   worker.all_reduce({reinterpret_cast<Index*>(bytes.data()), bytes.size() / sizeof(Index)},
                     Reduction::kSum);
@@ -131,8 +138,11 @@ Cost selection_cost(const Load& load, const IndexerSpec& spec) {
   if (spec.sharing == Sharing::kTakes || selection_rows(spec, load.longest) == 0) return {};
   double pairs = 0;
   for (const Batch& batch : load.batches.all) {
-    for (const Range sample : load.is_own(batch) ? batch.samples : std::span<const Range>())
-      pairs += real(sample.size()) * real(sample.size() / spec.keys.rate) / 2 / load.position.ranks;
+    if (!load.is_own(batch) || selection_rows(spec, longest_sample({&batch, 1})) == 0) continue;
+    for_each_own_run(
+        batch.samples, load.position.rank, load.position.ranks, [&](Range sample, Range queries) {
+          pairs += real(queries.size() * ((queries.end - sample.begin) / spec.keys.rate));
+        });
   }
   const auto [products, scores] = selector_rows(spec, load.longest);
   return Cost{.scratch = padded_bytes(products + scores, kQueriesAtOnce)}

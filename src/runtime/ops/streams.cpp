@@ -56,7 +56,9 @@ class ReadStreamsRunner : public ValueRunner {
   [[nodiscard]] Cost cost(const Load& load) const override {
     Cost cost = gathering_cost(load, op_.streams);
     cost.scratch += load.floats(projected_rows() + gate_rows());
-    const Index weights = projected_rows() * (op_.streams * features_.rows() + gate_rows());
+    const Index from_streams = projected_rows() + (low_rank_ != nullptr ? writing_rows() : 0);
+    const Index weights =
+        from_streams * op_.streams * features_.rows() + projected_rows() * gate_rows();
     return cost.add(Phase::kForward, Unit::kSolverFlops, 2 * load.values(weights))
         .add(Phase::kForward, Unit::kValues, load.values(op_.streams * own_.size()));
   }
