@@ -81,8 +81,8 @@ void check_collapse_streams(Trial& trial) {
   for (const Index each : {Index{1}, kStreamFeatures}) {
     const DeviceTable weights = trial.matrix(trial.random(kCount * each, kStreamTokens));
     const DeviceTable output = trial.matrix({kStreamFeatures, kStreamTokens, kUnwritten});
-    trial.device.launch(CollapseStreams{runs_of_table(streams, kCount),
-                                        runs_of_table(weights, kCount), 0.75F, output.matrix()});
+    trial.device.launch(CollapseStreams{0.75F, runs_of_table(streams, kCount),
+                                        runs_of_table(weights, kCount), output.matrix()});
     const Table expected(kStreamFeatures, kStreamTokens, [&](Index row, Index token) {
       double sum = 0;
       for (Index i = 0; i < kCount; ++i) {

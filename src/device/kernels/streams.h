@@ -80,9 +80,10 @@ struct StreamViews {
 /// output = factor * the weighted sum of the streams. A stream's weights have one row, or one for
 /// each feature.
 struct CollapseStreams {
+  /// First, since the emulation cannot clear padding after the views and may take it for a pointer.
+  float factor;
   StreamViews streams;
   StreamViews weights;
-  float factor;
   Matrix output;
 
   [[nodiscard]] Extent extent() const { return {output.rows, output.columns}; }

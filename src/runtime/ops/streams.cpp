@@ -8,6 +8,7 @@ namespace {
 /// Collective. All features of all streams, one stream after the other.
 void gather_streams(const OpPass& pass, const Partition& features, Index batch, Matrix into) {
   std::vector<Completion> transfers;
+  transfers.reserve(into.rows / features.rows());
   for (Index i = 0; i < into.rows / features.rows(); ++i) {
     transfers.push_back(all_gather_rows(pass.worker, features,
                                         pass.store(stream_value(i)).read(batch),
@@ -105,8 +106,9 @@ class ReadStreamsRunner : public ValueRunner {
     device.launch(WeighStreams{weights, op_.streams, block.constant(sinkhorn_->bias),
                                block.constant(sinkhorn_->scales), sinkhorn_->epsilon,
                                sinkhorn_->steps});
-    device.launch(CollapseStreams{stored_streams(pass, op_.streams, batch, &ActivationStore::read),
-                                  each_stream(weights, op_.streams, 1, {0, 1}), 1,
+    device.launch(CollapseStreams{1,
+                                  stored_streams(pass, op_.streams, batch, &ActivationStore::read),
+                                  each_stream(weights, op_.streams, 1, {0, 1}),
                                   pass.store(kResidual).write(batch, own_.size()).floats()});
     if (writing_rows() == 0) return;
     device.launch(Convert{weights.row_range({op_.streams, weights.rows}),
@@ -131,8 +133,8 @@ class ReadStreamsRunner : public ValueRunner {
     device.gemm(gemms);
     for (const Matrix& each : std::span(own_gates.of, op_.streams))
       device.launch(Activate{each, {}, each, Activation::kSigmoid});
-    device.launch(CollapseStreams{each_stream(streams, op_.streams, features_.rows(), own_),
-                                  own_gates, mean,
+    device.launch(CollapseStreams{mean, each_stream(streams, op_.streams, features_.rows(), own_),
+                                  own_gates,
                                   pass.store(kResidual).write(batch, own_.size()).floats()});
     if (!low_rank_->writing) return;
     const Matrix weights = pass.store(kStreamWeights).write(batch, op_.streams).floats();
