@@ -76,10 +76,7 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
                                       reference_ ? &*reference_ : nullptr, smoothed, sink}
                           .run(),
                       std::back_inserter(outcome.layers));
-    if (!walks_twice || !feeds_another) return;
-    context_.clock.enter(Phase::kForward);
-    const Walk again{&*executor_, real_->stores(), true, nullptr, [&] { route(*real_, block); }};
-    walk_block(block, own.stage == Stage::kBeforeExperts ? again : again.after_experts());
+    if (walks_twice && feeds_another) walk_again(block, own.stage);
   };
   take_stage(walk);
   if (needs_cache) outcome.cache_scales = finish_cache(spec, walk.cache, sink);
@@ -88,6 +85,13 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   context_.clock.enter(Phase::kForward);
   if (needs_experts(spec, feeds_another)) take_stage(walk.after_experts());
   return outcome;
+}
+
+void BlockCompressor::walk_again(const Block& block, Stage stage) {
+  context_.clock.enter(Phase::kForward);
+  Track& real = real_.value();
+  const Walk walk{&executor_.value(), real.stores(), true, nullptr, [&] { route(real, block); }};
+  walk_block(block, stage == Stage::kBeforeExperts ? walk : walk.after_experts());
 }
 
 void BlockCompressor::replay(Block& block, const CommittedBlock& committed) {

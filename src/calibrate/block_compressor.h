@@ -39,6 +39,8 @@ class BlockCompressor {
   /// The track in which the sites are observed.
   [[nodiscard]] Track& observed();
   [[nodiscard]] Smoothed smooth_block(const Block& block);
+  /// Takes the real samples through a stage that has just been compressed.
+  void walk_again(const Block& block, Stage stage);
   void route(Track& track, const Block& block, Lending lending = {});
   void compress_mixture(const BlockSpec& block, bool feeds_another, const BlockSink& sink,
                         BlockOutcome& outcome);

@@ -5,8 +5,15 @@
 #include "device/kernels/kernel.h"
 
 namespace shardpress {
-
 namespace {
+
+/// The most tokens in one of this group's chunks.
+Index widest_chunk(const Route& route) {
+  Index tokens = 0;
+  for (const Route::Segment& segment : route.segments)
+    tokens = std::max(tokens, segment.chunk_tokens);
+  return tokens;
+}
 
 // The fullest expert first, each to the rank that has least.
 std::optional<Wave> deal(const std::vector<Index>& tokens, Range experts, Index hidden, int ranks,
@@ -142,11 +149,8 @@ void Dispatch::travel(Way way, ActivationStore& store) {
   std::vector<Buffer<std::int32_t>> columns;
   std::vector<Buffer<float>> weights;
   for (const Route& route : std::span(routing_.routes).subspan(experts.begin, experts.size())) {
-    Index tokens = 0;
-    for (const Route::Segment& segment : route.segments)
-      tokens = std::max(tokens, segment.chunk_tokens);
-    staging_.push_back(padded_buffer(device, features_.of(worker_.cluster.rank()).size(), tokens,
-                                     worker_.precision));
+    staging_.push_back(padded_buffer(device, features_.of(worker_.cluster.rank()).size(),
+                                     widest_chunk(route), worker_.precision));
     columns.emplace_back(device, route.columns);
     const std::vector<float> own = factors(way, route);
     weights.push_back(own.empty() ? Buffer<float>() : Buffer(device, own));

@@ -83,6 +83,7 @@ class StoredOutputs {
   /// An output for each of the site's layers, given those for the op's.
   [[nodiscard]] std::vector<Matrix> begin(Index batch, const std::vector<Matrix>& of_op) {
     std::vector<Matrix> outputs;
+    outputs.reserve(site_.linears.size());
     auto next = of_op.begin();
     for (std::size_t i = 0; i < site_.linears.size(); ++i)
       outputs.push_back(site_.stored.contains(i) ? output_of(i, batch) : *next++);
