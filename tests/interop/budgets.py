@@ -22,6 +22,12 @@ def remedy_bytes(message, flag="--memory"):
     return int(found[1]) * 10**6
 
 
+def needed_on_device(program, source, job, data, **options):
+    """The least --device-memory, nearer than the whole megabytes that a refusal suggests."""
+    message = program.refusal(source, job, data, ["--device-memory", "1MB"], **options)
+    return int(float(re.search(r"needs ([\d.]+) MB", message)[1]) * 1e6) + 50_000
+
+
 def plan_command(program, source, job, data=None, flags=(), output=None):
     """The arguments of `compress`, given to `plan`."""
     executable, _, *arguments = program.compress_command(source, output, job, data, flags)

@@ -89,6 +89,34 @@ def test_every_refinement_in_groups_within_the_least_budget(program, sources, ca
     assert_same_checkpoint(tight, program.compress(source, job, calibration))
 
 
+# Several streams with n-grams or with pooled keys; shared KV, per-layer inputs and late sites;
+# shared selections; and latent experts.
+CARRYING = [
+    "qwen4_exp",
+    "deepseek_v4",
+    "gemma4_text+shared",
+    "glm_moe_dsa+shared",
+    "nemotron_h+latent",
+]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [*CARRYING, pytest.param("glm5_next+other", marks=pytest.mark.slow)]
+)
+def test_every_kind_of_value_can_spill(program, family, tmp_path, name, ranks):
+    rows = random_rows([100, 70, 1, 90, 60, 80, 75, 65] * 12 + [9] * 120)
+    data = write_rows(tmp_path / "ids.jsonl", rows)
+    job = STATIC | {"smooth": {"method": "smoothquant"}, "correct": {}, "engine": "any"}
+    budget = least(program, family(name), job, data, ranks=ranks)
+
+    tight = program.compress(family(name), job, data, within(budget), ranks=ranks)
+
+    assert_kept(tight, budget)
+    assert spilled(tight) == [True] * ranks
+    assert_same_checkpoint(tight, program.compress(family(name), job, data))
+
+
 def test_memory_does_not_grow_with_depth(program, calibration, tmp_path):
     config = QWEN3_MOE | {"num_experts": 4, "moe_intermediate_size": 1280}
     shallow, deep = (

@@ -189,7 +189,7 @@ bool is_device_memory(const void* address) {
 }
 
 void open_device_memory() { set_open(true); }
-void close_device_memory() { set_open(false); }
+void close_device_memory() { set_open(!settings().closes_memory); }
 
 void check_all_margins(std::string_view kernel) {
   for (const Allocation* each : memory().mapped) {

@@ -96,6 +96,7 @@ Settings read_settings() {
           .timeout_seconds = number("EMULATION_TIMEOUT", 60),
           .dry_run = number("EMULATION_DRY_RUN", 0) != 0,
           .protection_keys = number("EMULATION_PROTECTION_KEYS", 1) != 0,
+          .closes_memory = number("EMULATION_CLOSES_MEMORY", 1) != 0,
           .counts_file = file_of_rank("EMULATION_COUNTS", "json"),
           .trace_file = file_of_rank("EMULATION_TRACE", "txt")};
 }

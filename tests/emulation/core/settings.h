@@ -27,6 +27,7 @@ struct Settings {
   Index timeout_seconds = 0;
   bool dry_run = false;
   bool protection_keys = true;
+  bool closes_memory = true;
   /// Where the counts are written; empty if they are not wanted.
   std::string counts_file;
   std::string trace_file;
