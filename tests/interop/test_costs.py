@@ -86,13 +86,17 @@ def assert_costs_hold(usages):
 
 
 UNUSUAL = [*ON_GPU, "kimi_linear", "granitemoehybrid", "qwen3_next+mtp"]
+IN_CI = ("qwen4_exp", "deepseek_v4", "nemotron_h+latent")
 IN_GROUPS = {"quantize": JOBS["corrected"]["quantize"] | {"group_size": 32}}
 UNUSUAL_JOBS = {"static": JOBS["static"], "corrected": JOBS["corrected"] | IN_GROUPS}
 
 
 @pytest.mark.parametrize(
     ("job", "ranks"),
-    [("static", 3), ("corrected", 1), pytest.param("corrected", 3, marks=pytest.mark.slow)],
+    [
+        ("static", 3),
+        *(pytest.param("corrected", ranks, marks=pytest.mark.slow) for ranks in (1, 3)),
+    ],
 )
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_every_ops_cost_holds(program, build, family, whole_chunks, name, job, ranks):
@@ -103,7 +107,10 @@ def test_every_ops_cost_holds(program, build, family, whole_chunks, name, job, r
 @pytest.mark.parametrize(
     ("job", "ranks"), [("static", 2), pytest.param("corrected", 1, marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(each, marks=() if each in IN_CI else pytest.mark.slow) for each in UNUSUAL],
+)
 def test_emulated_costs_hold(emulated, build, family, whole_chunks, name, job, ranks):
     arguments = [family(name), UNUSUAL_JOBS[job], whole_chunks, 0]
     assert_costs_hold(probe(emulated, build, *arguments, ranks=ranks))
