@@ -15,9 +15,8 @@ JOB = {
     "format": "hf",
     "engine": "any",
 }
-# Its blocks select single keys, and a few flipped choices decide its KL. Even in float32, the two
-# back ends differ by a tenth.
-CHAOTIC = {"glm_moe_dsa+shared"}
+# In the others, a few flipped choices of experts or keys move the KL by up to a third either way.
+WITHOUT_ROUTER = ("gemma2", "olmo3")
 
 
 def on_ranks(ranks, schedule):
@@ -55,12 +54,18 @@ def test_emulated_jobs_on_any_ranks(program, emulated, family, few, name):
     assert report_of(ours)["precision"] == "bfloat16"
     for layout in LAYOUTS:
         assert_same_checkpoint(ours, emulated.compress(source, JOB, few, **on_ranks(*layout)))
+    outputs = (ours, program.compress(source, JOB, few))
+    errors = [
+        sum(module.get("output_error") or 0 for module in report_of(output)["modules"])
+        for output in outputs
+    ]
+    print(f"error ratio {errors[0] / errors[1]:.3f}")
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)
     found, expected = (
-        program.evaluate(output, few, "--reference", source)["kl"]
-        for output in (ours, program.compress(source, JOB, few))
+        program.evaluate(output, few, "--reference", source)["kl"] for output in outputs
     )
     print(f"KL ratio {found / expected:.3f}")
-    assert found == pytest.approx(expected, rel=0.5 if name in CHAOTIC else 0.1)
+    assert found == pytest.approx(expected, rel=0.1 if name in WITHOUT_ROUTER else 0.5)
 
 
 @each_family("qwen4_exp")
