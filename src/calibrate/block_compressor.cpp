@@ -48,10 +48,9 @@ Track& BlockCompressor::observed() {
 // compressed, and in whether a second walk follows.
 BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   const BlockSpec& spec = *block.spec;
-  const Architecture& model = context_.model.architecture();
   context_.widest = spec.widest_input();
   const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
-  const bool feeds_another = &spec != &model.blocks.back();
+  const bool feeds_another = &spec != &context_.model.architecture().blocks.back();
   const bool walks_twice = executor_ && method_.inputs == Inputs::kBlock;
   const bool needs_cache = calibration_.committed == nullptr && spec.attention() != nullptr &&
                            (method_.fp8_kv_cache || sink.statistics != nullptr);
@@ -63,11 +62,7 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   Walk walk;
   if (executor_) {
     walk = {&*executor_, observed().stores(), feeds_another && !walks_twice,
-            cache ? &*cache : nullptr, [&] {
-              route(observed(), block,
-                    calibrates_experts(method_, spec) ? Lending::of(model) : Lending());
-              if (dense_) route(*dense_, block);
-            }};
+            cache ? &*cache : nullptr, [&] { route_observed(block); }};
   }
   BlockOutcome outcome;
   const auto take_stage = [&](const Walk& own) {
@@ -130,6 +125,12 @@ Smoothed BlockCompressor::smooth_block(const Block& block) {
 void BlockCompressor::route(Track& track, const Block& block, Lending lending) {
   context_.clock.enter(Phase::kForward);
   track.route(context_.worker, executor_.value(), block, calibration_.batches, lending);
+}
+
+void BlockCompressor::route_observed(const Block& block) {
+  const bool lends = calibrates_experts(method_, *block.spec);
+  route(observed(), block, lends ? Lending::of(context_.model.architecture()) : Lending());
+  if (dense_) route(*dense_, block);
 }
 
 ExpertFlows BlockCompressor::expert_flows(const BlockSpec& block, bool feeds_another) {

@@ -42,6 +42,8 @@ class BlockCompressor {
   /// Takes the real samples through a stage that has just been compressed.
   void walk_again(const Block& block, Stage stage);
   void route(Track& track, const Block& block, Lending lending = {});
+  /// Routes the observed track, and the reference model's.
+  void route_observed(const Block& block);
   void compress_mixture(const BlockSpec& block, bool feeds_another, const BlockSink& sink,
                         BlockOutcome& outcome);
   [[nodiscard]] ExpertFlows expert_flows(const BlockSpec& block, bool feeds_another);
