@@ -95,8 +95,8 @@ void check_score_key_blocks(Trial& trial) {
 }
 
 /// The words of one query's selection, up to that of its own entry.
-std::vector<double> plain_words(Index position, Index kept, Index unit, bool scores_tail,
-                                const std::function<double(Index)>& score) {
+std::vector<double> plain_selection_words(Index position, Index kept, Index unit, bool scores_tail,
+                                          const std::function<double(Index)>& score) {
   const Index own = position / unit;
   const bool competes = scores_tail || (position + 1) % unit == 0;
   std::vector<double> scores(competes ? own + 1 : own);
@@ -122,8 +122,8 @@ void check_selection(Trial& trial, Index kept, Index unit, Index first, bool sco
   trial.device.launch(
       SelectEntries{scores.matrix(), words.matrix(), kept, unit, first, scores_tail});
   for (Index query = 0; query < kQueries; ++query) {
-    const std::vector<double> own = plain_words(first + query, kept, unit, scores_tail,
-                                                [&](Index entry) { return x(entry, query); });
+    const std::vector<double> own = plain_selection_words(
+        first + query, kept, unit, scores_tail, [&](Index entry) { return x(entry, query); });
     for (Index i = 0; i < std::ssize(own); ++i) expected(i, query) = own[i];
   }
   trial.compare(fmt::format("the best {} entries of {} keys", kept, unit), expected, words);
@@ -174,7 +174,7 @@ void check_indexer(Trial& trial, const IndexerSpec& spec) {
   for (Index set = 0; set < spec.sets(); ++set) {
     for (const Range sample : samples) {
       for (Index query = sample.begin; query < sample.end; ++query) {
-        const std::vector<double> own = plain_words(
+        const std::vector<double> own = plain_selection_words(
             query - sample.begin, spec.kept, spec.unit(), spec.block > 0, [&](Index entry) {
               return plain_index_score(spec, inputs, set, sample, query, entry);
             });

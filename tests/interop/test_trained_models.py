@@ -16,7 +16,6 @@ pytestmark = pytest.mark.slow
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-each_model = pytest.mark.parametrize("name", [GRANITE, SMOLVLM])
 
 LENGTH = 256
 TEST_TOPICS = ("exceptions", "objects")
@@ -24,7 +23,7 @@ TEST_TOPICS = ("exceptions", "objects")
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    monkeypatch.setattr(running, "TIMEOUT_SECONDS", 1800)
+    monkeypatch.setattr(running, "TIMEOUT_SECONDS", 3600)
 
 
 def fetched(name):
@@ -43,7 +42,7 @@ def held_out_rows(folder):
     return [ids[start : start + LENGTH] for start in range(0, 3 * LENGTH, LENGTH)]
 
 
-@each_model
+@pytest.mark.parametrize("name", [GRANITE, SMOLVLM])
 def test_perplexity(program, tmp_path, name):
     source, data = fetched(name), tmp_path / "text.txt"
     data.write_text("".join(map(topics.get, TEST_TOPICS)))
@@ -53,34 +52,31 @@ def test_perplexity(program, tmp_path, name):
     assert ours["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-3)
 
 
-@each_model
-def test_the_best_recipe_halves_the_loss_of_rounding(program, tmp_path, name):
-    source, data = fetched(name), tmp_path / "text.txt"
+def assert_halves_the_loss(program, source, folder, flags=()):
+    """Returns the source and its twin by the best recipe, as transformers loads them."""
+    data = folder / "text.txt"
     data.write_text("".join(text for key, text in topics.items() if key not in TEST_TOPICS))
     reference, rows = judge.load(source), held_out_rows(source)
-
-    def loss(recipe, data=None, *flags):
-        # Stored decoded, since transformers cannot load Granite's packed experts.
-        flags = ["--set", "quantize.group_size=64", "--set", "format=hf", *flags]
-        output = program.compress(source, recipe, data, flags)
+    losses = []
+    for job, more in (({"quantize": {"scheme": "W4A16"}}, ()), ("w4a16-best", sampling(32))):
+        settings = ["--set", "quantize.group_size=64", *flags, *more]
+        output = program.compress(source, job, data, settings)
         model = judge.load(output)
         shutil.rmtree(output)
-        return judge.scores(model, rows, reference)["kl"]
+        losses.append(judge.scores(model, rows, reference)["kl"])
+    print(f"KL {losses[1]:.4f} against {losses[0]:.4f}")
+    assert losses[1] <= losses[0] / 2
+    return reference, model
 
-    rounded = loss({"quantize": {"scheme": "W4A16"}})
-    best = loss("w4a16-best", data, *sampling(32))
-    print(f"KL {best:.4f} against {rounded:.4f}")
-    assert best <= rounded / 2
+
+def test_the_best_recipe_on_granite(program, tmp_path):
+    # Stored decoded, since transformers cannot load Granite's packed experts.
+    assert_halves_the_loss(program, fetched(GRANITE), tmp_path, ["--set", "format=hf"])
 
 
 @torch.no_grad()
-def test_image_features_are_unchanged(program, tmp_path):
-    source, data = fetched(SMOLVLM), tmp_path / "text.txt"
-    data.write_text(topics["types"])
-    flags = ["--set", "quantize.group_size=64", *sampling(8)]
-    output = program.compress(source, "w4a16-best", data, flags)
+def test_the_best_recipe_on_smolvlm_leaves_image_features_unchanged(program, tmp_path):
+    models = assert_halves_the_loss(program, fetched(SMOLVLM), tmp_path)
     image = torch.rand(1, 1, 3, 512, 512, generator=torch.Generator().manual_seed(0))
-    before, after = (
-        judge.load(each).get_image_features(image).pooler_output for each in (source, output)
-    )
+    before, after = (each.get_image_features(image).pooler_output for each in models)
     assert before.std() > 0 and torch.equal(before, after)
