@@ -25,7 +25,7 @@ std::string nesting_key(const Fields& config) {
 // Some configs repeat the language model's settings at their top.
 bool is_wrapper(const Fields& config) {
   return !nesting_key(config).empty() &&
-         !(config.has("hidden_size") && family_named(config.text("model_type", "")) != nullptr);
+         (!config.has("hidden_size") || family_named(config.text("model_type", "")) == nullptr);
 }
 
 Fields decoder_config(const Fields& config) {

@@ -11,9 +11,9 @@ constexpr ExpertNames kMixtralNames{"block_sparse_moe", "w1", "w3", "w2"};
 std::vector<bool> rotating_blocks(const Decoder& decoder) {
   const std::vector<double> listed = numbers_by_block(decoder, "no_rope_layers");
   const Index period = decoder.config().count("no_rope_layer_interval", 4);
-  std::vector<bool> rotates;
+  std::vector<bool> rotates(decoder.blocks());
   for (Index i = 0; i < decoder.blocks(); ++i)
-    rotates.push_back(listed.empty() ? (i + 1) % period != 0 : listed[i] != 0);
+    rotates[i] = listed.empty() ? (i + 1) % period != 0 : listed[i] != 0;
   return rotates;
 }
 
