@@ -78,5 +78,5 @@ def test_the_best_recipe_on_granite(program, tmp_path):
 def test_the_best_recipe_on_smolvlm_leaves_image_features_unchanged(program, tmp_path):
     models = assert_halves_the_loss(program, fetched(SMOLVLM), tmp_path)
     image = torch.rand(1, 1, 3, 512, 512, generator=torch.Generator().manual_seed(0))
-    before, after = (each.get_image_features(image).pooler_output for each in models)
+    before, after = (torch.cat(each.get_image_features(image).pooler_output) for each in models)
     assert before.std() > 0 and torch.equal(before, after)
