@@ -45,6 +45,8 @@ LATENT = (TEXT | ROUTED_MOE) | {
 }
 # With few heads, many keys would tie at a score of zero.
 INDEXER = {"index_topk": 24, "index_head_dim": 32, "index_n_heads": 24}
+# Only with this epsilon do transformers and GLM's engines agree on the latents' norms.
+GLM_LATENT = LATENT | {"rms_norm_eps": 1e-6}
 DELTA_NET = HEAD | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 32,
@@ -277,9 +279,9 @@ CONFIGS = {
     | {"interleave_moe_layer_step": 2, "num_experts_per_tok": 2},
     "glm4_moe": HEAD | ROUTED_MOE,
     "glm4_moe+other": HEAD | ROUTED_MOE | GROUPED | BIASED | {"use_qk_norm": True},
-    "glm4_moe_lite": LATENT,
-    "glm_moe_dsa": LATENT | INDEXER,
-    "glm_moe_dsa+shared": (LATENT | INDEXER | GROUPED)
+    "glm4_moe_lite": GLM_LATENT,
+    "glm_moe_dsa": GLM_LATENT | INDEXER,
+    "glm_moe_dsa+shared": (GLM_LATENT | INDEXER | GROUPED)
     | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
     "glm5_next": vision(GLM5_NEXT, QWEN_TOWER),
     "glm5_next+other": vision(
