@@ -1,5 +1,6 @@
 """transformers as the outside judge: loading, logits, scores and what each layer sees."""
 
+import math
 from collections import defaultdict
 
 import pytest
@@ -57,6 +58,30 @@ def weights_of(folder):
 def logits(model, rows):
     """One [tokens, vocabulary] tensor per row."""
     return [model(torch.tensor([row]), use_cache=False).logits[0] for row in rows]
+
+
+class _Choices(torch.overrides.TorchFunctionMode):
+    """Finds the least gap between a top-k's last choice and its runner-up."""
+
+    gap = math.inf
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk):
+            scores, kept = args[0], result[0].shape[-1]
+            if kept < scores.shape[-1] and scores.shape[:-1] == result[0].shape[:-1]:
+                best = scores.float().topk(kept + 1).values
+                gaps = (best[..., -2] - best[..., -1]) / best.abs().nan_to_num(posinf=0).amax(-1)
+                # Exact ties are broken by a rule, and not by rounding.
+                self.gap = min([self.gap, *gaps[gaps > 0].tolist()])
+        return result
+
+
+def closest_choice(model, rows):
+    """How near a router or an indexer comes to choosing otherwise, as a fraction of its scores."""
+    with _Choices() as choices:
+        logits(model, rows)
+    return choices.gap
 
 
 def token_errors(flat_logits, expected):

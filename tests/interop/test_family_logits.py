@@ -8,7 +8,7 @@ import torch
 import judge
 from families import write_family
 from family_configs import CONFIGS
-from tiny_models import random_rows, read_rows, write_rows
+from tiny_models import random_rows, write_rows
 
 # Between them these have every op.
 ON_GPU = [
@@ -28,43 +28,49 @@ ON_GPU = [
 ]
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    """The longest row outruns every window, chunk and budget, and the shortest reaches none."""
-    return write_rows(tmp_path_factory.mktemp("rows") / "ids.jsonl", random_rows([77, 290, 3, 130]))
+def decided_rows(model, lengths=(77, 290, 3, 130)):
+    """The longest row outruns every window, chunk and budget, and the shortest reaches none. In no
+    row does the judge make a top-k choice so narrowly that float32's rounding could reverse it."""
+    candidates = (random_rows(lengths, seed) for seed in range(1, 100))
+    return next(rows for rows in candidates if judge.closest_choice(model, rows) > 1e-5)
+
+
+def assert_logits_match(program, source, model, rows, ranks=1):
+    data = write_rows(program.fresh_path("ids.jsonl"), rows)
+    errors = judge.token_errors(program.logits(source, data, ranks), judge.logits(model, rows))
+    assert errors.max() < judge.LOGIT_TOLERANCE
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_logits(program, family, data, name):
-    judge.assert_logits_match(program, family(name), data, ranks=3)
+def test_logits(program, family, name):
+    model = judge.load(family(name))
+    assert_logits_match(program, family(name), model, decided_rows(model), ranks=3)
 
 
 @pytest.mark.parametrize("limits", [(0.0, math.inf), (0.2, 0.9)])
-def test_nemotron_bounds_its_time_step_as_its_makers_do(program, data, tmp_path, limits):
+def test_nemotron_bounds_its_time_step_as_its_makers_do(program, tmp_path, limits):
     source = write_family(
         tmp_path / "model", "nemotron_h", time_step_min=0.3, time_step_limit=limits
     )
     model = judge.load(source)
     model.get_decoder().layers[0].mixer.time_step_limit = limits
-    expected = judge.logits(model, read_rows(data))
-    assert judge.token_errors(program.logits(source, data), expected).max() < judge.LOGIT_TOLERANCE
+    assert_logits_match(program, source, model, decided_rows(model))
 
 
 @pytest.mark.parametrize("name", ["glm_moe_dsa", "glm4_moe_lite"])
-def test_the_latents_of_glm_have_the_epsilon_of_the_engines(program, data, tmp_path, name):
+def test_the_latents_of_glm_have_the_epsilon_of_the_engines(program, tmp_path, name):
     source = write_family(tmp_path / "model", name, rms_norm_eps=0.1)
     model = judge.load(source)
     for layer in model.get_decoder().layers:
         for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
             norm.variance_epsilon = 0.1
-    expected = judge.logits(model, read_rows(data))
-    assert judge.token_errors(program.logits(source, data), expected).max() < judge.LOGIT_TOLERANCE
+    assert_logits_match(program, source, model, decided_rows(model))
 
 
 @pytest.mark.parametrize("name", ON_GPU)
-def test_emulated_logits(emulated, family, tmp_path, name):
-    data = write_rows(tmp_path / "ids.jsonl", random_rows([70, 3, 110]))
-    judge.assert_logits_match(emulated, family(name), data, ranks=2)
+def test_emulated_logits(emulated, family, name):
+    model = judge.load(family(name))
+    assert_logits_match(emulated, family(name), model, decided_rows(model, [70, 3, 110]), ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +86,8 @@ def test_emulated_logits(emulated, family, tmp_path, name):
     ],
     ids=str,
 )
-def test_the_models_are_sensitive_to_their_settings(family, data, tmp_path, name, change):
+def test_the_models_are_sensitive_to_their_settings(family, tmp_path, name, change):
     """Guards the tests above: a slightly wrong setting would exceed the tolerance."""
     models = (family(name), write_family(tmp_path / "model", name, **change))
-    left, right = (judge.logits(judge.load(each), read_rows(data)) for each in models)
+    left, right = (judge.logits(judge.load(each), random_rows([290, 130])) for each in models)
     assert judge.token_errors(torch.cat(left), right).max() > 10 * judge.LOGIT_TOLERANCE
