@@ -117,7 +117,8 @@ std::set<std::string> split_mixtures(const StoredModel& model, const Plan& plan)
   for (const auto& [module, treatment] : treatments) {
     // Every loader reads split experts in a dense output of a family that is released so.
     const bool is_as_released =
-        model.is_described() && storage.fused == ExpertStorage::Fused::kNo &&
+        (model.was_always_described() || plan.method.walks_blocks()) &&
+        storage.fused == ExpertStorage::Fused::kNo &&
         (plan.storage == Storage::kDense ? changes_any
                                          : treatment.is_changed && plan.method.walks_blocks());
     if (treatment.is_quantized || is_always_split || is_as_released || !fusable.contains(module))

@@ -1,5 +1,6 @@
 #include "runtime/executor.h"
 
+#include <algorithm>
 #include <array>
 
 #include "device/kernels/kernel.h"
@@ -111,6 +112,12 @@ class StoredOutputs {
   std::vector<Buffer<float>> buffers_;
   std::vector<Convert> conversions_;
 };
+
+// Such a value stays in float32, so a GEMM writes straight to its store.
+bool is_normed(const BlockSpec& block, ValueId value) {
+  return std::ranges::any_of(block.sites,
+                             [&](const Site& site) { return site.norm && site.input == value; });
+}
 
 Index repeats_of(const Site& site) { return site.is_for_each_stream ? site.groups : 1; }
 
@@ -277,7 +284,9 @@ Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const
       cost.held += padded_bytes(rows, site.columns(), precision);
     cost.add(Phase::kForward, Unit::kGemmFlops,
              2 * load.values(repeats_of(site) * rows * site.columns()));
-    if (!site.stored.contains(i) || precision == Precision::kFloat32) continue;
+    if (!site.stored.contains(i) || precision == Precision::kFloat32 ||
+        is_normed(block, site.stored.at(i)))
+      continue;
     cost.held += load.floats(rows);
     cost.add(Phase::kForward, Unit::kValues, load.values(rows));
   }

@@ -113,7 +113,8 @@ Cost CholeskyFactor::cost(const Load& load, Index size, Index panel_rows) {
   const bool is_shared = is_factored_in_strips(size, panel_rows);
   const double entries = real(size * size);
   const double own = entries / (is_shared ? position.ranks : 1);
-  return Cost{padded_bytes(size, size),
+  // It keeps the order of the columns too.
+  return Cost{padded_bytes(size, size) + size * kFloatBytes,
               cholesky_factor_bytes(position.processor, size, panel_rows, position.ranks)}
       .add(Phase::kFactor, Unit::kCholeskyFlops, own * real(size) / 3)
       .add(Phase::kFactor, Unit::kValues, kPermuting * own)
