@@ -76,6 +76,12 @@ def sparsegpt(pattern: str) -> list[Any]:
     return [SparseGPTModifier(sparsity=SPARSITY, mask_structure=pattern, ignore=HEAD_PATTERN)]
 
 
+def reap(fraction: float) -> list[Any]:
+    from llmcompressor.modifiers.pruning import REAPPruningModifier
+
+    return [REAPPruningModifier(sparsity=fraction)]
+
+
 RECIPES: dict[str, Callable[..., list[Any]]] = {
     "rtn": rtn,
     "gptq": gptq,
@@ -84,4 +90,5 @@ RECIPES: dict[str, Callable[..., list[Any]]] = {
     "autoround": autoround,
     "wanda": wanda,
     "sparsegpt": sparsegpt,
+    "reap": reap,
 }

@@ -45,7 +45,8 @@ def predict(model: Any, windows: torch.Tensor) -> Predictions:
         model.base_model(ids[None], use_cache=False).last_hidden_state[0, :-1]
         for ids in tqdm(windows, unit="window", mininterval=10)
     ]
-    return Predictions(torch.cat(states), model.get_output_embeddings())
+    divisor = getattr(model.config, "logits_scaling", 1)  # Granite has one.
+    return Predictions(torch.cat(states) / divisor, model.get_output_embeddings())
 
 
 def targets_of(windows: torch.Tensor) -> torch.Tensor:

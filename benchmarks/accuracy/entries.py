@@ -77,6 +77,9 @@ FORMATS = {
             "peer-nvfp4-imatrix-gptq": Peer(
                 "GPTQ, `nvfp4_expanded_imatrix`", "gptq", NVFP4 | SEARCH
             ),
+            "peer-nvfp4-autoround-light": Peer(
+                'AutoRound, "light": 50 iterations', "autoround", NVFP4 | {"iters": 50, "lr": 5e-3}
+            ),
             "nvfp4-best": Ours("best", "nvfp4-best", {"quantize.scheme": "NVFP4A16"}),
         },
     ),

@@ -24,6 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
         default=24,
         help="of the source code and each other text (default: %(default)s)",
     )
+    add("--chat-model", help="a folder or hub name; its answers are one more text to score on")
+    add("--untie", action="store_true", help="give all entries the model with a head of its own")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--only",

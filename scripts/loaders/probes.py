@@ -19,6 +19,7 @@ Sizes = dict[str, Any]
 SCHEMA = json.loads((CHECKOUT / "jobs" / "job.schema.json").read_text())
 SCHEMES: list[str] = SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
 CALIBRATED = ("FP8", "NVFP4")
+HEAD_SCHEMES = (*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "NVFP4A16", "FP8_DYNAMIC")
 
 # Every side is two blocks of 128, so that two ranks can split it.
 DENSE: Sizes = {
@@ -116,6 +117,13 @@ def combinations() -> Iterator[Probe]:
             yield Probe(f"{dense} experts beside {kind} ones", job, MIXTURE, False, dense == "3-D")
 
 
+def ends() -> Iterator[Probe]:
+    for scheme in HEAD_SCHEMES:
+        yield Probe(f"{scheme} head", quantize(scheme) | {"include": ["lm_head"]})
+    for scheme in ("W2A16", "W4A16", "W8A16"):
+        yield Probe(f"{scheme} embedding", quantize(scheme) | {"include": ["embed_tokens"]})
+
+
 def others() -> Iterator[Probe]:
     search = quantize("W4A16", scales="importance", negative_scales=True)
     yield Probe("negative scales", search, needs_data=True)
@@ -127,7 +135,7 @@ def others() -> Iterator[Probe]:
 
 
 def all_probes() -> list[Probe]:
-    return [*schemes(), *partial_blocks(), *combinations(), *others()]
+    return [*schemes(), *partial_blocks(), *combinations(), *ends(), *others()]
 
 
 def build(probe: Probe, folder: Path) -> None:

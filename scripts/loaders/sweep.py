@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("step", choices=["names", "runs", "probes", "check", "docs"])
     parser.add_argument("work", type=Path, help="a folder for models, outputs and verdicts")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="models or probes")
+    parser.add_argument("--jobs", nargs="+", metavar="JOB", help="the runs to measure again")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     arguments = parser.parse_args()
     quieten()
@@ -54,7 +55,7 @@ def main() -> None:
         replace("model", sweep_models.describe(chosen(names), work), names)
     elif arguments.step == "runs":
         rows = [known[name] for name in swept]
-        sweep_models.run_jobs(rows, work, arguments.engines)
+        sweep_models.run_jobs(rows, work, arguments.engines, arguments.jobs)
         replace("model", rows, names)
     elif arguments.step == "probes":
         every = {probe.name: probe for probe in probes.all_probes()}

@@ -8,7 +8,8 @@ from safetensors import safe_open
 
 from loaders.program import Job, Output
 
-# The headline figures count these; the others cover dense outputs, native FP8 and dense experts.
+# The headline figures count these; the others cover dense outputs, native FP8, dense experts, and
+# a quantized head or embedding.
 MAIN_JOBS = ("fp8", "w4a16", "nvfp4a16", "mixed", "ignore")
 EXPERTS = r"re:.*\.experts\.\d+\."
 BLOCK = 128
@@ -66,6 +67,8 @@ def jobs_for(first: Output) -> Iterator[tuple[str, Job]]:
     yield "mixed", FIRST_JOB | {"overrides": [four_bits]}
     yield "ignore", FIRST_JOB | {"ignore": [first_block(modules)]}
     yield "dense", FIRST_JOB | {"format": "hf"}
+    yield "head", scheme("W4A16") | {"include": ["lm_head"]}
+    yield "embedding", scheme("W4A16") | {"include": ["embed_tokens"]}
     if has_experts:
         for name, job in plain.items():
             yield (

@@ -52,8 +52,10 @@ def source_for(engine: str, name: str, work: Path) -> Path:
     return built(VLLM_TWINS.get(name, name) if engine == "vllm" else name, work)
 
 
-def outputs_of(name: str, work: Path, settings: Job) -> Iterator[tuple[str, Output | str]]:
-    """For each job, its output or its refusal."""
+def outputs_of(
+    name: str, work: Path, settings: Job, only: list[str] | None = None
+) -> Iterator[tuple[str, Output | str]]:
+    """For each job, or only for some, its output or its refusal."""
     source = built(name, work)
     folder = work / "outputs" / name
     first = compress(source, folder / "fp8", sweep_jobs.FIRST_JOB | UNCHECKED)
@@ -61,6 +63,8 @@ def outputs_of(name: str, work: Path, settings: Job) -> Iterator[tuple[str, Outp
         yield from ((job, first) for job in sweep_jobs.MAIN_JOBS)
         return
     for job, keys in sweep_jobs.jobs_for(first):
+        if only is not None and job not in only:
+            continue
         is_first = keys | settings == sweep_jobs.FIRST_JOB | UNCHECKED
         yield job, first if is_first else compress(source, folder / job, keys | settings)
 
@@ -113,8 +117,8 @@ def describe(names: list[str], work: Path) -> list[Row]:
     return rows
 
 
-def run_jobs(rows: list[Row], work: Path, engines: list[str]) -> None:
-    """Adds the runs to the rows."""
+def run_jobs(rows: list[Row], work: Path, engines: list[str], jobs: list[str] | None) -> None:
+    """Replaces the rows' runs, or only those of some jobs."""
     verdicts = Verdicts(work / "verdicts")
     pending = iter(row for row in rows if "unbuilt" not in row)
     while batch := list(islice(pending, BATCH)):
@@ -123,8 +127,10 @@ def run_jobs(rows: list[Row], work: Path, engines: list[str]) -> None:
             name = row["model"]
             print(f"compressing {name}", file=sys.stderr)
             for engine in engines:
-                row[engine].pop("runs", None)
-            for job, output in outputs_of(name, work, UNCHECKED):
+                runs_before = row[engine].pop("runs", {})
+                if kept := {k: v for k, v in runs_before.items() if jobs and k not in jobs}:
+                    row[engine]["runs"] = kept
+            for job, output in outputs_of(name, work, UNCHECKED, jobs):
                 if isinstance(output, Output):
                     runs.append((row, job, output))
         for engine in engines:

@@ -19,12 +19,15 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
 
 from loaders.vllm_model import Model, running
-from loaders.vllm_weights import Tensors
+from loaders.vllm_weights import Tensors, is_quantized_table
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, settings: Any = None) -> Tensor:
@@ -139,6 +142,9 @@ def _replace_kernels(model: Model, weights: Tensors) -> None:
         elif isinstance(layer, LogitsProcessor):
             layer.head_dtype = torch.float32
         elif isinstance(layer, VocabParallelEmbedding):
+            if is_quantized_table(layer):
+                layer.weight = torch.nn.Parameter(weights[f"{name}.weight"], requires_grad=False)
+                layer.quant_method = UnquantizedEmbeddingMethod()
             layer.quant_method.apply = _product
             layer.use_fused_embedding = False
 

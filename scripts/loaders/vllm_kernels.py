@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
 from loaders.vllm_model import Model
-from loaders.vllm_weights import parameters_of, scheme_of
+from loaders.vllm_weights import is_quantized_table, parameters_of, scheme_of
 
 
 def watch_expert_kernels() -> None:
@@ -34,7 +34,7 @@ def watch_expert_kernels() -> None:
 
 def _quantized_layers(model: Model) -> Iterator[tuple[str, Any]]:
     for name, layer in model.module.named_modules():
-        is_matrix = isinstance(layer, LinearBase | RoutedExperts)
+        is_matrix = isinstance(layer, LinearBase | RoutedExperts) or is_quantized_table(layer)
         if is_matrix and any("weight_scale" in key for key in parameters_of(layer)):
             yield name, layer
 
@@ -64,7 +64,10 @@ def _quantizes_inputs(layer: Any, kernel: Any) -> bool:
     return requested is not None and kernel.executed_activation_key(requested) is not None
 
 
-def _declares_inputs(layer: Any) -> bool:
+def _declares_inputs(path: str, layer: Any) -> bool:
+    if is_quantized_table(layer):
+        config = getattr(layer.quant_method, "quantization_config", None)
+        return bool(config and config.get_scheme_dict(layer, path)["input_activations"])
     if layer.quant_config.get_name() != "compressed-tensors":
         return True
     if isinstance(layer, RoutedExperts):
@@ -85,7 +88,7 @@ def departures(model: Model) -> Iterator[str]:
         for key, scales in stored.items():
             if key.endswith(("weight_scale", "weight_scale_inv")) and (scales.float() == 1).all():
                 yield f"{name}.{key} is not loaded"
-        if not _declares_inputs(layer):
+        if not _declares_inputs(name, layer):
             if _quantizes_inputs(layer, kernel):
                 yield f"{name} gets quantized activations, which the checkpoint does not ask for"
             continue

@@ -8,6 +8,7 @@ from compressed_tensors.compressors import unpack_from_int32
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from loaders.vllm_model import Model
 
@@ -25,6 +26,11 @@ def scheme_of(layer: Any) -> Any:
 
 def parameters_of(layer: Any) -> Tensors:
     return {name: value.data for name, value in layer.named_parameters(recurse=False)}
+
+
+def is_quantized_table(layer: Any) -> bool:
+    """Whether it is an embedding or a head that holds codes."""
+    return isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "weight_scale")
 
 
 def _dequantize(stored: Tensors, layer: Any, widths: Sequence[int], columns: int) -> torch.Tensor:
@@ -63,8 +69,11 @@ def _dequantize(stored: Tensors, layer: Any, widths: Sequence[int], columns: int
 
 
 def linear_weight(layer: Any) -> torch.Tensor:
-    widths = getattr(layer, "output_partition_sizes", [layer.output_size])
-    columns = getattr(layer, "input_size_per_partition", layer.input_size)
+    if isinstance(layer, VocabParallelEmbedding):
+        widths, columns = [layer.num_embeddings_per_partition], layer.embedding_dim
+    else:
+        widths = getattr(layer, "output_partition_sizes", [layer.output_size])
+        columns = getattr(layer, "input_size_per_partition", layer.input_size)
     return _dequantize(parameters_of(layer), layer, widths, columns).to(layer.params_dtype)
 
 
@@ -103,7 +112,8 @@ def _weights_of(layer: Any) -> Tensors:
     if isinstance(layer, RoutedExperts):
         others = {k: v for k, v in stored.items() if not k.startswith(("w13_", "w2_"))}
         return others | expert_weights(layer)
-    if isinstance(layer, LinearBase) and any(name.startswith("weight") for name in stored):
+    is_linear = isinstance(layer, LinearBase) and any(name.startswith("weight") for name in stored)
+    if is_linear or is_quantized_table(layer):
         others = {k: v for k, v in stored.items() if not k.startswith(("weight", "input_"))}
         return others | {"weight": linear_weight(layer)}
     return {name: value for name, value in stored.items() if name not in CACHE_SCALES}

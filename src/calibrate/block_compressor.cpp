@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "calibrate/survey.h"
+#include "methods/data_free.h"
 #include "runtime/embedding.h"
 
 namespace shardpress {
@@ -23,16 +24,22 @@ BlockCompressor::BlockCompressor(const CompressContext& context, const Calibrati
                            Sharding(worker, model).residual().of(worker.cluster.rank()).size(),
                            Precision::kFloat32, pools.samples);
   };
+  const TableChange as_served = embedding_as_served(worker.device, context.model, method_);
   ActivationStore residual = calibration.starts_at_embedding
-                                 ? embed(worker, context.model, batches, pools.samples)
+                                 ? embed(worker, context.model, batches, pools.samples, as_served)
                                  : worker.cluster.agreed(another);
+  // The reference model starts from the dense embedding.
+  std::optional<ActivationStore> exact;
+  if (method_.correction && as_served && calibration.starts_at_embedding)
+    exact = embed(worker, context.model, batches, pools.samples);
   worker.device.shed_idle_memory();
   worker.cluster.together([&] {
     Track& real = real_.emplace(worker, model, std::move(residual), pools.samples);
     // The stores that are read most often come first, and so stay on the device.
     if (method_.correction) {
-      Track& dense = dense_.emplace(worker, model, another(), pools.samples);
-      if (calibration.starts_at_embedding) dense.residual.assign(real.residual);
+      Track& dense =
+          dense_.emplace(worker, model, exact ? std::move(*exact) : another(), pools.samples);
+      if (calibration.starts_at_embedding && !exact) dense.residual.assign(real.residual);
     }
     const bool is_observed = method_.inputs == Inputs::kBlock;
     if (is_observed || method_.smoothing)
@@ -54,10 +61,12 @@ Track& BlockCompressor::observed() {
 BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
   const BlockSpec& spec = *block.spec;
   context_.widest = spec.widest_input();
-  const Smoothed smoothed = method_.smoothing ? smooth_block(block) : Smoothed();
+  const Smoothed smoothed = method_.smoothing && !spec.is_head ? smooth_block(block) : Smoothed();
   const bool feeds_another = &spec != &context_.model.architecture().blocks.back();
   const bool walks_twice = executor_ && method_.inputs == Inputs::kBlock;
-  const bool needs_cache = calibration_.committed == nullptr && spec.attention() != nullptr &&
+  const bool quantizes_cache = method_.fp8_kv_cache && method_.quantizes_activations;
+  const bool needs_cache = (calibration_.committed == nullptr || quantizes_cache) &&
+                           spec.attention() != nullptr &&
                            (method_.fp8_kv_cache || sink.statistics != nullptr);
 
   context_.clock.enter(Phase::kForward);
@@ -70,12 +79,21 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
             cache ? &*cache : nullptr, [&] { route_observed(block); }};
   }
   BlockOutcome outcome;
+  std::function<void()> quantize_cache;
+  if (quantizes_cache) {
+    quantize_cache = [&] {
+      const auto [keys, values] = finish_cache(spec, walk.cache, {}).value();
+      block.key_quantizer = {fp8_grid(), keys};
+      block.value_quantizer = {fp8_grid(), values};
+    };
+  }
   const auto take_stage = [&](const Walk& own) {
     if (reference_) reference_->begin(block, own.stage);
-    std::ranges::move(SiteCalibration{context_, calibration_, block, own,
-                                      reference_ ? &*reference_ : nullptr, smoothed, sink}
-                          .run(),
-                      std::back_inserter(outcome.layers));
+    std::ranges::move(
+        SiteCalibration{context_, calibration_, block, own, reference_ ? &*reference_ : nullptr,
+                        smoothed, sink, quantize_cache}
+            .run(),
+        std::back_inserter(outcome.layers));
     if (walks_twice && feeds_another) walk_again(block, own.stage);
   };
   take_stage(walk);
@@ -159,9 +177,10 @@ void BlockCompressor::compress_mixture(const BlockSpec& block, bool feeds_anothe
     recorded = context_.worker.cluster.agreed([&] { return saved->routing(block); });
   const Routing& routing = executor_ ? observed().routing : recorded;
   if (sink.statistics != nullptr) sink.statistics->write(block, routing);
+  ExpertFlows flows = expert_flows(block, feeds_another);
+  if (sink.before_experts) flows.further = sink.before_experts();
   for (const LayerOutcome& layer :
-       compress_experts(context_, block, routing, expert_flows(block, feeds_another), calibration_,
-                        pools_, sink)) {
+       compress_experts(context_, block, routing, flows, calibration_, pools_, sink)) {
     outcome.layers.push_back(layer);
   }
   if (!method_.needs_calibration()) return;

@@ -30,7 +30,9 @@ class ExpertCompressor {
         observed_(flows_.add(flows.observed)),
         ideal_(flows_.add(flows.ideal)),
         before_(flows_.add(flows.before)),
-        after_(flows_.add(flows.after)) {}
+        after_(flows_.add(flows.after)) {
+    flows_.all.insert(flows_.all.end(), flows.further.begin(), flows.further.end());
+  }
 
   [[nodiscard]] const std::vector<Flow>& flows() const { return flows_.all; }
 
@@ -39,6 +41,7 @@ class ExpertCompressor {
     if (before_) job.run(model, *before_);
     std::vector<LayerOutcome> outcomes = calibrate(job, route.routed + route.borrowed);
     if (after_) job.run(model, *after_);
+    if (sink_.expert_done) sink_.expert_done(job);
     return outcomes;
   }
 

@@ -16,6 +16,8 @@ struct ExpertFlows {
   /// Others, which pass before an expert is compressed, and after.
   std::optional<Flow> before;
   std::optional<Flow> after;
+  /// See `BlockSink::before_experts`.
+  std::vector<Flow> further;
 };
 
 /// Collective. Compresses a block's experts, each on one rank, and gives all ranks the outcomes.

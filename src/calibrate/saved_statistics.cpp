@@ -43,11 +43,9 @@ Json checksums_of(const Cluster& cluster, const StoredModel& model) {
   const Architecture& architecture = model.architecture();
   std::vector<std::string> names;
   for (const LinearSpec* linear : architecture.linears()) names.push_back(linear->weight());
-  for (const TensorShape& tensor : architecture.other_tensors()) {
-    if (tensor.name != architecture.head || tensor.name == architecture.embedding) {
-      names.push_back(tensor.name);
-    }
-  }
+  for (const TensorShape& tensor : architecture.other_tensors()) names.push_back(tensor.name);
+  // No layer's input depends on the head.
+  if (architecture.head != architecture.embedding) std::erase(names, architecture.head);
   Json own = Json::object();
   cluster.together([&] {
     for (std::size_t i = cluster.rank(); i < names.size(); i += cluster.size()) {
@@ -65,6 +63,10 @@ Json checksums_of(const Cluster& cluster, const StoredModel& model) {
 }
 
 }  // namespace
+
+std::string fingerprint_of(const Cluster& cluster, const StoredModel& model) {
+  return checksum_of_text(config_of(model).dump() + checksums_of(cluster, model).dump());
+}
 
 void describe_statistics(const Cluster& cluster, const StoredModel& model,
                          const Provenance& provenance, Hdf5Writer* file) {
@@ -201,7 +203,7 @@ void SavedStatistics::compare_fingerprint(const std::string& section, const Json
   for (const std::string& key : keys) {
     const Json here = own.value(key, Json());
     const Json there = saved.is_object() ? saved.value(key, Json()) : Json();
-    if (here == there) continue;
+    if (here == there || key == "tie_word_embeddings") continue;
     differences.push_back(
         section == "tensors" ? key
                              : fmt::format("{} is {}, and was {}", key, brief(here), brief(there)));

@@ -34,6 +34,9 @@ struct Provenance {
   Index distinct_tokens = 0;
 };
 
+/// Collective. A checksum of the config, and of the weights that statistics depend on.
+[[nodiscard]] std::string fingerprint_of(const Cluster& cluster, const StoredModel& model);
+
 /// Collective. Sets the attributes of a file of statistics, which is null on all ranks but one.
 void describe_statistics(const Cluster& cluster, const StoredModel& model,
                          const Provenance& provenance, Hdf5Writer* file);

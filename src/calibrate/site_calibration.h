@@ -8,11 +8,12 @@
 #include "calibrate/saved_statistics.h"
 #include "methods/smooth/smoothing.h"
 #include "methods/step.h"
+#include "runtime/mixture.h"
 #include "runtime/walk.h"
 
 namespace shardpress {
 
-/// Takes results as they are ready. For experts, several tasks may be in the first three at once.
+/// Takes results as they are ready. For experts, several tasks may be in a function at once.
 /// All but the first may be null.
 struct BlockSink {
   /// A finished layer, whose bytes can leave the device while the walk goes on.
@@ -24,6 +25,12 @@ struct BlockSink {
   std::function<void()> pause;
   /// The rank that writes each expert; empty if that is not known.
   std::vector<int> writers;
+  /// Collective among the worker's ranks. A set whose inputs are observed, before any step.
+  std::function<void(LayerSet& set)> observed;
+  /// Collective. Called when all before a block's experts is compressed. It returns further tokens
+  /// for them, which are the last of each job that `expert_done` is given.
+  std::function<std::vector<Flow>()> before_experts;
+  std::function<void(const ExpertJob& job)> expert_done;
 };
 
 /// Where statistics come from: samples, a file, or nowhere if the method needs none.
@@ -41,12 +48,14 @@ struct Calibration {
 struct SiteCalibration {
   const CompressContext& context;
   const Calibration& calibration;
-  const Block& block;
+  Block& block;
   Walk walk;
   /// Null unless errors are corrected.
   ReferenceModel* reference;
   const Smoothed& smoothed;
   const BlockSink& sink;
+  /// Collective. If set, it gives the block quantizers for the KV cache that has just been seen.
+  std::function<void()> quantize_cache;
   /// What has happened to each changed layer so far.
   std::vector<LayerOutcome> outcomes;
 

@@ -5,6 +5,7 @@
 #include "calibrate/site_calibration.h"
 #include "calibrate/store_traffic.h"
 #include "device/gpu_shapes.h"
+#include "methods/data_free.h"
 #include "runtime/block_reader.h"
 #include "runtime/embedding.h"
 #include "runtime/mixture.h"
@@ -122,7 +123,7 @@ Cost in_lanes(Cost cost, Index lanes) {
 
 /// `resident` is what stays in the back end's memory while the experts are worked on.
 void add_experts(const WalkShape& walk, const Load& load, WaveShape wave, Index resident,
-                 WalkCost& total) {
+                 PassCost& total) {
   const Method& method = walk.method;
   const Load alone = load.of_expert();
   const BlockCost each = fold_kinds(walk, alone, walk.kinds.experts);
@@ -167,12 +168,12 @@ Index survey_bytes(const WalkShape& walk) {
 
 }  // namespace
 
-WalkCost walk_cost(const WalkShape& walk, const RankPosition& position, WaveShape wave) {
+PassCost walk_cost(const WalkShape& walk, const RankPosition& position, WaveShape wave) {
   const Load load(position, walk.model.architecture(), walk.batches);
   const BlockCost block = fold_kinds(walk, load, walk.kinds.blocks);
   const bool is_gpu = position.processor.memory().has_value();
   const Index resident = (is_gpu ? 2 : 1) * block.weights;
-  WalkCost total{{.working = resident + block.cost.peak(),
+  PassCost total{{.working = resident + block.cost.peak(),
                   .host = block.kept_files + block.largest_tensor + survey_bytes(walk) +
                           2 * kPieceBytes + blas_bytes(position.processor)},
                  block.cost};
@@ -185,8 +186,15 @@ WalkCost walk_cost(const WalkShape& walk, const RankPosition& position, WaveShap
   // The embedding, and a sample for a snapshot, pass through the device and twice the host.
   const Index sample = load.floats(load.own(load.sharding.residual()));
   const Index copies = is_gpu ? 1 : 3;
-  memory.working =
-      std::max({memory.working, copies * embedding_bytes(load), resident + copies * sample});
+  const Index hidden = load.model.hidden;
+  const Index rounding =
+      walk.method.ends.contains(module_of(load.model.embedding))
+          ? data_free_bytes(std::min(load.model.vocabulary, ceil_div(kTableFloatsPerRead, hidden)),
+                            hidden) *
+                5 / 4
+          : 0;
+  memory.working = std::max(
+      {memory.working, copies * embedding_bytes(load) + rounding, resident + copies * sample});
   memory.host += count_tracks(walk.method) * Track::routing_bytes(load) + (is_gpu ? 3 * sample : 0);
   memory.host = std::max(memory.host, is_gpu ? 2 * embedding_bytes(load) : 0);
   return total;

@@ -21,15 +21,8 @@ struct WalkShape {
 /// Beside a GPU, a thread reads each of an expert's layers.
 constexpr int kReadersOfExpert = 3;
 
-struct WalkCost {
-  /// Upper bounds, without `resting_bytes`.
-  MemoryEstimate memory;
-  /// The work of all blocks, with even routers.
-  Cost work;
-};
-
 /// Folds the costs of all sites into what the walk takes of one rank.
-[[nodiscard]] WalkCost walk_cost(const WalkShape& walk, const RankPosition& position,
+[[nodiscard]] PassCost walk_cost(const WalkShape& walk, const RankPosition& position,
                                  WaveShape wave);
 
 }  // namespace shardpress

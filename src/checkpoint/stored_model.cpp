@@ -28,7 +28,26 @@ Architecture describe_bare_backbone(const Checkpoint& source, const TensorNames&
 }  // namespace
 
 StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast)
-    : logical_(open_whole(model)), cast_(cast) {
+    : StoredModel(open_whole(model), cast) {}
+
+StoredModel::StoredModel(std::shared_ptr<const StoredModel> from, Transformed transformed)
+    : StoredModel(adopt(transformed.model, from->checkpoint().files()), from->cast_) {
+  weights_only_ = from->weights_only_;
+  transformed.model = {};
+  if (const Transformed* earlier = from->transformed()) {
+    transformed.rewritten.insert(earlier->rewritten.begin(), earlier->rewritten.end());
+    transformed.held_bytes += earlier->held_bytes;
+    transformed.thread_bytes += earlier->thread_bytes;
+    transformed.notes.insert(transformed.notes.begin(), earlier->notes.begin(),
+                             earlier->notes.end());
+  }
+  transformed.held_bytes += kHeaderBytesPerTensor * std::ssize(from->checkpoint().tensors());
+  transformed_ = std::make_shared<const Transformed>(std::move(transformed));
+  from_ = std::move(from);
+}
+
+StoredModel::StoredModel(Checkpoint files, std::optional<FloatType> cast)
+    : logical_(std::move(files)), cast_(cast) {
   const Fields config = checkpoint().config();
   logical_.unfuse_experts();
   bool by_names = is_listed_by_names(config);
@@ -45,6 +64,7 @@ StoredModel::StoredModel(const std::string& model, std::optional<FloatType> cast
     }
     if (!why_not_run_) {
       check_tensors(described);
+      main_blocks_ = std::ssize(described.blocks);
       architecture_ = std::move(described);
     }
     by_names |= is_unusual;
@@ -95,6 +115,16 @@ void StoredModel::describe_prediction_layer(
   architecture_ = std::move(longer);
 }
 
+void StoredModel::list_end(Role role, bool walks) {
+  Architecture& model = architecture_.value();
+  const std::string module = module_of(role == Role::kHead ? model.head : model.embedding);
+  inventory_.sets.push_back(
+      {.layers = {{module, model.vocabulary, model.hidden}}, .on_request = true, .role = role});
+  if (role != Role::kHead || !walks) return;
+  model.add_head_block(main_blocks_);
+  inventory_.blocks.push_back(module + ".");
+}
+
 bool StoredModel::was_always_described() const {
   constexpr auto kFirstFamilies = std::to_array<std::string_view>(
       {"llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "ernie4_5",
@@ -108,13 +138,9 @@ const Architecture& StoredModel::architecture() const {
 }
 
 void StoredModel::check_tensors(const Architecture& model) const {
-  if (const LogicalTensor* head = logical_.find(model.head); head != nullptr && head->quantized) {
-    throw InputError(checkpoint().folder(), "has a quantized output head, which cannot be run",
-                     "decode it with `shardpress convert --to hf`");
-  }
   for (const TensorShape& tensor : model.other_tensors()) {
     const LogicalTensor* found = logical_.find(tensor.name);
-    const bool is_decoded = found != nullptr && found->quantized && tensor.name != model.embedding;
+    const bool is_decoded = found != nullptr && found->quantized;
     if (!is_decoded || found->shape != tensor.shape) checkpoint().expect(tensor.name, tensor.shape);
   }
   for (const TensorShape& tensor : model.integer_tensors()) {
@@ -170,6 +196,8 @@ Bytes StoredModel::read_finite(const LogicalTensor& tensor, Range elements, Floa
 }
 
 std::vector<float> StoredModel::read_rows(const std::string& name, Range rows) const {
+  if (const LogicalTensor* table = logical_.find(name); table != nullptr && table->quantized)
+    return read_weights({table->module(), table->shape[0], table->shape[1]}, rows);
   const SourceTensor& tensor = checkpoint().tensor(name);
   return checkpoint().read_floats(
       tensor, rows.scaled(tensor.shape.size() == 2 ? tensor.shape[1] : 1), cast_);
@@ -259,14 +287,8 @@ std::optional<ActivationQuantizer> StoredModel::input_quantizer(const LinearSpec
   const QuantizedLayout* layout = layout_of(linear.module);
   if (weights_only_ || layout == nullptr || !layout->inputs) return std::nullopt;
   const InputFormat& inputs = *layout->inputs;
-  ActivationQuantizer quantizer{.grid = inputs.grid,
-                                .group_size = static_cast<std::int32_t>(inputs.group_size),
-                                .scales = inputs.scales};
-  if (inputs.has_stored_scale()) {
-    (inputs.dynamic ? quantizer.global_scale : quantizer.static_scale) =
-        read_scale(layout->names(linear.module).input_scale);
-  }
-  return quantizer;
+  return inputs.quantizer(
+      inputs.has_stored_scale() ? read_scale(layout->names(linear.module).input_scale) : 0);
 }
 
 std::optional<ActivationQuantizer> StoredModel::cache_quantizer(const std::string& scale) const {

@@ -28,6 +28,10 @@ void run(const CompressArguments& arguments, const Context& context) {
                         summary.worst->module);
   }
   text += "engines: " + describe(summary.engines) + "\n";
+  if (const std::optional<ServingMemory>& serving = summary.serving) {
+    text += "serving: " + serving->describe_weights() +
+            (serving->cache ? "; a KV cache of " + serving->describe_cache() : "") + "\n";
+  }
   for (const std::string& note : summary.notes) text += note + "\n";
   if (!summary.left_behind.empty())
     text += "not copied: " + list_names(summary.left_behind) + " (the job key 'copy' adds files)\n";

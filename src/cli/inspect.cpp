@@ -5,8 +5,8 @@
 
 #include "base/strings.h"
 #include "cli/arguments.h"
-#include "forecast/serving.h"
 #include "models/tensor_names.h"
+#include "plan/serving.h"
 #include "tools/inspect.h"
 #include "tools/source.h"
 

@@ -25,6 +25,7 @@ std::string forecast_json(const Forecast& forecast) {
       {"source_bytes", forecast.source_bytes},
       {"output_bytes", forecast.output_bytes},
       {"serving_degrees", forecast.serving_degrees ? Json(*forecast.serving_degrees) : Json()},
+      {"serving_card_bytes", forecast.serving.card_bytes},
       {"serving_cache", nullptr},
       {"engines", by_key(forecast.engines)},
       {"ranks", forecast.ranks},
@@ -55,7 +56,7 @@ std::string forecast_json(const Forecast& forecast) {
                       {"transfer_bytes", std::llround(counts.transfer_bytes)},
                       {"traffic_bytes", std::llround(counts.traffic_bytes)}};
   for (const auto& [name, rate] : rate_keys()) result["rates"][name] = forecast.rates.*rate;
-  if (const auto& cache = forecast.serving_cache) {
+  if (const auto& cache = forecast.serving.cache) {
     result["serving_cache"] = {{"token_bytes", cache->token_bytes},
                                {"sequence_bytes", cache->sequence_bytes}};
   }
@@ -106,12 +107,8 @@ std::string forecast_text(const Forecast& forecast, const PlanArguments& argumen
                              format_bytes(forecast.source_bytes)));
   if (forecast.serving_degrees)
     line("serving degrees", fmt::to_string(fmt::join(*forecast.serving_degrees, ", ")));
-  if (const auto& cache = forecast.serving_cache) {
-    line("serving cache", format_bytes(cache->token_bytes) + " a token" +
-                              (cache->sequence_bytes > 0
-                                   ? ", and " + format_bytes(cache->sequence_bytes) + " a sequence"
-                                   : ""));
-  }
+  line("serving memory", forecast.serving.describe_weights());
+  if (forecast.serving.cache) line("serving cache", forecast.serving.describe_cache());
   line("engines", describe(forecast.engines));
   for (const std::string& note : forecast.notes) line("", note);
   line("allocation", fmt::format("{} of {} on {}, in {}", counted(forecast.ranks, "rank"),

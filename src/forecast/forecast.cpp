@@ -8,10 +8,10 @@
 #include "base/strings.h"
 #include "device/cpu/cpu_backend.h"
 #include "device/gpu_shapes.h"
-#include "forecast/serving.h"
 #include "models/tensor_names.h"
 #include "output/output_folder.h"
-#include "plan/resolve.h"
+#include "plan/draft.h"
+#include "plan/serving.h"
 #include "resume/resumption.h"
 
 namespace shardpress {
@@ -47,11 +47,14 @@ std::optional<std::vector<Index>> degrees_of(const StoredModel& model, const Pla
   return serving_degrees(model.checkpoint().config(), layers, count_tensors(model.logical()));
 }
 
-std::optional<ServingCache> cache_of(const StoredModel& model, const Plan& plan) {
-  const std::optional<Architecture> served =
-      describe_for_serving(model.checkpoint().config(), count_tensors(model.logical()));
-  if (!served) return std::nullopt;
-  return serving_cache(*served, plan.method.fp8_kv_cache);
+std::vector<std::string> notes_of(const Draft& draft) {
+  std::vector<std::string> notes = draft.plan.notes;
+  if (draft.sizes && !draft.job.survey_file)
+    notes.emplace_back("the schemes are a guess of the right size, which the survey will replace");
+  if (const std::optional<Generation>& own = draft.plan.generation)
+    notes.push_back(fmt::format("writing {} reads all weights {} times",
+                                counted(own->samples, "sample"), own->length - 1));
+  return notes;
 }
 
 std::vector<std::string> name_hosts(int ranks, int ranks_per_node) {
@@ -101,11 +104,13 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
 
   request.is_dry_run = true;
   const Job job = read_job_for_output({lone, threads, log}, request, overwrite);
-  const StoredModel model = open_source(job, log);
+  Draft draft(job, log);
+  const StoredModel& model = draft.model;
+  const Plan& plan = draft.plan;
   if (!job.output.empty()) check_output(job, model, overwrite);
-  const Plan plan = make_plan(job, model, log);
+  draft.complete(job, log);
   if (!job.output.empty()) check_earlier_runs(job, model, plan, overwrite, log);
-  const JobResources resources(job, model, plan, *processor);
+  const JobResources resources(draft.job, model, plan, *processor, draft.sizes.get());
   const Rates rates =
       find_rates({allocation.has_gpus, threads, resources.precision()}, allocation.rates, log);
 
@@ -128,15 +133,15 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
     OutputFolder::check_room(job.output, plan.file_names(), resources.disk_bytes());
 
   return {
-      .method = plan.method.describe(),
-      .is_complete = !job.output.empty() && (job.data || !plan.samples),
+      .method = describe_stages(job, plan.method),
+      .is_complete = !job.output.empty() && (!job.data.empty() || !plan.samples),
       .modules = group_modules(model, plan),
-      .source_bytes = model.logical().stored_bytes(),
+      .source_bytes = model.source().logical().stored_bytes(),
       .output_bytes = plan.tensor_bytes(),
       .serving_degrees = degrees_of(model, plan),
-      .serving_cache = cache_of(model, plan),
+      .serving = {job, model, plan},
       .engines = plan.engines,
-      .notes = plan.notes,
+      .notes = notes_of(draft),
       .ranks = allocation.ranks,
       .ranks_per_node = per_node,
       .threads = threads,

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 #include "engine/engine.h"
-#include "forecast/serving_cache.h"
 #include "forecast/time_estimate.h"
+#include "plan/serving_memory.h"
 #include "recipe/job.h"
 
 namespace shardpress {
@@ -43,8 +43,7 @@ struct Forecast {
   /// The output's tensors; for a masked format, before masking.
   Index output_bytes;
   std::optional<std::vector<Index>> serving_degrees;
-  /// Absent for a model that has no description.
-  std::optional<ServingCache> serving_cache;
+  ServingMemory serving;
   EngineVerdicts engines;
   std::vector<std::string> notes;
 

@@ -207,20 +207,38 @@ TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
 
 }  // namespace
 
-double TimeEstimate::total() const { return std::reduce(seconds.begin(), seconds.end(), spill); }
+double TimeEstimate::total() const {
+  double sum = std::reduce(seconds.begin(), seconds.end(), spill);
+  for (const auto& [pass, own] : deciding) sum += own;
+  return sum;
+}
 
 std::vector<std::pair<std::string_view, double>> TimeEstimate::parts() const {
   std::vector<std::pair<std::string_view, double>> all;
   all.reserve(seconds.size() + 1);
   for (std::size_t i = 0; i < seconds.size(); ++i) all.emplace_back(kPhaseNames[i], seconds[i]);
   all.emplace_back("spill", spill);
+  for (const auto& [pass, own] : deciding)
+    all.emplace_back(kDecidingNames.at(static_cast<std::size_t>(pass)), own);
   return all;
 }
 
 TimeEstimate estimate_time(const StoredModel& model, const Plan& plan,
                            const JobResources& resources, const TimeSetting& setting) {
-  return resources.walk() != nullptr ? walk_time(plan, resources, setting)
-                                     : streaming_time(model, plan, setting);
+  TimeEstimate time = resources.walk() != nullptr ? walk_time(plan, resources, setting)
+                                                  : streaming_time(model, plan, setting);
+  const Arrangement& arrangement = setting.arrangement;
+  for (const auto& [pass, cost] : resources.deciding()) {
+    const int groups = pass == Deciding::kGeneration ? 1 : arrangement.groups;
+    const Cost work = cost(0, setting.ranks, groups, arrangement.deciding_pools.at(pass).wave).work;
+    const TimeEstimate own = time_of(work, setting, setting.ranks / groups);
+    // Beside a GPU, threads read while it works.
+    const int readers = std::min(setting.threads, kReadersOfExpert);
+    time.deciding[pass] = std::max(
+        own.total(), reading_seconds(work.in(Phase::kRead), Phase::kRead, setting.rates, readers));
+    time.traffic += own.counts.traffic_bytes * setting.ranks;
+  }
+  return time;
 }
 
 }  // namespace shardpress

@@ -27,6 +27,8 @@ struct TimeEstimate {
   std::array<double, kPhaseNames.size()> seconds{};
   /// The seconds that spilled activations add, which a run cannot time apart.
   double spill = 0;
+  /// The seconds of each pass that comes before the walk.
+  std::map<Deciding, double> deciding;
   /// The bytes that all ranks receive.
   double traffic = 0;
   WorkCounts counts;
@@ -35,7 +37,7 @@ struct TimeEstimate {
 
   double& operator[](Phase phase) { return seconds.at(static_cast<std::size_t>(phase)); }
   [[nodiscard]] double total() const;
-  /// Each phase's name and seconds, and then those of spilling.
+  /// Each phase's name and seconds, and then those of spilling and of any deciding.
   [[nodiscard]] std::vector<std::pair<std::string_view, double>> parts() const;
 };
 

@@ -49,17 +49,33 @@ void ModelTensors::unfuse_experts() {
 
 FloatType ModelTensors::type() const { return type_of_model(fields(), tensors); }
 
+Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
+  Checkpoint checkpoint = Checkpoint::in_memory(model.config, model.folder, std::move(files));
+  for (const auto& [name, tensor] : model.tensors) checkpoint.add_lazy(name, tensor);
+  for (const std::string& note : model.notes) checkpoint.add_note(note);
+  checkpoint.note_rearranged();
+  return checkpoint;
+}
+
+LazyTensor stored_tensor(const Checkpoint& source, const std::string& name) {
+  const SourceTensor& stored = source.tensor(name);
+  LazyTensor tensor(stored.dtype, stored.shape, stored.file, [&source, &stored](Range range) {
+    const Range bits = range.scaled(stored.dtype.bits);
+    return source.read(stored, {bits.begin / 8, bits.end / 8});
+  });
+  source.add_shortcut(name, tensor);
+  return tensor;
+}
+
 ModelTensors tensors_of(Checkpoint checkpoint) {
   const auto source = std::make_shared<const Checkpoint>(std::move(checkpoint));
   ModelTensors model{source->config_json(), source->folder()};
   model.notes = source->notes();
   for (const auto& [name, stored] : source->tensors()) {
-    LazyTensor tensor(stored.dtype, stored.shape, stored.file,
-                      [source, own = &stored](Range range) {
-                        const Range bits = range.scaled(own->dtype.bits);
-                        return source->read(*own, {bits.begin / 8, bits.end / 8});
-                      });
-    source->add_shortcut(name, tensor);
+    const LazyTensor own = stored_tensor(*source, name);
+    LazyTensor tensor =
+        own.derived(own.dtype, own.shape, [source, own](Range range) { return own.read(range); });
+    tensor.turned = own.turned;
     model.add(name, tensor);
   }
   return model;

@@ -34,6 +34,12 @@ struct ModelTensors {
   [[nodiscard]] FloatType type() const;
 };
 
+/// A checkpoint of these tensors, which come from `files`.
+[[nodiscard]] Checkpoint adopt(const ModelTensors& model, std::set<Path> files);
+
+/// A tensor of a checkpoint, which must outlive it.
+[[nodiscard]] LazyTensor stored_tensor(const Checkpoint& source, const std::string& name);
+
 /// The tensors as they are stored. They keep the checkpoint alive.
 [[nodiscard]] ModelTensors tensors_of(Checkpoint checkpoint);
 

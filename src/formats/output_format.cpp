@@ -20,14 +20,6 @@ std::vector<std::string> conversion_names() {
   return names;
 }
 
-Checkpoint adopt(const ModelTensors& model, std::set<Path> files) {
-  Checkpoint checkpoint = Checkpoint::in_memory(model.config, model.folder, std::move(files));
-  for (const auto& [name, tensor] : model.tensors) checkpoint.add_lazy(name, tensor);
-  for (const std::string& note : model.notes) checkpoint.add_note(note);
-  checkpoint.note_rearranged();
-  return checkpoint;
-}
-
 }  // namespace
 
 std::span<const OutputFormat> output_formats() {

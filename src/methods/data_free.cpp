@@ -7,6 +7,7 @@
 #include "methods/prune/pruning.h"
 #include "methods/quantize/passing.h"
 #include "methods/quantize/rounding.h"
+#include "methods/quantize/scale_search.h"
 
 namespace shardpress {
 namespace {
@@ -36,6 +37,21 @@ Index independent_rows(const Method& method, const LinearSpec& linear) {
   if (pruning != nullptr && pruning->scope != Pruning::Scope::kRow) return linear.rows;
   const Quantization* quantization = method.quantization_of(linear.module);
   return std::max(kWholeWords, quantization ? quantization->scheme.weights.block_rows : 1);
+}
+
+TableChange embedding_as_served(Backend& device, const StoredModel& model, const Method& method) {
+  const Architecture& architecture = model.architecture();
+  const LinearSpec table{module_of(architecture.embedding), architecture.vocabulary,
+                         architecture.hidden};
+  if (!method.ends.contains(table.module) || !method.changes(table.module) ||
+      method.passed.contains(table.module))
+    return nullptr;
+  return [&device, &model, &method, table](std::vector<float>& rows) {
+    TensorPieces parts;
+    if (!compress_rows(device, method, {table, 0, 0, {}, FloatType::kF32}, rows, parts))
+      throw too_large_for_type(model.checkpoint().folder(), table.module, method.type);
+    rows = widen(parts.at(table.weight()).bytes(), FloatType::kF32);
+  };
 }
 
 Index data_free_bytes(Index rows, Index columns) {
@@ -73,7 +89,15 @@ std::optional<Tally> compress_rows(Backend& device, const Method& method, const 
     } else {
       quantized = std::move(
           choose_scales(worker, {matrix}, format, method.type, rows.largest_in_set).front());
-      round_to_grid(device, matrix, format.rounding_steps(method.type), quantized);
+      // An embedding has no inputs, so all its columns count alike.
+      const bool searches =
+          method.ends.contains(linear.module) && quantization->scales != Scales::kMinMax;
+      if (searches) {
+        ScaleSearch(device, *quantization, method.type)
+            .weigh(matrix, std::vector(linear.columns, FeatureStatistic{1, 1}), quantized);
+      }
+      round_to_grid(device, matrix, searches ? FloatType::kF32 : format.rounding_steps(method.type),
+                    quantized);
     }
     if (rows.layout) rows.layout->store(device, linear, rows.first, quantized, 0, parts);
   }

@@ -4,6 +4,7 @@
 
 #include "formats/compressed_tensors/quantized_layout.h"
 #include "methods/method.h"
+#include "runtime/embedding.h"
 
 namespace shardpress {
 
@@ -34,6 +35,10 @@ struct Tally {
 
 /// Runs of this many rows can be compressed and stored without the rest.
 [[nodiscard]] Index independent_rows(const Method& method, const LinearSpec& linear);
+/// Gives rows of the embedding the values that a loader will decode. Null if they stay as they are.
+[[nodiscard]] TableChange embedding_as_served(Backend& device, const StoredModel& model,
+                                              const Method& method);
+
 /// The most that `compress_rows` takes of a GPU's memory.
 [[nodiscard]] Index data_free_bytes(Index rows, Index columns);
 

@@ -46,11 +46,17 @@ std::string Method::describe() const {
   if (correction) stages.emplace_back("error correction");
   if (pruning) stages.push_back(describe_pruning(*pruning));
   for (const Pruning& each : pruning_overrides) stages.push_back(describe_pruning(each) + kForSome);
+  // Schemes that are fitted alike are named together.
+  std::map<std::pair<bool, std::string>, std::set<std::string_view>> schemes;
   for (const Quantization* each : quantizations()) {
-    stages.push_back(fmt::format("{} by {}{}{}", each->scheme.name,
-                                 each->gptq ? "GPTQ" : "rounding to nearest",
-                                 each->scales == Scales::kMinMax ? "" : " with searched scales",
-                                 each->is_override ? kForSome : ""));
+    schemes[{each->is_override,
+             fmt::format("{}{}", each->gptq ? "GPTQ" : "rounding to nearest",
+                         each->scales == Scales::kMinMax ? "" : " with searched scales")}]
+        .insert(each->scheme.name);
+  }
+  for (const auto& [way, names] : schemes) {
+    stages.push_back(fmt::format("{} by {}{}", join({names.begin(), names.end()}, " or "),
+                                 way.second, way.first ? kForSome : ""));
   }
   if (fp8_kv_cache) stages.emplace_back("an FP8 KV cache");
   return join(stages, ", ");
@@ -65,7 +71,7 @@ std::vector<const Quantization*> Method::quantizations() const {
 }
 
 const Pruning* Method::pruning_of(const std::string& module) const {
-  if (ignored.contains(module)) return nullptr;
+  if (ignored.contains(module) || ends.contains(module)) return nullptr;
   return stage_of(module, pruning, pruning_overrides, pruning_overridden);
 }
 
@@ -91,6 +97,7 @@ Needs& Needs::operator|=(const Needs& other) {
 
 LayerMethod Method::of(const std::string& module) const {
   if (ignored.contains(module)) return {};
+  if (ends.contains(module)) return {.quantization = quantization_of(module)};
   LayerMethod own{
       smoothing ? &*smoothing : nullptr, {}, pruning_of(module), quantization_of(module)};
   if (own.pruning != nullptr || own.quantization != nullptr) own.correction = correction;

@@ -162,6 +162,8 @@ struct Method {
   /// For the modules that take one of the overrides, its index.
   std::map<std::string, std::size_t> overridden;
   bool fp8_kv_cache = false;
+  /// Whether calibration quantizes inputs and the KV cache, wherever the output declares that.
+  bool quantizes_activations = false;
   Keeping keeps;
   Inputs inputs = Inputs::kCompressed;
   /// The type of the scales, and of weights once decoded.
@@ -173,6 +175,8 @@ struct Method {
   /// Those of them that are only dense by default. Smoothing rescales such a layer with the others
   /// that read its norm.
   std::set<std::string> followers;
+  /// The head and the embedding, if they are quantized. Nothing else is done to them.
+  std::set<std::string> ends;
   /// Modules that the source stores in the job's own format, and whose codes pass through.
   std::set<std::string> passed;
   /// Whether the output stores float scales in `type`, so that those which pass must be rounded.

@@ -6,6 +6,7 @@
 
 #include "base/strings.h"
 #include "models/family.h"
+#include "models/tensor_names.h"
 
 namespace shardpress {
 namespace {
@@ -13,14 +14,6 @@ namespace {
 constexpr const char* kWithoutData = "compress it with a job that needs no data, such as --job fp8";
 
 std::string classes_of(const Fields& config) { return join(config.texts("architectures"), ", "); }
-
-// Empty unless the config has a language model's within it.
-std::string nesting_key(const Fields& config) {
-  for (const char* key : {"text_config", "llm_config", "language_config", "thinker_config"}) {
-    if (config.has_content(key)) return key;
-  }
-  return {};
-}
 
 // Some configs repeat the language model's settings at their top.
 bool is_wrapper(const Fields& config) {
@@ -50,6 +43,15 @@ bool shares(const BlockSpec& block, ValueId value, Sharing sharing) {
 }
 
 }  // namespace
+
+void Architecture::add_head_block(Index position) {
+  const std::string module = module_of(head);
+  BlockSpec& block = *blocks.insert(blocks.begin() + position, {module + "."});
+  block.is_head = true;
+  block.sites.push_back({.norm = has_final_norm ? std::optional(final_norm) : std::nullopt,
+                         .linears = {{module, vocabulary, hidden}},
+                         .then = StoreOp()});
+}
 
 std::vector<const BlockSpec*> Architecture::blocks_and_experts() const {
   std::vector<const BlockSpec*> all;
@@ -84,7 +86,8 @@ std::vector<const LinearSpec*> Architecture::linears() const {
 
 std::vector<TensorShape> Architecture::other_tensors() const {
   std::vector<TensorShape> all{{embedding, {vocabulary, hidden}}};
-  if (head != embedding) all.push_back({head, {vocabulary, hidden}});
+  if (head != embedding && std::ranges::none_of(blocks, &BlockSpec::is_head))
+    all.push_back({head, {vocabulary, hidden}});
   if (position_embedding) all.push_back({*position_embedding, {context, hidden}});
   const auto add_norm = [&](const NormSpec* norm) {
     all.push_back({norm->weight(), {norm->size}});
@@ -121,6 +124,13 @@ bool Architecture::can_start_at(Index block) const {
             });
         return first != blocks.end() && shares(*first, value, Sharing::kTakes);
       });
+}
+
+std::string nesting_key(const Fields& config) {
+  for (const char* key : {"text_config", "llm_config", "language_config", "thinker_config"}) {
+    if (config.has_content(key)) return key;
+  }
+  return {};
 }
 
 Fields text_config(const Fields& config) {

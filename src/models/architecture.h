@@ -21,6 +21,12 @@ struct Architecture {
   std::string embedding;
   std::optional<std::string> position_embedding;
   std::string head;
+  /// Set if the config ties the two, to the names that each would have by itself.
+  struct Untied {
+    std::string embedding;
+    std::string head;
+  };
+  std::optional<Untied> tied;
   /// Multiplies each token's embedding.
   float embedding_scale = 1;
   float logit_scale = 1;
@@ -36,6 +42,9 @@ struct Architecture {
   /// Set if the config asks for arithmetic that the forward pass lacks. Jobs without data still
   /// work.
   std::optional<InputError> cannot_run;
+
+  /// Makes the final norm and the head a block of one site, which comes after this many others.
+  void add_head_block(Index position);
 
   /// Each block, and after it its experts.
   [[nodiscard]] std::vector<const BlockSpec*> blocks_and_experts() const;
@@ -65,6 +74,9 @@ struct TensorNames {
   /// The config around the language model's, if there is one.
   const Fields* wrapper = nullptr;
 };
+
+/// The key under which a config has a language model's; empty if it has none.
+[[nodiscard]] std::string nesting_key(const Fields& config);
 
 /// The config of the language model, which a multimodal model nests.
 [[nodiscard]] Fields text_config(const Fields& config);

@@ -99,6 +99,8 @@ struct BlockSpec {
   std::optional<MixtureSpec> mixture;
   /// What runs before the first site.
   std::vector<ValueOp> opening;
+  /// The output head is a block if it is calibrated. Samples are observed there, and never run.
+  bool is_head = false;
 
   /// Appends an op to the block's program.
   void append(ValueOp op);

@@ -8,6 +8,9 @@
 
 namespace shardpress {
 
+/// The two tables at the ends of a model, and all else.
+enum class Role : std::uint8_t { kBody, kHead, kEmbedding };
+
 /// Linear layers that serving engines fuse, or one that stands alone.
 struct FusedSet {
   std::vector<LinearSpec> layers;
@@ -18,6 +21,8 @@ struct FusedSet {
   bool by_family = false;
   /// For experts that are stored fused, the tensor that holds these layers.
   std::string stored_in;
+  /// The head and the embedding are listed only for a job that quantizes them.
+  Role role = Role::kBody;
 };
 
 /// The layers that a job can compress. Unlike an `Architecture`, every model has one.

@@ -36,13 +36,16 @@ std::string root_of(const TensorNames& tensors, const RootNames& names, bool has
   return search_root(tensors, names.embedding, model).value_or(names.root);
 }
 
-// The head that is nearest to the root.
+// The head that is nearest to the root, or else the place where a wrapper would have one.
 std::string head_of(const TensorNames& tensors, std::string root, const char* name) {
-  while (tensors.wrapper != nullptr && !root.empty() && !tensors.contains(root + name)) {
+  if (tensors.wrapper == nullptr) return name;
+  const bool holds_whole_model = root.ends_with("language_model.model.");
+  const std::string usual = holds_whole_model ? root.substr(0, root.rfind("model.")) + name : name;
+  while (!root.empty() && !tensors.contains(root + name)) {
     root.pop_back();
     root.resize(root.rfind('.') + 1);
   }
-  return tensors.wrapper != nullptr ? root + name : name;
+  return tensors.contains(root + name) ? root + name : usual;
 }
 
 }  // namespace
@@ -61,6 +64,7 @@ std::string locate_decoder(const Fields& config, const TensorNames& tensors, con
 
 void describe_embeddings(const std::string& embedding, bool tied, const TensorNames& tensors,
                          Architecture& model, const std::string& head) {
+  if (tied) model.tied = {embedding, head};
   model.head = tied && !tensors.contains(head) ? embedding : head;
   model.embedding = tied && !tensors.contains(embedding) ? model.head : embedding;
 }

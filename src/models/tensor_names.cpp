@@ -151,6 +151,10 @@ std::optional<NumberedBlock> block_of(std::string_view name) {
   return block;
 }
 
+std::string module_of(std::string_view tensor) {
+  return std::string(tensor.substr(0, tensor.rfind('.')));
+}
+
 std::string_view tower_of(std::string_view name) {
   bool is_in_block = false;
   for (const std::string_view part : parts_of(name)) {

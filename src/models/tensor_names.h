@@ -16,6 +16,8 @@ constexpr std::string_view kWeightSuffix = ".weight";
 /// The parts of a name between its dots.
 [[nodiscard]] std::vector<std::string_view> parts_of(std::string_view name);
 [[nodiscard]] std::string_view last_part(std::string_view name);
+/// A tensor's name without its last part.
+[[nodiscard]] std::string module_of(std::string_view tensor);
 /// Whether a name ends with a dot and then `parts`.
 [[nodiscard]] bool ends_with_parts(std::string_view name, std::string_view parts);
 [[nodiscard]] bool is_number(std::string_view part);

@@ -10,6 +10,7 @@
 
 #include "base/strings.h"
 #include "data/tokenizer/tokenizer.h"
+#include "plan/mixed_data.h"
 #include "recipe/document.h"
 #include "runtime/checks.h"
 #include "runtime/packing.h"
@@ -19,7 +20,7 @@ namespace {
 
 void check_enough_tokens(const Job& job, Index tokens, const Method& method,
                          const Architecture& model, Log& log) {
-  const Path source = job.statistics.value_or(job.data.value_or(job.name));
+  const Path source = job.statistics.value_or(job.data_name());
   if (tokens < model.hidden && !job.is_continued) {
     throw InputError(
         source,
@@ -45,20 +46,10 @@ void check_enough_tokens(const Job& job, Index tokens, const Method& method,
   }
 }
 
-Samples read_data(const Job& job, const StoredModel& model, Index length) {
-  return read_samples({.data = job.data.value(),
-                       .model = model.checkpoint().folder(),
-                       .count = job.samples,
-                       .length = length,
-                       .seed = job.seed,
-                       .vocabulary = model.architecture().vocabulary,
-                       .starts_every_window = model.architecture().needs_start_token});
-}
-
 void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {
   if (job.held_out == 0) return;
   if (samples == 1) {
-    throw InputError(job.data.value_or(job.name), "gives only one sample, so none can be held out",
+    throw InputError(job.data_name(), "gives only one sample, so none can be held out",
                      "give more, or use --set calibration.held_out=0");
   }
   const auto share = static_cast<Index>(job.held_out * static_cast<double>(samples));
@@ -74,6 +65,8 @@ void pretend_samples(const Job& job, const StoredModel& model, Index length, Pla
   check_runnable(model, length, log);
   log.info(fmt::format("there is no data, so assuming {} of {}", counted(job.samples, "sample"),
                        counted(length, "token")));
+  if (job.generated_share > 0)
+    plan.generation = plan_generation(job, model, length, count_read_samples(job) * length);
   plan_held_out(job, job.samples, plan, log);
 }
 
@@ -84,12 +77,22 @@ bool adds_start_token(const Plan& plan) {
 }
 
 void plan_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
-  const Samples& samples = plan.samples.emplace(read_data(job, model, length));
+  Samples& samples = plan.samples.emplace(
+      job.known_samples ? *job.known_samples : read_mixed_data(job, model, length, log));
   check_runnable(model, samples.rows, log);
   log.info(fmt::format("calibrating on {} of {} with {} ({} cut to {} tokens, {} dropped as empty)",
                        samples.rows.size(), counted(samples.available, "sample"),
                        counted(plan.calibration_tokens(), "token"), samples.cut, length,
                        samples.dropped));
+  if (job.generated_share > 0 && !job.known_samples) {
+    const Generation& own =
+        plan.generation.emplace(plan_generation(job, model, length, plan.calibration_tokens()));
+    samples.generated = own.samples;
+    samples.lack_start_token = false;
+    samples.rows.insert(samples.rows.end(), own.samples, Sample(own.length));
+    log.info(
+        fmt::format("the model writes {} more, of {}", own.samples, counted(own.length, "token")));
+  }
   if (adds_start_token(plan))
     log.info("putting the start token before the first sample, so that static scales see it");
   plan_held_out(job, std::ssize(samples.rows), plan, log);
@@ -107,7 +110,7 @@ void check_same_data(const Job& job, const Provenance& saved, const Samples& sam
   throw InputError(
       job.statistics.value(),
       fmt::format("is from other data: {}, and the job takes {} from {}", there,
-                  here == there ? "as many, but other tokens," : here, job.data.value().string()),
+                  here == there ? "as many, but other tokens," : here, job.data_name().string()),
       "give the data, samples, length and seed that it was saved with, or no data");
 }
 
@@ -132,22 +135,22 @@ void plan_calibration(const Job& job, const StoredModel& model, Index length, Pl
     check_runnable(model, 1, log);
     plan.statistics = std::make_shared<SavedStatistics>(*job.statistics, model, plan.method);
     const Provenance& saved = plan.statistics->provenance();
-    if (job.data) check_same_data(job, saved, read_data(job, model, length));
+    if (!job.data.empty()) check_same_data(job, saved, read_mixed_data(job, model, length, log));
     log.info(fmt::format("using the statistics of {} in {}", counted(saved.tokens, "token"),
                          job.statistics->string()));
-  } else if (job.data) {
+  } else if (!job.data.empty()) {
     plan_samples(job, model, length, plan, log);
   } else {
     pretend_samples(job, model, length, plan, log);
   }
   const Index tokens =
-      job.data || job.statistics ? plan.calibration_tokens() : job.samples * length;
+      !job.data.empty() || job.statistics ? plan.calibration_tokens() : job.samples * length;
   check_enough_tokens(job, tokens, plan.method, model.architecture(), log);
 }
 
 CalibrationBatches make_calibration_batches(const Job& job, const StoredModel& model,
                                             const Plan& plan, Index batch_tokens) {
-  if (plan.samples && !job.data) {
+  if (plan.samples && job.data.empty()) {
     const Index length = job.length.value_or(default_sample_length(model.architecture()));
     return lay_out_samples(job.samples, [&](Index) { return length; }, plan.held_out, batch_tokens);
   }
@@ -182,10 +185,10 @@ Index count_distinct_tokens(const Plan& plan, const Architecture& model) {
 }
 
 void check_unread_data(const Job& job, Plan& plan, Log& log) {
-  const std::optional<Path>& unread = job.data ? job.data : job.statistics;
+  const std::optional<Path> unread = job.data.empty() ? job.statistics : job.data.front().path;
   if (!unread) return;
   // One command line may serve several recipes, and a recipe's record runs as the recipe did.
-  if (!job.is_recipe && !job.is_continued && !is_record_of_output(job.name)) {
+  if (!job.is_recipe && !job.is_continued && !job.target_size && !is_record_of_output(job.name)) {
     throw InputError(
         *unread, "would not be read, since nothing in " + job.name + " needs calibration",
         "leave out --calibration, 'calibration.data' and 'calibration.statistics'; or choose a "
@@ -237,7 +240,8 @@ void check_walkable(const Job& job, const StoredModel& model, const Method& meth
                                    module),
                        kRemedy);
     }
-    if (method.strict && quantization != nullptr && quantization->needs().statistics) {
+    if (method.strict && quantization != nullptr && quantization->needs().statistics &&
+        !method.ends.contains(module)) {
       throw InputError(job.name,
                        module +
                            " can only be rounded to nearest, since calibration does not run it, "

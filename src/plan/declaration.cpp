@@ -13,6 +13,24 @@ namespace {
 
 using Modules = LoaderNames::Modules;
 
+bool quantizes_head(const StoredModel& model, const Plan& plan) {
+  const FusedSet& last = model.inventory().sets.back();
+  return last.role == Role::kHead && plan.layout_of(last.layers.front().module);
+}
+
+// No class stands for the head or the embedding, and loaders move them about. So they go by the
+// last part of their names, on disk and in each loader.
+Modules targets_of_end(const LoaderNames& names, const std::string& module) {
+  std::set<std::string> last_parts{std::string(last_part(module))};
+  for (const LoaderNames::View& view : names.views()) {
+    for (const std::string& name : view.rename(module).modules) last_parts.emplace(last_part(name));
+  }
+  Modules targets{module};
+  for (const std::string& part : last_parts)
+    targets.push_back(R"(re:(.*\.)?)" + escape_regex(part) + "$");
+  return targets;
+}
+
 // A loader takes any linear module that is not listed to be quantized. So list the head, and every
 // matrix that stays dense and is not known to be something else.
 std::set<std::string> list_dense_modules(const StoredModel& model, const Plan& plan,
@@ -32,6 +50,7 @@ std::set<std::string> list_dense_modules(const StoredModel& model, const Plan& p
       modules.insert(linear->module);
     }
   }
+  if (quantizes_head(model, plan)) modules.erase("lm_head");
   return modules;
 }
 
@@ -225,14 +244,21 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
   for (QuantizationSummary::Group& group : summary.groups) {
     const bool takes_class =
         summary.groups.size() == 1 || (engine == Engine::kSglang && has_latent_blocks(group));
+    Modules ends;
+    for (const std::string& module : plan.method.ends) {
+      if (std::erase(group.targets, module) > 0)
+        std::ranges::move(targets_of_end(names_, module), std::back_inserter(ends));
+    }
     group.targets = takes_class ? Modules{"Linear"}
                     : is_exact  ? LoaderNames().targets(group.targets)
                                 : names_.targets(group.targets);
+    std::ranges::move(ends, std::back_inserter(group.targets));
   }
   summary.ignore = names_.ignore(dense);
   std::ranges::move(list_unnamed_layers(model, dense), std::back_inserter(summary.ignore));
   if (engine == Engine::kSglang)
     std::ranges::move(list_sglang_entries(model, plan), std::back_inserter(summary.ignore));
+  if (quantizes_head(model, plan)) quantized.emplace_back("lm_head");
   if (model.inventory().by_names)
     std::ranges::move(names_.guards(dense, quantized), std::back_inserter(summary.ignore));
 

@@ -131,6 +131,23 @@ bool loads_as_well(const Job& job, const StoredModel& model, const Plan& plan, c
   });
 }
 
+EngineTrials::EngineTrials(const Job& job, const StoredModel& model, const Plan& plan)
+    : job_(job),
+      model_(model),
+      declaration_(job, model, plan.facts, plan, plan_tensors(model, plan)) {}
+
+bool EngineTrials::allow(const Method& method, const Method& usual, Loading tolerated) const {
+  if (job_.engine == "any") return true;
+  const auto verdicts_for = [&](const Method& each) {
+    return verdicts_of(job_, model_, {each, Storage::kCompressedTensors}, declaration_);
+  };
+  const EngineVerdicts own = verdicts_for(method);
+  const EngineVerdicts before = verdicts_for(usual);
+  return std::ranges::all_of(engines_of(job_), [&](Engine engine) {
+    return own.at(engine).loading <= std::max(before.at(engine).loading, tolerated);
+  });
+}
+
 std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts) {
   if (const std::optional<Engine> engine = engine_named(job.engine)) return engine;
   for (const Loading loading : {Loading::kLoads, Loading::kUntested}) {

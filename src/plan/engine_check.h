@@ -23,6 +23,21 @@ namespace shardpress {
 [[nodiscard]] bool loads_as_well(const Job& job, const StoredModel& model, const Plan& plan,
                                  const Plan& other);
 
+/// What the engines that a job answers to would do with its model under other methods.
+class EngineTrials {
+ public:
+  EngineTrials(const Job& job, const StoredModel& model, const Plan& plan);
+
+  /// Whether no engine does worse with `method` than with `usual`, or than `tolerated`.
+  [[nodiscard]] bool allow(const Method& method, const Method& usual,
+                           Loading tolerated = Loading::kLoads) const;
+
+ private:
+  const Job& job_;
+  const StoredModel& model_;
+  Declaration declaration_;
+};
+
 /// The engine to serve an output with, unless none would.
 [[nodiscard]] std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts);
 

@@ -66,6 +66,7 @@ Plan plan_without_shards(const Job& job, const StoredModel& model, LastPassInput
             .storage = input == LastPassInput::kSourceAsFloats ? Storage::kDense
                                                                : Storage::kCompressedTensors};
   Method& method = plan.method;
+  method.quantizes_activations = false;
   method.type = model.cast().value_or(model.logical().model_type());
   choose_layers(job, model, *job.format, method);
   const auto by_row = [](Quantization& each) {

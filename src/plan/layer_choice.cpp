@@ -5,6 +5,7 @@
 #include "base/regex.h"
 #include "base/strings.h"
 #include "models/tensor_names.h"
+#include "plan/source.h"
 
 namespace shardpress {
 namespace {
@@ -15,18 +16,31 @@ std::string such_as(const LinearSpec& example) {
   return "a whole path, such as " + example.module + ", or re: and an expression";
 }
 
-std::set<std::string> find_unrequested(const Job& job, const Inventory& model) {
+// The head and the embedding are listed only if the job has asked for them.
+std::set<std::string> find_unrequested(const Job& job, const StoredModel& source) {
+  const Inventory& model = source.inventory();
   std::set<std::string> left;
   for (const FusedSet& set : model.sets) {
     for (const LinearSpec& linear : set.layers) {
-      if (set.on_request && !(set.by_family && job.is_continued)) left.insert(linear.module);
+      if (set.on_request && set.role == Role::kBody && !(set.by_family && job.is_continued))
+        left.insert(linear.module);
     }
   }
   const std::set<std::string> candidates = left;
   for (const ModulePattern& pattern : job.include) {
     const auto matches = [&](const std::string& module) { return pattern.matches(module); };
     std::erase_if(left, matches);
-    if (std::ranges::any_of(candidates, matches)) continue;
+    const auto is_named = [&](const FusedSet& set) {
+      return set.role != Role::kBody && names_end(pattern, source.architecture(), set.role);
+    };
+    if (std::ranges::any_of(candidates, matches) || std::ranges::any_of(model.sets, is_named))
+      continue;
+    if (!source.is_described() && (pattern.text() == usual_name(Role::kHead) ||
+                                   pattern.text() == usual_name(Role::kEmbedding))) {
+      throw InputError(job.name,
+                       pattern.text() + " cannot be quantized in a '" + model.family + "' model",
+                       "remove it from 'include'; that needs a family which calibration takes");
+    }
     throw InputError(
         job.name,
         "include entry '" + pattern.text() + "' matches no layer that is left alone by default",
@@ -85,7 +99,7 @@ void keep_earlier_choice(const Job& job, const StoredModel& source,
 std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
   const Inventory& model = source.inventory();
   const Layers linears = model.linears();
-  std::set<std::string> ignored = find_unrequested(job, model);
+  std::set<std::string> ignored = find_unrequested(job, source);
   if (ignored.size() == linears.size()) {
     throw InputError(job.model, "has no linear layer in a numbered block, outside towers",
                      linears.empty()
@@ -172,6 +186,31 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers
   return assigned;
 }
 
+std::vector<ModulePattern> quantizing_matches(const Job& job, const Inventory& model) {
+  std::vector<ModulePattern> matches = job.override_matches;
+  for (const FusedSet& set : model.sets) {
+    for (ModulePattern& each : matches) {
+      if (set.role != Role::kBody && each.text() == usual_name(set.role))
+        each = {set.layers.front().module, job.name};
+    }
+  }
+  return matches;
+}
+
+void note_ends(const Job& job, const Inventory& model, Method& method) {
+  for (const FusedSet& set : model.sets) {
+    const std::string& module = set.layers.front().module;
+    if (set.role == Role::kBody) continue;
+    method.ends.insert(module);
+    if (method.quantization_of(module) != nullptr) continue;
+    throw InputError(
+        job.name,
+        "asks for " + module + ", which can only be quantized, and " +
+            (method.ignored.contains(module) ? "'ignore' matches it" : "gives it no scheme"),
+        "give it an override with 'quantize' and keep it out of 'ignore', or leave it dense");
+  }
+}
+
 // Even where the format fuses nothing, the solver quantizes the layers of a set together.
 void check_treated_alike(const Job& job, const Layers& layers, const std::string& all,
                          const Method& method, bool are_fused) {
@@ -232,8 +271,10 @@ void choose_layers(const Job& job, const StoredModel& source, const OutputFormat
   Layers chosen = model.linears();
   std::erase_if(chosen,
                 [&](const LinearSpec* each) { return method.ignored.contains(each->module); });
-  method.overridden = assign_overrides(job, chosen, job.override_matches, "quantize",
+  method.overridden = assign_overrides(job, chosen, quantizing_matches(job, model), "quantize",
                                        method.quantization.has_value());
+  note_ends(job, model, method);
+  std::erase_if(chosen, [&](const LinearSpec* each) { return method.ends.contains(each->module); });
   method.pruning_overridden =
       assign_overrides(job, chosen, job.pruning_matches, "prune", method.pruning.has_value());
   std::map<std::string, Layers> mixtures;

@@ -80,8 +80,9 @@ class TraitFinder {
       ignores_ |= !set.on_request && !is_expert;
       return;
     }
-    if (set.on_request && traits_.novelty.empty()) traits_.novelty = "a quantized " + module;
     const Quantization& quantization = *plan_.method.quantization_of(module);
+    if (set.role != Role::kBody) return add_end(set.role, quantization.scheme, *layout);
+    if (set.on_request && traits_.novelty.empty()) traits_.novelty = "a quantized " + module;
     std::string scheme(layout->native ? "format fp8" : quantization.scheme.name);
     if (layout->packed != QuantizedLayout::of(quantization.scheme).packed) scheme += " packed";
     if (quantization.negative_scales) add({"negative scales"});
@@ -102,6 +103,14 @@ class TraitFinder {
     } else {
       traits_.runs.push_back({{job, beside_dense}, scheme});
     }
+  }
+
+  void add_end(Role role, const Scheme& scheme, const QuantizedLayout& layout) {
+    const std::string end = role == Role::kHead ? "head" : "embedding";
+    add({fmt::format("{} {}", scheme.name, end)});
+    add_scheme(std::string(scheme.name), scheme, false, "the " + end);
+    add_new(layouts_, layout);
+    traits_.runs.push_back({{end}, "a quantized " + end});
   }
 
   void add_scheme(const std::string& name, const Scheme& scheme, bool is_expert,

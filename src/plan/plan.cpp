@@ -72,7 +72,7 @@ void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
   for (const bool auxiliary : {true, false}) {
     const auto first = std::ranges::find_if(sets, [&](const FusedSet& set) {
       const std::string& module = set.layers.front().module;
-      return set.on_request && !plan.method.changes(module) &&
+      return set.on_request && set.role == Role::kBody && !plan.method.changes(module) &&
              is_auxiliary(config, module) == auxiliary;
     });
     if (first == sets.end()) continue;
@@ -82,6 +82,8 @@ void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
                          first->layers.front().module));
   }
 }
+
+}  // namespace
 
 Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   refuse_w4a8_codes(model.checkpoint());
@@ -110,7 +112,11 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   return plan;
 }
 
-}  // namespace
+Index Plan::file_bytes() const {
+  Index bytes = shard_bytes();
+  for (const PlannedShard& shard : all_shards()) bytes += std::ssize(shard.header());
+  return bytes;
+}
 
 Index Plan::shard_bytes() const {
   Index bytes = 0;
@@ -174,14 +180,16 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
                      "remove 'keep'; the zeros of the output show the mask");
   }
   // This refuses a model that cannot be run, before anything that would matter only if it could.
-  if (job.method.walks_blocks()) {
+  if (job.method.walks_blocks() || job.needs_calibration()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
   if (job.format->has_shards) warn_of_tiny_shards(job.max_shard_bytes, log);
   const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
   Plan plan = job.format->has_last_pass() ? plan_with_last_pass(job, model, plan_shards, log)
                                           : plan_shards();
-  plan.side_files = side_files_of(job, model.checkpoint());
+  plan.side_files = side_files_of(job, model.source().checkpoint());
+  if (const Transformed* changes = model.transformed())
+    plan.notes.insert(plan.notes.end(), changes->notes.begin(), changes->notes.end());
   log_what_is_carried(model, plan, log);
   if (plan.exported) {
     plan.config = plan.exported->config;
@@ -193,7 +201,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
 
   const Method& method = plan.method;
   plan.resolved_job = write_resolved_job(job, method, length);
-  if (method.needs_calibration()) {
+  if (job.needs_calibration()) {
     plan_calibration(job, model, *length, plan, log);
   } else {
     check_unread_data(job, plan, log);

@@ -11,6 +11,7 @@
 #include "data/samples/samples.h"
 #include "engine/loader_table.h"
 #include "recipe/job.h"
+#include "runtime/generation.h"
 #include "stream/streamed_compression.h"
 #include "tensors/shard_plan.h"
 #include "tensors/side_files.h"
@@ -25,6 +26,8 @@ struct Plan {
   /// Whether integers of under 8 bits are packed even beside integer activations.
   bool packs_all = false;
   std::optional<Samples> samples;
+  /// Set while the model has yet to write its share of them.
+  std::optional<Generation> generation;
   /// The number of samples that no fit sees.
   Index held_out = 0;
   /// Saved statistics, which stand in for samples.
@@ -42,6 +45,10 @@ struct Plan {
   EngineVerdicts engines;
   /// What the summary must tell the user, a sentence each.
   std::vector<std::string> notes;
+  /// As JSON, what a run's decisions add to the report, by key.
+  std::map<std::string, std::string> findings;
+  /// As JSON, the survey of `target_size`, which is kept with the statistics.
+  std::string size_survey;
 
   /// How a module is stored; as a plain weight if absent.
   [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;
@@ -54,6 +61,8 @@ struct Plan {
   [[nodiscard]] auto all_shards() const { return shards | std::views::join; }
   /// The bytes of the shards' tensors.
   [[nodiscard]] Index shard_bytes() const;
+  /// The same, with their headers.
+  [[nodiscard]] Index file_bytes() const;
   /// The bytes of the output's tensors.
   [[nodiscard]] Index tensor_bytes() const {
     return exported ? exported->tensor_bytes() : shard_bytes();
@@ -67,6 +76,9 @@ struct Plan {
   /// Every file of the output, outside the run's own folder.
   [[nodiscard]] std::vector<std::string> file_names() const;
 };
+
+/// The part of `make_plan` that lays out the shards, and needs no data.
+[[nodiscard]] Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log);
 
 /// Throws `InputError` at whatever headers, config, job and data reveal.
 [[nodiscard]] Plan make_plan(const Job& job, const StoredModel& model, Log& log);

@@ -78,8 +78,8 @@ Storage automatic_storage(const Job& job, const Inventory& model) {
     return !experts_of(set.layers.front().module).empty();
   });
   const bool is_native = engine_named(job.engine) == Engine::kTransformers && has_experts &&
-                         suits_native_fp8(job.method) && !job.format->bitmask &&
-                         !job.format->has_last_pass();
+                         model.sets.back().role == Role::kBody && suits_native_fp8(job.method) &&
+                         !job.format->bitmask && !job.format->has_last_pass();
   return is_native ? Storage::kNativeFp8 : Storage::kCompressedTensors;
 }
 
@@ -183,20 +183,30 @@ void settle(Quantization& quantization, const Job& job, const Inventory& model,
   check_scale_search(job, quantization);
 }
 
-// Calibration runs a prediction layer that the job includes, or that its saved statistics cover.
-void choose_prediction_layer(const Job& job, StoredModel& model) {
-  if (!model.is_described() || !job.method.walks_blocks() || job.is_continued) return;
-  if (job.statistics) {
-    model.describe_prediction_layer(SavedStatistics::sites_in(*job.statistics));
-  } else if (!job.include.empty()) {
-    model.describe_prediction_layer([&](const std::string& module) {
-      return std::ranges::any_of(job.include,
-                                 [&](const ModulePattern& each) { return each.matches(module); });
-    });
+void check_embedding_scheme(const Job& job, const Inventory& model, const Method& method) {
+  for (const FusedSet& set : model.sets) {
+    const std::string& module = set.layers.front().module;
+    const Quantization* own = method.quantization_of(module);
+    if (set.role != Role::kEmbedding || own == nullptr || suits_embedding(own->scheme)) continue;
+    throw InputError(job.name, fmt::format("an embedding cannot be stored in {}", own->scheme.name),
+                     fmt::format("give {} an override with W8A16 or W4A16", module));
   }
 }
 
+// Plain rounding has nothing to fit, so its static scales stay those of the plain activations.
+bool fits_to_served_activations(const Method& method) {
+  const auto has_inputs = [](const Quantization* each) { return each->scheme.inputs.has_value(); };
+  return method.inputs == Inputs::kCompressed &&
+         (method.needs().hessian || method.needs().held_out) &&
+         (method.fp8_kv_cache || std::ranges::any_of(method.quantizations(), has_inputs));
+}
+
 }  // namespace
+
+bool suits_embedding(const Scheme& scheme) {
+  const WeightFormat& format = scheme.weights;
+  return !scheme.inputs && !format.grid.floating && format.symmetric && 32 % format.grid.bits == 0;
+}
 
 Target served_as(const LinearSpec& linear, Index devices, Index kv_heads) {
   const Split split = split_of(linear.module);
@@ -210,24 +220,6 @@ void warn_or_refuse(const Job& job, const std::string& problem, const std::strin
                     Log& log) {
   if (job.method.strict) throw InputError(job.name, problem + ", and the job is strict", remedy);
   log.warn(problem + "; " + remedy);
-}
-
-StoredModel open_source(const Job& job, Log& log) {
-  StoredModel model(job.model, job.dtype);
-  const FloatType type = choose_type(model, true);
-  const bool stores_codes =
-      job.format->storage != Storage::kDense && !model.inventory().has_conv1d();
-  for (const Quantization* each : job.method.quantizations()) {
-    const FloatType decoded = each->scheme.weights.decoded_type(type);
-    if (model.cast() || !stores_codes || decoded == type) continue;
-    log.info(fmt::format("casting the model to {}, to which loaders decode {}", torch_name(decoded),
-                         each->scheme.name));
-    model.cast_to(decoded);
-  }
-  for (const std::string& note : model.checkpoint().notes()) log.warn(note);
-  model.keep_weights_only();
-  choose_prediction_layer(job, model);
-  return model;
 }
 
 Plan resolve(const Job& job, const StoredModel& model, Log& log) {
@@ -245,6 +237,8 @@ Plan resolve(const Job& job, const StoredModel& model, Log& log) {
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, method, log);
   for (Quantization& each : method.overrides) settle(each, job, layers, method, log);
+  check_embedding_scheme(job, layers, method);
+  method.quantizes_activations &= !is_dense && fits_to_served_activations(method);
   method.rounds_passed_scales = plan.storage == Storage::kCompressedTensors;
   // Release 0.2.0 quantized such layers anew.
   if (!job.is_continued) method.passed = find_passed_layers(model, method, log);

@@ -14,12 +14,12 @@ struct Target {
 
 [[nodiscard]] Target served_as(const LinearSpec& linear, Index devices, Index kv_heads);
 
+/// Whether engines can look rows up in a table of this scheme: no code may span two words.
+[[nodiscard]] bool suits_embedding(const Scheme& scheme);
+
 /// Warns, or throws `InputError` if the job is strict.
 void warn_or_refuse(const Job& job, const std::string& problem, const std::string& remedy,
                     Log& log);
-
-/// The model that a job compresses: its weights alone, in the type that the output will have.
-[[nodiscard]] StoredModel open_source(const Job& job, Log& log);
 
 /// Begins a plan with its method and storage: each module's quantization, the group sizes and the
 /// type. Throws `InputError` if the job does not fit the model.

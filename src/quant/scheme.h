@@ -70,6 +70,14 @@ struct InputFormat {
     return dynamic ? grid.fit_global(largest, type) : grid.fit_symmetric(largest, type).scale;
   }
 
+  /// `stored` is the static or global scale, if it has one.
+  [[nodiscard]] ActivationQuantizer quantizer(float stored) const {
+    ActivationQuantizer result{
+        .grid = grid, .group_size = static_cast<std::int32_t>(group_size), .scales = scales};
+    if (has_stored_scale()) (dynamic ? result.global_scale : result.static_scale) = stored;
+    return result;
+  }
+
   friend bool operator==(const InputFormat&, const InputFormat&) = default;
 };
 

@@ -16,4 +16,4 @@ foreach(job_file ${job_files})
 endforeach()
 configure_file(built_in.cpp.in built_in.cpp @ONLY)
 
-shardpress_layer(recipe GENERATED ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp USES methods output)
+shardpress_layer(recipe GENERATED ${CMAKE_CURRENT_BINARY_DIR}/built_in.cpp USES methods output transform)

@@ -28,24 +28,38 @@ std::vector<std::string> list_recipes() {
   return names;
 }
 
+// The names of the files of data, however they are listed.
+std::vector<Json*> data_paths(Json& job) {
+  if (!job.contains("/calibration/data"_json_pointer)) return {};
+  Json& data = job["calibration"]["data"];
+  if (data.is_string()) return {&data};
+  std::vector<Json*> paths;
+  for (Json& item : data) {
+    if (item.is_string() || item.contains("path"))
+      paths.push_back(item.is_string() ? &item : &item["path"]);
+  }
+  return paths;
+}
+
 // No shell has seen a path in a job file, or in --set.
 void expand_homes(Json& job) {
   const char* home = std::getenv("HOME");
-  for (const char* key : {"/model", "/output", "/calibration/data", "/calibration/statistics"}) {
-    const Json::json_pointer place(key);
-    if (home == nullptr || !job.contains(place)) continue;
-    const std::string path = job[place];
-    if (path.starts_with("~/")) job[place] = home + path.substr(1);
+  std::vector<Json*> paths = data_paths(job);
+  for (const char* key : {"/model", "/output", "/calibration/statistics"}) {
+    if (const Json::json_pointer place(key); job.contains(place)) paths.push_back(&job[place]);
+  }
+  for (Json* place : paths) {
+    const std::string path = *place;
+    if (home != nullptr && path.starts_with("~/")) *place = home + path.substr(1);
   }
 }
 
 void anchor_paths(Json& job, const Path& folder) {
   const auto anchor = [&](Json& path) { path = (folder / path.get<std::string>()).string(); };
   if (job.contains("output")) anchor(job["output"]);
-  for (const char* key : {"data", "statistics"}) {
-    if (job.contains("calibration") && job["calibration"].contains(key))
-      anchor(job["calibration"][key]);
-  }
+  for (Json* path : data_paths(job)) anchor(*path);
+  if (job.contains("/calibration/statistics"_json_pointer))
+    anchor(job["calibration"]["statistics"]);
   if (!job.contains("model")) return;
   // What is nowhere on disk may be a hub name.
   const std::string model = job["model"];
@@ -54,12 +68,13 @@ void anchor_paths(Json& job, const Path& folder) {
 
 // A record's base names say what a job ran on, not where. A model's could be taken for a hub name.
 void forget_base_names(Json& job) {
-  const auto forget = [](Json& holder, const char* key) {
-    if (holder.contains(key) && !Path(holder[key].get<std::string>()).has_parent_path())
-      holder.erase(key);
+  const auto is_bare = [](const Json* path) {
+    return !Path(path->get<std::string>()).has_parent_path();
   };
-  for (const char* key : {"model", "output"}) forget(job, key);
-  if (job.contains("calibration")) forget(job["calibration"], "data");
+  for (const char* key : {"model", "output"}) {
+    if (job.contains(key) && is_bare(&job[key])) job.erase(key);
+  }
+  if (std::ranges::any_of(data_paths(job), is_bare)) job["calibration"].erase("data");
 }
 
 bool prefers_later_names(const Json& document) {
@@ -71,6 +86,7 @@ bool prefers_later_names(const Json& document) {
 // Sets the keys whose default is not what release 0.2.0 did, unless the job has them.
 void keep_earlier_behaviour(Json& document) {
   document.emplace("engine", "any");
+  document["calibration"].emplace("quantize_activations", false);
   if (prefers_later_names(document)) document["format_options"].emplace("names", "early");
 }
 
@@ -116,6 +132,31 @@ void complete_overrides(Json& document, const Json& parent) {
       entry[stage] = section;
     }
   }
+}
+
+// A job that asks only for a size gets the most accurate method.
+void choose_method_for_size(Json& document) {
+  if (!document.contains("target_size") || document.contains("quantize")) return;
+  Json best = Json::parse(recipes().at("w4a16-best"));
+  // Error correction needs the compressed model's inputs.
+  if (document.value("/calibration/inputs"_json_pointer, "compressed") != "compressed") {
+    best.erase("correct");
+    best.erase("calibration");
+  }
+  best.merge_patch(document);
+  document = std::move(best);
+}
+
+// The default `ignore` must not undo what the user asks for.
+void let_head_be_quantized(Json& document) {
+  const auto names_head = [](const std::string& entry) {
+    return entry.find("lm_head") != entry.npos;
+  };
+  bool is_asked = document.contains("target_size");
+  for (const Json& entry : document.value("include", Json::array())) is_asked |= names_head(entry);
+  for (const Json& entry : document.value("overrides", Json::array()))
+    is_asked |= entry.contains("quantize") && names_head(entry.value("match", ""));
+  if (is_asked) document.emplace("ignore", Json::array());
 }
 
 }  // namespace
@@ -175,6 +216,8 @@ Json assemble_document(const JobRequest& request) {
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   if (request.is_continued) keep_earlier_behaviour(document);
+  choose_method_for_size(document);
+  if (!request.is_continued) let_head_be_quantized(document);
   complete_overrides(document, document);
   fill_defaults(document);
   return document;
@@ -185,9 +228,11 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   document.erase("$schema");
   document["model"] = public_model_name(job.model);
   if (!job.output.empty()) document["output"] = base_name(job.output);
-  if (job.data) document["calibration"]["data"] = base_name(*job.data);
+  for (Json* path : data_paths(document)) *path = base_name(path->get<std::string>());
+  if (method.quantizes_activations) document["calibration"]["quantize_activations"] = true;
   if (length) document["calibration"]["length"] = *length;
-  if (job.statistics) document["calibration"]["statistics"] = base_name(*job.statistics);
+  if (Json& calibration = document["calibration"]; calibration.contains("statistics"))
+    calibration["statistics"] = base_name(calibration["statistics"].get<std::string>());
 
   if (job.format->prefers_later_names)
     document["format_options"]["names"] = job.format_options.later_names ? "later" : "early";

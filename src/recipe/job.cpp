@@ -1,5 +1,8 @@
 #include "recipe/job.h"
 
+#include <fmt/core.h>
+
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "base/dtype.h"
@@ -18,8 +21,68 @@ std::optional<Path> read_path(const Fields& fields, const std::string& key) {
   return fields.text(key);
 }
 
+std::vector<DataFile> read_data_files(const Fields& calibration, const Job& job) {
+  if (!calibration.is_list("data")) {
+    const std::optional<Path> path = read_path(calibration, "data");
+    return path ? std::vector<DataFile>{{*path}} : std::vector<DataFile>();
+  }
+  std::vector<DataFile> files;
+  double total = 0;
+  for (const Json& item : job.document->at("calibration").at("data")) {
+    const Json entry = item.is_string() ? Json{{"path", item}} : item;
+    const Fields fields(entry, job.name, fmt::format("calibration.data[{}].", files.size()));
+    const std::optional<Path> path = read_path(fields, "path");
+    if (!path) throw fields.error("path", "is missing", "give the file's name there");
+    total += files.emplace_back(DataFile{*path, fields.number("share", 1)}).share;
+  }
+  for (DataFile& file : files) file.share /= total;
+  return files;
+}
+
+// No model fits in so few bytes, so a small number without a unit means bits.
+TargetSize read_target_size(const Fields& fields) {
+  constexpr double kMostBits = 32;
+  const std::string text = fields.is_text("target_size")
+                               ? lower_case(fields.text("target_size"))
+                               : fmt::format("{:f}", fields.number("target_size"));
+  double number = 0;
+  const char* unit = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  if (text.find("bit") != text.npos || text.ends_with("bpw") ||
+      (*unit == 0 && number <= kMostBits)) {
+    if (number > 0 && number <= kMostBits) return {.bits = number};
+  } else if (const std::optional<Index> bytes = parse_size(text)) {
+    return {*bytes};
+  }
+  throw fields.error("target_size", "is '" + text + "', which is not a size",
+                     "give one such as 40GB, or up to 32 bits per weight, such as 4.5");
+}
+
+void read_model_steps(const Fields& fields, Job& job) {
+  if (fields.has("rotate")) job.rotation = fields.object("rotate").integer("seed");
+  if (fields.has("prune_experts")) {
+    const Fields section = fields.object("prune_experts");
+    job.expert_pruning = {section.number("fraction"), section.text("score") == "mean"};
+  }
+  if (fields.has("target_size")) job.target_size = read_target_size(fields);
+}
+
+// Why saved statistics cannot replace the job's forward pass, and the remedy; nothing if they can.
+std::optional<Complaint> why_statistics_fall_short(const Job& job) {
+  const Method& method = job.method;
+  if (job.expert_pruning) return {{"the experts' scores", "remove 'prune_experts'"}};
+  if (method.correction) return {{"error correction", "remove 'correct'"}};
+  if (method.smoothing) return {{"smoothing", "remove 'smooth'"}};
+  if (job.held_out > 0) return {{"held-out samples", "use --set calibration.held_out=0"}};
+  if (method.inputs == Inputs::kDense) return std::nullopt;
+  return {{"a job whose inputs are compressed", "use --set calibration.inputs=dense"}};
+}
+
 void read_calibration(const Fields& calibration, Job& job) {
-  job.data = read_path(calibration, "data");
+  job.data = read_data_files(calibration, job);
+  if (calibration.has("generate")) {
+    job.generated_share = calibration.object("generate").number("share");
+    job.generated_length = calibration.object("generate").count("length");
+  }
   job.samples = calibration.count("samples");
   if (calibration.has("length")) job.length = calibration.count("length");
   job.seed = calibration.integer("seed");
@@ -29,23 +92,16 @@ void read_calibration(const Fields& calibration, Job& job) {
 }
 
 void check_calibration(const Fields& fields, const Job& job) {
-  const Method& method = job.method;
-  if (!method.needs_calibration()) return;
-  if (!job.data && !job.statistics && !job.is_dry_run) {
+  if (!job.needs_calibration()) return;
+  if (job.data.empty() && !job.statistics && !job.is_dry_run) {
     throw InputError(job.name, "needs calibration data, and names none",
                      "add --calibration FILE, with plain text, JSON Lines or HDF5");
   }
-  if (!job.statistics) return;
-  const auto refuse = [&](const std::string& what, const std::string& remedy) {
-    throw fields.error("calibration.statistics", "cannot stand in for the forward pass of " + what,
-                       remedy + ", or calibrate on the text instead");
-  };
-  if (method.correction) refuse("error correction", "remove 'correct'");
-  if (method.smoothing) refuse("smoothing", "remove 'smooth'");
-  if (job.held_out > 0) refuse("held-out samples", "use --set calibration.held_out=0");
-  if (method.inputs != Inputs::kDense) {
-    refuse("a job whose inputs are compressed", "use --set calibration.inputs=dense");
-  }
+  const std::optional<Complaint> lack = why_statistics_fall_short(job);
+  if (!job.statistics || !lack) return;
+  throw fields.error("calibration.statistics",
+                     "cannot stand in for the forward pass of " + lack->cause,
+                     lack->remedy + ", or calibrate on the text instead");
 }
 
 // The schema has checked the values.
@@ -101,21 +157,27 @@ void read_storage(const Fields& fields, Job& job) {
   job.max_shard_bytes = *bytes;
 }
 
-Job interpret(const std::string& name, const std::shared_ptr<const Json>& document,
-              bool is_dry_run) {
+/// `job` has what the document does not say.
+Job interpret(Job job) {
+  const std::string& name = job.name;
+  const std::shared_ptr<const Json>& document = job.document;
+  const bool is_dry_run = job.is_dry_run;
   const Fields fields(*document, name);
-  Job job{.name = name,
-          .model = fields.text("model", ""),
-          .output = fields.text("output", ""),
-          .is_dry_run = is_dry_run,
-          .document = document};
+  job.model = fields.text("model", "");
+  job.output = fields.text("output", "");
   if (job.model.empty() || (job.output.empty() && !is_dry_run)) {
     throw InputError(
         name, job.model.empty() ? "names no model" : "names no output",
         "run `shardpress compress MODEL OUTPUT`, or set 'model' and 'output' in the job");
   }
   read_calibration(fields.object("calibration"), job);
+  read_model_steps(fields, job);
   read_method(*document, job);
+  // Kept statistics may serve a size's survey alone.
+  if (fields.has("target_size") && job.statistics) {
+    job.survey_file = job.statistics;
+    if (!job.method.needs_calibration() || why_statistics_fall_short(job)) job.statistics.reset();
+  }
   for (const std::string& entry : fields.texts("ignore")) job.ignore.emplace_back(entry, name);
   for (const std::string& entry : fields.texts("include")) job.include.emplace_back(entry, name);
   read_storage(fields, job);
@@ -129,17 +191,42 @@ Job interpret(const std::string& name, const std::shared_ptr<const Json>& docume
 std::vector<Path> Job::input_files() const {
   std::vector<Path> files;
   if (!is_recipe && name != kUnnamed) files.emplace_back(name);
-  if (data) files.push_back(*data);
-  if (statistics) files.push_back(*statistics);
+  for (const DataFile& file : data) files.push_back(file.path);
+  if (statistics || survey_file) files.push_back(statistics ? *statistics : *survey_file);
   return files;
 }
 
 Job read_job(const JobRequest& request) {
-  Job job = interpret(request.job.empty() ? kUnnamed : request.job,
-                      std::make_shared<const Json>(assemble_document(request)), request.is_dry_run);
-  job.is_recipe = names_recipe(request.job);
-  job.is_continued = request.is_continued;
-  return job;
+  return interpret({.name = request.job.empty() ? kUnnamed : request.job,
+                    .is_dry_run = request.is_dry_run,
+                    .is_recipe = names_recipe(request.job),
+                    .is_continued = request.is_continued,
+                    .document = std::make_shared<const Json>(assemble_document(request))});
+}
+
+Job revise_job(const Job& job, Json document) {
+  if (!job.statistics) document["calibration"].erase("statistics");
+  return interpret({.name = job.name,
+                    .is_dry_run = job.is_dry_run,
+                    .target_size = job.target_size,
+                    .survey_file = job.survey_file,
+                    .known_samples = job.known_samples,
+                    .kept_experts = job.kept_experts,
+                    .is_recipe = job.is_recipe,
+                    .document = std::make_shared<const Json>(std::move(document))});
+}
+
+std::string describe_stages(const Job& job, const Method& method) {
+  std::vector<std::string> stages;
+  if (job.expert_pruning)
+    stages.push_back(fmt::format("{:g}% fewer experts", 100 * job.expert_pruning->fraction));
+  if (job.rotation) stages.emplace_back("a rotation");
+  if (job.document->contains("target_size")) {
+    stages.emplace_back("the mix of schemes that a survey finds best");
+  } else if (std::string own = method.describe(); !own.empty()) {
+    stages.push_back(std::move(own));
+  }
+  return join(stages, ", ");
 }
 
 FormatOptions parse_format_options(const std::vector<std::string>& settings,

@@ -6,9 +6,11 @@
 #include <vector>
 
 #include "base/json.h"
+#include "data/samples/samples.h"
 #include "formats/output_format.h"
 #include "methods/method.h"
 #include "tensors/module_pattern.h"
+#include "transform/expert_removal.h"
 
 namespace shardpress {
 
@@ -28,6 +30,26 @@ struct JobRequest {
   bool is_continued = false;
 };
 
+struct DataFile {
+  Path path;
+  /// Its part of the samples that are read. All files' add up to 1.
+  double share = 1;
+};
+
+/// One of the two is set.
+struct TargetSize {
+  /// Of the files of weights, with their headers.
+  Index bytes = 0;
+  /// The mean over the layers that may be quantized, with their scales.
+  double bits = 0;
+};
+
+struct ExpertPruning {
+  double fraction;
+  /// Whether an expert's score is the mean over its tokens, and not their sum.
+  bool by_mean;
+};
+
 /// A valid job. What depends on the model is still open; `resolve` settles it.
 struct Job {
   /// What messages call the job: its file or recipe.
@@ -35,7 +57,10 @@ struct Job {
   std::string model;
   Path output;
   bool is_dry_run = false;
-  std::optional<Path> data;
+  std::vector<DataFile> data;
+  /// The share of the calibration tokens that the model writes, in samples of at most this length.
+  double generated_share = 0;
+  Index generated_length = 0;
   Index samples = 0;
   std::optional<Index> length;
   std::uint64_t seed = 0;
@@ -44,6 +69,20 @@ struct Job {
   std::optional<Path> statistics;
   /// Whether a GPU, too, runs its GEMMs in float32.
   bool float32 = false;
+
+  /// The seed of the rotation, if the model is rotated.
+  std::optional<std::uint64_t> rotation;
+  std::optional<ExpertPruning> expert_pruning;
+  /// It stays set in the job that `revise_job` gives the chosen schemes.
+  std::optional<TargetSize> target_size;
+  /// Kept statistics with a survey for `target_size`.
+  std::optional<Path> survey_file;
+
+  // What a run has found out so far.
+  /// The samples, if they have been read, with any that the model has written.
+  std::shared_ptr<const Samples> known_samples;
+  /// Empty until the experts are scored.
+  KeptExperts kept_experts;
 
   Method method;
   /// The patterns of the method's overrides, of quantization and of pruning, in their order.
@@ -72,6 +111,12 @@ struct Job {
 
   std::shared_ptr<const Json> document;
 
+  /// Whether anything runs samples through the model, or takes statistics in their place.
+  [[nodiscard]] bool needs_calibration() const {
+    return method.needs_calibration() || expert_pruning || (target_size && !survey_file);
+  }
+  /// What messages about its data name.
+  [[nodiscard]] Path data_name() const { return data.size() == 1 ? data.front().path : Path(name); }
   /// The job's own file, its data and its statistics, as far as it has them.
   [[nodiscard]] std::vector<Path> input_files() const;
 };
@@ -79,10 +124,16 @@ struct Job {
 /// Throws `InputError`.
 [[nodiscard]] Job read_job(const JobRequest& request);
 
+/// The same job with another document, which must be whole and have no `target_size`.
+[[nodiscard]] Job revise_job(const Job& job, Json document);
+
 /// The job as a file, with defaults and the choices that depended on the model written out.
 /// Of its paths it has only the base names.
 [[nodiscard]] std::string write_resolved_job(const Job& job, const Method& method,
                                              std::optional<Index> length);
+
+/// All that a job does, in words, for the log. `method` is its own, once that is settled.
+[[nodiscard]] std::string describe_stages(const Job& job, const Method& method);
 
 /// "fp8, fp8-static, ...".
 [[nodiscard]] std::string recipe_names();

@@ -142,7 +142,8 @@ Keeping read_keeping(const std::vector<std::string>& names) {
 void check_stages(const Fields& fields, const Job& job) {
   const Method& method = job.method;
   const bool compresses = method.prunes() || method.quantizes();
-  if (!compresses && !method.fp8_kv_cache && !method.smoothing) {
+  if (!compresses && !method.fp8_kv_cache && !method.smoothing && !job.rotation &&
+      !job.expert_pruning) {
     throw InputError(job.name, "neither quantizes nor prunes",
                      "add --job with a job file, or with one of the recipes " + recipe_names());
   }
@@ -171,6 +172,7 @@ void read_method(const Json& document, Job& job) {
   if (fields.has("quantize")) method.quantization = read_quantization(fields.object("quantize"));
   if (fields.has("overrides")) read_overrides(document.at("overrides"), job);
   method.fp8_kv_cache = fields.has("kv_cache");
+  method.quantizes_activations = fields.object("calibration").flag("quantize_activations", true);
   method.keeps = read_keeping(fields.texts("keep"));
   method.strict = fields.flag("strict", false);
   check_stages(fields, job);

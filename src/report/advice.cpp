@@ -107,6 +107,17 @@ std::string sparing_flags(const Plan& plan, const Advice& advice, const ModulePa
          flag("ignore", ignore);
 }
 
+// The page is published with the output, so it has base names only.
+std::string nearby(const Path& path) { return "./" + base_name(path); }
+
+std::string data_flags(const std::vector<DataFile>& files) {
+  if (files.size() == 1) return "--calibration " + shell_word(nearby(files.front().path));
+  Json listed = Json::array();
+  for (const auto& [path, share] : files)
+    listed.push_back({{"path", nearby(path)}, {"share", share}});
+  return "--set " + shell_word("calibration.data=" + listed.dump());
+}
+
 // More bits do nothing for a layer that is pruned, or that has them already.
 bool gains_from_more_bits(const Method& method, const std::string& module) {
   const Quantization* quantization = method.quantization_of(module);
@@ -150,8 +161,6 @@ Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spar
 Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
               const std::vector<LayerOutcome>& outcomes, Worker worker) {
   const Inventory& model = source.inventory();
-  // The page is published with the output, so it has base names only.
-  const auto nearby = [](const Path& path) { return "./" + base_name(path); };
   const std::string folder = nearby(job.output);
   const std::string output = shell_word(folder);
   const auto rerun = [&](const char* suffix) {
@@ -161,7 +170,7 @@ Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
         shell_word(std::filesystem::exists(job.model, error) ? nearby(job.model) : job.model),
         shell_word(folder + suffix), shell_word((Path(folder) / kRunFolder / kJobName).native()),
         worker.device.memory() ? "cuda" : "cpu");
-    if (plan.samples) line += " --calibration " + shell_word(nearby(job.data.value()));
+    if (plan.samples) line += " " + data_flags(job.data);
     if (job.statistics)
       line += " --set " + shell_word("calibration.statistics=" + nearby(*job.statistics));
     return line;
@@ -179,8 +188,8 @@ Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
   }
 
   const std::vector<std::string> sets = find_worst(model, outcomes, advice);
-  // Formats with a last pass take one scheme for all layers.
-  if (sets.empty() || job.format->has_last_pass()) return advice;
+  // Formats with a last pass take one scheme for all layers, and a size has its best mix already.
+  if (sets.empty() || job.format->has_last_pass() || job.target_size) return advice;
   const Json match = "re:(" + join(sets, "|") + ")$";
   const ModulePattern spared(match, job.name);
   const auto works = [&](bool with_override) {

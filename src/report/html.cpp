@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "models/tensor_names.h"
@@ -51,6 +52,45 @@ Html table_of(const std::vector<std::vector<Html>>& rows) {
 
 Html bar(double share) {
   return element("meter", {}, {{"value", fmt::format("{:.4f}", std::clamp(share, 0.0, 1.0))}});
+}
+
+Html LogChart::draw(const std::string& title,
+                    const std::function<std::string(double)>& spell_x) const {
+  constexpr double kLeft = 70;
+  constexpr double kRight = 600;
+  constexpr double kTop = 15;
+  constexpr double kBottom = 265;
+  constexpr int kSteps = 4;
+  std::vector<Point> all = curve;
+  all.push_back(marked);
+  const double start = std::ranges::min(all, {}, &Point::x).x;
+  const double width = std::max(std::ranges::max(all, {}, &Point::x).x - start, 1.0);
+  const double low = std::floor(std::log10(std::ranges::min(all, {}, &Point::y).y));
+  const double decades =
+      std::max(std::ceil(std::log10(std::ranges::max(all, {}, &Point::y).y)) - low, 1.0);
+  const auto x_of = [&](double x) {
+    return fmt::format("{:.1f}", kLeft + (kRight - kLeft) * (x - start) / width);
+  };
+  const auto y_of = [&](double y) {
+    return fmt::format("{:.1f}", kBottom - (kBottom - kTop) * (std::log10(y) - low) / decades);
+  };
+
+  Html parts = element("title", title);
+  for (int decade = 0; decade <= decades; ++decade) {
+    const double y = std::pow(10, low + decade);
+    parts += element("path", {}, {{"d", fmt::format("M{} {}H{}", kLeft, y_of(y), kRight)}}) +
+             element("text", fmt::format("{:g}", y),
+                     {{"x", "60"}, {"y", y_of(y)}, {"dy", "4"}, {"text-anchor", "end"}});
+  }
+  for (int step = 0; step <= kSteps; ++step) {
+    const double x = start + width * step / kSteps;
+    parts += element("text", spell_x(x), {{"x", x_of(x)}, {"y", "290"}, {"text-anchor", "middle"}});
+  }
+  std::string points;
+  for (const auto [x, y] : curve) points += x_of(x) + "," + y_of(y) + " ";
+  parts += element("polyline", {}, {{"points", points}}) +
+           element("circle", {}, {{"cx", x_of(marked.x)}, {"cy", y_of(marked.y)}, {"r", "5"}});
+  return element("svg", parts, {{"viewBox", "0 0 640 300"}, {"class", "chart"}, {"role", "img"}});
 }
 
 void HeatMap::add(const std::string& row, const std::string& column, double value,

@@ -43,6 +43,21 @@ class Html {
 /// A bar that is filled to a share of its length.
 [[nodiscard]] Html bar(double share);
 
+/// A curve through points of positive heights, which are on a logarithmic axis, and one marked
+/// point.
+struct LogChart {
+  struct Point {
+    double x;
+    double y;
+  };
+
+  std::vector<Point> curve;
+  Point marked;
+
+  [[nodiscard]] Html draw(const std::string& title,
+                          const std::function<std::string(double)>& spell_x) const;
+};
+
 class HeatMap {
  public:
   using Spelling = std::function<std::string(double)>;

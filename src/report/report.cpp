@@ -60,13 +60,15 @@ Json describe_calibration(const Plan& plan) {
             {"from_statistics", true}};
   }
   if (!plan.samples) return nullptr;
-  return {{"samples", plan.samples->rows.size()},
-          {"tokens", plan.calibration_tokens()},
-          {"available", plan.samples->available},
-          {"cut", plan.samples->cut},
-          {"dropped", plan.samples->dropped},
-          {"checksum", checksum_of(plan.samples->rows)},
-          {"held_out", plan.held_out}};
+  Json entry{{"samples", plan.samples->rows.size()},
+             {"tokens", plan.calibration_tokens()},
+             {"available", plan.samples->available},
+             {"cut", plan.samples->cut},
+             {"dropped", plan.samples->dropped},
+             {"checksum", checksum_of(plan.samples->rows)},
+             {"held_out", plan.held_out}};
+  if (plan.samples->generated > 0) entry["generated"] = plan.samples->generated;
+  return entry;
 }
 
 const char* fate_of(const LogicalTensor& source, const PlannedTensor* planned) {
@@ -74,6 +76,14 @@ const char* fate_of(const LogicalTensor& source, const PlannedTensor* planned) {
   if (planned == nullptr || planned->is_computed()) return "compressed";
   if (source.quantized || source.masked) return "decoded";
   return planned->dtype == source.dtype ? "copied" : "cast";
+}
+
+bool is_rewritten(const StoredModel& model, const LogicalTensor& source) {
+  const Transformed* changes = model.transformed();
+  return changes != nullptr && !source.scales_activations &&
+         (changes->rewritten.contains(source.name) ||
+          changes->rewritten.contains(source.stored.front()) ||
+          model.logical().find(source.name) == nullptr);
 }
 
 // What became of each tensor in the source's files.
@@ -85,11 +95,12 @@ Json account_for_tensors(const StoredModel& model, const Plan& plan) {
   std::map<std::string, std::vector<std::string>> fates;
   const std::vector<std::string> dropped =
       plan.exported ? plan.exported->dropped : std::vector<std::string>();
-  for (const auto& [name, tensor] : model.logical().tensors()) {
+  for (const auto& [name, tensor] : model.source().logical().tensors()) {
     if (tensor.form == LogicalTensor::Form::kUnfused) continue;
     const bool is_unfused = tensor.form == LogicalTensor::Form::kFused && !planned.contains(name);
     const char* fate = is_unfused ? "unfused" : fate_of(tensor, planned[name]);
     if (plan.shards.empty() && !tensor.scales_activations) fate = "converted";
+    if (is_rewritten(model, tensor)) fate = "rewritten";
     std::vector<std::string>& names =
         fates[std::ranges::binary_search(dropped, name) ? "dropped" : fate];
     names.insert(names.end(), tensor.stored.begin(), tensor.stored.end());
@@ -135,34 +146,37 @@ Json make_report(Worker worker, const StoredModel& model, const Plan& plan, cons
     modules.push_back(describe_layer(layer, plan, tokens));
   Json experts = Json::array();
   for (const ExpertOutcome& expert : work.experts) experts.push_back(describe_expert(expert));
-  return {{"version", kReportVersion},
-          {"program",
-           {{"version", program_version()},
-            {"device", ranks.front().at("device")},
-            {"mpi", Cluster::library()}}},
-          {"source", Json::parse(plan.resolved_job).at("model")},
-          {"architecture", model.inventory().family},
-          {"format", Json::parse(plan.resolved_job).at("format")},
-          {"seconds", seconds},
-          {"tile_rows", plan.method.walks_blocks()
-                            ? Json(Sharding(worker, model.architecture()).tile_sizes().tile_rows)
-                            : Json()},
-          {"precision", precision_name(worker.precision)},
-          {"source_bytes", model.logical().stored_bytes()},
-          {"output_bytes", plan.tensor_bytes()},
-          {"notes", plan.notes},
-          {"engines", by_key(plan.engines)},
-          {"calibration", describe_calibration(plan)},
-          {"modules", std::move(modules)},
-          {"experts", std::move(experts)},
-          {"groups", worker.groups()},
-          {"snapshots", work.snapshots},
-          {"resumed", work.earlier_runs == 0 ? Json()
-                                             : Json{{"earlier_runs", work.earlier_runs},
-                                                    {"files", work.earlier_files},
-                                                    {"replayed_blocks", work.replayed_blocks}}},
-          {"source_tensors", account_for_tensors(model, plan)},
-          {"ranks", ranks}};
+  Json report{
+      {"version", kReportVersion},
+      {"program",
+       {{"version", program_version()},
+        {"device", ranks.front().at("device")},
+        {"mpi", Cluster::library()}}},
+      {"source", Json::parse(plan.resolved_job).at("model")},
+      {"architecture", model.inventory().family},
+      {"format", Json::parse(plan.resolved_job).at("format")},
+      {"seconds", seconds},
+      {"tile_rows", plan.method.walks_blocks()
+                        ? Json(Sharding(worker, model.architecture()).tile_sizes().tile_rows)
+                        : Json()},
+      {"precision", precision_name(worker.precision)},
+      {"source_bytes", model.source().logical().stored_bytes()},
+      {"output_bytes", plan.tensor_bytes()},
+      {"notes", plan.notes},
+      {"engines", by_key(plan.engines)},
+      {"calibration", describe_calibration(plan)},
+      {"modules", std::move(modules)},
+      {"experts", std::move(experts)},
+      {"groups", worker.groups()},
+      {"snapshots", work.snapshots},
+      {"resumed", work.earlier_runs == 0 ? Json()
+                                         : Json{{"earlier_runs", work.earlier_runs},
+                                                {"files", work.earlier_files},
+                                                {"replayed_blocks", work.replayed_blocks}}},
+      {"source_tensors", account_for_tensors(model, plan)},
+      {"ranks", ranks}};
+  for (const auto& [key, finding] : plan.findings) report[key] = Json::parse(finding);
+  return report;
 }
 
 }  // namespace shardpress

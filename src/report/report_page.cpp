@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
@@ -47,6 +48,28 @@ Html describe_size(const Json& report) {
   };
   return section(
       "Size", table_of({{"", "Tensors", "Share", ""}, row("Before", before), row("After", after)}));
+}
+
+Html describe_target(const Json& report) {
+  if (!report.contains("target_size")) return {};
+  const Json& target = report.at("target_size");
+  LogChart chart{
+      .marked = {target.at("bytes"), std::max(target.at("estimated_kl").get<double>(), 1e-9)}};
+  for (const Json& point : target.at("curve")) {
+    if (point.at("kl") > 0) chart.curve.push_back({point.at("bytes"), point.at("kl")});
+  }
+  const Json sets{{"modules", target.at("sets")}};
+  return section(
+      "KL against size",
+      paragraph("The survey's estimate of the least KL at each size. The dot is this output, which "
+                "takes " +
+                format_bytes(target.at("bytes")) + " of " +
+                format_bytes(target.at("target_bytes")) +
+                ". The survey leaves out error correction, so shardpress eval may find less.") +
+          chart.draw("KL against size",
+                     [](double bytes) { return format_bytes(std::llround(bytes)); }) +
+          paragraph("The bits per weight of each set of layers, with their scales:") +
+          map_modules(sets, "bits").draw([](double bits) { return fmt::format("{:.2f}", bits); }));
 }
 
 Html describe_worst(const Advice& advice) {
@@ -224,10 +247,11 @@ Html describe_run(const Json& report, const std::string& method) {
 std::string make_report_page(const Json& report, const Advice& advice, const std::string& method) {
   const std::string& title = advice.name;
   const Html body = element("h1", title) + describe_run(report, method) + describe_engines(report) +
-                    describe_notes(report) + describe_size(report) + describe_worst(advice) +
-                    describe_fallbacks(report) + describe_error(report, advice) +
-                    describe_sparsity(report) + describe_experts(report) + describe_time(report) +
-                    describe_memory(report) + describe_files(report) + describe_commands(advice);
+                    describe_notes(report) + describe_size(report) + describe_target(report) +
+                    describe_worst(advice) + describe_fallbacks(report) +
+                    describe_error(report, advice) + describe_sparsity(report) +
+                    describe_experts(report) + describe_time(report) + describe_memory(report) +
+                    describe_files(report) + describe_commands(advice);
   return fmt::format(R"(<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -96,6 +96,10 @@ void add_allocation(const Json& allocation, History& history) {
   history.allocation = {allocation.at("sparsities"), allocation.at("warnings")};
 }
 
+void add_decision(const Json& decision, History& history) {
+  history.decisions[decision.at("name")] = decision.at("content");
+}
+
 void add_block(const Json& block, History& history) {
   BlockRecord record{.number = count_of(block.at("number")),
                      .warnings = block.at("warnings"),
@@ -167,6 +171,10 @@ std::string encode(const AllocationRecord& allocation) {
                    {{"sparsities", allocation.sparsities}, {"warnings", allocation.warnings}});
 }
 
+std::string encode(const DecisionRecord& decision) {
+  return record_of("decision", {{"name", decision.name}, {"content", decision.content}});
+}
+
 std::string encode(const BlockRecord& block) {
   Json layers = Json::array();
   for (const auto& [name, layer] : block.layers) layers.push_back(describe(name, layer));
@@ -213,9 +221,10 @@ bool is_of_lengths(std::string_view record) { return record.starts_with(R"({"len
 void History::add(std::string_view record) {
   using Adder = void (*)(const Json&, History&);
   static const std::map<std::string, Adder> kAdders{
-      {"start", add_start}, {"shard", add_shard},       {"allocation", add_allocation},
-      {"block", add_block}, {"snapshot", add_snapshot}, {"failure", add_failure},
-      {"gap", add_gap},     {"reads", add_reads},       {"lengths", add_lengths}};
+      {"start", add_start},      {"shard", add_shard},       {"allocation", add_allocation},
+      {"block", add_block},      {"snapshot", add_snapshot}, {"failure", add_failure},
+      {"gap", add_gap},          {"reads", add_reads},       {"lengths", add_lengths},
+      {"decision", add_decision}};
   try {
     const Json parsed = parse_json(record, "the journal", "");
     for (const auto& member : parsed.items()) kAdders.at(member.key())(member.value(), *this);

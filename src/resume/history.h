@@ -43,6 +43,12 @@ struct AllocationRecord {
   std::vector<std::string> warnings;
 };
 
+/// Any other decision, as JSON under its name.
+struct DecisionRecord {
+  std::string name;
+  std::string content;
+};
+
 /// A block that has been computed. It is finished once its shards are recorded too.
 struct BlockRecord {
   Index number = 0;
@@ -72,6 +78,7 @@ struct GapRecord {};
 [[nodiscard]] std::string encode(const StartRecord& start);
 [[nodiscard]] std::string encode(const ShardRecord& shard);
 [[nodiscard]] std::string encode(const AllocationRecord& allocation);
+[[nodiscard]] std::string encode(const DecisionRecord& decision);
 [[nodiscard]] std::string encode(const BlockRecord& block);
 [[nodiscard]] std::string encode(const SnapshotRecord& snapshot);
 [[nodiscard]] std::string encode(const LengthsRecord& lengths);
@@ -87,6 +94,7 @@ struct History {
   std::optional<StartRecord> start;
   std::map<std::string, ShardRecord> shards;
   std::optional<AllocationRecord> allocation;
+  std::map<std::string, std::string> decisions;
   std::map<Index, BlockRecord> blocks;
   std::optional<SnapshotRecord> snapshot;
   Reads reads;
@@ -101,7 +109,8 @@ struct History {
     return start && start->version > kJournalVersion;
   }
   [[nodiscard]] bool has_work() const {
-    return is_of_later_release() || !shards.empty() || !blocks.empty() || allocation;
+    return is_of_later_release() || !shards.empty() || !blocks.empty() || allocation ||
+           !decisions.empty();
   }
 };
 

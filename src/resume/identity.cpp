@@ -8,6 +8,7 @@
 #include "base/private_names.h"
 #include "base/strings.h"
 #include "output/publisher.h"
+#include "plan/size_choice.h"
 #include "recipe/document.h"
 #include "runtime/checks.h"
 
@@ -99,12 +100,14 @@ std::string identity_of(const Job& job, const StoredModel& model, const Plan& pl
   for (const char* key : {"data", "statistics"}) keys["calibration"].erase(key);
   // Without the key, the next run also takes this for a job of release 0.2.0.
   if (job.is_continued && job.engine == "any") keys.erase("engine");
-  Json config = model.checkpoint().config_json();
+  if (const std::optional<Path>& file = job.survey_file)
+    keys["kept_survey"] = checksum_of_text(read_kept_survey(*file).dump());
+  Json config = model.source().checkpoint().config_json();
   shorten_paths(config);
   const Json identity{{"job", std::move(keys)},
                       {"data", describe_data(plan)},
                       {"config", std::move(config)},
-                      {"tensors", checksum_of_headers(model)}};
+                      {"tensors", checksum_of_headers(model.source())}};
   return without_origin_paths(identity.dump());
 }
 

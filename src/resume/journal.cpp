@@ -80,7 +80,7 @@ History read_history(const Cluster& cluster, const std::vector<Path>& files, Wit
 
 Journal::Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces places,
                  StartRecord start, History earlier)
-    : cluster_(cluster), model_(model), places_(std::move(places)), earlier_(std::move(earlier)) {
+    : cluster_(cluster), places_(std::move(places)), earlier_(std::move(earlier)) {
   const Path folder = journal_folder(places_.output);
   run_ = cluster
              .max({cluster.agreed([&] {
@@ -97,7 +97,12 @@ Journal::Journal(const Cluster& cluster, const StoredModel& model, JournalPlaces
     // The start record is written twice, since all the work is of no use without it.
     if (cluster.is_root()) append({start_, start_});
   });
-  model.checkpoint().note_reads_in(ledger_);
+  follow(model);
+}
+
+void Journal::follow(const StoredModel& model) {
+  model_ = &model;
+  model.source().checkpoint().note_reads_in(ledger_);
 }
 
 std::string Journal::note_reads(const std::function<bool(const std::string&)>& is_wanted) {
@@ -128,15 +133,16 @@ void Journal::append_once(const std::vector<std::string>& records, const FileRec
 }
 
 void Journal::keep(const PlannedShard& shard, const FileRecord& file, const Tallies& tallies) {
-  // Other tensors may have been read ahead, and can still be repaired.
+  // Other tensors may have been read ahead, and can still be repaired. A transform reads any.
   std::set<std::string_view> sources;
   for (const PlannedTensor& tensor : shard.tensors) {
     sources.insert(tensor.whole);
-    if (const LogicalTensor* logical = model_.logical().find(tensor.whole))
+    if (const LogicalTensor* logical = model_->logical().find(tensor.whole))
       sources.insert(logical->stored.begin(), logical->stored.end());
   }
-  keep_with({shard.name, file, tallies},
-            [&](const std::string& name) { return sources.contains(name); });
+  keep_with({shard.name, file, tallies}, [&](const std::string& name) {
+    return model_->transformed() != nullptr || sources.contains(name);
+  });
 }
 
 void Journal::keep_exported(const std::string& name, const FileRecord& file) {
@@ -161,11 +167,16 @@ void Journal::add(const AllocationRecord& allocation) {
   append_once({encode(allocation)});
 }
 
+void Journal::add(const DecisionRecord& decision) {
+  note_all_reads();
+  append_once({encode(decision)});
+}
+
 void Journal::add(const BlockSpec& spec, const BlockRecord& block) {
   // Reads of other blocks are ahead of any finished work.
   const std::string lengths = note_reads([&](const std::string& tensor) {
     const auto holds = [&](const std::string& prefix) { return tensor.starts_with(prefix); };
-    return holds(spec.prefix) || std::ranges::none_of(model_.inventory().blocks, holds);
+    return holds(spec.prefix) || std::ranges::none_of(model_->inventory().blocks, holds);
   });
   append_once({lengths, cluster_.is_root() ? encode(block) : ""}, block.parts);
 }

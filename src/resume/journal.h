@@ -39,9 +39,13 @@ class Journal {
 
   /// The work of earlier runs that has been checked, and can be used.
   [[nodiscard]] const History& earlier() const { return earlier_; }
+  [[nodiscard]] History& earlier() { return earlier_; }
   [[nodiscard]] const JournalPlaces& places() const { return places_; }
   /// This run's number, from 1.
   [[nodiscard]] Index run() const { return run_; }
+
+  /// Notes what is read of another opening of the source, which shards are then made from.
+  void follow(const StoredModel& model);
 
   /// Takes a committed shard from the temporary folder. Any thread of any rank may call it.
   void keep(const PlannedShard& shard, const FileRecord& file, const Tallies& tallies = {});
@@ -53,6 +57,7 @@ class Journal {
   void note_all_reads();
   /// Collective. Each `add` appends a record, and takes its files from the temporary folder.
   void add(const AllocationRecord& allocation);
+  void add(const DecisionRecord& decision);
   void add(const BlockSpec& spec, const BlockRecord& block);
   void add(const SnapshotRecord& snapshot);
   /// Collective. Leaves in the staged output what a later run needs to recognize it.
@@ -71,7 +76,7 @@ class Journal {
   void append_once(const std::vector<std::string>& records, const FileRecords& files = {});
 
   const Cluster& cluster_;
-  const StoredModel& model_;
+  const StoredModel* model_ = nullptr;
   JournalPlaces places_;
   std::string start_;
   History earlier_;

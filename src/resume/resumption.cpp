@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/strings.h"
-#include "plan/resolve.h"
+#include "plan/source.h"
 #include "recipe/built_in.h"
 #include "resume/identity.h"
 #include "resume/journal.h"
@@ -171,7 +171,7 @@ void check_work_may_go(const Path& folder, bool overwrite, const std::string& wh
 }
 
 std::vector<Path> input_files_of(const Job& job, const StoredModel& model, const Plan& plan) {
-  std::vector<Path> files = files_of_source(model.checkpoint(), plan.side_files);
+  std::vector<Path> files = files_of_source(model.source().checkpoint(), plan.side_files);
   std::ranges::copy(job.input_files(), std::back_inserter(files));
   return files;
 }
@@ -213,8 +213,9 @@ std::string Resumption::what_differs(const History& history, const std::vector<P
   if (history.has_gaps)
     return "the source's files were touched, and the journal is too damaged to compare them";
   context_.log.info("the source's files were touched or copied, so comparing their weights");
-  const std::vector<std::string> changed = changed_tensors(
-      context_, model_.checkpoint(), read_history(context_.cluster, files, WithReads::kYes).reads);
+  const std::vector<std::string> changed =
+      changed_tensors(context_, model_.source().checkpoint(),
+                      read_history(context_.cluster, files, WithReads::kYes).reads);
   return changed.empty() ? "" : "the source has changed in " + first_few(changed, ", ");
 }
 
@@ -223,9 +224,10 @@ std::string Resumption::what_is_damaged() const {
   const FileRecords records = context_.cluster.agreed(
       [&] { return read_checksums(folder, "remove the output, or choose another output folder"); });
   const std::vector<std::string> planned = plan_.file_names();
-  // Release 0.2.0 copied more, and may have cut the weights into other files.
-  const std::vector<std::string>& needed = job_.is_continued ? plan_.side_files.carried : planned;
-  if ((!job_.is_continued && records.size() != planned.size()) ||
+  // Release 0.2.0 copied more. It, or a size's survey, may have cut the weights into other files.
+  const bool is_exact = !job_.is_continued && !job_.target_size;
+  const std::vector<std::string>& needed = is_exact ? planned : plan_.side_files.carried;
+  if ((is_exact && records.size() != planned.size()) ||
       !std::ranges::all_of(needed, [&](const std::string& name) { return records.contains(name); }))
     return "the source has other files beside its weights";
 
@@ -354,7 +356,7 @@ History Resumption::take_over(Publisher& output, const Path& shards) const {
                     maker, start_.maker));
   }
   drop_damaged(history, shards);
-  drop_unplanned(history, shards);
+  if (!job_.target_size) drop_unplanned(history, shards);
   const Index planned = std::ranges::distance(plan_.all_shards()) +
                         (plan_.exported ? std::ssize(plan_.exported->files) : 0);
   context_.log.info(fmt::format("resuming, with {} of {} finished", history.shards.size(),

@@ -41,6 +41,9 @@ class Resumption {
   /// The unfinished work that is of this job and intact, with shards in `shards`. Any other is
   /// cleared, or refused with an `InputError`.
   [[nodiscard]] History take_over(Publisher& output, const Path& shards) const;
+  /// Another release may have planned other files for the same job. `take_over` sees to that,
+  /// unless the files follow from a survey.
+  void drop_unplanned(History& history, const Path& shards) const;
 
  private:
   /// Why the work is of no use; empty if it is of this job, data and source.
@@ -48,8 +51,6 @@ class Resumption {
                                          const std::vector<Path>& files) const;
   [[nodiscard]] std::string what_is_damaged() const;
   void drop_damaged(History& history, const Path& shards) const;
-  /// Another release may have planned other files for the same job.
-  void drop_unplanned(History& history, const Path& shards) const;
 
   const HostContext& context_;
   const Job& job_;

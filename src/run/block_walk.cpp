@@ -100,7 +100,7 @@ std::vector<BlockStep> BlockWalk::steps_after(const History& earlier) const {
                           }));
   }
   std::vector<BlockStep> steps =
-      plan_steps(is_finished, plan_.samples.has_value(),
+      plan_steps(is_finished, plan_.samples && plan_.method.needs_calibration(),
                  earlier.snapshot ? std::optional(earlier.snapshot->block) : std::nullopt);
   if (std::ranges::any_of(steps, &BlockStep::is_replay) &&
       !CommittedBlock::is_exact(model_, plan_.method, std::bind_front(&Plan::layout_of, &plan_))) {
@@ -148,7 +148,8 @@ RankWork BlockWalk::run(const HostContext& context, Journal& journal, PhaseClock
   all_.together([&] { add_outcomes(work); });
   for (LayerOutcome outcome : streamed.outcomes) {
     const Quantization* quantization = plan_.method.quantization_of(outcome.spec->module);
-    if (quantization != nullptr && quantization->needs().statistics)
+    if (quantization != nullptr && quantization->needs().statistics &&
+        !plan_.method.ends.contains(outcome.spec->module))
       outcome.fallback = Fallback::kRoundedToNearest;
     work.outcomes.push_back(outcome);
   }

@@ -38,7 +38,7 @@ class BlockWalk {
             const CalibrationBatches& batches, MemoryPools pools,
             std::function<Index()> spare_bytes, Log& log);
 
-  /// Collective. The statistics of each layer's input in the dense model, for `make_decisions`.
+  /// Collective. The statistics of each layer's input in the dense model, for `decide_sparsity`.
   [[nodiscard]] Survey survey();
 
   /// Collective. Does what the journal lacks. No rank is still writing when it throws an

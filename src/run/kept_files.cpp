@@ -1,10 +1,13 @@
 #include "run/kept_files.h"
 
 #include <fmt/core.h>
+
 #include <functional>
+
 #include "cluster/stop.h"
 #include "output/output_folder.h"
 #include "plan/calibration.h"
+#include "plan/size_choice.h"
 #include "recipe/document.h"
 #include "resume/journal.h"
 #include "runtime/checks.h"
@@ -18,7 +21,7 @@ Provenance provenance_of(Worker worker, const StoredModel& model, const Plan& pl
   if (plan.statistics) return plan.statistics->provenance();
   return {.samples = std::ssize(plan.calibration_rows()),
           .tokens = plan.fitted_tokens(),
-          .data_checksum = checksum_of(plan.calibration_rows()),
+          .data_checksum = checksum_of(plan.samples.value().read_rows()),
           .inputs = kInputsNames.at(static_cast<std::size_t>(plan.method.inputs)),
           .smoothed = plan.method.smoothing.has_value(),
           .held_out = plan.held_out,
@@ -95,6 +98,10 @@ void merge_kept_files(Worker worker, const StoredModel& model, const Plan& plan,
   if (plan.method.keeps.statistics) {
     merge(kStatisticsName, [&](Hdf5Writer* file) {
       describe_statistics(all, model, provenance_of(worker, model, plan), file);
+      all.together([&] {
+        if (file != nullptr && !plan.size_survey.empty())
+          file->set_attribute(kSurveyAttribute, plan.size_survey);
+      });
     });
   }
   if (!plan.method.keeps.masks) return;

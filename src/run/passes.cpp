@@ -5,8 +5,8 @@
 
 namespace shardpress {
 
-void make_decisions(const HostContext& context, const StoredModel& model,
-                    const std::function<Survey()>& survey, Journal& journal, Method& method) {
+void decide_sparsity(const HostContext& context, const StoredModel& model,
+                     const std::function<Survey()>& survey, Journal& journal, Method& method) {
   Log& log = context.log;
   if (const std::optional<AllocationRecord>& earlier = journal.earlier().allocation) {
     method.allocated = earlier->sparsities;

@@ -9,12 +9,11 @@
 
 namespace shardpress {
 
-/// Collective. Completes `method` with the choices that take a pass over the whole model. They come
-/// before any layer is compressed, and the journal keeps them, so that every run of a job works
-/// from the same ones. So far there is one: each layer's sparsity, under OWL or the scope `model`.
-/// `survey` runs the samples through the dense model, and is called only if a decision needs that.
-void make_decisions(const HostContext& context, const StoredModel& model,
-                    const std::function<Survey()>& survey, Journal& journal, Method& method);
+/// Collective. Completes `method` with each layer's sparsity, under OWL or the scope `model`. That
+/// comes before any layer is compressed, and the journal keeps it, so that every run of a job works
+/// from the same. `survey` runs the samples through the dense model, and is called only if needed.
+void decide_sparsity(const HostContext& context, const StoredModel& model,
+                     const std::function<Survey()>& survey, Journal& journal, Method& method);
 
 /// Collective. The outcomes are of all the job's shards, and the files of this run's.
 [[nodiscard]] StreamedResult stream_missing(const HostContext& context, Backend& device,

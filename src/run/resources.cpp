@@ -2,10 +2,13 @@
 
 #include <fmt/format.h>
 #include <sys/stat.h>
+
 #include <algorithm>
 #include <numeric>
 #include <set>
+
 #include "base/strings.h"
+#include "calibrate/expert_scores.h"
 #include "output/output_folder.h"
 #include "plan/calibration.h"
 #include "resume/journal.h"
@@ -54,6 +57,14 @@ bool transposes(const StoredModel& model, const Plan& plan) {
          (plan.exported && std::ranges::any_of(plan.exported->files, in_file));
 }
 
+MemoryEstimate most_needed(const Ranks& ranks,
+                           const std::function<MemoryEstimate(int rank)>& estimate_of) {
+  if (ranks.most) return ranks.most(estimate_of);
+  MemoryEstimate most;
+  for (int rank = 0; rank < ranks.size(); ++rank) most.raise_to(estimate_of(rank));
+  return most;
+}
+
 bool is_same_disk(const Path& one, const Path& other) {
   struct stat first{};
   struct stat second{};
@@ -64,22 +75,71 @@ bool is_same_disk(const Path& one, const Path& other) {
 }  // namespace
 
 JobResources::JobResources(const Job& job, const StoredModel& model, const Plan& plan,
-                           const Processor& processor)
+                           const Processor& processor, const SizeOptions* sizes)
     : job_(job),
       model_(model),
       plan_(plan),
       precision_(job.float32 ? Precision::kFloat32 : processor.fastest_precision()),
       streamed_(streamed_method(model, plan.method)) {
+  if (plan.samples) {
+    batches_ = make_calibration_batches(
+        job, model, plan, processor.tile_sizes(model.architecture().hidden).batch_tokens);
+    add_deciding(processor, sizes);
+  }
   if (!plan.method.walks_blocks()) return;
-  const Architecture& architecture = model.architecture();
-  batches_ = make_calibration_batches(job, model, plan,
-                                      processor.tile_sizes(architecture.hidden).batch_tokens);
-  walk_.emplace(model, plan.method, batches_,
+  static const CalibrationBatches kNoBatches;
+  walk_.emplace(model, plan.method, plan.method.needs_calibration() ? batches_ : kNoBatches,
                 [&](const LinearSpec& linear) { return plan.stored_bytes(model, linear); });
 }
 
-MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
-                                         const Budget& budget) const {
+void JobResources::add_deciding(const Processor& processor, const SizeOptions* sizes) {
+  const auto position = [&processor, this](int rank, int ranks, int groups) {
+    const int members = ranks / groups;
+    return RankPosition{processor, precision_, rank % members, members, rank / members, groups};
+  };
+  if (plan_.generation) {
+    deciding_[Deciding::kGeneration] = [=, this](int rank, int ranks, int /*groups*/,
+                                                 WaveShape wave) {
+      return generation_cost(position(rank, ranks, 1), model_.source(), plan_.generation.value(),
+                             wave);
+    };
+  }
+  if (job_.expert_pruning && job_.kept_experts.empty()) {
+    deciding_[Deciding::kExpertScores] = [=, this](int rank, int ranks, int groups,
+                                                   WaveShape wave) {
+      return measuring_experts_cost(position(rank, ranks, groups), model_.source(), batches_, wave);
+    };
+  }
+  if (sizes == nullptr || job_.survey_file) return;
+  const SurveySamples samples(sizes->survey(), plan_.calibration_rows(), job_.samples,
+                              longest_sample(batches_.all),
+                              processor.tile_sizes(model_.architecture().hidden).batch_tokens);
+  deciding_[Deciding::kSizeSurvey] = [=](int rank, int ranks, int groups, WaveShape wave) {
+    return size_survey_cost(position(rank, ranks, groups), sizes->survey(), samples, wave);
+  };
+}
+
+Index JobResources::steady_bytes(const Ranks& ranks) const {
+  const Keeping& keeps = plan_.method.keeps;
+  Index bytes = resting_bytes(ranks.processor, model_, count_tokens(batches_.all)) +
+                (transposes(model_, plan_) ? kTransposingBytes : 0);
+  if (keeps.masks || keeps.statistics || plan_.statistics || job_.survey_file) {
+    bytes += kHdf5Bytes;
+  } else if (plan_.samples) {
+    bytes += kSnapshotBytes;
+  }
+  Index opening = header_bytes(model_);
+  if (const Transformed* changes = model_.transformed()) {
+    const int readers = ranks.processor.memory() ? kReadersOfExpert * ranks.processor.lanes() : 1;
+    bytes += changes->held_bytes + std::max(ranks.threads, readers) * changes->thread_bytes;
+    opening += header_bytes(model_.source());
+  }
+  // A decision opens the model anew, beside the draft, and a size's search does so twice more.
+  if (job_.target_size) return bytes + 3 * opening;
+  return bytes + (job_.expert_pruning || job_.generated_share > 0 ? opening : 0);
+}
+
+MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget& budget) const {
   const Processor& processor = ranks.processor;
   const int members = ranks.size() / groups;
   WaveShape wanted = walk_ ? wanted_wave(model_.architecture(), ranks.size(), budget) : WaveShape();
@@ -93,14 +153,9 @@ MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
     streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
   if (plan_.exported)
     streaming.raise_to({.host = exporting_bytes(ranks.threads) + header_bytes(model_)});
-  const Keeping& keeps = plan_.method.keeps;
-  const Index resting = resting_bytes(processor, model_, count_tokens(batches_.all)) +
-                        (transposes(model_, plan_) ? kTransposingBytes : 0) +
-                        (keeps.masks || keeps.statistics || plan_.statistics ? kHdf5Bytes
-                         : plan_.samples                                     ? kSnapshotBytes
-                                                                             : 0);
+  const Index resting = steady_bytes(ranks);
   return plan_memory(budget, wanted, [&](WaveShape wave) {
-    const auto estimate_of = [&](int rank) {
+    return most_needed(ranks, [&](int rank) {
       MemoryEstimate estimate = streaming;
       if (walk_)
         estimate.raise_to(
@@ -111,12 +166,24 @@ MemoryPlan JobResources::plan_memory_for(const Ranks& ranks, int groups,
       estimate.host += resting;
       estimate.start = resting + (plan_.samples ? plan_.samples->reading_bytes : 0);
       return estimate;
-    };
-    if (ranks.most) return ranks.most(estimate_of);
-    MemoryEstimate most;
-    for (int rank = 0; rank < ranks.size(); ++rank) most.raise_to(estimate_of(rank));
-    return most;
+    });
   });
+}
+
+Arrangement JobResources::arrange_in(const Ranks& ranks, int groups, const Budget& budget) const {
+  Arrangement arrangement{groups, plan_walk(ranks, groups, budget)};
+  for (const auto& pass : deciding_) {
+    const WaveShape wanted = wanted_wave(model_.source().architecture(), ranks.size(), budget);
+    const MemoryPlan own = plan_memory(budget, wanted, [&](WaveShape wave) {
+      return most_needed(ranks, [&](int rank) {
+        return pass.second(rank, ranks.size(), groups, wave).memory +=
+               {.host = steady_bytes(ranks)};
+      });
+    });
+    arrangement.memory_plan.cover(own, budget);
+    arrangement.deciding_pools[pass.first] = own.pools;
+  }
+  return arrangement;
 }
 
 Arrangement JobResources::arrange(const Ranks& ranks, const Budget& budget) const {
@@ -124,15 +191,13 @@ Arrangement JobResources::arrange(const Ranks& ranks, const Budget& budget) cons
   if (plan_.samples && !ranks.groups && !ranks.processor.memory()) {
     for (int groups = std::gcd(ranks.size(), kParts); groups > wanted; groups /= 2) {
       if (!keeps_groups_busy(batches_, model_.architecture(), groups)) continue;
-      MemoryPlan memory_plan = plan_memory_for(ranks, groups, budget);
-      if (!memory_plan.shortfall && memory_plan.scratch == 0)
-        return {groups, std::move(memory_plan)};
+      Arrangement own = arrange_in(ranks, groups, budget);
+      if (!own.memory_plan.shortfall && own.memory_plan.scratch == 0) return own;
     }
   }
   for (int groups = wanted;; groups /= 2) {
-    MemoryPlan memory_plan = plan_memory_for(ranks, groups, budget);
-    if (!memory_plan.shortfall || ranks.groups || groups == 1)
-      return {groups, std::move(memory_plan)};
+    Arrangement own = arrange_in(ranks, groups, budget);
+    if (!own.memory_plan.shortfall || ranks.groups || groups == 1) return own;
   }
 }
 
@@ -179,7 +244,8 @@ void check_groups(std::optional<int> groups, int ranks) {
 void check_output(const Job& job, const StoredModel& model, bool overwrite) {
   OutputFolder::check(job.output, model.checkpoint().folder(),
                       overwrite || holds_known_output(job.output));
-  if (job.statistics) OutputFolder::check_spares(job.output, *job.statistics);
+  if (const auto& file = job.statistics ? job.statistics : job.survey_file)
+    OutputFolder::check_spares(job.output, *file);
 }
 
 Path default_scratch(const Job& job) { return job.output / kRunFolder; }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "calibrate/walk_cost.h"
-#include "plan/plan.h"
+#include "plan/size_options.h"
 
 namespace shardpress {
 
@@ -26,23 +26,34 @@ struct Ranks {
   [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
 };
 
+/// The passes that decide what a job's walk is given, in their order.
+enum class Deciding : std::uint8_t { kGeneration, kExpertScores, kSizeSurvey };
+constexpr std::array<std::string_view, 3> kDecidingNames{"generate", "score", "survey"};
+
 struct Arrangement {
   int groups = 1;
+  /// Its pools are the walk's, and its figures are the most of any pass.
   MemoryPlan memory_plan;
+  std::map<Deciding, MemoryPools> deciding_pools;
 };
 
 /// What a job needs of its ranks and its disks. `compress` and `plan` both ask this, and so come to
 /// the same verdict.
 class JobResources {
  public:
+  /// `sizes` is given while a size's survey is still to come.
   JobResources(const Job& job, const StoredModel& model, const Plan& plan,
-               const Processor& processor);
+               const Processor& processor, const SizeOptions* sizes = nullptr);
   JobResources(const JobResources&) = delete;
   JobResources& operator=(const JobResources&) = delete;
 
   [[nodiscard]] Precision precision() const { return precision_; }
   /// Null if the job streams.
   [[nodiscard]] const WalkShape* walk() const { return walk_ ? &*walk_ : nullptr; }
+
+  /// What one of the passes before the walk takes of a rank, among so many in so many groups.
+  using DecidingCost = std::function<PassCost(int rank, int ranks, int groups, WaveShape wave)>;
+  [[nodiscard]] const std::map<Deciding, DecidingCost>& deciding() const { return deciding_; }
 
   /// Unless the user has chosen, there is a group for each node, or fewer if only those fit. The
   /// CPU may get more.
@@ -57,8 +68,11 @@ class JobResources {
                      Log& log) const;
 
  private:
-  [[nodiscard]] MemoryPlan plan_memory_for(const Ranks& ranks, int groups,
-                                           const Budget& budget) const;
+  void add_deciding(const Processor& processor, const SizeOptions* sizes);
+  /// The host's memory that is taken throughout.
+  [[nodiscard]] Index steady_bytes(const Ranks& ranks) const;
+  [[nodiscard]] MemoryPlan plan_walk(const Ranks& ranks, int groups, const Budget& budget) const;
+  [[nodiscard]] Arrangement arrange_in(const Ranks& ranks, int groups, const Budget& budget) const;
 
   const Job& job_;
   const StoredModel& model_;
@@ -68,6 +82,7 @@ class JobResources {
   std::optional<WalkShape> walk_;
   /// The method for the layers that are compressed without data.
   std::optional<Method> streamed_;
+  std::map<Deciding, DecidingCost> deciding_;
 };
 
 /// Throws `InputError` unless that many groups can be formed.

@@ -7,10 +7,11 @@
 #include "base/strings.h"
 #include "cluster/stop.h"
 #include "output/publisher.h"
-#include "plan/resolve.h"
+#include "plan/draft.h"
 #include "report/report.h"
 #include "resume/resumption.h"
 #include "run/block_walk.h"
+#include "run/decisions.h"
 #include "run/passes.h"
 #include "run/resources.h"
 #include "runtime/checks.h"
@@ -96,112 +97,203 @@ Index count_fallbacks(const RankWork& work) {
                                [](const auto& expert) { return expert.borrowed > 0; });
 }
 
+/// A job from its draft to its published output. All is collective.
+class JobRun {
+ public:
+  JobRun(Worker worker, const JobRequest& request, const RunOptions& options, Log& log)
+      : worker_(worker),
+        cluster_(worker.cluster),
+        options_(options),
+        log_(log),
+        context_{cluster_, options.threads, log},
+        asked_(read_job_for_output(context_, request, options.overwrite)),
+        draft_(cluster_.agreed([&] { return std::make_unique<Draft>(asked_, log); })) {
+    cluster_.together([&] {
+      if (!cluster_.is_root()) return;
+      inputs_.add(draft_->model.checkpoint());
+      if (asked_.statistics) inputs_.add(*asked_.statistics);
+      OutputFolder::wait_until_free(asked_.output);
+      check_output(asked_, draft_->model, options.overwrite);
+    });
+    cluster_.together([&] { draft_->complete(asked_, log); });
+    check_same_inputs(cluster_, draft_->model, draft_->plan.calibration_rows(),
+                      draft_->plan.resolved_job + std::to_string(options.groups.value_or(0)));
+  }
+
+  [[nodiscard]] RunSummary run() {
+    const Resumption resumption = resumption_of(asked_);
+    if (resumption.is_finished()) return {.output = asked_.output, .was_finished = true};
+    budget_ = settle_budget(worker_, options_.budget, default_scratch(asked_), log_);
+    arrange(options_, log_);
+    const int members = cluster_.size() / arrangement_.groups;
+    const Cluster group = cluster_.split(cluster_.rank() / members);
+    const Cluster data_parallel = cluster_.split(cluster_.rank() % members);
+    const Worker grouped{group, worker_.device, worker_.precision, &data_parallel};
+    if (arrangement_.groups > 1 && members > 1) worker_.device.join_group(group);
+    const bool decides = !resources_->deciding().empty() || draft_->sizes;
+    if ((decides || resources_->walk() != nullptr) &&
+        !cluster_.all_equal(worker_.device.describe()))
+      log_.warn("the ranks differ in processor or BLAS, so the bytes may depend on the rank count");
+    std::optional<BlockWalk> walk;
+    if (!decides) prepare_walk(grouped, walk);
+    cluster_.together([] { stop_if_asked(); });
+
+    Publisher output(context_, publication(), draft_->plan.file_names(), resources_->disk_bytes());
+    announce();
+    const Path folder = asked_.format->bitmask ? unmasked_folder(asked_.output)
+                                               : OutputFolder::staging(asked_.output);
+    History earlier = resumption.take_over(output, folder);
+    const Path temp_folder = output.begin();
+    record_job();
+    Journal journal(cluster_, draft_->model, {asked_.output, temp_folder, folder},
+                    resumption.start(), std::move(earlier));
+    if (decides) {
+      settle(decide(grouped, asked_, draft_->plan, arrangement_.deciding_pools, journal, log_),
+             journal);
+      prepare_walk(grouped, walk);
+    }
+    return compress(grouped, walk, journal, output);
+  }
+
+ private:
+  [[nodiscard]] Resumption resumption_of(const Job& job) const {
+    return {context_,          job, draft_->model, draft_->plan, worker_.device.describe(),
+            options_.overwrite};
+  }
+
+  void arrange(const RunOptions& options, Log& log) {
+    resources_ = std::make_unique<JobResources>(draft_->job, draft_->model, draft_->plan,
+                                                worker_.device, draft_->sizes.get());
+    arrangement_ = fit(worker_, *resources_, options, budget_, log);
+    worker_.precision = resources_->precision();
+  }
+
+  void prepare_walk(Worker grouped, std::optional<BlockWalk>& walk) const {
+    if (resources_->walk() == nullptr) return;
+    const MemoryPlan& memory_plan = arrangement_.memory_plan;
+    walk.emplace(grouped, draft_->model, draft_->plan, resources_->walk()->batches,
+                 memory_plan.pools,
+                 std::bind_front(&JobResources::spare_bytes, resources_.get(), cluster_.size(),
+                                 budget_.scratch, memory_plan.scratch),
+                 log_);
+  }
+
+  [[nodiscard]] Publication publication() const {
+    return {.output = asked_.output,
+            .overwrite = options_.overwrite,
+            .resumes = true,
+            .input = asked_.model,
+            .source = draft_->model.checkpoint().folder(),
+            .side_files = draft_->plan.side_files,
+            .spared = input_files_of(asked_, draft_->model, draft_->plan),
+            .watch = inputs_,
+            .private_names = cluster_.agreed([&] { return paths_of(asked_, budget_.scratch); })};
+  }
+
+  void announce() const {
+    const int groups = arrangement_.groups;
+    log_.info(fmt::format("compressing {} with {}", asked_.model,
+                          describe_stages(asked_, draft_->plan.method)));
+    log_.info(fmt::format("running on {} of {}{} ({})", counted(cluster_.size(), "rank"),
+                          counted(options_.threads, "thread"),
+                          groups > 1 ? fmt::format(" in {} groups", groups) : "",
+                          worker_.device.describe()));
+    if (cluster_.size() > 1) log_.record(Cluster::library() + " grants " + Cluster::thread_level());
+  }
+
+  void record_job() const {
+    cluster_.together([&] {
+      if (cluster_.is_root())
+        write_file(OutputFolder::staged_record(asked_.output, kJobName), draft_->plan.resolved_job);
+    });
+  }
+
+  /// Replaces the draft by the plan of the job as it is decided. The draft has given its warnings.
+  void settle(Decided decided, Journal& journal) {
+    Log silent(false);
+    resources_.reset();
+    draft_.reset();
+    cluster_.together([&] {
+      draft_ = std::make_unique<Draft>(decided.job, silent);
+      draft_->complete(decided.job, silent);
+    });
+    Plan& plan = draft_->plan;
+    plan.findings = std::move(decided.findings);
+    plan.size_survey = std::move(decided.size_survey);
+    std::ranges::move(decided.notes, std::back_inserter(plan.notes));
+    journal.follow(draft_->model);
+    RunOptions in_same_groups = options_;
+    in_same_groups.groups = arrangement_.groups;
+    arrange(in_same_groups, silent);
+    if (asked_.target_size) {
+      log_.info("the size is met with " + plan.method.describe());
+      resumption_of(draft_->job).drop_unplanned(journal.earlier(), journal.places().shards);
+    }
+    record_job();
+  }
+
+  [[nodiscard]] RunSummary compress(Worker grouped, std::optional<BlockWalk>& walk,
+                                    Journal& journal, Publisher& output) {
+    const Job& job = draft_->job;
+    const StoredModel& model = draft_->model;
+    Plan& plan = draft_->plan;
+    PhaseClock clock(worker_.device, walk.has_value());
+    clock.enter(Phase::kPrune);
+    decide_sparsity(context_, model, [&] { return walk.value().survey(); }, journal, plan.method);
+    RankWork work = walk ? walk->run(context_, journal, clock)
+                         : stream_all(context_, worker_.device, model, plan, journal);
+    worker_.device.shed_idle_memory();
+    const FileRecords shards = finish_shards(context_, job, model, plan, journal, output, work);
+    journal.finish();
+    work.earlier_runs = journal.earlier().runs;
+    work.earlier_files = std::ssize(journal.earlier().shards);
+    work.journal_seconds += journal.seconds();
+
+    const std::vector<std::string> accounts =
+        gather_accounts(worker_, options_.threads, budget_.memory.bytes, model, work);
+    Advice advice;
+    output.finish(
+        shards, texts_of(plan), plan.config,
+        [&] {
+          if (!plan.exported) check_coverage(plan, shards, OutputFolder::staging(job.output));
+          advice = advise(job, model, plan, work.outcomes, worker_);
+          return make_report(grouped, model, plan, work, accounts, watch_.seconds());
+        },
+        [&](const Json& report) {
+          return make_report_page(report, advice, describe_stages(job, plan.method));
+        });
+    return {.output = job.output,
+            .source_bytes = model.source().logical().stored_bytes(),
+            .output_bytes = plan.tensor_bytes(),
+            .seconds = watch_.seconds(),
+            .worst = advice.worst.empty() ? std::nullopt : std::optional(advice.worst.front()),
+            .fallbacks = count_fallbacks(work),
+            .engines = plan.engines,
+            .serving = ServingMemory(job, model, plan),
+            .notes = plan.notes,
+            .left_behind = plan.side_files.left_behind};
+  }
+
+  Stopwatch watch_;
+  Worker worker_;
+  const Cluster& cluster_;
+  const RunOptions& options_;
+  Log& log_;
+  HostContext context_;
+  Job asked_;
+  /// Once all is decided, it is the final plan.
+  std::unique_ptr<Draft> draft_;
+  FileWatch inputs_;
+  Budget budget_;
+  std::unique_ptr<JobResources> resources_;
+  Arrangement arrangement_;
+};
+
 }  // namespace
 
 RunSummary run_job(Worker worker, const JobRequest& request, const RunOptions& options, Log& log) {
-  const Stopwatch watch;
-  const Cluster& cluster = worker.cluster;
-  cluster.together([&] { check_groups(options.groups, cluster.size()); });
-  const HostContext context{cluster, options.threads, log};
-  const Job job = read_job_for_output(context, request, options.overwrite);
-  const StoredModel model = cluster.agreed([&] { return open_source(job, log); });
-  FileWatch inputs;
-  cluster.together([&] {
-    if (!cluster.is_root()) return;
-    inputs.add(model.checkpoint());
-    if (job.statistics) inputs.add(*job.statistics);
-    OutputFolder::wait_until_free(job.output);
-    check_output(job, model, options.overwrite);
-  });
-  Plan plan = cluster.agreed([&] { return make_plan(job, model, log); });
-  check_same_inputs(cluster, model, plan.calibration_rows(),
-                    plan.resolved_job + std::to_string(options.groups.value_or(0)));
-  const Resumption resumption(context, job, model, plan, worker.device.describe(),
-                              options.overwrite);
-  if (resumption.is_finished()) return {.output = job.output, .was_finished = true};
-
-  const JobResources resources(job, model, plan, worker.device);
-  const Budget budget = settle_budget(worker, options.budget, default_scratch(job), log);
-  const auto [groups, memory_plan] = fit(worker, resources, options, budget, log);
-  worker.precision = resources.precision();
-
-  const int members = cluster.size() / groups;
-  const Cluster group = cluster.split(cluster.rank() / members);
-  const Cluster data_parallel = cluster.split(cluster.rank() % members);
-  const Worker grouped{group, worker.device, worker.precision, &data_parallel};
-  if (groups > 1 && members > 1) worker.device.join_group(group);
-  std::optional<BlockWalk> walk;
-  if (resources.walk() != nullptr) {
-    if (!cluster.all_equal(worker.device.describe())) {
-      log.warn("the ranks differ in processor or BLAS, so the bytes may depend on the rank count");
-    }
-    walk.emplace(grouped, model, plan, resources.walk()->batches, memory_plan.pools,
-                 std::bind_front(&JobResources::spare_bytes, &resources, cluster.size(),
-                                 budget.scratch, memory_plan.scratch),
-                 log);
-  }
-
-  cluster.together([] { stop_if_asked(); });
-  Publisher output(context,
-                   {.output = job.output,
-                    .overwrite = options.overwrite,
-                    .resumes = true,
-                    .input = job.model,
-                    .source = model.checkpoint().folder(),
-                    .side_files = plan.side_files,
-                    .spared = input_files_of(job, model, plan),
-                    .watch = inputs,
-                    .private_names = cluster.agreed([&] { return paths_of(job, budget.scratch); })},
-                   plan.file_names(), resources.disk_bytes());
-  log.info(fmt::format("compressing {} with {}", job.model, plan.method.describe()));
-  log.info(fmt::format("running on {} of {}{} ({})", counted(cluster.size(), "rank"),
-                       counted(options.threads, "thread"),
-                       groups > 1 ? fmt::format(" in {} groups", groups) : "",
-                       worker.device.describe()));
-  if (cluster.size() > 1) log.record(Cluster::library() + " grants " + Cluster::thread_level());
-  const Path staging = OutputFolder::staging(job.output);
-  const Path folder = job.format->bitmask ? unmasked_folder(job.output) : staging;
-  History earlier = resumption.take_over(output, folder);
-  const Path temp_folder = output.begin();
-  cluster.together([&] {
-    if (cluster.is_root())
-      write_file(OutputFolder::staged_record(job.output, kJobName), plan.resolved_job);
-  });
-  Journal journal(cluster, model, {job.output, temp_folder, folder}, resumption.start(),
-                  std::move(earlier));
-
-  PhaseClock clock(worker.device, walk.has_value());
-  clock.enter(Phase::kPrune);
-  make_decisions(context, model, [&] { return walk.value().survey(); }, journal, plan.method);
-  RankWork work = walk ? walk->run(context, journal, clock)
-                       : stream_all(context, worker.device, model, plan, journal);
-  worker.device.shed_idle_memory();
-  const FileRecords shards = finish_shards(context, job, model, plan, journal, output, work);
-  journal.finish();
-  work.earlier_runs = journal.earlier().runs;
-  work.earlier_files = std::ssize(journal.earlier().shards);
-  work.journal_seconds += journal.seconds();
-
-  const std::vector<std::string> accounts =
-      gather_accounts(worker, options.threads, budget.memory.bytes, model, work);
-  Advice advice;
-  output.finish(
-      shards, texts_of(plan), plan.config,
-      [&] {
-        if (!plan.exported) check_coverage(plan, shards, staging);
-        advice = advise(job, model, plan, work.outcomes, worker);
-        return make_report(grouped, model, plan, work, accounts, watch.seconds());
-      },
-      [&](const Json& report) { return make_report_page(report, advice, plan.method.describe()); });
-  return {.output = job.output,
-          .source_bytes = model.logical().stored_bytes(),
-          .output_bytes = plan.tensor_bytes(),
-          .seconds = watch.seconds(),
-          .worst = advice.worst.empty() ? std::nullopt : std::optional(advice.worst.front()),
-          .fallbacks = count_fallbacks(work),
-          .engines = plan.engines,
-          .notes = plan.notes,
-          .left_behind = plan.side_files.left_behind};
+  worker.cluster.together([&] { check_groups(options.groups, worker.cluster.size()); });
+  return JobRun(worker, request, options, log).run();
 }
 
 }  // namespace shardpress

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "device/backend.h"
+#include "plan/serving_memory.h"
 #include "report/advice.h"
 #include "runtime/budget.h"
 
@@ -25,6 +26,7 @@ struct RunSummary {
   std::optional<Advice::Loss> worst;
   Index fallbacks = 0;
   EngineVerdicts engines;
+  std::optional<ServingMemory> serving;
   /// What the user must be told, a sentence each.
   std::vector<std::string> notes;
   std::vector<std::string> left_behind;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,8 @@ struct Batch {
   int part = 0;
   /// For calibration, how many samples the batches before it have, in all groups.
   Index first_sample = 0;
+  /// Set while the model writes samples, to the position of the one token that each has here.
+  std::optional<Index> position;
 
   [[nodiscard]] Index size() const { return samples.empty() ? 0 : samples.back().end; }
 };

@@ -92,6 +92,14 @@ void MemoryEstimate::raise_to(const MemoryEstimate& other) {
   for (std::size_t i = 0; i < own.size(); ++i) *own[i] = std::max(*own[i], *fields_of(theirs)[i]);
 }
 
+MemoryEstimate& MemoryEstimate::operator+=(const MemoryEstimate& other) {
+  MemoryEstimate theirs = other;
+  theirs.per_token = theirs.per_working_token = 0;
+  const std::array own = fields_of(*this);
+  for (std::size_t i = 0; i < own.size(); ++i) *own[i] += *fields_of(theirs)[i];
+  return *this;
+}
+
 MemoryEstimate most_of_ranks(const Cluster& cluster, const MemoryEstimate& own) {
   MemoryEstimate most;
   for (const MemoryEstimate& each : cluster.concatenate(std::vector{own})) most.raise_to(each);
@@ -114,8 +122,7 @@ Index blas_bytes(const Processor& processor) {
 }
 
 Index header_bytes(const StoredModel& model) {
-  constexpr Index kPerTensor = 4000;
-  return kPerTensor * std::ssize(model.checkpoint().tensors());
+  return kHeaderBytesPerTensor * std::ssize(model.checkpoint().tensors());
 }
 
 MemoryShare stated_memory(Index bytes) { return {bytes, "from --memory"}; }
@@ -163,6 +170,14 @@ WaveShape wanted_wave(const Architecture& model, int ranks, const Budget& budget
   const Index lanes = weights <= kLargestSmall && share >= threads ? threads : 1;
   return {std::min(share, round_up(std::min(ceil_div(share, kWaves), kMostPerRank), lanes)),
           static_cast<int>(lanes)};
+}
+
+void MemoryPlan::cover(const MemoryPlan& other, const Budget& budget) {
+  for (const auto figure :
+       {&MemoryPlan::least_memory, &MemoryPlan::least_device_memory, &MemoryPlan::peak_memory,
+        &MemoryPlan::peak_device_memory, &MemoryPlan::scratch, &MemoryPlan::most_scratch})
+    this->*figure = std::max(this->*figure, other.*figure);
+  shortfall = find_shortfall(*this, budget);
 }
 
 MemoryPlan plan_memory(const Budget& budget, WaveShape wanted,

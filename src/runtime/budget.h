@@ -30,6 +30,16 @@ struct MemoryEstimate {
 
   /// Takes the larger value of each field.
   void raise_to(const MemoryEstimate& other);
+  /// Adds what is held at the same time. Waves are still cut by this one's tokens.
+  MemoryEstimate& operator+=(const MemoryEstimate& other);
+};
+
+/// What a pass through a whole model takes of one rank.
+struct PassCost {
+  /// Upper bounds, without `resting_bytes`.
+  MemoryEstimate memory;
+  /// With even routers.
+  Cost work;
 };
 
 /// Collective. The most that any rank needs.
@@ -84,6 +94,9 @@ struct MemoryPlan {
   Index most_scratch = 0;
   /// Set if a budget is too small, in which case only the least budgets are known.
   std::optional<InputError> shortfall;
+
+  /// Raises the figures to those of another pass of the same job, where they are higher.
+  void cover(const MemoryPlan& other, const Budget& budget);
 };
 
 /// Makes the waves as large as the budgets allow, up to `wanted`.

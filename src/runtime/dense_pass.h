@@ -20,14 +20,31 @@ struct DensePass {
   BlockReader reader;
 };
 
+/// Ways to take part in `run_model`. Any may be null.
+struct PassHooks {
+  /// Collective.
+  std::function<void(Index block)> block_done;
+  /// Collective. Called before a block's experts run.
+  std::function<void(const Routing& routing)> routed;
+  /// Sees an expert whose tokens have become its outputs. Several tasks may be in it at once.
+  std::function<void(const ExpertJob& job)> expert_done;
+  /// See `CachedKv`.
+  std::function<Operand(Index block, Index batch)> cached;
+};
+
 /// Collective. Takes batches through a model's blocks, one after the other, and returns the
 /// residual stream.
 [[nodiscard]] ActivationStore run_model(Worker worker, const StoredModel& model,
                                         const CalibrationBatches& batches, MemoryPools& pools,
-                                        const std::function<void(Index block)>& block_done);
+                                        const PassHooks& hooks = {});
 
-/// What `run_model` needs of a rank, without the residual stream that it returns.
+/// What `run_model` needs of a rank, without the residual stream that it returns. So many
+/// `flows` of such samples may pass the experts at once.
 [[nodiscard]] MemoryEstimate running_memory(const Load& load, const StoredModel& model,
-                                            WaveShape wave);
+                                            WaveShape wave, Index flows = 1);
+
+/// The work of taking the samples through all blocks, with even routers, and of reading those.
+[[nodiscard]] Cost running_work(const Load& load, WaveShape wave);
+[[nodiscard]] Cost reading_work(const Load& load, const StoredModel& model);
 
 }  // namespace shardpress

@@ -1,13 +1,12 @@
 #include "runtime/embedding.h"
 
 #include <algorithm>
+#include <cstring>
 #include "device/kernels/kernel.h"
 #include "runtime/sharding.h"
 
 namespace shardpress {
 namespace {
-
-constexpr Index kTableFloatsPerRead = Index{1} << 19;
 
 using Ids = std::vector<TokenId>;
 using IdsOf = Ids (*)(const Batch&);
@@ -24,7 +23,8 @@ Ids positions_of(const Batch& batch) {
   Ids positions;
   positions.reserve(batch.size());
   for (const Range sample : batch.samples) {
-    for (TokenId position = 0; position < sample.size(); ++position) positions.push_back(position);
+    for (TokenId position = 0; position < sample.size(); ++position)
+      positions.push_back(static_cast<TokenId>(batch.position.value_or(position)));
   }
   return positions;
 }
@@ -45,7 +45,7 @@ Ids list_used(Batches batches, IdsOf ids_of, Index rows) {
 // Each rank's features of these rows.
 std::vector<std::vector<float>> read_slices(const StoredModel& model, const std::string& name,
                                             std::span<const TokenId> ids, const Partition& features,
-                                            int ranks) {
+                                            int ranks, const TableChange& change) {
   const Index width = features.rows();
   const Architecture& architecture = model.architecture();
   const float scale = name == architecture.embedding ? architecture.embedding_scale : 1;
@@ -56,8 +56,12 @@ std::vector<std::vector<float>> read_slices(const StoredModel& model, const std:
     const Index first = *id;
     const auto end = std::ranges::lower_bound(ids, first + ceil_div(kTableFloatsPerRead, width));
     std::vector<float> values = model.read_rows(name, {first, *std::prev(end) + 1});
-    for (; id != end; ++id) {
-      const auto row = values.begin() + (*id - first) * width;
+    auto used = values.begin();
+    for (; id != end; ++id, used += width)
+      std::memmove(&*used, &values[(*id - first) * width], width * sizeof(float));
+    values.erase(used, values.end());
+    if (change) change(values);
+    for (auto row = values.begin(); row != values.end(); row += width) {
       for (float& value : std::span(row, width)) value *= scale;
       for (int rank = 0; rank < ranks; ++rank) {
         slices[rank].insert(slices[rank].end(), row + features.of(rank).begin,
@@ -70,13 +74,14 @@ std::vector<std::vector<float>> read_slices(const StoredModel& model, const std:
 
 // Collective. This rank's features of these rows, and then a row of zeros.
 Buffer<float> fetch_table(Worker worker, const StoredModel& model, const std::string& name,
-                          std::span<const TokenId> ids) {
+                          std::span<const TokenId> ids, const TableChange& change) {
   const Cluster& cluster = worker.cluster;
   const Partition features = Sharding(worker, model.architecture()).residual();
   const Partition readers(std::ssize(ids), 1, cluster.size());
   const Range own = readers.of(cluster.rank());
   std::vector slices = cluster.agreed([&] {
-    return read_slices(model, name, ids.subspan(own.begin, own.size()), features, cluster.size());
+    return read_slices(model, name, ids.subspan(own.begin, own.size()), features, cluster.size(),
+                       change);
   });
 
   const Index width = features.of(cluster.rank()).size();
@@ -95,7 +100,7 @@ Buffer<float> fetch_table(Worker worker, const StoredModel& model, const std::st
 
 // Collective. Gives each token its row of a table, or adds that.
 void look_up(Worker worker, const StoredModel& model, const TensorShape& table, IdsOf ids_of,
-             bool add, ActivationStore& store) {
+             bool add, ActivationStore& store, const TableChange& change = {}) {
   const Batches batches = store.batches();
   const Ids used = list_used(batches, ids_of, table.shape.front());
   const Index step = rows_embedded_at_once(model.architecture());
@@ -104,7 +109,7 @@ void look_up(Worker worker, const StoredModel& model, const TensorShape& table, 
   for (Index pass = 0; pass < passes; ++pass, add = true) {
     const Index first = std::min(pass * step, std::ssize(used));
     const std::span ids = std::span(used).subspan(first, std::min(step, std::ssize(used) - first));
-    const Buffer<float> values = fetch_table(worker, model, table.name, ids);
+    const Buffer<float> values = fetch_table(worker, model, table.name, ids, change);
     for (Index batch = 0; batch < std::ssize(batches) && !ids.empty(); ++batch) {
       Ids entries = ids_of(batches[batch]);
       for (TokenId& entry : entries) {
@@ -123,13 +128,13 @@ void look_up(Worker worker, const StoredModel& model, const TensorShape& table, 
 }  // namespace
 
 ActivationStore embed(Worker worker, const StoredModel& model, Batches batches,
-                      ActivationPool& pool) {
+                      ActivationPool& pool, const TableChange& change) {
   const Architecture& architecture = model.architecture();
   const Index features = Sharding(worker, architecture).residual().of(worker.cluster.rank()).size();
   ActivationStore store = worker.cluster.agreed(
       [&] { return ActivationStore(worker.device, batches, features, Precision::kFloat32, pool); });
   look_up(worker, model, {architecture.embedding, {architecture.vocabulary}}, tokens_of, false,
-          store);
+          store, change);
   if (architecture.position_embedding) {
     look_up(worker, model, {*architecture.position_embedding, {architecture.context}}, positions_of,
             true, store);

@@ -8,6 +8,7 @@
 #include "device/kernels/kernel.h"
 #include "runtime/dense_pass.h"
 #include "runtime/head.h"
+#include "runtime/prediction.h"
 
 namespace shardpress {
 namespace {
@@ -15,38 +16,9 @@ namespace {
 // Each slice of tokens reads the weights again, which costs little beside multiplying by them.
 constexpr Index kBatchesPerSlice = 32;
 
-// One token's distribution, put together from its tiles in order.
-struct Prediction {
-  double log_mass = 0;
-  double target_logit = 0;
-  /// The expectation of (logit - the other model's logit).
-  double mean_gap = 0;
-  TokenId best = 0;
-
-  [[nodiscard]] double loss() const { return log_mass - target_logit; }
-};
-
-Prediction merge_tiles(const std::vector<LogitSummary>& summaries, Index token, Index tokens) {
-  const LogitSummary* top = &summaries[token];
-  for (Index i = token; i < std::ssize(summaries); i += tokens) {
-    if (summaries[i].largest > top->largest) top = &summaries[i];
-  }
-  double mass = 0;
-  Prediction prediction{.best = top->best};
-  for (Index i = token; i < std::ssize(summaries); i += tokens) {
-    const double weight = std::exp(static_cast<double>(summaries[i].largest) - top->largest);
-    mass += weight * summaries[i].mass;
-    prediction.mean_gap += weight * summaries[i].weighted_gap;
-    prediction.target_logit += summaries[i].target;
-  }
-  prediction.log_mass = top->largest + std::log(mass);
-  prediction.mean_gap /= mass;
-  return prediction;
-}
-
 // For each head, the summaries of all ranks' tiles. Gaps are taken against the first head.
 std::vector<std::vector<LogitSummary>> summarize(Worker worker, std::vector<Head>& heads,
-                                                 Index index, const Batch& batch) {
+                                                 const Batch& batch) {
   std::vector<TokenId> next_tokens(batch.tokens.begin() + 1, batch.tokens.end());
   next_tokens.push_back(0);
   const Buffer targets(worker.device, next_tokens);
@@ -54,10 +26,8 @@ std::vector<std::vector<LogitSummary>> summarize(Worker worker, std::vector<Head
   const Range own = heads.front().vocabulary().of(worker.cluster.rank());
 
   std::vector<Buffer<LogitSummary>> summaries;
-  for (Head& head : heads) {
-    head.select(index);
+  while (summaries.size() < heads.size())
     summaries.emplace_back(worker.device, ceil_div(own.size(), tile) * batch.size());
-  }
   for_each_piece(own, heads.front().most_rows(), [&](Range ids) {
     const Matrix first = heads.front().logits(ids);
     for (std::size_t i = 0; i < heads.size(); ++i) {
@@ -88,7 +58,7 @@ struct Totals {
         ++tokens;
         loss += own.loss();
         reference_loss += reference.loss();
-        kl += reference.mean_gap - reference.log_mass + own.log_mass;
+        kl += reference.divergence_from(own);
         agreements += own.best == reference.best ? 1 : 0;
       }
     }
@@ -122,11 +92,8 @@ MemoryEstimate evaluation_memory(const RankPosition& position,
     const Load load(position, model->architecture(), batches);
     estimate.raise_to(running_memory(load, *model, wave));
     residuals += load.store(load.own(load.sharding.residual()), Precision::kFloat32);
-    const Partition vocabulary = load.sharding.vocabulary();
-    const Index per_tile = load.widest * static_cast<Index>(sizeof(LogitSummary));
-    heads += Head::bytes(load) + (ceil_div(load.own(vocabulary), vocabulary.tile()) + 1) * per_tile;
-    // As they are gathered, and put together.
-    summaries += 3 * vocabulary.tiles() * per_tile;
+    heads += Head::bytes(load, *model) + SummaryBytes(load).device;
+    summaries += SummaryBytes(load).host;
   }
   estimate.samples += residuals;
   estimate.working = std::max(estimate.working, heads);
@@ -197,20 +164,20 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
     std::vector<ActivationStore> stores;
     stores.reserve(models.size());
     for (const StoredModel* each : models) {
-      stores.push_back(run_model(worker, *each, slice, pools, [&](Index block) {
-        worker.cluster.together([] { stop_if_asked(); });
-        progress.step_done(fmt::format("{}, {}block {}/{}", part,
-                                       each == &model ? "" : "reference ", block + 1,
-                                       each->architecture().blocks.size()));
-      }));
+      stores.push_back(run_model(worker, *each, slice, pools, {[&](Index block) {
+                                   worker.cluster.together([] { stop_if_asked(); });
+                                   progress.step_done(
+                                       fmt::format("{}, {}block {}/{}", part,
+                                                   each == &model ? "" : "reference ", block + 1,
+                                                   each->architecture().blocks.size()));
+                                 }}));
     }
     std::vector<Head> heads;
     heads.reserve(models.size());
-    for (std::size_t i = 0; i < models.size(); ++i) {
-      heads.emplace_back(worker, *models[i], std::move(stores[i]));
-    }
-    for (Index i = 0; i < std::ssize(slice.all); ++i) {
-      totals.add(slice.all[i], summarize(worker, heads, i, slice.all[i]));
+    for (const StoredModel* each : models) heads.emplace_back(worker, *each, widest(slice.all));
+    for (Index batch = 0; batch < std::ssize(slice.all); ++batch) {
+      for (std::size_t i = 0; i < heads.size(); ++i) heads[i].select(stores[i].read(batch));
+      totals.add(slice.all[batch], summarize(worker, heads, slice.all[batch]));
     }
     check_finite(worker.cluster, totals.loss, model);
     check_finite(worker.cluster, totals.reference_loss, *models.back());

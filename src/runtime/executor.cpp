@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device/kernels/kernel.h"
+#include "runtime/input_quantizer.h"
 
 namespace shardpress {
 namespace {
@@ -160,7 +161,8 @@ void BlockExecutor::for_each_input(const Block& block, const Input& input, Track
 }
 
 InputStatistics BlockExecutor::observe(const Block& block, const Site& site, TrackStores track,
-                                       Range batches, bool with_hessian, const Driver& drive) {
+                                       Range batches, bool with_hessian, const Driver& drive,
+                                       const std::optional<ActivationQuantizer>& quantizer) {
   const Input input = Input::of(sharding_, *block.spec, site);
   const Range own = input.features.of(worker_.cluster.rank()).overlap({0, site.columns()});
   FeatureObserver features(worker_, own.size());
@@ -168,8 +170,11 @@ InputStatistics BlockExecutor::observe(const Block& block, const Site& site, Tra
   if (with_hessian)
     hessian.emplace(worker_, site.columns(),
                     StripShape(sharding_.tile_sizes(), block.spec->is_expert), batches_);
+  const InputQuantizer as_served(worker_, with_hessian ? quantizer : std::nullopt, site.columns(),
+                                 widest(batches_));
   const auto add = [&](Index batch, Operand read) {
     features.add(read.row_range(own), batches_[batch].part);
+    read = as_served(read);
     if (hessian) hessian->add(read, batches_[batch].part);
     return read;
   };
@@ -234,7 +239,8 @@ void BlockExecutor::advance(const Block& block, const Site& site, TrackStores tr
       }
     }
   };
-  runner_of(sharding_, *block.spec, site)->run({pass, watchers.cache, for_each_batch});
+  runner_of(sharding_, *block.spec, site)
+      ->run({pass, watchers.cache, for_each_batch, watchers.cached});
   run(block, site.after, track);
 }
 
@@ -244,6 +250,7 @@ Cost BlockExecutor::outside_cost(const Load& load, const BlockSpec& block) {
 }
 
 Cost BlockExecutor::advance_cost(const Load& load, const BlockSpec& block, const Site& site) {
+  if (block.is_head) return {};
   Cost cost = runner_of(load.sharding, block, site)->cost(load);
   const Precision precision = load.position.precision;
   const std::vector<Partition> layers = load.sharding.linears(block, site);

@@ -23,12 +23,13 @@ struct InputStatistics {
 using InputVisit = std::function<void(Index batch, Operand input)>;
 using Driver = std::function<void(const std::function<Operand(Index batch)>&)>;
 
-/// Watchers of a site as it advances. Either may be null.
+/// Watchers of a site as it advances. Any may be null.
 struct Watchers {
   CacheObserver* cache = nullptr;
   /// Sees this rank's rows of each layer's output, bias included; where the layer adds to a
   /// value in place, it sees the sum.
   std::function<void(Index batch, const std::vector<Matrix>& outputs)> outputs;
+  CachedKv cached;
 };
 
 /// The forward pass. It takes all batches through one site of a block before the next, so that a
@@ -48,8 +49,11 @@ class BlockExecutor {
                       const InputVisit& visit);
   /// `drive`, unless null, must call the function that it is given for each of the batches in turn,
   /// and gets that batch's input from it. So another sweep can share this one.
+  /// The Hessian and `drive` see the input through `quantizer`, and the features' statistics do
+  /// not.
   [[nodiscard]] InputStatistics observe(const Block& block, const Site& site, TrackStores track,
-                                        Range batches, bool with_hessian, const Driver& drive = {});
+                                        Range batches, bool with_hessian, const Driver& drive = {},
+                                        const std::optional<ActivationQuantizer>& quantizer = {});
   /// Runs ops that stand outside the sites.
   void run(const Block& block, std::span<const ValueOp> ops, TrackStores track);
   /// Runs a site's layers and its ops.

@@ -4,18 +4,28 @@
 
 namespace shardpress {
 
-Head::Head(Worker worker, const StoredModel& model, ActivationStore input)
+namespace {
+
+LinearSpec head_layer(const Architecture& model) {
+  return {module_of(model.head), model.vocabulary, model.hidden};
+}
+
+}  // namespace
+
+Head::Head(Worker worker, const StoredModel& model, Index tokens)
     : worker_(worker),
       features_(Sharding(worker, model.architecture()).residual()),
       vocabulary_(Sharding(worker, model.architecture()).vocabulary()),
-      input_(std::move(input)),
+      as_served_(worker.cluster.agreed([&] {
+        return InputQuantizer(worker, model.input_quantizer(head_layer(model.architecture())),
+                              features_.rows(), tokens);
+      })),
       scale_(model.architecture().logit_scale),
       soft_cap_(model.architecture().logit_cap) {
   worker.cluster.together([&] {
     if (model.architecture().has_final_norm)
       norm_.emplace(worker.device, model, model.architecture().final_norm);
     read_weights(model);
-    const Index tokens = widest(input_.batches());
     gathered_ = padded_buffer(worker.device, features_.rows(), tokens);
     normalized_values_ = padded_buffer(worker.device, features_.rows(), tokens, worker.precision);
     logits_ = padded_buffer(worker.device, most_rows(), tokens);
@@ -34,13 +44,18 @@ void Head::read_weights(const StoredModel& model) {
   });
 }
 
-void Head::select(Index batch) {
-  const Operand own = input_.read(batch);
+void Head::set_weights(Matrix own) const { worker_.device.launch(Convert{own, weights_}); }
+
+void Head::select(Operand own) {
   const Matrix whole = padded_view(gathered_, features_.rows(), own.columns);
   all_gather_rows(worker_, features_, own, whole)();
   normalized_ = padded_view(normalized_values_, whole.rows, whole.columns, worker_.precision);
-  if (norm_) return norm_->apply(worker_.device, whole, normalized_);
-  worker_.device.launch(Convert{whole, normalized_});
+  if (norm_) {
+    norm_->apply(worker_.device, whole, normalized_);
+  } else {
+    worker_.device.launch(Convert{whole, normalized_});
+  }
+  normalized_ = as_served_(normalized_);
 }
 
 Matrix Head::logits(Range ids) {
@@ -55,12 +70,13 @@ Matrix Head::logits(Range ids) {
   return logits;
 }
 
-Index Head::bytes(const Load& load) {
+Index Head::bytes(const Load& load, const StoredModel& model) {
+  const Index copies = model.layout_of(module_of(load.model.head)) != nullptr ? 2 : 1;
   const Index hidden = load.model.hidden;
   const Partition vocabulary = load.sharding.vocabulary();
   const Index piece = std::min(rows_per_read(hidden), load.own(vocabulary));
   return padded_bytes(load.own(vocabulary), hidden, load.position.precision) +
-         piece * hidden * kFloatBytes + load.floats(hidden) + load.operands(hidden) +
+         piece * hidden * kFloatBytes + load.floats(hidden) + copies * load.operands(hidden) +
          load.floats(kTilesAtOnce * vocabulary.tile());
 }
 

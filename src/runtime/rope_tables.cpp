@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "device/kernels/kernel.h"
 
@@ -19,12 +20,13 @@ std::vector<Rope> kinds_of_rope(std::span<const BlockSpec> blocks) {
 }
 
 template <class Wave>
-std::vector<float> tabulate(const Rope& rope, Index positions, const Wave& wave) {
+std::vector<float> tabulate(const Rope& rope, const std::vector<Index>& positions,
+                            const Wave& wave) {
   std::vector<float> table;
-  table.reserve((rope.frequencies.size() + rope.long_frequencies.size()) * positions);
+  table.reserve((rope.frequencies.size() + rope.long_frequencies.size()) * positions.size());
   for (const std::vector<float>* frequencies : {&rope.frequencies, &rope.long_frequencies}) {
     for (const float frequency : *frequencies) {
-      for (Index position = 0; position < positions; ++position) {
+      for (const Index position : positions) {
         const float angle = static_cast<float>(position * rope.spacing) * frequency;
         table.push_back(static_cast<float>(wave(angle)) * rope.amplitude);
       }
@@ -37,10 +39,15 @@ std::vector<float> tabulate(const Rope& rope, Index positions, const Wave& wave)
 
 RopeTables::RopeTables(Backend& device, std::span<const BlockSpec> blocks, Batches batches)
     : device_(&device), positions_(longest_sample(batches)) {
+  std::vector<Index> positions(positions_);
+  std::iota(positions.begin(), positions.end(), 0);
+  // While samples are written, every column has the same position.
+  if (const Index only = batches.empty() ? -1 : batches.front().position.value_or(-1); only >= 0)
+    positions.assign(positions_ = widest(batches), only);
   for (const Rope& rope : kinds_of_rope(blocks)) {
     tables_.push_back({rope,
-                       {device, tabulate(rope, positions_, [](double x) { return std::cos(x); })},
-                       {device, tabulate(rope, positions_, [](double x) { return std::sin(x); })}});
+                       {device, tabulate(rope, positions, [](double x) { return std::cos(x); })},
+                       {device, tabulate(rope, positions, [](double x) { return std::sin(x); })}});
   }
 }
 
@@ -63,6 +70,7 @@ void RopeTables::rotate(const Rope& rope, Matrix heads, Index head_size, Index l
 }
 
 void RopeTables::rotate(const Rope& rope, Matrix heads, Index head_size, const Batch& batch) const {
+  if (batch.position) return rotate(rope, heads, head_size, *batch.position + 1);
   std::vector<Kernel> kernels;
   kernels.reserve(batch.samples.size());
   for (const Range sample : batch.samples)

@@ -9,6 +9,7 @@ Partition Sharding::vocabulary() const {
 }
 
 std::vector<Partition> Sharding::linears(const BlockSpec& block, const Site& site) const {
+  if (block.is_head) return {vocabulary()};
   std::vector<Partition> partitions;
   Index tiles_before = 0;
   for (const LinearSpec& linear : site.linears) {

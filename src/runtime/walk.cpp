@@ -20,8 +20,9 @@ void walk_block(const Block& block, const Walk& walk, const SiteVisit& visit) {
     if (routes_before(i)) walk.route();
     const bool is_needed = i + 1 < spec.sites.size() || walk.needs_output || routes_before(end);
     const auto advance = [&] {
-      if (walk.executor != nullptr && is_needed)
-        walk.executor->advance(block, spec.sites[i], walk.track, {.cache = walk.cache});
+      if (walk.executor != nullptr && is_needed && !spec.is_head)
+        walk.executor->advance(block, spec.sites[i], walk.track,
+                               {.cache = walk.cache, .cached = walk.cached});
     };
     visit ? visit(spec.sites[i], advance) : advance();
   }

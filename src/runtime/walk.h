@@ -19,6 +19,7 @@ struct Walk {
   /// Called where a mixture's router reads the residual stream. May be null.
   std::function<void()> route;
   Stage stage = Stage::kBeforeExperts;
+  CachedKv cached;
 
   [[nodiscard]] Walk after_experts() const {
     return {.executor = executor,
@@ -36,7 +37,8 @@ struct Walk {
 /// The ops that come before the first site of a stage.
 [[nodiscard]] std::span<const ValueOp> opening_of(const BlockSpec& block, Stage stage);
 
-/// Must call `advance` once, which takes the samples through the site as its weights then are.
+/// Must call `advance`, which takes the samples through the site as its weights then are. Only
+/// attention can run a second time.
 using SiteVisit = std::function<void(const Site& site, const std::function<void()>& advance)>;
 
 /// Collective. The one walk through a stage of a block, for calibration, replay, surveys and

@@ -29,6 +29,7 @@ using Checks = std::vector<Check>;
 [[nodiscard]] Checks chunk_checks();
 [[nodiscard]] Checks indexer_kernel_checks();
 [[nodiscard]] Checks stream_checks();
+[[nodiscard]] Checks generation_checks();
 [[nodiscard]] Checks library_checks();
 [[nodiscard]] Checks attention_checks();
 [[nodiscard]] Checks scan_checks();

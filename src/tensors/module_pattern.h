@@ -8,7 +8,7 @@
 namespace shardpress {
 
 /// An entry of `ignore` or `targets`, as compressed-tensors reads it: a module's whole path, "re:"
-/// and an expression anchored at the start only, or the class name "Linear".
+/// and an expression anchored at the start only, or the class name "Linear" or "Embedding".
 class ModulePattern {
  public:
   /// Throws an `InputError` that names `where` if the expression is malformed.

@@ -136,7 +136,7 @@ class Gauger {
     return end_opening();
   }
 
-  void measure(const Block& block) {
+  void measure(Block block) {
     const BlockSpec& spec = *block.spec;
     TensorPieces pieces;
     const BlockEncoder encoder(worker_, context_.model, plan_);

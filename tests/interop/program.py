@@ -113,7 +113,10 @@ def modules_of(output):
 
 def reads_data(job):
     """Whether a job's keys call for calibration, by docs/jobs.md."""
-    if any(job.get(key) is not None for key in ("smooth", "correct", "kv_cache")):
+    if any(
+        job.get(key) is not None
+        for key in ("smooth", "correct", "kv_cache", "target_size", "prune_experts")
+    ):
         return True
     if {"statistics", "hessians"} & set(job.get("keep", ())):
         return True

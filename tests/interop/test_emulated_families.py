@@ -15,8 +15,6 @@ JOB = {
     "format": "hf",
     "engine": "any",
 }
-# In the others, a few flipped choices of experts or keys move the KL by up to a third either way.
-WITHOUT_ROUTER = ("gemma2", "olmo3")
 
 
 def on_ranks(ranks, schedule):
@@ -25,8 +23,8 @@ def on_ranks(ranks, schedule):
     return {"ranks": ranks, "environment": environment}
 
 
-def rows_file(tmp_path_factory, lengths):
-    return write_rows(tmp_path_factory.mktemp("rows") / "ids.jsonl", random_rows(lengths))
+def rows_file(tmp_path_factory, lengths, seed=1):
+    return write_rows(tmp_path_factory.mktemp("rows") / "ids.jsonl", random_rows(lengths, seed))
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +39,12 @@ def many(tmp_path_factory):
     return rows_file(tmp_path_factory, [100, 70, 1, 90, 110, 80, 60] * 4 + [9])
 
 
+@pytest.fixture(scope="module")
+def unseen(tmp_path_factory):
+    """On the few tokens that a job has fitted, the KL tells only how closely it has fitted them."""
+    return rows_file(tmp_path_factory, [100] * 20, seed=77)
+
+
 def each_family(*in_ci):
     slow = pytest.mark.slow
     names = [pytest.param(name, marks=() if name in in_ci else slow) for name in ON_GPU]
@@ -48,7 +52,7 @@ def each_family(*in_ci):
 
 
 @each_family("deepseek_v4")
-def test_emulated_jobs_on_any_ranks(program, emulated, family, few, name):
+def test_emulated_jobs_on_any_ranks(program, emulated, family, few, unseen, name):
     source = family(name)
     ours = emulated.compress(source, JOB, few)
     assert report_of(ours)["precision"] == "bfloat16"
@@ -62,10 +66,10 @@ def test_emulated_jobs_on_any_ranks(program, emulated, family, few, name):
     print(f"error ratio {errors[0] / errors[1]:.3f}")
     assert errors[0] == pytest.approx(errors[1], rel=0.05)
     found, expected = (
-        program.evaluate(output, few, "--reference", source)["kl"] for output in outputs
+        program.evaluate(output, unseen, "--reference", source)["kl"] for output in outputs
     )
     print(f"KL ratio {found / expected:.3f}")
-    assert found == pytest.approx(expected, rel=0.1 if name in WITHOUT_ROUTER else 0.5)
+    assert found == pytest.approx(expected, rel=0.1)
 
 
 @each_family("qwen4_exp")

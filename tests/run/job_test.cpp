@@ -64,7 +64,7 @@ TEST(Job, FilePathsAreRelativeToTheFileAndFlagsWin) {
       "calibration": {"data": "text.txt"}, "quantize": {"scheme": "w8a8"}, "prune": {}})");
   const Job job = read_job({.job = file, .settings = {"output=here", "prune=null"}});
   EXPECT_EQ(job.model, folder.path() / "llama");
-  EXPECT_EQ(job.data, folder.path() / "text.txt");
+  EXPECT_EQ(job.data.at(0).path, folder.path() / "text.txt");
   EXPECT_EQ(job.output, "here");
   EXPECT_EQ(job.method.quantization->scheme.name, "W8A8");
   EXPECT_FALSE(job.method.pruning);

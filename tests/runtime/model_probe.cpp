@@ -42,11 +42,12 @@ void write_logits(const Context& context, const StoredModel& model, const Path& 
       samples.rows, 0, context.worker.device.tile_sizes(model.architecture().hidden).batch_tokens);
   const std::vector<Batch>& batches = shared.all;
   MemoryPools pools{.wave = {.experts = 2}};
-  Head head(context.worker, model, run_model(context.worker, model, shared, pools, [](Index) {}));
+  ActivationStore residual = run_model(context.worker, model, shared, pools);
+  Head head(context.worker, model, widest(batches));
 
   std::vector<float> by_token;
   for (Index batch = 0; batch < std::ssize(batches); ++batch) {
-    head.select(batch);
+    head.select(residual.read(batch));
     const std::vector<float> logits = gather_logits(context.worker, head);
     const Index tokens = batches[batch].size();
     for (Index token = 0; token < tokens; ++token) {

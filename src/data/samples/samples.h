@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/file.h"
@@ -36,6 +37,8 @@ struct SampleRequest {
 struct Samples {
   /// The chosen samples in file order. None is empty, or longer than the requested length.
   std::vector<Sample> rows;
+  /// How many of the last rows the model writes itself. They are zeros until it has.
+  Index generated = 0;
   /// Usable samples in the data, chosen or not. Evaluation may stop counting once it has enough.
   Index available = 0;
   /// Chosen samples that were shortened.
@@ -46,6 +49,11 @@ struct Samples {
   bool lack_start_token = false;
   /// An estimate of the bytes of memory that reading and tokenizing took.
   Index reading_bytes = 0;
+
+  /// The rows that come from files.
+  [[nodiscard]] std::span<const Sample> read_rows() const {
+    return std::span(rows).first(rows.size() - generated);
+  }
 };
 
 /// Reads plain text, JSON rows with `text` or `input_ids`, or token ids in HDF5. The result

@@ -5,18 +5,11 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/split_mix.h"
 #include "base/strings.h"
 
 namespace shardpress {
 namespace {
-
-// Distinct positions give distinct values, since every step can be inverted.
-std::uint64_t split_mix(std::uint64_t seed, std::uint64_t position) {
-  std::uint64_t value = seed + (position + 1) * 0x9E3779B97F4A7C15U;
-  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9U;
-  value = (value ^ (value >> 27)) * 0x94D049BB133111EBU;
-  return value ^ (value >> 31);
-}
 
 // Evaluation predicts each token from those before it.
 Index fewest_tokens(Purpose purpose) { return purpose == Purpose::kEvaluation ? 2 : 1; }

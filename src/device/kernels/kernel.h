@@ -4,6 +4,7 @@
 
 #include "device/kernels/activations.h"
 #include "device/kernels/experts.h"
+#include "device/kernels/generation.h"
 #include "device/kernels/gptq.h"
 #include "device/kernels/indexers.h"
 #include "device/kernels/matrices.h"
@@ -35,7 +36,8 @@ struct Kernel {
                AddColumns, ScaleValues, GateRows, Convolve, Discretize, SumDecays, StageChunkKeys,
                DecayPairs, InvertChunks, StageChunkValues, DecayStates, UnstageChunks, PoolKeys,
                AddIndexScores, ScoreKeyBlocks, SelectEntries, WeighStreams, CollapseStreams,
-               UpdateStreams, GateByAgreement, MeasureTiles, NormalizeRows, FoldRows, ListTokens>
+               UpdateStreams, GateByAgreement, MeasureTiles, NormalizeRows, FoldRows, ListTokens,
+               AttendToCache, AddGumbelNoise>
       functor;
 };
 

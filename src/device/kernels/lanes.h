@@ -144,6 +144,17 @@ SHARDPRESS_HOST_DEVICE inline float exponential(float x) {
   return x < -87.0F ? 0.0F : result;
 }
 
+/// The natural logarithm of a positive, normal number, with the same bits everywhere.
+SHARDPRESS_HOST_DEVICE inline float logarithm(float x) {
+  // x is 2^twos times a number between the roots of 1/2 and 2.
+  const auto twos = static_cast<std::int32_t>(bits_of(x) - 0x3F3504F3U) >> 23;
+  const float near_one = float_from(bits_of(x) - (static_cast<std::uint32_t>(twos) << 23));
+  const float z = (near_one - 1) / (near_one + 1);
+  const float w = z * z;
+  const float series = 1 + w * (1.0F / 3 + w * (1.0F / 5 + w * (1.0F / 7 + w * (1.0F / 9))));
+  return static_cast<float>(twos) * 0.693147181F + 2 * z * series;
+}
+
 SHARDPRESS_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
 /// log(1 + e^x), by the series log(1 + u) = 2 artanh(u / (2 + u)).

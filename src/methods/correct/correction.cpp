@@ -31,6 +31,7 @@ Index ReferenceModel::goal_rows(const RankPosition& position, const Architecture
   const Sharding sharding(position, model);
   Index most = 0;
   for (const BlockSpec& block : blocks) {
+    if (block.is_head) continue;
     for (const Site& site : block.sites)
       most = std::max(most, rows_of_goals(sharding, block, site));
   }

@@ -9,7 +9,7 @@ namespace {
 
 // The norm before shared experts also feeds the router, and experts that are not at hand.
 bool has_own_norm(const BlockSpec& block, const Site& site) {
-  return site.norm && !site.norm->is_bare() &&
+  return site.norm && !site.norm->is_bare() && !block.is_head &&
          !(block.mixture && block.mixture->norm &&
            block.mixture->norm->module == site.norm->module);
 }

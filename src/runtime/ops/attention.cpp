@@ -147,7 +147,11 @@ class AttentionPass {
       attention.pooled = pool(*op_.pooled, batch, kPooledValues, kPooledGates);
       attention.pool_rate = op_.pooled->rate;
     }
-    device_.attend(attention);
+    if (batch.position) {
+      attend_to_cache(attention, pass_.cached(number), *batch.position);
+    } else {
+      device_.attend(attention);
+    }
 
     if (op_.rope && op_.rotates_back()) {
       device_.launch(Combine{output, {}, 0, queries});
@@ -158,6 +162,21 @@ class AttentionPass {
       device_.launch(GateRows{inputs_.received(kGateRows), output,
                               op_.heads * op_.value_size / op_.gates.count});
     }
+  }
+
+  /// Adds the newest token of each sample to its cache, and attends to that.
+  void attend_to_cache(const Attention& step, Operand cache, Index position) const {
+    const Index rows = step.keys.rows + step.values.rows;
+    const Index first = position * rows;
+    device_.launch(Convert{step.keys, cache.row_range({first, first + step.keys.rows})});
+    device_.launch(Convert{step.values, cache.row_range({first + step.keys.rows, first + rows})});
+    Range seen{op_.chunk > 0 ? position / op_.chunk * op_.chunk : 0, position + 1};
+    if (op_.window > 0) seen.begin = std::max(seen.begin, seen.end - op_.window);
+    const PaddedMatrix means(device_, step.output.rows, step.output.columns);
+    device_.launch(AttendToCache{step.queries, cache, rows, step.keys.rows, seen, means.view(),
+                                 step.head_size, step.value_size, step.group_size,
+                                 step.first_in_group, step.score_scale, step.soft_cap, step.sinks});
+    device_.launch(Convert{means.view(), step.output});
   }
 
   /// An input's rows of these heads, after a norm that may need the other heads too.
@@ -174,14 +193,16 @@ class AttentionPass {
   }
 
   void apply_temperature(const Temperature& temperature, Matrix queries, const Batch& batch) const {
+    const auto heat = [&](Matrix own, Index position) {
+      const Index periods = (position + temperature.shift) / temperature.period;
+      device_.launch(ScaleValues{
+          own, own, static_cast<float>(1 + temperature.beta * std::log1p(real(periods)))});
+    };
+    if (batch.position) return heat(queries, *batch.position);
     for (const Range sample : batch.samples) {
       const Index origin = sample.begin - temperature.shift;
-      for_each_piece({origin + temperature.period, sample.end}, temperature.period, [&](Range run) {
-        const Index periods = (run.begin - origin) / temperature.period;
-        const Matrix own = queries.column_range(run);
-        device_.launch(ScaleValues{
-            own, own, static_cast<float>(1 + temperature.beta * std::log1p(real(periods)))});
-      });
+      for_each_piece({origin + temperature.period, sample.end}, temperature.period,
+                     [&](Range run) { heat(queries.column_range(run), run.begin - sample.begin); });
     }
   }
 
@@ -334,6 +355,11 @@ class AttentionRunner : public OpRunner {
 };
 
 }  // namespace
+
+Index cached_rows(const AttentionOp& op, int rank, int ranks) {
+  const OwnHeads heads(op, rank, ranks);
+  return heads.key_rows + heads.value_rows;
+}
 
 CacheObserver::CacheObserver(Worker worker, const AttentionOp& op)
     : keys(worker, OwnHeads(op, worker.cluster.rank(), worker.cluster.size()).key_rows),

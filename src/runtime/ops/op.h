@@ -33,11 +33,15 @@ struct SiteBatch {
   Index stream = 0;
 };
 
+/// While samples are written: a batch's keys and values in one block, position after position.
+using CachedKv = std::function<Operand(Index batch)>;
+
 struct SitePass : OpPass {
   /// Null unless the KV cache is observed.
   CacheObserver* cache;
   /// Collective. Visits the batches in order.
   std::function<void(const std::function<void(const SiteBatch&)>&)> for_each_batch;
+  CachedKv cached;
 };
 
 /// A site, as one group of ranks shares it.

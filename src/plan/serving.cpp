@@ -1,4 +1,4 @@
-#include "forecast/serving.h"
+#include "plan/serving.h"
 
 #include <map>
 

@@ -1,4 +1,4 @@
-#include "forecast/serving_cache.h"
+#include "plan/serving_cache.h"
 
 namespace shardpress {
 namespace {

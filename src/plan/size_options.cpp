@@ -1,0 +1,350 @@
+#include "plan/size_options.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/regex.h"
+#include "base/strings.h"
+#include "plan/engine_check.h"
+#include "plan/resolve.h"
+#include "plan/source.h"
+
+namespace shardpress {
+
+namespace {
+
+constexpr std::array kSizedSchemes{"W2A16", "W3A16", "W4A16", "W4A16_ASYM",
+                                   "W5A16", "W6A16", "W7A16", "W8A16"};
+constexpr std::array<Index, 4> kSizedGroups{128, 64, 32, 16};
+
+void check_sizable(const Job& job) {
+  const OutputFormat& format = *job.format;
+  const bool holds_mix =
+      format.storage == Storage::kAuto || format.storage == Storage::kCompressedTensors;
+  if (holds_mix && !format.bitmask && !format.has_last_pass()) return;
+  throw InputError(
+      job.name,
+      fmt::format("'target_size' mixes schemes, which the format {} cannot hold", format.name),
+      "remove 'format' or 'target_size'");
+}
+
+// Scales by row fit any shape, and kept statistics make the job walk, so that its head is a block.
+Job plain_job(const Job& asked) {
+  check_sizable(asked);
+  Log silent(false);
+  const StoredModel source = read_source(asked, silent);
+  const Architecture& model = source.architecture();
+  if (source.inventory().has_conv1d() || !predicts_tokens(source.checkpoint().config())) {
+    throw InputError(asked.model,
+                     source.inventory().has_conv1d()
+                         ? "has Conv1D layers, which are stored dense at any size"
+                         : "predicts no tokens, so a survey has no KL to measure",
+                     "remove 'target_size'");
+  }
+  Json document = *asked.document;
+  document.erase("target_size");
+  document["quantize"].update({{"scheme", "W4A16"}, {"group_size", -1}, {"scales", "minmax"}});
+  document.update({{"keep", Json::array({"statistics"})}, {"engine", "any"}, {"strict", false}});
+  for (const Role role : {Role::kEmbedding, Role::kHead}) {
+    const std::string module = end_module(model, role);
+    const auto covers = [&](const ModulePattern& entry) {
+      return names_end(entry, model, role) || entry.matches(module) ||
+             entry.matches(module + ".weight");
+    };
+    if (std::ranges::none_of(asked.ignore, covers)) document["include"].push_back(module);
+  }
+  Job unchecked = asked;
+  unchecked.is_dry_run = true;
+  unchecked.statistics.reset();
+  return revise_job(unchecked, std::move(document));
+}
+
+StoredModel open_quietly(const Job& job) {
+  Log silent(false);
+  return open_source(job, silent);
+}
+
+Plan plan_quietly(const Job& job, const StoredModel& model) {
+  Log silent(false);
+  return plan_shards_of(job, model, silent);
+}
+
+/// Gives a set's layers one of the method's overrides, or leaves them dense.
+void assign_set(Method& method, const SurveyedSet& set, std::optional<std::size_t> number) {
+  for (const LinearSpec* layer : set.layers) {
+    if (number) {
+      method.ignored.erase(layer->module);
+      method.overridden[layer->module] = *number;
+    } else {
+      method.ignored.insert(layer->module);
+    }
+  }
+}
+
+/// Asks what the engines do if some sets leave plain W4A16.
+class OptionTrials {
+ public:
+  OptionTrials(const Job& job, const StoredModel& model, const Plan& plan,
+               const std::vector<SurveyedSet>& sets)
+      : engines_(job, model, plan), sets_(sets), usual_(plan.method) {
+    usual_.quantization = Quantization{scheme_named("W4A16")};
+    for (const SurveyedSet& set : sets) {
+      if (set.role != Role::kBody) assign_set(usual_, set, {});
+    }
+  }
+
+  [[nodiscard]] bool allow_for_kind(const SurveyedSet& like, const Quantization& option) {
+    const auto [known, is_new] = answers_.try_emplace({like.role, like.is_mixture(), &option});
+    if (!is_new) return known->second;
+    Method method = usual_;
+    method.overrides.push_back(option);
+    for (const SurveyedSet& set : sets_) {
+      if (set.role == like.role && set.is_mixture() == like.is_mixture())
+        assign_set(method, set, usual_.overrides.size());
+    }
+    return known->second = engines_.allow(method, usual_);
+  }
+
+  /// Whether the first set of a kind may differ from the others, in 8 bits or by staying dense.
+  [[nodiscard]] bool allow_one(bool is_mixture, bool is_dense, Loading tolerated) const {
+    const auto first = std::ranges::find_if(sets_, [&](const SurveyedSet& set) {
+      return set.role == Role::kBody && set.is_mixture() == is_mixture;
+    });
+    if (first == sets_.end()) return true;
+    Method method = usual_;
+    method.overrides.push_back({scheme_named("W8A16")});
+    assign_set(method, *first, is_dense ? SizeOption() : usual_.overrides.size());
+    return engines_.allow(method, usual_, tolerated);
+  }
+
+ private:
+  EngineTrials engines_;
+  const std::vector<SurveyedSet>& sets_;
+  Method usual_;
+  std::map<std::tuple<Role, bool, const Quantization*>, bool> answers_;
+};
+
+// "re:" and an expression for these sets, in which blocks that have the same layers stand together.
+std::string expression_for_sets(const std::vector<const SurveyedSet*>& sets) {
+  std::map<std::pair<std::string, std::string>, std::vector<std::string>> numbers;
+  for (const SurveyedSet* set : sets) {
+    const NumberedBlock block = block_of(set->layers.front()->module).value();
+    const std::string number = std::to_string(block.number);
+    std::vector<std::string> ends;
+    if (set->is_mixture()) {
+      ends.push_back(escape_regex(set->name.substr(block.prefix.size())) + R"(\..*)");
+    } else {
+      for (const LinearSpec* layer : set->layers)
+        ends.push_back(escape_regex(layer->module.substr(block.prefix.size())));
+    }
+    const std::string stem = block.prefix.substr(0, block.prefix.size() - number.size() - 1);
+    numbers[{escape_regex(stem), join(ends, "|")}].push_back(number);
+  }
+  std::vector<std::string> kinds;
+  kinds.reserve(numbers.size());
+  for (const auto& [kind, blocks] : numbers)
+    kinds.push_back(fmt::format(R"({}({})\.({}))", kind.first, join(blocks, "|"), kind.second));
+  return "re:(" + join(kinds, "|") + ")$";
+}
+
+}  // namespace
+
+SizeOptions::SizeOptions(const Job& asked)
+    : asked_(asked),
+      plain_(plain_job(asked)),
+      model_(open_quietly(plain_)),
+      plan_(plan_quietly(plain_, model_)),
+      survey_{&model_} {
+  list_sets();
+  list_options();
+  find_allowed();
+  count_bytes();
+  choose_bases();
+}
+
+void SizeOptions::list_sets() {
+  const Method& method = plan_.method;
+  std::map<std::string, std::size_t> places;
+  for (const FusedSet& set : model_.inventory().sets) {
+    const std::string& first = set.layers.front().module;
+    if (method.quantization_of(first) == nullptr || method.overridden.contains(first)) continue;
+    const auto holds = [&](const BlockSpec& block) { return first.starts_with(block.prefix); };
+    if (set.role == Role::kBody && std::ranges::none_of(model_.main_blocks(), holds)) {
+      throw InputError(asked_.name,
+                       "'include' names " + first + ", whose cost the survey cannot measure",
+                       "give it a scheme in 'overrides'");
+    }
+    const std::string name = experts_of(first).empty() ? first : experts_of(first);
+    const auto [place, is_new] = places.try_emplace(name, survey_.sets.size());
+    if (is_new) survey_.sets.push_back({.name = name, .role = set.role});
+    for (const LinearSpec& layer : set.layers) survey_.sets[place->second].layers.push_back(&layer);
+  }
+}
+
+bool SizeOptions::fits(const SurveyedSet& set, const WeightFormat& format) const {
+  return std::ranges::all_of(set.layers, [&](const LinearSpec* layer) {
+    const Index slices =
+        served_as(*layer, asked_.serve_tp, model_.inventory().kv_heads).column_slices;
+    return layer->columns / slices % format.group_size == 0;
+  });
+}
+
+// The survey keeps the job's solver, without the refinements that take most of its time.
+void SizeOptions::list_options() {
+  Quantization method = asked_.method.quantization.value();
+  if (method.scales == Scales::kHessian) method.scales = Scales::kImportance;
+  method.passes = 0;
+  const bool may_flip = asked_.document->at("quantize").at("negative_scales");
+  const auto add = [&](const Scheme& scheme) {
+    method.scheme = scheme;
+    method.negative_scales = may_flip && method.scales != Scales::kMinMax &&
+                             scheme.weights.symmetric && !scheme.weights.grid.floating;
+    survey_.options.push_back(method);
+  };
+  for (const char* name : kSizedSchemes) {
+    for (const Index size : kSizedGroups) {
+      Scheme scheme = scheme_named(name);
+      scheme.weights.group_size = 2 * size;
+      // The smallest groups cost a bit for each weight, and serve only where no others fit.
+      const auto has_others = [&](const SurveyedSet& set) { return fits(set, scheme.weights); };
+      if (size == kSizedGroups.back() && std::ranges::all_of(survey_.sets, has_others)) continue;
+      scheme.weights.group_size = size;
+      add(scheme);
+    }
+  }
+  const Scheme& floats = scheme_named("NVFP4A16");
+  if (floats.weights.decoded_type(plan_.method.type) == plan_.method.type) add(floats);
+}
+
+void SizeOptions::find_allowed() {
+  OptionTrials trials(asked_, model_, plan_, survey_.sets);
+  if (!trials.allow_one(false, false, Loading::kUntested)) {
+    throw InputError(asked_.model,
+                     "'target_size' mixes schemes, which the job's engine cannot load",
+                     "choose another with --engine, or remove 'target_size'");
+  }
+  joins_mixtures_ = !trials.allow_one(true, false, Loading::kLoads);
+  const bool may_stay_dense = trials.allow_one(false, true, Loading::kUntested);
+  for (const SurveyedSet& set : survey_.sets) {
+    std::vector<SizeOption>& own = allowed_.emplace_back();
+    for (std::size_t i = 0; i < survey_.options.size(); ++i) {
+      const Quantization& option = survey_.options[i];
+      if (fits(set, option.scheme.weights) &&
+          (set.role != Role::kEmbedding || suits_embedding(option.scheme)) &&
+          trials.allow_for_kind(set, option))
+        own.emplace_back(i);
+    }
+    if (own.empty() || set.role != Role::kBody || (may_stay_dense && !set.is_mixture()))
+      own.emplace_back();
+  }
+}
+
+std::string SizeOptions::name_of(SizeOption option) const {
+  if (!option) return "dense";
+  const Scheme& scheme = survey_.options[*option].scheme;
+  return fmt::format("{} in groups of {}", scheme.name, scheme.weights.group_size);
+}
+
+Index SizeOptions::bytes_of(const SurveyedSet& set, SizeOption option) const {
+  Index bytes = 0;
+  for (const LinearSpec* layer : set.layers) {
+    if (!option) {
+      bytes += plan_dense_weight(model_, *layer).bytes();
+      continue;
+    }
+    const QuantizedLayout layout = QuantizedLayout::of(survey_.options[*option].scheme);
+    for (const TensorSpec& part : layout.tensors(*layer, plan_.method.type)) bytes += part.bytes();
+  }
+  return bytes;
+}
+
+void SizeOptions::count_bytes() {
+  const TargetSize target = asked_.target_size.value();
+  for (const LinearSpec* layer : model_.inventory().linears()) {
+    if (plan_.method.quantization_of(layer->module) == nullptr) continue;
+    counted_weights_ += layer->rows * layer->columns;
+    fixed_bytes_ += plan_.stored_bytes(model_, *layer);
+  }
+  if (target.bytes > 0) fixed_bytes_ = plan_.file_bytes();
+  Index open_ends = 0;
+  for (const SurveyedSet& set : survey_.sets) {
+    for (const LinearSpec* layer : set.layers) fixed_bytes_ -= plan_.stored_bytes(model_, *layer);
+    open_ends += set.role != Role::kBody ? 1 : 0;
+  }
+  const Architecture& source = model_.source().architecture();
+  const Index ends = std::ssize(plan_.method.ends);
+  if (source.head == source.embedding && ends > 0) {
+    if (!asked_.rotation && open_ends == ends) tying_bytes_ = bytes_of(survey_.sets.back(), {});
+    // A table that the source has once counts once, and not at all if the job holds it fixed.
+    counted_weights_ -= source.vocabulary * source.hidden;
+  }
+  target_bytes_ = target.bytes > 0 ? target.bytes
+                                   : static_cast<Index>(target.bits * real(counted_weights_) / 8);
+}
+
+// Each set's base is its option nearest to the mean that the target leaves. Below 3 bits a whole
+// model would be too damaged to tell its layers apart, and above 5 the errors too small.
+void SizeOptions::choose_bases() {
+  Index room = target_bytes_ - fixed_bytes_;
+  Index weights = 0;
+  for (std::size_t i = 0; i < survey_.sets.size(); ++i) {
+    const SurveyedSet& set = survey_.sets[i];
+    if (allowed_[i].front()) {
+      weights += set.weights();
+    } else {
+      room -= bytes_of(set, {});
+    }
+  }
+  const double mean = std::clamp(8 * real(room) / real(std::max<Index>(weights, 1)), 3.0, 5.0);
+
+  Method& method = survey_.method = plan_.method;
+  method.smoothing.reset();
+  method.correction.reset();
+  method.pruning.reset();
+  method.pruning_overrides.clear();
+  method.pruning_overridden.clear();
+  method.passed.clear();
+  method.fp8_kv_cache = method.quantizes_activations = false;
+  method.inputs = Inputs::kCompressed;
+  const std::size_t first_option = method.overrides.size();
+  method.overrides.insert(method.overrides.end(), survey_.options.begin(), survey_.options.end());
+  for (std::size_t i = 0; i < survey_.sets.size(); ++i) {
+    SurveyedSet& set = survey_.sets[i];
+    set.base = std::ranges::min(allowed_[i], {}, [&](SizeOption option) {
+      return std::abs(8 * real(bytes_of(set, option)) / real(set.weights()) - mean);
+    });
+    assign_set(method, set, set.base ? first_option + *set.base : SizeOption());
+  }
+}
+
+Job SizeOptions::job_with(const std::vector<SizeOption>& mix) const {
+  Json document = *asked_.document;
+  const Json method = document.at("quantize");
+  document.erase("quantize");
+  document.erase("target_size");
+  const auto add = [&](const std::string& match, std::size_t option) {
+    const Scheme& scheme = survey_.options[option].scheme;
+    Json section = method;
+    section.update({{"scheme", scheme.name}, {"group_size", scheme.weights.group_size}});
+    document["overrides"].push_back({{"match", match}, {"quantize", section}});
+  };
+  std::map<std::size_t, std::vector<const SurveyedSet*>> in_body;
+  for (std::size_t i = 0; i < mix.size(); ++i) {
+    const SurveyedSet& set = survey_.sets[i];
+    const SizeOption option = mix[i];
+    if (option && set.role == Role::kBody) in_body[*option].push_back(&set);
+    if (set.role == Role::kBody) continue;
+    if (option) add(set.name, *option);
+    if (option || !document.contains("include")) continue;
+    std::erase_if(document["include"].get_ref<Json::array_t&>(), [&](const Json& entry) {
+      return names_end({entry.get<std::string>(), asked_.name}, model_.architecture(), set.role);
+    });
+  }
+  for (const auto& [option, sets] : in_body) add(expression_for_sets(sets), option);
+  return revise_job(asked_, std::move(document));
+}
+
+}  // namespace shardpress

@@ -1,0 +1,1 @@
+shardpress_layer(transform USES checkpoint)

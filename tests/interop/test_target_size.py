@@ -1,0 +1,198 @@
+"""A job with a size finds the layers that need its bits, and fills that size."""
+
+import re
+
+import pytest
+import torch
+
+import judge
+from budgets import ONE_THREAD, plan, remedy_bytes
+from families import slow_but
+from family_configs import FAMILIES
+from interruptions import Job
+from program import assert_same_checkpoint, report_of, succeeded
+from tiny_models import (
+    decoder_config,
+    random_rows,
+    random_tensors,
+    read_json,
+    read_tensors,
+    write_checkpoint,
+    write_model,
+    write_rows,
+)
+
+CONFIG = decoder_config(hidden_size=128, intermediate_size=256, num_hidden_layers=4)
+# A block has 147,456 weights, and each table 27,008.
+BODY_WEIGHTS = 4 * (2 * 128 * 128 + 2 * 64 * 128 + 3 * 128 * 256)
+GPTQ = {"quantize": {"scheme": "W4A16", "method": "gptq"}, "engine": "any"}
+ENDS = ["lm_head", "embed_tokens"]
+UNSEEN = random_rows([128] * 8, seed=9)
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """The last two blocks add little to the residual stream, so their errors matter little."""
+    tensors = random_tensors(CONFIG, torch.bfloat16)
+    for name, tensor in tensors.items():
+        if re.search(r"\.[23]\..*(o|down)_proj", name):
+            tensor.mul_(0.1)
+    return write_checkpoint(tmp_path_factory.mktemp("uneven") / "model", CONFIG, tensors)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "ids.jsonl", random_rows([128] * 24))
+
+
+def sized(size, **keys):
+    return GPTQ | {"target_size": size} | keys
+
+
+@pytest.fixture(scope="module")
+def surveyed(program, uneven, data):
+    return program.compress(uneven, sized("420KB", keep=["statistics"]), data)
+
+
+def file_bytes(output):
+    return sum(file.stat().st_size for file in output.glob("*.safetensors"))
+
+
+def bits_of(output):
+    return {each["name"]: each["bits"] for each in report_of(output)["target_size"]["sets"]}
+
+
+def divergence(output, source):
+    return judge.scores(judge.load(output), UNSEEN, judge.load(source))["kl"]
+
+
+@pytest.mark.parametrize(("size", "target"), [("300KB", 300e3), ("0.5 MB", 5e5), (700_000, 7e5)])
+def test_it_lands_just_below_its_target(program, uneven, data, size, target):
+    output = program.compress(uneven, sized(size), data)
+    assert 0.98 * target <= file_bytes(output) <= target
+    assert report_of(output)["target_size"]["bytes"] == file_bytes(output)
+
+
+def test_it_beats_one_scheme_of_the_same_size(program, uneven, data):
+    plain = program.compress(uneven, GPTQ, data)
+    output = program.compress(uneven, sized(file_bytes(plain), ignore=ENDS), data)
+    bits = bits_of(output)
+    assert not bits.keys() & {"lm_head", "model.embed_tokens"}
+    for layer in ("mlp.down_proj", "self_attn.o_proj"):
+        assert bits[f"model.layers.0.{layer}"] > bits[f"model.layers.3.{layer}"] + 1
+    assert divergence(output, uneven) < 0.5 * divergence(plain, uneven)
+
+
+def test_the_estimate_is_near_the_real_kl(uneven, surveyed):
+    estimate = report_of(surveyed)["target_size"]["estimated_kl"]
+    assert 0.5 < estimate / divergence(surveyed, uneven) < 2
+
+
+@pytest.mark.parametrize("size", [4.5, "4.5 bits", "4.5bpw"])
+def test_bits_count_codes_and_scales(program, uneven, data, size):
+    output = program.compress(uneven, sized(size, ignore=ENDS), data)
+    stored = sum(each.nbytes for name, each in read_tensors(output).items() if "_proj." in name)
+    assert 0.98 * 4.5 <= 8 * stored / BODY_WEIGHTS <= 4.5
+
+
+def test_the_job_that_it_saves_gives_the_same_bytes(program, uneven, data, surveyed):
+    saved = surveyed / "shardpress" / "job.json"
+    assert "target_size" not in read_json(saved) and len(read_json(saved)["overrides"]) > 2
+    assert_same_checkpoint(surveyed, program.compress(uneven, saved, data))
+
+
+def test_kept_statistics_give_another_size(program, uneven, llama, data, surveyed, tmp_path):
+    kept = {"statistics": str(surveyed / "shardpress" / "statistics.h5")}
+    job = sized("350KB", calibration=kept)
+    result = succeeded(program.try_compress(uneven, tmp_path / "output", job, data))
+    assert "surveyed block" not in result.stderr
+    # The two surveys hold the model at different sizes, so near ties may fall otherwise.
+    fresh = program.compress(uneven, sized("350KB"), data)
+    assert 0.98 * 350e3 <= file_bytes(tmp_path / "output") <= 350e3
+    assert divergence(tmp_path / "output", uneven) < 1.25 * divergence(fresh, uneven)
+    assert "another model" in program.refusal(llama, job | {"target_size": "500KB"}, data)
+
+
+def test_the_page_draws_kl_against_size(surveyed):
+    curve = report_of(surveyed)["target_size"]["curve"]
+    sizes, divergences = ([point[key] for point in curve] for key in ("bytes", "kl"))
+    assert len(curve) > 10
+    assert sizes == sorted(sizes) and divergences == sorted(divergences, reverse=True)
+    assert "<polyline" in (surveyed / "shardpress" / "report.html").read_text()
+
+
+def test_a_size_that_cannot_be_met_is_refused_with_the_least(program, uneven, data):
+    message = program.refusal(uneven, sized("50KB"), data)
+    least = int(re.search(r"target_size=(\d+)", message)[1])
+    assert file_bytes(program.compress(uneven, sized(least), data)) <= least
+    assert "cannot be met" in program.refusal(uneven, sized(least - 200), data)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"target_size": "1GB"}, "with no layer quantized"),
+        ({"target_size": "40 bits"}, "not a size"),
+        ({"target_size": "small"}, "target_size"),
+        ({"format": "hf"}, "cannot hold"),
+    ],
+)
+def test_refusals(program, uneven, data, keys, words):
+    assert words in program.refusal(uneven, sized("400KB") | keys, data)
+
+
+def test_it_is_a_job_by_itself_and_loads_by_default(program, uneven, data):
+    output = program.compress(uneven, {"target_size": "400KB"}, data)
+    assert 0.98 * 400e3 <= file_bytes(output) <= 400e3
+    assert "correct" in read_json(output / "shardpress" / "job.json")
+    assert [report_of(output)["engines"][each] for each in ("transformers", "vllm")] == [
+        "loads"
+    ] * 2
+    assert {"lm_head.weight_packed", "model.embed_tokens.weight_packed"} <= read_tensors(
+        output
+    ).keys()
+    assert divergence(output, uneven) < 0.1
+
+
+def test_a_tied_table_stays_one_where_that_is_smaller(program, data, tmp_path):
+    source = write_model(tmp_path / "model", CONFIG | {"tie_word_embeddings": True}, torch.bfloat16)
+    for size, is_tied in ((300_000, False), (900_000, True)):
+        output = program.compress(source, sized(size), data)
+        assert 0.98 * size <= file_bytes(output) <= size
+        assert read_json(output / "config.json")["tie_word_embeddings"] == is_tied
+        assert judge.load(output)
+
+
+@pytest.mark.parametrize("name", slow_but(FAMILIES, ("qwen3_moe", "nemotron_h")))
+def test_the_same_bytes_on_any_ranks(program, family, calibration, name):
+    job = sized(5)
+    alone = program.compress(family(name), job, calibration)
+    for flags, ranks in (([], 3), (["--groups", 2], 2)):
+        other = program.compress(family(name), job, calibration, flags, ranks=ranks)
+        assert_same_checkpoint(alone, other)
+        assert report_of(other)["target_size"] == report_of(alone)["target_size"]
+
+
+def test_a_resumed_job_keeps_its_survey(program, build, uneven, data):
+    job = Job(program, build, uneven, sized("420KB", rotate={}), data)
+    job.kill_at_shard(4)
+    assert "surveyed block" not in job.finish(job.unbroken(), ranks=2).stderr
+
+
+def test_the_least_budget_holds(program, uneven, data, surveyed):
+    job = sized("420KB")
+    budget = remedy_bytes(program.refusal(uneven, job, data, [*ONE_THREAD, "--memory", "20MB"]))
+    tight = program.compress(uneven, job, data, [*ONE_THREAD, "--memory", budget])
+    assert report_of(tight)["ranks"][0]["peak_memory_bytes"] <= budget
+    assert_same_checkpoint(tight, surveyed)
+
+
+def test_on_gpus(emulated, uneven, data, surveyed):
+    ours = emulated.compress(uneven, sized("420KB"), data)
+    assert_same_checkpoint(ours, emulated.compress(uneven, sized("420KB"), data, ranks=2))
+    assert divergence(ours, uneven) < 1.2 * divergence(surveyed, uneven)
+
+
+def test_plan_shows_the_survey_and_what_serving_takes(program, uneven, data):
+    planned = plan(program, uneven, sized("420KB", serve_tp=2), data)
+    print(planned)
