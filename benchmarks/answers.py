@@ -55,7 +55,10 @@ def main() -> None:
     prompts = own.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )
-    model = AutoModelForCausalLM.from_pretrained(args.answering, dtype=torch.float32)
+    # By default a mixture copies its experts for each token, which is very slow on a CPU.
+    model = AutoModelForCausalLM.from_pretrained(
+        args.answering, dtype=torch.float32, experts_implementation="eager"
+    )
     written = model.generate(**prompts, do_sample=False, max_new_tokens=ANSWER_TOKENS)
     answers = own.batch_decode(
         written[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True

@@ -41,6 +41,9 @@ W4A16: Settings = {"scheme": "W4A16"}
 NVFP4: Settings = {"scheme": "NVFP4A16"}
 SEARCH: Settings = {"search": True}
 GROUPS: Settings = {"quantize.group_size": GROUP_SIZE}
+WEIGHTS_ONLY: Settings = {"quantize.scheme": "NVFP4A16"}
+ROTATED: Settings = {"rotate": "{}"}
+WRITTEN: Settings = {"calibration.generate": "{}"}
 AWQ = Peer("AWQ", "awq", W4A16)
 
 FORMATS = {
@@ -68,6 +71,10 @@ FORMATS = {
             ),
             "w4a16-gptq": Ours("GPTQ", "w4a16-gptq", GROUPS),
             "w4a16-best": Ours("best", "w4a16-best", GROUPS),
+            "w4a16-rotated": Ours("best, rotated", "w4a16-best", GROUPS | ROTATED),
+            "w4a16-all": Ours(
+                "best, rotated, with its own samples", "w4a16-best", GROUPS | ROTATED | WRITTEN
+            ),
         },
     ),
     "nvfp4": Format(
@@ -80,9 +87,19 @@ FORMATS = {
             "peer-nvfp4-autoround-light": Peer(
                 'AutoRound, "light": 50 iterations', "autoround", NVFP4 | {"iters": 50, "lr": 5e-3}
             ),
-            "nvfp4-best": Ours("best", "nvfp4-best", {"quantize.scheme": "NVFP4A16"}),
+            "nvfp4-best": Ours("best", "nvfp4-best", WEIGHTS_ONLY),
+            "nvfp4-all": Ours(
+                "best, rotated, with its own samples",
+                "nvfp4-best",
+                WEIGHTS_ONLY | ROTATED | WRITTEN,
+            ),
         },
     ),
+    "w3a16": Format(
+        f"W3A16, symmetric, groups of {GROUP_SIZE}",
+        {"w3a16-best": Ours("best", "w3a16-best", GROUPS)},
+    ),
+    "mixed": Format("Mixed", {"150mb": Ours("150 MB", None, {"target_size": "150MB"})}),
     "2of4": Format(
         "2:4, stored dense",
         {

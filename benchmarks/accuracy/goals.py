@@ -30,12 +30,19 @@ KL_GOALS = (
     Goal("w4a16-best", ("peer-w4a16-gptq",), 0.75),
     Goal("w4a16-best", peers("w4a16"), 0.9),
     Goal("nvfp4-best", peers("nvfp4"), 0.9),
+    Goal("w4a16-all", peers("w4a16"), 0.75),
+    Goal("nvfp4-all", peers("nvfp4"), 0.75),
+    Goal("150mb", ("w4a16-best",), 0.8),
     Goal("2of4-best", peers("2of4"), 0.9),
     Goal("2of4-sparsegpt", ("peer-2of4-sparsegpt",), 1.05),
     Goal("w4a16-awq", ("peer-w4a16-awq",), 1.05),
     Goal("w8a8-smoothquant", peers("w8a8"), 1.05),
 )
-TIME_GOAL = Goal("w4a16-best", ("w4a16-gptq",), 4)
+TIME_GOALS = (
+    Goal("w4a16-best", ("w4a16-gptq",), 4),
+    Goal("w4a16-all", ("peer-w4a16-autoround-light",), 0.25),
+    Goal("nvfp4-all", ("peer-nvfp4-autoround-light",), 0.25),
+)
 
 
 def ratio(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from accuracy.entries import ENTRIES, FORMATS, Peer
-from accuracy.goals import KL_GOALS, TIME_GOAL, Goal, ratio
+from accuracy.goals import KL_GOALS, TIME_GOALS, Goal, ratio
 from accuracy.records import Record
 from results import table_line
 
@@ -73,8 +73,9 @@ def goal_table(records: Records, tests: Tests) -> list[str]:
     for goal in KL_GOALS:
         for title, ids in tests.items():
             lines += goal_lines(goal, records, f"KL, {title}", kl_on(ids))
-    lines += goal_lines(TIME_GOAL, records, "time", lambda record: record.seconds)
-    lines += goal_lines(TIME_GOAL, records, "CPU time", lambda record: record.cpu_seconds)
+    for goal in TIME_GOALS:
+        lines += goal_lines(goal, records, "time", lambda record: record.seconds)
+        lines += goal_lines(goal, records, "CPU time", lambda record: record.cpu_seconds)
     return table(("Entry", "Against", "Figure"), ("Ratio", "Goal", "Met"), lines)
 
 

@@ -179,7 +179,7 @@ std::string why_misread(const QuantizationConfig& config, const LoaderNames::Vie
 
 Declaration::Declaration(const Job& job, const StoredModel& model, const ModelFacts& facts,
                          const Plan& plan, const PlannedTensors& tensors)
-    : facts_(facts) {
+    : facts_(facts), ends_(plan.method.ends) {
   if (plan.storage == Storage::kDense) return;
   Modules stored;
   for (const std::string& module : list_dense_modules(model, plan, tensors)) {
@@ -280,6 +280,7 @@ EngineVerdicts Declaration::read_back(const Job& job, const std::string& config)
       throw InputError(job.name, "no config can declare how " + module + " would be stored",
                        "treat it as the job treats the layers beside it");
     }
+    if (ends_.contains(module)) continue;
     for (const LoaderNames::View& view : names_.views()) {
       const std::string reason = why_misread(declared, view, module, layout);
       if (!reason.empty()) verdicts.try_emplace(view.loader.engine(), Loading::kMisreads, reason);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "engine/loader_table.h"
 #include "formats/compressed_tensors/loader_names.h"
 #include "formats/compressed_tensors/output_config.h"
@@ -30,6 +32,8 @@ class Declaration {
                                               const PlannedTensors& tensors) const;
 
   const ModelFacts& facts_;
+  /// The sweep has run these, so they need no reasoning from names.
+  std::set<std::string> ends_;
   /// How each representative matrix is stored; as a plain weight if it has no layout.
   std::vector<std::pair<std::string, std::optional<QuantizedLayout>>> layers_;
   LoaderNames names_;

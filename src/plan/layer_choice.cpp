@@ -78,7 +78,8 @@ std::vector<std::string> layers_named_by(const ModulePattern& pattern, const Inv
 
 // Recipes of other tools list heads, routers and tables, which stay as they are in any case.
 bool names_other_tensor(const ModulePattern& pattern, const LogicalCheckpoint& source) {
-  return pattern.matches("lm_head") || std::ranges::any_of(source.tensors(), [&](const auto& each) {
+  return pattern.matches("lm_head") || pattern.text() == usual_name(Role::kEmbedding) ||
+         std::ranges::any_of(source.tensors(), [&](const auto& each) {
            return pattern.matches(each.first) || matches_parent(pattern, each.first);
          });
 }

@@ -10,7 +10,7 @@ import torch
 import quality
 from accuracy import records
 from accuracy.entries import ENTRIES
-from accuracy.goals import KL_GOALS, TIME_GOAL
+from accuracy.goals import KL_GOALS, TIME_GOALS
 from accuracy.report import markdown
 
 TESTS = {"prose": "prose.jsonl", "code": "code.jsonl"}
@@ -66,7 +66,7 @@ def test_an_entry_that_lacks_a_text_counts_as_not_run():
 
 
 def test_goals_name_only_entries():
-    for goal in (*KL_GOALS, TIME_GOAL):
+    for goal in (*KL_GOALS, *TIME_GOALS):
         assert {goal.entry, *goal.rivals} <= ENTRIES.keys()
 
 

@@ -4,19 +4,17 @@ import pytest
 import torch
 
 import judge
-from families import slow_but
-from family_configs import CONFIGS
+from families import slow_but, write_family
 from interruptions import Job
 from program import assert_same_checkpoint, report_of
-from tiny_models import random_rows, read_json, read_rows
+from tiny_models import read_rows, read_tensors
 
 PRUNE = {"prune_experts": {"fraction": 0.25}, "engine": "any"}
 GPTQ = PRUNE | {"quantize": {"scheme": "W4A16", "method": "gptq", "group_size": 32}}
-ROWS = random_rows([90, 40], seed=5)
 MIXTURES = [
     *("qwen3_moe", "deepseek_v3", "ernie4_5_moe", "qwen3_5_moe+fused", "qwen3_next+other"),
-    *("qwen2_moe", "gemma4_text+moe", "gpt_oss", "llama4_text", "glm4_moe+other", "glm5_next"),
-    *("kimi_linear", "minimax_m2", "minimax_m3_vl", "mistral4", "nemotron_h+latent", "step3p7"),
+    *("qwen2_moe", "gemma4_text+moe", "gpt_oss", "llama4_text", "glm4_moe", "glm5_next"),
+    *("kimi_linear", "minimax_m2", "minimax_m3_vl", "mistral3+mistral4", "nemotron_h", "step3p7"),
     *("granitemoe", "granitemoehybrid", "qwen4_exp", "kimi_k25", "deepseek_v4+released+window"),
 ]
 
@@ -75,19 +73,19 @@ def test_the_others_are_whole(program, family, calibration, name):
     judge.assert_logits_match(program, output, calibration)
 
 
-def test_each_group_loses_as_many(program, family, calibration):
-    config = CONFIGS["glm4_moe+other"]
-    output = program.compress(family("glm4_moe+other"), PRUNE, calibration)
-    size = config["n_routed_experts"] // config["n_group"]
+def test_each_group_loses_as_many(program, calibration, tmp_path):
+    source = write_family(tmp_path / "model", "glm4_moe", n_group=2, topk_group=1)
+    output = program.compress(source, PRUNE, calibration)
     for block in pruned(output):
-        assert [expert // size for expert in block["kept"]] == [0, 0, 0, 1, 1, 1]
-    assert read_json(output / "config.json")["n_group"] == config["n_group"]
+        worst = torch.tensor(block["scores"]).view(2, 4).argmin(1) + torch.tensor([0, 4])
+        assert block["kept"] == [expert for expert in range(8) if expert not in worst]
+    judge.assert_logits_match(program, output, calibration)
 
 
 def test_a_prediction_layer_loses_as_many(program, family, calibration):
     output = program.compress(family("glm4_moe+mtp"), PRUNE, calibration)
-    names = program.weights(output).keys()
-    assert "model.layers.2.mlp.experts.5.up_proj" in names
+    names = read_tensors(output).keys()
+    assert "model.layers.2.mlp.experts.5.up_proj.weight" in names
     assert not any(".experts.6." in name for name in names)
 
 
@@ -117,6 +115,7 @@ def test_a_quantized_source_keeps_its_codes(program, family, calibration):
     ("name", "fraction", "words"),
     [
         ("llama", 0.25, "has no routed ones"),
+        ("glm4_moe+other", 0.25, "its router needs them all"),
         ("deepseek_v4", 0.25, "binds each token"),
         ("qwen3_moe", 0.05, "from 0.125 to 0.75"),
         ("qwen3_moe", 0.9, "the router needs 2"),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import judge
+import tables
 import textbook
 from families import slow_but
 from family_configs import FAMILIES
@@ -37,7 +38,7 @@ def packed_ends(output):
     [
         ({}, set()),
         ({"ignore": []}, set()),
-        ({"overrides": [{"match": "re:.*", "quantize": {"scheme": "W8A16"}}]}, set()),
+        ({"overrides": [{"match": "re:(?!.*down_proj)", "quantize": {"scheme": "W8A16"}}]}, set()),
         ({"include": ["lm_head"]}, {HEAD}),
         ({"include": [EMBEDDING]}, {EMBEDDING}),
         ({"overrides": [{"match": "lm_head", "quantize": {"scheme": "W8A16"}}]}, {HEAD}),
@@ -45,17 +46,17 @@ def packed_ends(output):
     ],
 )
 def test_they_are_quantized_only_by_name(program, tied, keys, expected):
-    output = program.compress(tied, {"quantize": RTN["quantize"]} | keys)
+    output = program.compress(tied, {"quantize": RTN["quantize"], "engine": "any"} | keys)
     assert packed_ends(output) == expected
     assert read_json(output / "config.json")["tie_word_embeddings"] == (not expected)
-    model, table = judge.load(output), read_tensors(tied)[f"{EMBEDDING}.weight"]
+    model, table = tables.load(output), read_tensors(tied)[f"{EMBEDDING}.weight"]
     for name in (HEAD, EMBEDDING):
         error = (model.get_submodule(name).weight - table).norm() / table.norm()
         assert 0 < error < 0.12 if name in expected else error == 0
 
 
 def test_rounding_is_the_textbooks(program, llama):
-    model, source = judge.load(program.compress(llama, RTN)), read_tensors(llama)
+    model, source = tables.load(program.compress(llama, RTN)), read_tensors(llama)
     for name in (HEAD, EMBEDDING):
         weights = {name: source[f"{name}.weight"]}
         expected = textbook.minmax_grid(weights, name, "W4A16", 32).nearest(weights[name])
@@ -63,7 +64,7 @@ def test_rounding_is_the_textbooks(program, llama):
 
 
 def test_the_head_is_fitted_to_what_the_compressed_model_gives_it(program, llama, calibration):
-    model = judge.load(program.compress(llama, GPTQ, calibration, ranks=2))
+    model = tables.load(program.compress(llama, GPTQ, calibration, ranks=2))
     seen = []
     model.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
     judge.logits(model, read_rows(calibration))
@@ -76,10 +77,8 @@ def test_the_head_is_fitted_to_what_the_compressed_model_gives_it(program, llama
 @pytest.mark.parametrize("name", slow_but(FAMILIES, ("qwen3_5", "gemma3_text", "granitemoe")))
 def test_we_read_them_as_transformers_does(program, family, calibration, name):
     # transformers loads few mixtures' packed experts, which are beside the point here.
-    job = BOTH | {"overrides": [{"match": each} | GPTQ for each in BOTH["include"]]}
-    job["overrides"] = [
-        {key: each[key] for key in ("match", "quantize")} for each in job["overrides"]
-    ]
+    overrides = [{"match": each, "quantize": GPTQ["quantize"]} for each in BOTH["include"]]
+    job = {"overrides": overrides, "engine": "any"}
     output = program.compress(family(name), job, calibration)
     assert sum(key.endswith("weight_packed") for key in read_tensors(output)) == 2
     decoded = program.fresh_path("decoded")
@@ -91,11 +90,11 @@ def test_we_read_them_as_transformers_does(program, family, calibration, name):
 
 def test_such_a_checkpoint_is_a_source(program, tied, calibration):
     source = program.compress(tied, RTN)
-    judge.assert_logits_match(program, source, calibration)
+    judge.assert_logits_match(program, source, calibration, model=tables.load(source))
     succeeded(program.run("verify", source))
     again = program.compress(source, {"quantize": {"scheme": "FP8_DYNAMIC"}})
     for name in (HEAD, EMBEDDING):
-        expected = judge.load(source).get_submodule(name).weight
+        expected = tables.load(source).get_submodule(name).weight
         assert torch.equal(read_tensors(again)[f"{name}.weight"], expected)
 
 

@@ -23,7 +23,15 @@ GPTQ = {"quantize": {"scheme": "W4A16", "method": "gptq", "group_size": 32}, "en
 LENGTH = 40
 WRITING = GPTQ | {"calibration": {"generate": {"length": LENGTH}}}
 STEPPED = [
-    *("llama", "gemma2", "deepseek_v3", "gpt_oss", "qwen3_moe", "gemma4_text+shared", "llama4_text"),
+    *(
+        "llama",
+        "gemma2",
+        "deepseek_v3",
+        "gpt_oss",
+        "qwen3_moe",
+        "gemma4_text+shared",
+        "llama4_text",
+    ),
     *("glm4_moe+other", "minimax_m2", "ministral3", "mistral4", "muse_glimmer", "step3p7"),
     *("granitemoe", "phi3", "olmo3", "smollm3+other", "qwen3_vl"),
 ]
@@ -65,7 +73,9 @@ def test_a_file_that_falls_short_is_named(program, llama, two_files, tmp_path):
     job = mixing(two_files[1], (1, 1), 16)
     result = succeeded(program.try_compress(llama, tmp_path / "output", job))
     assert "1.jsonl has only 4 samples, where its share is 8" in result.stderr
-    assert "1.jsonl: has so small a share" in program.refusal(llama, mixing(two_files[1], (99, 1), 8))
+    assert "1.jsonl: has so small a share" in program.refusal(
+        llama, mixing(two_files[1], (99, 1), 8)
+    )
 
 
 def written_by(program, build, source, data, job=WRITING):
@@ -80,7 +90,9 @@ def with_sharp_head(folder, name):
     """A wrong key or position would then give tokens that are most unlikely."""
     made = write_family(folder / "made", name)
     tensors = read_tensors(made)
-    last = min((key for key in tensors if key.endswith("norm.weight") and "vis" not in key), key=len)
+    last = min(
+        (key for key in tensors if key.endswith("norm.weight") and "vis" not in key), key=len
+    )
     tensors[last] *= 40 if name == "granitemoe" else 5
     return write_checkpoint(folder / "model", read_json(made / "config.json"), tensors)
 
@@ -125,7 +137,8 @@ def test_the_same_bytes_on_any_ranks_and_after_a_kill(program, build, family, ca
 def test_the_seed_chooses_the_samples(program, build, family, calibration):
     seeded = GPTQ | {"calibration": WRITING["calibration"] | {"seed": 1}}
     first, second = (
-        written_by(program, build, family("llama"), calibration, job)[1] for job in (WRITING, seeded)
+        written_by(program, build, family("llama"), calibration, job)[1]
+        for job in (WRITING, seeded)
     )
     assert not {tuple(row) for row in first} & {tuple(row) for row in second}
 

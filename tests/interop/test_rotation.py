@@ -26,6 +26,8 @@ GPTQ = ROTATE | {"quantize": {"scheme": "W4A16", "method": "gptq", "group_size":
 ROWS = random_rows([90, 40])
 SANDWICH = "scales each feature of a sublayer's output"
 REFUSED = {
+    "gemma4_unified": SANDWICH,
+    "gemma4": "embed_tokens_per_layer",
     "gemma": SANDWICH,
     "muse_glimmer": SANDWICH,
     "olmo": SANDWICH,
@@ -101,7 +103,7 @@ def test_the_summary_says_what_it_costs(program, tmp_path):
     source = write_model(tmp_path / "model", decoder_config(tie_word_embeddings=True))
     result = succeeded(program.try_compress(source, tmp_path / "output", ROTATE))
     said = " ".join((result.stdout + result.stderr).split())
-    assert "adapters" in said and "untied" in said
+    assert "adapters" in said and "no longer tied" in said
     assert read_json(tmp_path / "output" / "config.json")["tie_word_embeddings"] is False
     assert_same_logits(source, tmp_path / "output")
 

@@ -31,12 +31,17 @@ def hessian_errors(output, rows):
     errors = {}
     with h5py.File(output / "shardpress" / "statistics.h5") as file:
         for name in filter(file["inputs"].__contains__, names):
-            layer, ours = model.get_submodule(name), torch.tensor(file["inputs"][name]["hessian"][:])
+            layer, ours = (
+                model.get_submodule(name),
+                torch.tensor(file["inputs"][name]["hessian"][:]),
+            )
             plain = torch.cat(seen[layer], 1)
             served = plain
             if arguments := layer.quantization_scheme.input_activations:
                 served = forward_quantize(layer, plain, "input", arguments)
-            errors[name] = [((x[0].T @ x[0] - ours).norm() / ours.norm()).item() for x in (plain, served)]
+            errors[name] = [
+                ((x[0].T @ x[0] - ours).norm() / ours.norm()).item() for x in (plain, served)
+            ]
     assert len(errors) >= 4
     return errors
 
@@ -52,7 +57,9 @@ def test_the_hessian_is_of_the_quantized_inputs(program, llama, calibration, sch
 
 def test_it_can_be_switched_off(program, llama, calibration):
     output = program.compress(llama, gptq("W8A8", quantize_activations=False), calibration)
-    plain, served = hessian_errors(output, read_rows(calibration))["model.layers.0.self_attn.q_proj"]
+    plain, served = hessian_errors(output, read_rows(calibration))[
+        "model.layers.0.self_attn.q_proj"
+    ]
     assert plain < 0.01 * served
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import judge
+import tables
 from budgets import ONE_THREAD, plan, remedy_bytes
 from families import slow_but
 from family_configs import FAMILIES
@@ -63,7 +64,7 @@ def bits_of(output):
 
 
 def divergence(output, source):
-    return judge.scores(judge.load(output), UNSEEN, judge.load(source))["kl"]
+    return judge.scores(tables.load(output), UNSEEN, judge.load(source))["kl"]
 
 
 @pytest.mark.parametrize(("size", "target"), [("300KB", 300e3), ("0.5 MB", 5e5), (700_000, 7e5)])
@@ -148,10 +149,14 @@ def test_it_is_a_job_by_itself_and_loads_by_default(program, uneven, data):
     assert [report_of(output)["engines"][each] for each in ("transformers", "vllm")] == [
         "loads"
     ] * 2
-    assert {"lm_head.weight_packed", "model.embed_tokens.weight_packed"} <= read_tensors(
-        output
-    ).keys()
+    assert {"lm_head.weight_packed", "model.embed_tokens.weight"} <= read_tensors(output).keys()
     assert divergence(output, uneven) < 0.1
+
+
+def test_the_embedding_is_quantized_for_an_engine_that_loads_it(program, uneven, data):
+    output = program.compress(uneven, sized("400KB", engine="vllm"), data)
+    assert "model.embed_tokens.weight_packed" in read_tensors(output)
+    assert report_of(output)["engines"]["vllm"] == "loads"
 
 
 def test_a_tied_table_stays_one_where_that_is_smaller(program, data, tmp_path):
@@ -160,7 +165,7 @@ def test_a_tied_table_stays_one_where_that_is_smaller(program, data, tmp_path):
         output = program.compress(source, sized(size), data)
         assert 0.98 * size <= file_bytes(output) <= size
         assert read_json(output / "config.json")["tie_word_embeddings"] == is_tied
-        assert judge.load(output)
+        assert tables.load(output)
 
 
 @pytest.mark.parametrize("name", slow_but(FAMILIES, ("qwen3_moe", "nemotron_h")))
@@ -187,12 +192,26 @@ def test_the_least_budget_holds(program, uneven, data, surveyed):
     assert_same_checkpoint(tight, surveyed)
 
 
+@pytest.mark.slow
 def test_on_gpus(emulated, uneven, data, surveyed):
     ours = emulated.compress(uneven, sized("420KB"), data)
     assert_same_checkpoint(ours, emulated.compress(uneven, sized("420KB"), data, ranks=2))
     assert divergence(ours, uneven) < 1.2 * divergence(surveyed, uneven)
 
 
-def test_plan_shows_the_survey_and_what_serving_takes(program, uneven, data):
-    planned = plan(program, uneven, sized("420KB", serve_tp=2), data)
-    print(planned)
+def test_plan_shows_the_survey_and_the_size(program, uneven, data):
+    planned = plan(program, uneven, sized("420KB"), data)
+    assert planned["phases"]["survey"] > 0
+    assert 0.9 * 420e3 < planned["output_bytes"] == planned["serving_card_bytes"] <= 420e3
+    # Keys and values, for 2 heads of 32 features in 4 blocks, in bfloat16.
+    assert planned["serving_cache"]["token_bytes"] == 2 * 2 * 32 * 4 * 2
+
+
+def test_the_summary_gives_the_bytes_on_each_card(program, uneven, tmp_path):
+    job = {"quantize": {"scheme": "FP8_DYNAMIC"}, "format": "hf", "serve_tp": 2}
+    # Each card has half of every matrix, and all 9 norms.
+    expected = 2 * ((BODY_WEIGHTS + 2 * 211 * 128) // 2 + 9 * 128)
+    assert plan(program, uneven, job)["serving_card_bytes"] == expected
+    summary = succeeded(program.try_compress(uneven, tmp_path / "output", job)).stdout
+    assert f"{expected / 1e3:.1f} kB of weights on each of 2 cards" in summary
+    assert "KV cache of 1.0 kB a token" in summary
