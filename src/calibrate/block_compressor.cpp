@@ -87,13 +87,13 @@ BlockOutcome BlockCompressor::compress(Block& block, const BlockSink& sink) {
       block.value_quantizer = {fp8_grid(), values};
     };
   }
+  ReferenceModel* reference = reference_ && !spec.is_head ? &*reference_ : nullptr;
   const auto take_stage = [&](const Walk& own) {
-    if (reference_) reference_->begin(block, own.stage);
-    std::ranges::move(
-        SiteCalibration{context_, calibration_, block, own, reference_ ? &*reference_ : nullptr,
-                        smoothed, sink, quantize_cache}
-            .run(),
-        std::back_inserter(outcome.layers));
+    if (reference != nullptr) reference->begin(block, own.stage);
+    std::ranges::move(SiteCalibration{context_, calibration_, block, own, reference, smoothed, sink,
+                                      quantize_cache}
+                          .run(),
+                      std::back_inserter(outcome.layers));
     if (walks_twice && feeds_another) walk_again(block, own.stage);
   };
   take_stage(walk);

@@ -1,5 +1,7 @@
 """Experts are scored as in REAP (Lasby et al., 2025), and the others work as before."""
 
+import re
+
 import pytest
 import torch
 
@@ -17,6 +19,10 @@ MIXTURES = [
     *("kimi_linear", "minimax_m2", "minimax_m3_vl", "mistral3+mistral4", "nemotron_h", "step3p7"),
     *("granitemoe", "granitemoehybrid", "qwen4_exp", "kimi_k25", "deepseek_v4+released+window"),
 ]
+
+
+def block_of(name):
+    return re.search(r"\.(\d+)(\.|$)", name)[1]
 
 
 def pruned(output):
@@ -60,14 +66,13 @@ def test_the_others_are_whole(program, family, calibration, name):
     output = program.compress(family(name), PRUNE, calibration)
     before, after = (judge.load(each).state_dict() for each in (family(name), output))
     kept = {
-        int(block.split("layers.")[1].split(".")[0]): each["kept"]
-        for block, each in report_of(output)["pruned_experts"].items()
+        block_of(block): each["kept"] for block, each in report_of(output)["pruned_experts"].items()
     }
     changed = [key for key in before if before[key].shape != after[key].shape]
     assert changed and all(len(each) == 6 for each in kept.values())
     for key, tensor in before.items():
         if key in changed:
-            own = torch.tensor(kept[int(key.split("layers.")[1].split(".")[0])])
+            own = torch.tensor(kept[block_of(key)])
             tensor = tensor.index_select(tensor.shape.index(8), own)
         assert torch.equal(after[key], tensor), key
     judge.assert_logits_match(program, output, calibration)

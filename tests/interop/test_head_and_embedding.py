@@ -71,7 +71,7 @@ def test_the_head_is_fitted_to_what_the_compressed_model_gives_it(program, llama
     weights = {HEAD: read_tensors(llama)["lm_head.weight"]}
     grid = textbook.minmax_grid(weights, HEAD, "W4A16", 32)
     chosen = model.lm_head.weight.data
-    assert textbook.gptq_regret(weights[HEAD], torch.cat(seen).double(), grid, chosen) < 1e-3
+    assert textbook.gptq_regret(weights[HEAD], torch.cat(seen).double(), grid, chosen).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", slow_but(FAMILIES, ("qwen3_5", "gemma3_text", "granitemoe")))
@@ -105,6 +105,27 @@ def test_the_same_bytes_on_any_ranks_and_after_a_kill(program, build, tied, cali
     assert_same_checkpoint(expected, program.compress(tied, BEST, calibration, ranks=3))
     job.kill_at_shard(len(list(expected.glob("*.safetensors"))))
     job.finish(expected, "--groups", 2, ranks=2)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"calibration": {"inputs": "block"}},
+        {"calibration": {"inputs": "dense"}, "keep": ["hessians"]},
+        {"smooth": {}, "kv_cache": {}},
+        {"prune": {"method": "sparsegpt", "owl": {}}, "keep": ["masks"]},
+        {"rotate": {}, "correct": {}, "format": "hf"},
+        {"prune_experts": {}, "correct": {}},
+    ],
+    ids=lambda keys: " ".join(keys),
+)
+def test_they_go_with_every_stage(program, family, calibration, keys):
+    source = family("glm4_moe+mtp")
+    job = GPTQ | keys | {"include": [*BOTH["include"], "re:model.layers.2.self_attn"]}
+    output = program.compress(source, job, calibration)
+    assert_same_checkpoint(output, program.compress(source, job, calibration, ranks=2))
+    head = modules_of(output)[HEAD]
+    assert 0 < head["output_error"] < 0.1 and head["sparsity"] < 0.25
 
 
 def test_on_gpus(program, emulated, tied, calibration):

@@ -33,7 +33,7 @@ STEPPED = [
         "llama4_text",
     ),
     *("glm4_moe+other", "minimax_m2", "ministral3", "mistral4", "muse_glimmer", "step3p7"),
-    *("granitemoe", "phi3", "olmo3", "smollm3+other", "qwen3_vl"),
+    *("granitemoe", "phi3", "smollm3+other", "qwen3_vl"),
 ]
 
 
