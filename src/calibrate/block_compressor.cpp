@@ -24,7 +24,9 @@ BlockCompressor::BlockCompressor(const CompressContext& context, const Calibrati
                            Sharding(worker, model).residual().of(worker.cluster.rank()).size(),
                            Precision::kFloat32, pools.samples);
   };
-  const TableChange as_served = embedding_as_served(worker.device, context.model, method_);
+  const TableChange as_served = method_.inputs == Inputs::kDense
+                                    ? TableChange()
+                                    : embedding_as_served(worker.device, context.model, method_);
   ActivationStore residual = calibration.starts_at_embedding
                                  ? embed(worker, context.model, batches, pools.samples, as_served)
                                  : worker.cluster.agreed(another);

@@ -39,13 +39,14 @@ Json config_of(const StoredModel& model) {
   return Json::parse(without_origin_paths(config.dump()));
 }
 
-Json checksums_of(const Cluster& cluster, const StoredModel& model) {
+Json checksums_of(const Cluster& cluster, const StoredModel& model, bool with_head = false) {
   const Architecture& architecture = model.architecture();
   std::vector<std::string> names;
   for (const LinearSpec* linear : architecture.linears()) names.push_back(linear->weight());
   for (const TensorShape& tensor : architecture.other_tensors()) names.push_back(tensor.name);
   // No layer's input depends on the head.
   if (architecture.head != architecture.embedding) std::erase(names, architecture.head);
+  if (with_head) names.push_back(architecture.head);
   Json own = Json::object();
   cluster.together([&] {
     for (std::size_t i = cluster.rank(); i < names.size(); i += cluster.size()) {
@@ -65,7 +66,7 @@ Json checksums_of(const Cluster& cluster, const StoredModel& model) {
 }  // namespace
 
 std::string fingerprint_of(const Cluster& cluster, const StoredModel& model) {
-  return checksum_of_text(config_of(model).dump() + checksums_of(cluster, model).dump());
+  return checksum_of_text(config_of(model).dump() + checksums_of(cluster, model, true).dump());
 }
 
 void describe_statistics(const Cluster& cluster, const StoredModel& model,

@@ -44,6 +44,8 @@ class StoredModel {
 
   /// The model as its files hold it, before any transform.
   [[nodiscard]] const StoredModel& source() const { return from_ ? from_->source() : *this; }
+  /// The model before the last transform; null for a source.
+  [[nodiscard]] const StoredModel* earlier() const { return from_.get(); }
   /// What all transforms since the source add up to. Its `model` is empty.
   [[nodiscard]] const Transformed* transformed() const { return transformed_.get(); }
   [[nodiscard]] const LogicalCheckpoint& logical() const { return logical_; }

@@ -186,6 +186,8 @@ Index count_distinct_tokens(const Plan& plan, const Architecture& model) {
 
 void check_unread_data(const Job& job, Plan& plan, Log& log) {
   const std::optional<Path> unread = job.data.empty() ? job.statistics : job.data.front().path;
+  if (job.generated_share > 0 && !job.target_size)
+    plan.notes.emplace_back("this job needs no calibration, so the model wrote no samples");
   if (!unread) return;
   // One command line may serve several recipes, and a recipe's record runs as the recipe did.
   if (!job.is_recipe && !job.is_continued && !job.target_size && !is_record_of_output(job.name)) {

@@ -12,9 +12,9 @@ namespace {
 
 Job with_guessed_schemes(const Job& asked, const SizeOptions& sizes) {
   const std::optional<Path>& file = asked.survey_file;
-  const SetCosts costs =
-      file ? read_costs(sizes, read_kept_survey(*file).at("costs"), *file) : guess_costs(sizes);
-  return choose_size(asked, sizes, costs).job;
+  if (!file) return guess_size(asked, sizes);
+  return choose_size(asked, sizes, read_costs(sizes, read_kept_survey(*file).at("costs"), *file))
+      .job;
 }
 
 }  // namespace

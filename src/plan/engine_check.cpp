@@ -148,6 +148,13 @@ bool EngineTrials::allow(const Method& method, const Method& usual, Loading tole
   });
 }
 
+std::optional<std::string> EngineTrials::objection(const Method& method) const {
+  const EngineVerdicts verdicts =
+      verdicts_of(job_, model_, {method, Storage::kCompressedTensors}, declaration_);
+  const std::optional<Engine> engine = find_objector(job_.engine, verdicts);
+  return engine ? std::optional(describe(*engine, verdicts.at(*engine))) : std::nullopt;
+}
+
 std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts) {
   if (const std::optional<Engine> engine = engine_named(job.engine)) return engine;
   for (const Loading loading : {Loading::kLoads, Loading::kUntested}) {

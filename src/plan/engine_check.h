@@ -32,6 +32,9 @@ class EngineTrials {
   [[nodiscard]] bool allow(const Method& method, const Method& usual,
                            Loading tolerated = Loading::kLoads) const;
 
+  /// Why a job with this method would be refused; nothing if it would not.
+  [[nodiscard]] std::optional<std::string> objection(const Method& method) const;
+
  private:
   const Job& job_;
   const StoredModel& model_;

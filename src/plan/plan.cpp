@@ -11,6 +11,7 @@
 #include "plan/layer_choice.h"
 #include "plan/output_tensors.h"
 #include "plan/resolve.h"
+#include "plan/source.h"
 #include "runtime/checks.h"
 #include "stream/exported_files.h"
 #include "stream/masking.h"
@@ -188,6 +189,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
   Plan plan = job.format->has_last_pass() ? plan_with_last_pass(job, model, plan_shards, log)
                                           : plan_shards();
   plan.side_files = side_files_of(job, model.source().checkpoint());
+  check_side_files(job, plan.side_files);
   if (const Transformed* changes = model.transformed())
     plan.notes.insert(plan.notes.end(), changes->notes.begin(), changes->notes.end());
   log_what_is_carried(model, plan, log);

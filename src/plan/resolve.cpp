@@ -223,8 +223,8 @@ void warn_or_refuse(const Job& job, const std::string& problem, const std::strin
 }
 
 Plan resolve(const Job& job, const StoredModel& model, Log& log) {
-  if (model.logical().quantization() != nullptr ||
-      model.checkpoint().config().has("quantization_config")) {
+  if (model.source().logical().quantization() != nullptr ||
+      model.source().checkpoint().config().has("quantization_config")) {
     log.info("the source is quantized or masked, so its weights are decoded as they are read");
   }
   const Inventory& layers = model.inventory();

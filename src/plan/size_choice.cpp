@@ -21,7 +21,8 @@ constexpr const char* kSurveyAgain =
 /// The sets as groups of a knapsack. Sets that cannot be chosen apart are one group.
 class SizeGroups {
  public:
-  SizeGroups(const SizeOptions& options, const SetCosts& costs) : options_(options), costs_(costs) {
+  SizeGroups(const SizeOptions& options, const SetCosts& costs, double dense_head_cost)
+      : options_(options), costs_(costs), dense_head_cost_(dense_head_cost) {
     const std::vector<SurveyedSet>& sets = options.survey().sets;
     std::vector<std::size_t> mixtures;
     std::vector<std::size_t> ends;
@@ -65,8 +66,10 @@ class SizeGroups {
     for (const Meaning& meaning : meanings) {
       MixItem& item = items.emplace_back();
       for (const auto& [set, option] : meaning) {
-        item.bytes += options_.bytes_of(options_.survey().sets[set], option);
-        item.cost += option ? costs_[set][*option] : 0;
+        const SurveyedSet& own = options_.survey().sets[set];
+        item.bytes += options_.bytes_of(own, option);
+        if (option) item.cost += costs_[set][*option];
+        if (!option && own.role == Role::kHead) item.cost += dense_head_cost_;
       }
     }
     meanings_.push_back(std::move(meanings));
@@ -96,6 +99,7 @@ class SizeGroups {
 
   const SizeOptions& options_;
   const SetCosts& costs_;
+  double dense_head_cost_;
   MixGroups items_;
   std::vector<std::vector<Meaning>> meanings_;
 };
@@ -154,8 +158,6 @@ std::optional<std::string> explain_gap(const SizeOptions& options, Index bytes) 
                          : "");
 }
 
-}  // namespace
-
 SetCosts guess_costs(const SizeOptions& options) {
   SetCosts costs;
   for (const SurveyedSet& set : options.survey().sets) {
@@ -170,8 +172,9 @@ SetCosts guess_costs(const SizeOptions& options) {
 }
 
 // The search cannot know the headers' bytes, so its mix is laid out, and any excess taken off.
-SizeChoice choose_size(const Job& asked, const SizeOptions& options, const SetCosts& costs) {
-  const SizeGroups groups(options, costs);
+SizeChoice search_size(const Job& asked, const SizeOptions& options, const SetCosts& costs,
+                       double dense_head_cost) {
+  const SizeGroups groups(options, costs, dense_head_cost);
   const Index target = options.target_bytes();
   const Index least = groups.total(best_mix(groups.items(), 0)).bytes;
   for (Index allowed = target;;) {
@@ -198,14 +201,33 @@ SizeChoice choose_size(const Job& asked, const SizeOptions& options, const SetCo
       return {std::move(job), report.dump(), explain_gap(options, bytes)};
     }
     if (total.bytes == least) {
+      const bool has_overrides = !asked.override_matches.empty();
       throw InputError(
           asked.name,
-          "'target_size' cannot be met: the smallest mix that the engines load has " +
-              in_words(asked, options, bytes),
+          fmt::format("'target_size' of {} cannot be met: the smallest mix that the engines "
+                      "load{} has {}",
+                      asked.target_size.value().bytes > 0
+                          ? format_bytes(target)
+                          : fmt::format("{:g} bits", asked.target_size.value().bits),
+                      has_overrides ? ", beside what 'overrides' holds fixed," : "",
+                      in_words(asked, options, bytes)),
           fmt::format("use --set target_size={} or more", as_target(asked, options, bytes)));
     }
     allowed = total.bytes - (bytes - target);
   }
+}
+
+}  // namespace
+
+SizeChoice choose_size(const Job& asked, const SizeOptions& options, const SetCosts& costs) {
+  return search_size(asked, options, costs, 0);
+}
+
+// The head takes more memory than any block, so the guess quantizes it if the survey might.
+Job guess_size(const Job& asked, const SizeOptions& options) {
+  const SetCosts costs = guess_costs(options);
+  static_cast<void>(choose_size(asked, options, costs));
+  return search_size(asked, options, costs, 100 * real(options.counted_weights())).job;
 }
 
 Json write_costs(const SizeOptions& options, const SetCosts& costs) {

@@ -20,13 +20,14 @@ struct SizeChoice {
   std::optional<std::string> note;
 };
 
-/// Costs that follow from the options' bits alone, for a plan that is made before the survey.
-[[nodiscard]] SetCosts guess_costs(const SizeOptions& options);
-
 /// The mix with the least KL that fits. Throws `InputError` if none does, and names the smallest
 /// size that can be met; or if the model fits without any quantization.
 [[nodiscard]] SizeChoice choose_size(const Job& asked, const SizeOptions& options,
                                      const SetCosts& costs);
+
+/// A job of about that size, by the options' bits alone, for a plan that is made before the survey.
+/// It throws what `choose_size` would.
+[[nodiscard]] Job guess_size(const Job& asked, const SizeOptions& options);
 
 /// Costs as JSON, by the names of sets and options. Reading throws an `InputError` that names
 /// `where` unless it has all that the job may choose.

@@ -94,6 +94,12 @@ class OptionTrials {
     for (const SurveyedSet& set : sets) {
       if (set.role != Role::kBody) assign_set(usual_, set, {});
     }
+    const std::optional<std::string> objection = engines_.objection(usual_);
+    if (!objection) return;
+    throw InputError(job.model, "'target_size' builds on W4A16, and " + *objection,
+                     std::ranges::any_of(sets, &SurveyedSet::is_mixture)
+                         ? "choose another engine with --engine, or add re:.*experts to 'ignore'"
+                         : "choose another engine with --engine, or remove 'target_size'");
   }
 
   [[nodiscard]] bool allow_for_kind(const SurveyedSet& like, const Quantization& option) {
@@ -182,6 +188,11 @@ void SizeOptions::list_sets() {
     if (is_new) survey_.sets.push_back({.name = name, .role = set.role});
     for (const LinearSpec& layer : set.layers) survey_.sets[place->second].layers.push_back(&layer);
   }
+  if (asked_.override_matches.empty() ||
+      std::ranges::count(survey_.sets, Role::kBody, &SurveyedSet::role) > 0)
+    return;
+  throw InputError(asked_.name, "'overrides' leaves 'target_size' no block's scheme to choose",
+                   "add --set overrides=null, or narrow them");
 }
 
 bool SizeOptions::fits(const SurveyedSet& set, const WeightFormat& format) const {
@@ -269,14 +280,22 @@ void SizeOptions::count_bytes() {
     fixed_bytes_ += plan_.stored_bytes(model_, *layer);
   }
   if (target.bytes > 0) fixed_bytes_ = plan_.file_bytes();
+  const Index ends = std::ssize(plan_.method.ends);
   Index open_ends = 0;
-  for (const SurveyedSet& set : survey_.sets) {
+  Index counted_ends = ends;
+  for (std::size_t i = 0; i < survey_.sets.size(); ++i) {
+    const SurveyedSet& set = survey_.sets[i];
     for (const LinearSpec* layer : set.layers) fixed_bytes_ -= plan_.stored_bytes(model_, *layer);
-    open_ends += set.role != Role::kBody ? 1 : 0;
+    if (set.role == Role::kBody) continue;
+    ++open_ends;
+    if (target.bytes > 0 || allowed_[i].front()) continue;
+    // Bits leave out a table that the engines take only dense.
+    --counted_ends;
+    counted_weights_ -= set.weights();
+    fixed_bytes_ -= bytes_of(set, {});
   }
   const Architecture& source = model_.source().architecture();
-  const Index ends = std::ssize(plan_.method.ends);
-  if (source.head == source.embedding && ends > 0) {
+  if (source.head == source.embedding && counted_ends > 0) {
     if (!asked_.rotation && open_ends == ends) tying_bytes_ = bytes_of(survey_.sets.back(), {});
     // A table that the source has once counts once, and not at all if the job holds it fixed.
     counted_weights_ -= source.vocabulary * source.hidden;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "calibrate/saved_statistics.h"
@@ -91,9 +92,10 @@ StoredModel read_source(const Job& job, Log& log) {
   const FloatType type = model.cast().value_or(model.logical().model_type());
   const bool stores_codes =
       job.format->storage != Storage::kDense && !model.inventory().has_conv1d();
+  const bool awaits_schemes = job.document->contains("target_size");
   for (const Quantization* each : job.method.quantizations()) {
     const FloatType decoded = each->scheme.weights.decoded_type(type);
-    if (model.cast() || !stores_codes || decoded == type) continue;
+    if (model.cast() || !stores_codes || awaits_schemes || decoded == type) continue;
     log.info(fmt::format("casting the model to {}, to which loaders decode {}", torch_name(decoded),
                          each->scheme.name));
     model.cast_to(decoded);
@@ -127,6 +129,21 @@ StoredModel open_source(const Job& job, Log& log) {
   choose_prediction_layer(job, model);
   for (const Role role : ends) model.list_end(role, job.method.walks_blocks());
   return model;
+}
+
+void check_side_files(const Job& job, const SideFiles& files) {
+  // All of these are made for the source's features, and an adapter for its experts too.
+  constexpr std::array kBound{"adapter_config.json", "modules.json", "kv_cache_scale.json",
+                              "colbert_linear.pt", "sparse_linear.pt"};
+  const std::size_t count = job.rotation ? kBound.size() : job.expert_pruning ? 1 : 0;
+  for (const std::string name : std::span(kBound).first(count)) {
+    if (std::ranges::count(files.carried, name) == 0) continue;
+    const char* key = job.rotation ? "rotate" : "prune_experts";
+    throw InputError(
+        Path(job.model) / name,
+        fmt::format("describes a part of the model that '{}' would make wrong", key),
+        fmt::format("remove '{}', or move that file away to do without the part", key));
+  }
 }
 
 std::string end_module(const Architecture& model, Role role) {

@@ -3,6 +3,7 @@
 // The model that a job compresses: its source, after the transforms that the job calls for.
 
 #include "recipe/job.h"
+#include "tensors/side_files.h"
 
 namespace shardpress {
 
@@ -13,6 +14,9 @@ namespace shardpress {
 /// The source with experts dropped, rotated and untied, as the job asks, and with the layers listed
 /// that it names. Until the job knows which experts stay, the first ones stand for them.
 [[nodiscard]] StoredModel open_source(const Job& job, Log& log);
+
+/// Refuses to carry over a file that the job's transforms would make wrong.
+void check_side_files(const Job& job, const SideFiles& files);
 
 /// The head's or the embedding's module, as it is called if it has a tensor of its own.
 [[nodiscard]] std::string end_module(const Architecture& model, Role role);

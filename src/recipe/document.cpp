@@ -134,17 +134,41 @@ void complete_overrides(Json& document, const Json& parent) {
   }
 }
 
-// A job that asks only for a size gets the most accurate method.
-void choose_method_for_size(Json& document) {
-  if (!document.contains("target_size") || document.contains("quantize")) return;
-  Json best = Json::parse(recipes().at("w4a16-best"));
-  // Error correction needs the compressed model's inputs.
-  if (document.value("/calibration/inputs"_json_pointer, "compressed") != "compressed") {
-    best.erase("correct");
-    best.erase("calibration");
+// A size needs one method for all layers. A job that has none takes the most accurate, and a recipe
+// for mixtures that of its experts. Returns whether it has added error correction.
+bool choose_method_for_size(Json& document, bool is_recipe) {
+  if (is_recipe && document.contains("overrides")) {
+    document["quantize"] = document["overrides"].back().at("quantize");
+    document.erase("overrides");
   }
+  if (document.contains("quantize")) return false;
+  const bool corrects = document.contains("correct");
+  Json best = Json::parse(recipes().at("w4a16-best"));
   best.merge_patch(document);
   document = std::move(best);
+  return !corrects;
+}
+
+// Settings come last, so that they can change the method that a size brings.
+Json read_with_settings(const JobRequest& request) {
+  const auto with_settings = [&](Json document) {
+    for (const std::string& setting : request.settings)
+      apply_setting(document, setting, "--set " + setting);
+    return document;
+  };
+  Json written = read_document(request.job);
+  Json document = with_settings(written);
+  if (!document.contains("target_size")) return document;
+  const bool adds_correction = choose_method_for_size(written, names_recipe(request.job));
+  // Error correction needs the compressed model's inputs.
+  if (adds_correction &&
+      document.value("/calibration/inputs"_json_pointer, "compressed") != "compressed") {
+    written.erase("correct");
+    written["calibration"].erase("held_out");
+  }
+  document = with_settings(std::move(written));
+  document.emplace("quantize", Json::object());
+  return document;
 }
 
 // The default `ignore` must not undo what the user asks for.
@@ -207,16 +231,13 @@ void apply_setting(Json& document, const std::string& setting, const std::string
 }
 
 Json assemble_document(const JobRequest& request) {
-  Json document = read_document(request.job);
-  for (const std::string& setting : request.settings)
-    apply_setting(document, setting, "--set " + setting);
+  Json document = read_with_settings(request);
   expand_homes(document);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
   if (!request.engine.empty()) apply_setting(document, "engine=" + request.engine, "--engine");
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   if (request.is_continued) keep_earlier_behaviour(document);
-  choose_method_for_size(document);
   if (!request.is_continued) let_head_be_quantized(document);
   complete_overrides(document, document);
   fill_defaults(document);

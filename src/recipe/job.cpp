@@ -173,10 +173,11 @@ Job interpret(Job job) {
   read_calibration(fields.object("calibration"), job);
   read_model_steps(fields, job);
   read_method(*document, job);
-  // Kept statistics may serve a size's survey alone.
+  // Kept statistics serve a size's survey alone, unless they must stand in for the data too.
   if (fields.has("target_size") && job.statistics) {
     job.survey_file = job.statistics;
-    if (!job.method.needs_calibration() || why_statistics_fall_short(job)) job.statistics.reset();
+    if (!job.data.empty() || !job.method.needs_calibration() || why_statistics_fall_short(job))
+      job.statistics.reset();
   }
   for (const std::string& entry : fields.texts("ignore")) job.ignore.emplace_back(entry, name);
   for (const std::string& entry : fields.texts("include")) job.include.emplace_back(entry, name);

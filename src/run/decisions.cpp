@@ -111,7 +111,7 @@ class Decider {
     all_.together([&] {
       if (kept.at("model") == own) return;
       throw InputError(file, "its survey is of another model, or of one that was changed otherwise",
-                       "give both jobs the same source, 'dtype', 'rotate' and 'prune_experts', or "
+                       "give both jobs the same source, 'dtype', 'rotate' and experts to keep, or "
                        "leave out 'calibration.statistics'");
     });
     log_.info("taking the survey in " + file.string());
@@ -142,6 +142,11 @@ class Decider {
     result_.size_survey = surveyed.dump();
     result_.findings["target_size"] = choice.report;
     if (choice.note) result_.notes.push_back(*choice.note);
+    if (const Scheme& replaced = job.method.quantization.value().scheme; replaced.inputs) {
+      result_.notes.push_back(
+          fmt::format("'target_size' has replaced {} by schemes that leave activations unquantized",
+                      replaced.name));
+    }
     result_.job = std::move(choice.job);
   }
 

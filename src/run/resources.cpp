@@ -132,8 +132,9 @@ Index JobResources::steady_bytes(const Ranks& ranks) const {
   if (const Transformed* changes = model_.transformed()) {
     const int readers = ranks.processor.memory() ? kReadersOfExpert * ranks.processor.lanes() : 1;
     bytes += changes->held_bytes + std::max(ranks.threads, readers) * changes->thread_bytes;
-    opening += header_bytes(model_.source());
   }
+  for (const StoredModel* view = model_.earlier(); view != nullptr; view = view->earlier())
+    opening += header_bytes(*view);
   // A decision opens the model anew, beside the draft, and a size's search does so twice more.
   if (job_.target_size) return bytes + 3 * opening;
   return bytes + (job_.expert_pruning || job_.generated_share > 0 ? opening : 0);

@@ -128,6 +128,16 @@ def test_they_go_with_every_stage(program, family, calibration, keys):
     assert 0 < head["output_error"] < 0.1 and head["sparsity"] < 0.25
 
 
+def test_dense_inputs_start_from_the_dense_embedding(program, llama, calibration):
+    dense = {"calibration": {"inputs": "dense"}, "keep": ["hessians"]}
+    kept = program.compress(llama, GPTQ | dense, calibration) / "shardpress" / "statistics.h5"
+    plain = {"quantize": GPTQ["quantize"], "calibration": dense["calibration"]}
+    reused = plain | {"calibration": dense["calibration"] | {"statistics": str(kept)}}
+    assert_same_checkpoint(
+        program.compress(llama, reused), program.compress(llama, plain, calibration)
+    )
+
+
 def test_on_gpus(program, emulated, tied, calibration):
     ours = emulated.compress(tied, BEST, calibration)
     assert_same_checkpoint(ours, emulated.compress(tied, BEST, calibration, ranks=2))

@@ -75,6 +75,13 @@ def test_a_tensor_that_may_read_the_stream_is_refused(program, tmp_path):
     assert "'value_head.weight'" in program.refusal(source, ROTATE)
 
 
+@pytest.mark.parametrize("name", ["modules.json", "adapter_config.json", "kv_cache_scale.json"])
+def test_a_file_that_it_would_make_wrong_is_refused(program, tmp_path, name):
+    source = write_model(tmp_path / "model", decoder_config())
+    (source / name).write_text("[]" if name == "modules.json" else "{}")
+    assert f"{name}: describes a part" in program.refusal(source, ROTATE)
+
+
 # A prime, an odd multiple, and more than one block of the rotation.
 @pytest.mark.parametrize(("hidden", "head"), [(67, 10), (576, 24), (2100, 16)])
 def test_any_hidden_size(program, tmp_path, hidden, head):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import judge
+import mixtures
 import tables
 from budgets import ONE_THREAD, plan, remedy_bytes
 from families import slow_but
@@ -96,13 +97,41 @@ def test_bits_count_codes_and_scales(program, uneven, data, size):
     assert 0.98 * 4.5 <= 8 * stored / BODY_WEIGHTS <= 4.5
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_bits_leave_out_an_embedding_that_must_stay_dense(program, data, tmp_path, is_tied):
+    config = CONFIG | {"vocab_size": 1024, "tie_word_embeddings": is_tied}
+    source = write_model(tmp_path / "model", config, torch.bfloat16)
+    tensors = read_tensors(program.compress(source, sized(4.5, engine="auto"), data))
+    stored = sum(each.nbytes for name, each in tensors.items() if re.search("_proj|head", name))
+    assert 0.98 * 4.5 <= 8 * stored / (BODY_WEIGHTS + (0 if is_tied else 1024 * 128)) <= 4.5
+
+
+def test_settings_change_the_method_that_a_size_brings(program, uneven, data):
+    flags = ["--set", "quantize.passes=0", "--set", "correct=null"]
+    output = program.compress(uneven, {"target_size": 5}, data, flags)
+    saved = read_json(output / "shardpress" / "job.json")
+    method = saved["overrides"][0]["quantize"]
+    assert (method["method"], method["scales"], method["passes"]) == ("gptq", "hessian", 0)
+    assert "correct" not in saved
+
+
+def test_it_replaces_the_schemes_of_a_recipe_for_mixtures(program, family, calibration):
+    output = program.compress(
+        family("qwen3_moe"), "experts-nvfp4", calibration, ["--set", "target_size=3.5"]
+    )
+    assert bits_of(output)["model.layers.1.mlp.experts"] < 4.5
+    saved = read_json(output / "shardpress" / "job.json")
+    assert {each["quantize"]["method"] for each in saved["overrides"]} == {"gptq"}
+    assert any("has replaced NVFP4" in note for note in report_of(output)["notes"])
+
+
 def test_the_job_that_it_saves_gives_the_same_bytes(program, uneven, data, surveyed):
     saved = surveyed / "shardpress" / "job.json"
     assert "target_size" not in read_json(saved) and len(read_json(saved)["overrides"]) > 2
     assert_same_checkpoint(surveyed, program.compress(uneven, saved, data))
 
 
-def test_kept_statistics_give_another_size(program, uneven, llama, data, surveyed, tmp_path):
+def test_kept_statistics_give_another_size(program, uneven, data, surveyed, tmp_path):
     kept = {"statistics": str(surveyed / "shardpress" / "statistics.h5")}
     job = sized("350KB", calibration=kept)
     result = succeeded(program.try_compress(uneven, tmp_path / "output", job, data))
@@ -111,7 +140,10 @@ def test_kept_statistics_give_another_size(program, uneven, llama, data, surveye
     fresh = program.compress(uneven, sized("350KB"), data)
     assert 0.98 * 350e3 <= file_bytes(tmp_path / "output") <= 350e3
     assert divergence(tmp_path / "output", uneven) < 1.25 * divergence(fresh, uneven)
-    assert "another model" in program.refusal(llama, job | {"target_size": "500KB"}, data)
+    tensors = read_tensors(uneven)
+    tensors["lm_head.weight"] *= 2
+    other = write_checkpoint(tmp_path / "other", CONFIG, tensors)
+    assert "another model" in program.refusal(other, job, data)
 
 
 def test_the_page_draws_kl_against_size(surveyed):
@@ -135,6 +167,12 @@ def test_a_size_that_cannot_be_met_is_refused_with_the_least(program, uneven, da
         ({"target_size": "1GB"}, "with no layer quantized"),
         ({"target_size": "40 bits"}, "not a size"),
         ({"target_size": "small"}, "target_size"),
+        ({"target_size": 40}, "'target_size' of 40 B"),
+        ({"engine": "trtllm"}, "builds on W4A16"),
+        (
+            {"quantize": None, "overrides": [{"match": "re:.*proj", "quantize": {}}]},
+            "overrides=null",
+        ),
         ({"format": "hf"}, "cannot hold"),
     ],
 )
@@ -190,6 +228,28 @@ def test_the_least_budget_holds(program, uneven, data, surveyed):
     tight = program.compress(uneven, job, data, [*ONE_THREAD, "--memory", budget])
     assert report_of(tight)["ranks"][0]["peak_memory_bytes"] <= budget
     assert_same_checkpoint(tight, surveyed)
+
+
+def test_the_budget_has_room_for_a_head_that_the_survey_may_quantize(program, data, tmp_path):
+    config = CONFIG | {"vocab_size": 20_000, "num_hidden_layers": 1}
+    source = write_model(tmp_path / "model", config, torch.bfloat16)
+    # Two dense tables fit in the first size alone.
+    either, quantized = (
+        remedy_bytes(program.refusal(source, {"target_size": size}, data, ["--memory", "20MB"]))
+        for size in ("10.5MB", "10MB")
+    )
+    assert either >= 0.99 * quantized
+
+
+@pytest.mark.slow
+def test_the_budget_counts_the_headers_of_every_view(program, calibration, tmp_path):
+    sizes = {"num_experts": 256, "moe_intermediate_size": 32, "num_hidden_layers": 16}
+    source = mixtures.write_released(tmp_path / "model", mixtures.QWEN3_MOE | sizes)
+    job, flags = sized(5, rotate={}, prune_experts={}, quantize={}), [*ONE_THREAD, "--memory"]
+    budget = remedy_bytes(program.refusal(source, job, calibration, [*flags, "20MB"]))
+    output = program.compress(source, job, calibration, [*flags, budget])
+    print(report_of(output)["ranks"][0]["peak_memory_bytes"], budget)
+    assert report_of(output)["ranks"][0]["peak_memory_bytes"] <= budget
 
 
 @pytest.mark.slow
