@@ -6,6 +6,7 @@ src/plan/output_traits.cpp finds the probes that an output is like, by these nam
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ Sizes = dict[str, Any]
 SCHEMA = json.loads((CHECKOUT / "jobs" / "job.schema.json").read_text())
 SCHEMES: list[str] = SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
 CALIBRATED = ("FP8", "NVFP4")
-HEAD_SCHEMES = (*(f"W{bits}A16" for bits in range(2, 9)), "W4A16_ASYM", "NVFP4A16", "FP8_DYNAMIC")
+OTHER_INTEGERS = ("W2A16", "W3A16", "W5A16", "W6A16", "W7A16", "W4A16_ASYM")
+HEAD_SCHEMES = ("W4A16", "W8A16", *OTHER_INTEGERS, "NVFP4A16", "FP8_DYNAMIC")
 
 # Every side is two blocks of 128, so that two ranks can split it.
 DENSE: Sizes = {
@@ -82,6 +84,10 @@ def schemes() -> Iterator[Probe]:
                 groups = f"in groups of {size}" if size > 0 else "with a scale per row"
                 job = quantize(scheme, group_size=size) | keys
                 yield Probe(f"{scheme}{part} {groups}", job, model)
+        # `target_size` takes only what was measured.
+        for scheme, size in product(OTHER_INTEGERS, (32, 64)):
+            job = quantize(scheme, group_size=size) | keys
+            yield Probe(f"{scheme}{part} in groups of {size}", job, model)
     for size in (32, 64):
         yield Probe(f"W4AFP8 in groups of {size}", quantize("W4AFP8", group_size=size))
 

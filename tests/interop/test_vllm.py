@@ -13,8 +13,16 @@ from safetensors.torch import save_file
 from loaders import schemes
 from loaders.tiny_models import build as build_tiny
 from loaders.vllm_judge import CARDS, MAX_KL, Case, describe, judge
-from program import started, succeeded
-from tiny_models import read_json, read_tensors, write_checkpoint, write_json
+from program import report_of, started, succeeded
+from tiny_models import (
+    random_rows,
+    read_json,
+    read_tensors,
+    write_checkpoint,
+    write_json,
+    write_rows,
+)
+from tools import convert
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("SHARDPRESS_SLOW_TESTS") != "1", reason="run scripts/engine-checks.sh"
@@ -128,6 +136,24 @@ def test_the_source_is_the_control_where_the_decoded_copy_does_not_load(program,
 
     assert alone.outcome == "untested" and "down_proj.weight is not loaded" in alone.detail
     assert with_source.outcome == "loads" and "match the source" in with_source.detail
+
+
+def test_mixed_rotated_and_pruned_outputs_load(program, tmp_path):
+    data = write_rows(tmp_path / "ids.jsonl", random_rows([128] * 16))
+    method = {"quantize": {"method": "gptq"}, "engine": "vllm", "serve_tp": 2}
+    method |= {"calibration": {"data": str(data)}, "rotate": {}}
+    jobs = [("linear", method | {"target_size": bits}) for bits in (3, 6)]
+    jobs += [("experts", method | {"target_size": 4.5, "prune_experts": {}})]
+    cases = []
+    for number, (layers, job) in enumerate(jobs):
+        source = schemes.write_model(tmp_path / f"source{number}", *schemes.LAYERS[layers][:2])
+        output = program.compress(source, job)
+        assert report_of(output)["engines"]["vllm"] == "loads"
+        assert len(read_json(output / "config.json")["quantization_config"]["config_groups"]) > 1
+        decoded = convert(program, output, "hf")
+        cases += [Case(output, decoded, tp=tp) for tp in (1, 2)]
+    for verdict in judge(cases):
+        assert verdict.outcome == "loads" and verdict.kl <= MAX_KL, verdict
 
 
 def tiny_source(name, parent):
