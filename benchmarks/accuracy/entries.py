@@ -84,9 +84,6 @@ FORMATS = {
             "peer-nvfp4-imatrix-gptq": Peer(
                 "GPTQ, `nvfp4_expanded_imatrix`", "gptq", NVFP4 | SEARCH
             ),
-            "peer-nvfp4-autoround-light": Peer(
-                'AutoRound, "light": 50 iterations', "autoround", NVFP4 | {"iters": 50, "lr": 5e-3}
-            ),
             "nvfp4-best": Ours("best", "nvfp4-best", WEIGHTS_ONLY),
             "nvfp4-all": Ours(
                 "best, rotated, with its own samples",

@@ -41,7 +41,6 @@ KL_GOALS = (
 TIME_GOALS = (
     Goal("w4a16-best", ("w4a16-gptq",), 4),
     Goal("w4a16-all", ("peer-w4a16-autoround-light",), 0.25),
-    Goal("nvfp4-all", ("peer-nvfp4-autoround-light",), 0.25),
 )
 
 

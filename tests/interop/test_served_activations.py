@@ -53,6 +53,21 @@ def test_the_hessian_is_of_the_quantized_inputs(program, llama, calibration, sch
     print(errors)
     plain, served = errors["model.layers.0.self_attn.q_proj"]
     assert served < 0.3 * plain
+    # Further on, a value that rounds the other way changes all that follows it.
+    plain, served = torch.tensor(list(errors.values())).mean(0)
+    assert served < 0.7 * plain
+
+
+def test_a_static_scale_spans_the_input_that_is_served(program, llama, calibration):
+    model, largest = judge.load(program.compress(llama, gptq("FP8"), calibration)), {}
+    for name in linear_names(model.state_dict()):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda layer, inputs: largest.setdefault(layer, []).append(inputs[0].abs().max())
+        )
+    judge.logits(model, read_rows(calibration))
+    assert len(largest) == 14
+    for layer, values in largest.items():
+        assert layer.input_scale.item() == pytest.approx(max(values).item() / 448, rel=2e-3)
 
 
 def test_it_can_be_switched_off(program, llama, calibration):
