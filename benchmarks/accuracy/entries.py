@@ -85,6 +85,9 @@ FORMATS = {
                 "GPTQ, `nvfp4_expanded_imatrix`", "gptq", NVFP4 | SEARCH
             ),
             "nvfp4-best": Ours("best", "nvfp4-best", WEIGHTS_ONLY),
+            "nvfp4-written": Ours(
+                "best, with its own samples", "nvfp4-best", WEIGHTS_ONLY | WRITTEN
+            ),
             "nvfp4-all": Ours(
                 "best, rotated, with its own samples",
                 "nvfp4-best",

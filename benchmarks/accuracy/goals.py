@@ -31,6 +31,7 @@ KL_GOALS = (
     Goal("w4a16-best", peers("w4a16"), 0.9),
     Goal("nvfp4-best", peers("nvfp4"), 0.9),
     Goal("w4a16-all", peers("w4a16"), 0.75),
+    Goal("nvfp4-written", peers("nvfp4"), 0.75),
     Goal("nvfp4-all", peers("nvfp4"), 0.75),
     Goal("150mb", ("w4a16-best",), 0.8),
     Goal("2of4-best", peers("2of4"), 0.9),

@@ -139,7 +139,8 @@ def test_the_source_is_the_control_where_the_decoded_copy_does_not_load(program,
 
 
 def test_mixed_rotated_and_pruned_outputs_load(program, tmp_path):
-    data = write_rows(tmp_path / "ids.jsonl", random_rows([128] * 16))
+    rows = [[token % 128 for token in row] for row in random_rows([128] * 16)]
+    data = write_rows(tmp_path / "ids.jsonl", rows)
     method = {"quantize": {"method": "gptq"}, "engine": "vllm", "serve_tp": 2}
     method |= {"calibration": {"data": str(data)}, "rotate": {}}
     jobs = [("linear", method | {"target_size": bits}) for bits in (3, 6)]
