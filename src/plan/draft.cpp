@@ -28,10 +28,8 @@ Draft::Draft(const Job& asked, Log& log)
 void Draft::complete(const Job& asked, Log& log) {
   plan = make_plan(job, model, log);
   if (!sizes) return;
-  Method method = asked.method;
-  method.quantizes_activations = plan.method.quantizes_activations;
   plan.resolved_job = write_resolved_job(
-      asked, method, asked.length.value_or(default_sample_length(model.architecture())));
+      asked, asked.method, asked.length.value_or(default_sample_length(model.architecture())));
 }
 
 }  // namespace shardpress

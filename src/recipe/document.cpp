@@ -86,7 +86,6 @@ bool prefers_later_names(const Json& document) {
 // Sets the keys whose default is not what release 0.2.0 did, unless the job has them.
 void keep_earlier_behaviour(Json& document) {
   document.emplace("engine", "any");
-  document["calibration"].emplace("quantize_activations", false);
   if (prefers_later_names(document)) document["format_options"].emplace("names", "early");
 }
 
@@ -250,7 +249,6 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   document["model"] = public_model_name(job.model);
   if (!job.output.empty()) document["output"] = base_name(job.output);
   for (Json* path : data_paths(document)) *path = base_name(path->get<std::string>());
-  if (method.quantizes_activations) document["calibration"]["quantize_activations"] = true;
   if (length) document["calibration"]["length"] = *length;
   if (Json& calibration = document["calibration"]; calibration.contains("statistics"))
     calibration["statistics"] = base_name(calibration["statistics"].get<std::string>());

@@ -172,7 +172,7 @@ void read_method(const Json& document, Job& job) {
   if (fields.has("quantize")) method.quantization = read_quantization(fields.object("quantize"));
   if (fields.has("overrides")) read_overrides(document.at("overrides"), job);
   method.fp8_kv_cache = fields.has("kv_cache");
-  method.quantizes_activations = fields.object("calibration").flag("quantize_activations", true);
+  method.quantizes_activations = fields.object("calibration").flag("quantize_activations", false);
   method.keeps = read_keeping(fields.texts("keep"));
   method.strict = fields.flag("strict", false);
   check_stages(fields, job);

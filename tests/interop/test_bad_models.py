@@ -139,7 +139,7 @@ def loud_model(folder, dtype, gain):
 
 def test_activations_beyond_float16_are_computed_in_a_wider_type(program, calibration, tmp_path):
     source, rows = loud_model(tmp_path / "model", torch.float16, 300), read_rows(calibration)
-    flags = ["--set", "quantize.method=gptq", "--set", "calibration.quantize_activations=false"]
+    flags = ["--set", "quantize.method=gptq"]
 
     output = program.compress(source, "fp8-static", calibration, flags, ranks=2)
 

@@ -56,8 +56,6 @@ def test_inputs_and_orders(program, llama, calibration, inputs, order):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_schemes(program, llama, calibration, scheme):
     job = gptq_job(scheme, damping=0.05)
-    # The textbook runs plain activations; test_served_activations.py judges the others.
-    job["calibration"]["quantize_activations"] = False
     output = program.compress(llama, job, calibration)
     assert worst_regret(llama, output, calibration, job) < NEAR_TIE
     for module in report_of(output)["modules"]:

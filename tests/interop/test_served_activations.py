@@ -13,6 +13,7 @@ from tiny_models import linear_names, read_rows, read_tensors
 
 def gptq(scheme, **calibration):
     quantize = {"scheme": scheme, "method": "gptq"}
+    calibration = {"quantize_activations": True} | calibration
     return {"quantize": quantize, "calibration": calibration, "keep": ["hessians"], "engine": "any"}
 
 
@@ -70,8 +71,8 @@ def test_a_static_scale_spans_the_input_that_is_served(program, llama, calibrati
         assert layer.input_scale.item() == pytest.approx(max(values).item() / 448, rel=2e-3)
 
 
-def test_it_can_be_switched_off(program, llama, calibration):
-    output = program.compress(llama, gptq("W8A8", quantize_activations=False), calibration)
+def test_it_is_off_by_default(program, llama, calibration):
+    output = program.compress(llama, gptq("W8A8") | {"calibration": {}}, calibration)
     plain, served = hessian_errors(output, read_rows(calibration))[
         "model.layers.0.self_attn.q_proj"
     ]
@@ -89,7 +90,7 @@ def test_attention_reads_the_quantized_cache(program, llama, calibration):
 def test_rounding_alone_is_as_it_was(program, llama, calibration):
     outputs = [
         program.compress(llama, {"quantize": {"scheme": "FP8"}, "calibration": keys}, calibration)
-        for keys in ({}, {"quantize_activations": False})
+        for keys in ({}, {"quantize_activations": True})
     ]
     assert_same_checkpoint(*outputs)
     assert "model.layers.0.mlp.down_proj.input_scale" in read_tensors(outputs[0])
