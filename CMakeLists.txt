@@ -23,7 +23,7 @@ include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 # From the bottom up: a layer links only layers that come before it.
-foreach(layer base cluster quant models engine device io tensors formats checkpoint transform data runtime
+foreach(layer base cluster quant models engine device io data tensors formats checkpoint transform runtime
               methods calibrate stream output recipe plan resume report run forecast tools selftest
               api cli)
   add_subdirectory(src/${layer})

@@ -203,9 +203,26 @@ prepare_overlay() {
 prepare_judge() {
   prepare_venv "$judge"
   local peer
-  for peer in wanda sparse torchao tiktoken; do prepare_overlay "$peer-peer"; done
+  for peer in wanda sparse torchao tiktoken gguf; do prepare_overlay "$peer-peer"; done
   # AutoGPTQ has no wheel for a later Python.
   prepare_overlay release-peer --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64
+}
+
+# llama.cpp's programs, about 1 GB. Without micromamba, the tests that need them are skipped.
+prepare_llama_cpp() {
+  local folder=$cache/llama.cpp
+  is_current "$folder" && return
+  if ! has_command micromamba; then
+    say "Found no micromamba, which installs llama.cpp from conda-forge; going on without it"
+    return
+  fi
+  say "Installing requirements/llama.cpp.txt in $folder"
+  rm -rf "$folder"
+  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+    "$(pins llama.cpp)" >&2 ||
+    fail "micromamba could not install llama.cpp" \
+      "check the network and the free space under $cache, then run this again"
+  pins llama.cpp >"$folder/pins.txt"
 }
 
 # The engines whose loaders judge our outputs on a CPU. Both use the judge's PyTorch.

@@ -11,7 +11,10 @@ install_packages iproute2 groff-base
 # Ubuntu has Chromium only as a snap, so there the tests in a browser are skipped.
 if grep -qsx ID=debian /etc/os-release; then install_packages chromium; fi
 # The judge's downloads need little of the cores.
-prepare_judge &
+(
+  prepare_judge
+  prepare_llama_cpp
+) &
 judge_install=$!
 status=0
 compile all || status=$?

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from loaders import probes, sweep_check, sweep_models, sweep_probes, table, tiny_remote
+from loaders import probes, sweep_check, sweep_gguf, sweep_models, sweep_probes, table, tiny_remote
 from loaders.program import CHECKOUT
 from loaders.table_docs import update_docs
 from loaders.transformers_judge import quieten
@@ -37,7 +37,7 @@ def check(models: list[str], work: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["names", "runs", "probes", "check", "docs"])
+    parser.add_argument("step", choices=["names", "runs", "probes", "gguf", "check", "docs"])
     parser.add_argument("work", type=Path, help="a folder for models, outputs and verdicts")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="models or probes")
     parser.add_argument("--jobs", nargs="+", metavar="JOB", help="the runs to measure again")
@@ -61,6 +61,9 @@ def main() -> None:
         every = {probe.name: probe for probe in probes.all_probes()}
         rows = sweep_probes.run_probes([every[name] for name in chosen(list(every))], work)
         replace("probe", rows, list(every))
+    elif arguments.step == "gguf":
+        if chosen(["gguf"]):
+            table.write("format", sweep_gguf.measure(work / "gguf"))
     elif arguments.step == "check":
         check([name for name in swept if name not in tiny_remote.TWINS], work)
     else:

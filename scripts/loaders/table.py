@@ -11,7 +11,7 @@ Result = str | dict[str, Any]
 FILE = CHECKOUT / "src" / "engine" / "loaders.jsonl"
 # Among a model's runs, this stands for every job.
 ALL_JOBS = "all"
-KINDS = ("versions", "probe", "model")
+KINDS = ("versions", "probe", "format", "model")
 
 
 def result(outcome: str, detail: str = "", **flags: bool) -> Result:

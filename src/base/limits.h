@@ -27,6 +27,12 @@ constexpr Index kPickleValues = 2'000'000;
 constexpr Index kPickleSteps = 8'000'000;
 constexpr Index kPickleTextBytes = 50'000'000;
 
+/// A GGUF file's header, which holds the vocabulary too.
+constexpr Index kGgufHeaderBytes = 150'000'000;
+constexpr Index kGgufKeys = 100'000;
+constexpr Index kGgufValues = 5'000'000;
+constexpr Index kGgufAlignment = 1 << 20;
+
 constexpr Index kBlocks = 4096;
 constexpr Index kHeads = 65'536;
 constexpr Index kHeadSize = 4096;

@@ -15,7 +15,8 @@ namespace {
 // A run that is asked to stop has this long to finish its block, and then gives that up.
 constexpr double kSecondsToFinishBlock = 30;
 
-/// The layers of one site that the method changes, in sets that serving engines fuse.
+/// The layers of one site that the method changes, in sets that serving engines fuse and that share
+/// a quantization.
 using FusedSets = std::vector<std::vector<CompressedLayer>>;
 
 LayerMethod method_at(const Method& method, const Site& site, const LinearSpec& linear) {
@@ -36,7 +37,8 @@ FusedSets select_layers(const SiteCalibration& job, const Site& site) {
       outcome.smoothing = factors->second.exponent;
       outcome.declined.set(kSmoothing, factors->second.declined);
     }
-    if (sets.empty() || fused_name(sets.back().front().module()) != fused_name(module))
+    if (sets.empty() || fused_name(sets.back().front().module()) != fused_name(module) ||
+        sets.back().front().method.quantization != method.quantization)
       sets.emplace_back();
     sets.back().push_back({&linear, method, outcome});
   }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/remedies.h"
+#include "formats/gguf/blocks.h"
 #include "formats/output_format.h"
 #include "models/tensor_names.h"
 #include "tensors/expert_views.h"
@@ -174,6 +175,10 @@ void LogicalCheckpoint::add_all_quantized(const QuantizationConfig& config) {
       add_repacked(layer, type);
     return;
   }
+  for (const auto& [name, tensor] : checkpoint_->tensors()) {
+    if (const BlockCodec* codec = codec_in_name(name))
+      add_quantized({WeightFormat::of(*codec), {}, true}, module_of(name), type);
+  }
   const Fields fields = checkpoint_->config();
   if (const std::string experts = fields.text("expert_dtype", "fp8");
       experts != "fp8" && experts != "fp4") {
@@ -190,8 +195,9 @@ void LogicalCheckpoint::add_all_quantized(const QuantizationConfig& config) {
 void LogicalCheckpoint::add_quantized(const QuantizedLayout& layout, const std::string& module,
                                       FloatType type) {
   const std::string name = module + std::string(kWeightSuffix);
-  const SourceTensor& codes =
-      checkpoint_->tensor(checkpoint_->contains(name + "_packed") ? name + "_packed" : name);
+  const std::string own =
+      layout.weights.blocks != nullptr ? layout.names(module).codes : name + "_packed";
+  const SourceTensor& codes = checkpoint_->tensor(checkpoint_->contains(own) ? own : name);
   if (codes.shape.size() != 2 || codes.bytes() == 0) {
     throw InputError(
         codes.file,

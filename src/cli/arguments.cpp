@@ -98,7 +98,7 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
   command
       .add_option("--engine", request.engine,
                   "The engine that will load the output; by default auto")
-      ->transform(one_of({"auto", "transformers", "vllm", "sglang", "trtllm", "any"}));
+      ->transform(one_of({"auto", "transformers", "vllm", "sglang", "trtllm", "llama.cpp", "any"}));
   command.add_flag("--overwrite", arguments.overwrite, "Replace an earlier output");
   command
       .add_option("--groups", placement.groups,

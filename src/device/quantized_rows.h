@@ -15,6 +15,7 @@ struct QuantizedRows {
   Buffer<Affine> affines;
   /// The tensor's global scale for `ScaleKind::kE4M3`. The affines are already divided by it.
   float global_scale = 1;
+  Buffer<Affine> units;
 
   [[nodiscard]] Index group_size() const { return format.columns_per_scale(columns); }
   [[nodiscard]] Index groups() const { return format.groups(columns); }

@@ -7,8 +7,8 @@
 namespace shardpress {
 namespace {
 
-constexpr std::array kKeys{"transformers", "vllm", "sglang", "trtllm"};
-constexpr std::array kTitles{"transformers", "vLLM", "SGLang", "TensorRT-LLM"};
+constexpr std::array kKeys{"transformers", "vllm", "sglang", "trtllm", "llama.cpp"};
+constexpr std::array kTitles{"transformers", "vLLM", "SGLang", "TensorRT-LLM", "llama.cpp"};
 constexpr std::array<std::string_view, 4> kLoadings{"loads", "untested", "fails", "misreads"};
 
 }  // namespace

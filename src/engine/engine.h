@@ -10,9 +10,9 @@
 namespace shardpress {
 
 /// The programs that load an output.
-enum class Engine : std::uint8_t { kTransformers, kVllm, kSglang, kTrtllm };
+enum class Engine : std::uint8_t { kTransformers, kVllm, kSglang, kTrtllm, kLlamaCpp };
 inline constexpr std::array kEngines{Engine::kTransformers, Engine::kVllm, Engine::kSglang,
-                                     Engine::kTrtllm};
+                                     Engine::kTrtllm, Engine::kLlamaCpp};
 
 /// The engine's name in a job or a report, such as "vllm".
 [[nodiscard]] std::string key_of(Engine engine);

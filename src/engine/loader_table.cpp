@@ -194,6 +194,12 @@ std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engin
   return read_result(row[key + " split"]);
 }
 
+EngineVerdict look_up_format(std::string_view format, const std::string& subject, Engine engine) {
+  Rows rows = rows_with("format", std::string(format) + ": " + subject);
+  if (rows.empty() || !rows.front()->contains(key_of(engine))) return {};
+  return read_result(rows.front()->at(key_of(engine)));
+}
+
 bool needs_dense(const LoaderClass& loader, const std::string& module, bool is_backbone) {
   if (!experts_of(module).empty()) return false;
   return std::ranges::any_of(loader.rename(module, is_backbone).modules,

@@ -38,6 +38,10 @@ struct ModelFacts {
 [[nodiscard]] std::optional<EngineVerdict> look_up_probe(const std::string& name, Engine engine,
                                                          bool is_split);
 
+/// What an engine did with a family or a type in a format that has rows of its own.
+[[nodiscard]] EngineVerdict look_up_format(std::string_view format, const std::string& subject,
+                                           Engine engine);
+
 /// Corrects an inventory that was taken by names: joins the sets that vLLM fuses, and leaves
 /// alone the layers that a loader cannot take quantized.
 void correct_inventory(const ModelFacts& facts, Inventory& model);

@@ -2,6 +2,7 @@
 
 #include "base/strings.h"
 #include "formats/compressed_tensors/fused_fp8.h"
+#include "formats/gguf/gguf.h"
 #include "formats/paddle/paddle.h"
 #include "formats/released/description.h"
 #include "formats/released/mistral.h"
@@ -39,13 +40,23 @@ std::span<const OutputFormat> output_formats() {
       {.name = "sparse-24-bitmask",
        .bitmask = BitmaskFormat::kTwoOfFour,
        .serving_command = kUnmask},
+      {.name = "gguf",
+       .storage = Storage::kBlocks,
+       .fuses_layers = false,
+       .check = check_gguf_job,
+       .write = export_gguf,
+       .casts = true,
+       .file_suffix = ".gguf",
+       .options = {"pure"},
+       .engines = {Engine::kLlamaCpp},
+       .serving_command = "llama-server --model {0}/{1}"},
       {.name = "trtllm",
        .has_shards = false,
        .check = check_trtllm_job,
        .write = export_trtllm,
        .folder = {is_trtllm, read_trtllm},
        .options = {"tp", "pp"},
-       .engine = Engine::kTrtllm,
+       .engines = {Engine::kTrtllm},
        .serving_command = "trtllm-build --checkpoint_dir {0}"},
       {.name = "paddle",
        .check = check_paddle_job,
@@ -103,6 +114,18 @@ Checkpoint open_checkpoint(const ModelLocation& location, Checkpoint::Config con
       const ModelTensors model = reader.read(location.folder, files);
       return adopt(model, files);
     }
+  }
+  if (const std::optional<Path> file = find_gguf(location)) {
+    std::set<Path> files;
+    ModelTensors model = read_gguf(*file, files);
+    // Files that merely lie beside a GGUF file may be another model's.
+    const auto has = [&](const char* name) {
+      return std::filesystem::exists(location.folder / name);
+    };
+    if (!location.file && has(kConfigName) &&
+        (has("tokenizer.json") || has("tokenizer_config.json")))
+      model.folder = location.folder;
+    return adopt(model, files);
   }
   Checkpoint stored(location, config);
   for (const OutputFormat& format : output_formats()) {

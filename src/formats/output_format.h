@@ -16,7 +16,7 @@
 namespace shardpress {
 
 /// How safetensors shards store a quantized layer. In `kDense` it is dequantized.
-enum class Storage { kAuto, kCompressedTensors, kNativeFp8, kDense };
+enum class Storage { kAuto, kCompressedTensors, kNativeFp8, kDense, kBlocks };
 
 /// What a format's last pass reads in a job.
 enum class LastPassInput {
@@ -59,6 +59,8 @@ struct ExportRequest {
   Index max_shard_bytes = 0;
   /// Null for `convert`.
   const FormatJob* job = nullptr;
+  /// The source's name, with no path.
+  std::string model_name;
 };
 
 /// Reads tensors that lie in files which `Checkpoint` opens, under other names or in other shapes.
@@ -85,7 +87,7 @@ struct OutputFormat {
   bool fuses_layers = true;
   /// Whether `convert --to` takes the format.
   bool converts = true;
-  /// Whether `max_shard_size` applies to the output.
+  /// Whether `max_shard_size` applies to an output that is a folder.
   bool has_shards = true;
 
   /// Refuses a job that the last pass cannot store. Null if only `convert` has that pass.
@@ -94,7 +96,7 @@ struct OutputFormat {
   Exported (*write)(const ModelTensors& model, const ExportRequest& request) = nullptr;
   /// Whether `write` casts by itself. Otherwise `convert` gives it tensors that are already cast.
   bool casts = false;
-  /// Set if the output is one file and no folder, to the ending that its loader insists on.
+  /// Set if `convert` writes one file and no folder, to the ending that its loader insists on.
   std::optional<std::string_view> file_suffix;
   /// The ways back to Hugging Face's tensors, either of which may be left out.
   TensorsReader tensors;
@@ -104,9 +106,10 @@ struct OutputFormat {
   std::vector<std::string> options;
   /// Whether the option `names` defaults to "later", where release 0.2.0 wrote the early names.
   bool prefers_later_names = false;
-  /// The one engine that may load what `write` makes.
-  std::optional<Engine> engine;
-  /// The command that takes an output in the folder `{0}`. If empty, the engines' verdicts decide.
+  /// The engines that may load what `write` makes.
+  std::vector<Engine> engines;
+  /// The command that takes an output in the folder `{0}`, whose first file is `{1}`. If empty, the
+  /// engines' verdicts decide.
   std::string_view serving_command;
 
   [[nodiscard]] bool has_last_pass() const { return write != nullptr; }

@@ -90,12 +90,8 @@ std::optional<Tally> compress_rows(Backend& device, const Method& method, const 
       quantized = std::move(
           choose_scales(worker, {matrix}, format, method.type, rows.largest_in_set).front());
       // An embedding has no inputs, so all its columns count alike.
-      const bool searches =
-          method.ends.contains(linear.module) && quantization->scales != Scales::kMinMax;
-      if (searches) {
-        ScaleSearch(device, *quantization, method.type)
-            .weigh(matrix, std::vector(linear.columns, FeatureStatistic{1, 1}), quantized);
-      }
+      const bool searches = quantization->scales != Scales::kMinMax;
+      if (searches) ScaleSearch(device, *quantization, method.type).weigh(matrix, {}, quantized);
       round_to_grid(device, matrix, searches ? FloatType::kF32 : format.rounding_steps(method.type),
                     quantized);
     }

@@ -37,6 +37,16 @@ std::vector<const Stage*> all_of(const std::optional<Stage>& own,
 
 }  // namespace
 
+// A negative scale gains nothing on an even grid, and engines with integer GEMMs assume a sign.
+// llama.cpp's own files have both signs.
+void Quantization::set_scheme(const Scheme& other, bool wants_negative_scales) {
+  scheme = other;
+  const WeightFormat& format = scheme.weights;
+  negative_scales = (wants_negative_scales || format.blocks != nullptr) &&
+                    scales != Scales::kMinMax && !scheme.inputs && format.symmetric &&
+                    format.grid.max < -format.grid.min;
+}
+
 std::string Method::describe() const {
   constexpr const char* kForSome = " for some layers";
   std::vector<std::string> stages;

@@ -77,6 +77,8 @@ struct Pruning {
 /// How a group's scale is chosen.
 enum class Scales {
   kMinMax,
+  /// The least squared error, which needs no data.
+  kMse,
   /// The least squared error, each column weighted by its input's sum of squares.
   kImportance,
   /// The least error of the layer's output, given how the columns before were rounded.
@@ -99,6 +101,12 @@ struct Quantization {
   std::optional<Index> group_size;
   bool is_override = false;
 
+  /// Whether scales are searched by each weight's own error, before any solver runs.
+  [[nodiscard]] bool weighs_scales() const {
+    return scales == Scales::kMse || scales == Scales::kImportance;
+  }
+  /// Takes another scheme, and allows negative scales if that suits it.
+  void set_scheme(const Scheme& other, bool wants_negative_scales);
   [[nodiscard]] Needs needs() const;
   [[nodiscard]] HessianOptions solver_options() const;
 };
@@ -117,6 +125,8 @@ struct Keeping {
   bool statistics = false;
   /// Whether the statistics include Hessians.
   bool hessians = false;
+  /// Whether the statistics are also written as llama.cpp's importance matrix.
+  bool imatrix = false;
 };
 
 /// What a layer is calibrated on.

@@ -49,6 +49,22 @@ struct NormSpec {
   [[nodiscard]] std::string bias() const { return module + ".bias"; }
 };
 
+/// The settings that a RoPE's frequencies came from, for formats that state those instead.
+struct RopeOrigin {
+  double base = 0;
+  /// The config's `rope_type`.
+  std::string scaling;
+  double factor = 1;
+  // YaRN's.
+  double original_context = 0;
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncates = true;
+  double mscale_all_dim = 0;
+
+  friend bool operator==(const RopeOrigin&, const RopeOrigin&) = default;
+};
+
 /// Rotary position embedding.
 struct Rope {
   /// Radians per position, for each pair of rotated dimensions.
@@ -64,6 +80,7 @@ struct Rope {
   /// LongRoPE's frequencies for samples of more than `short_context` tokens.
   std::vector<float> long_frequencies;
   Index short_context = 0;
+  RopeOrigin origin;
 
   [[nodiscard]] Rope spaced(Index positions) const {
     Rope rope = *this;

@@ -84,13 +84,18 @@ void scale_yarn(const Fields& settings, double base, double original_context, do
                 Rope& rope) {
   const double factor = settings.positive("factor", context / original_context);
   const auto pairs = static_cast<double>(rope.frequencies.size());
-  const auto pair_with_turns = [&](const char* key, double fallback) {
-    const double turns = settings.number(key, 0) > 0 ? settings.number(key) : fallback;
+  RopeOrigin& origin = rope.origin;
+  origin.factor = factor;
+  origin.original_context = original_context;
+  origin.truncates = settings.flag("truncate", !settings.is_null("truncate"));
+  origin.mscale_all_dim = settings.number("mscale_all_dim", 0);
+  const auto pair_with_turns = [&](const char* key, double& turns) {
+    if (settings.number(key, 0) > 0) turns = settings.number(key);
     return pairs * std::log(original_context / (turns * kTurn)) / std::log(base);
   };
-  double first = pair_with_turns("beta_fast", 32);
-  double last = pair_with_turns("beta_slow", 1);
-  if (settings.flag("truncate", !settings.is_null("truncate"))) {
+  double first = pair_with_turns("beta_fast", origin.beta_fast);
+  double last = pair_with_turns("beta_slow", origin.beta_slow);
+  if (origin.truncates) {
     first = std::floor(first);
     last = std::ceil(last);
   }
@@ -205,12 +210,15 @@ Rope read_rope(const Fields& config, const std::string& key, const Fields& setti
   const bool honours_share = style.default_share && share > 0 && share <= 1;
   const Index rotated =
       honours_share ? static_cast<Index>(static_cast<double>(size) * share) : size;
-  Rope rope{.frequencies = rope_frequencies(rotated / 2, base), .interleaved = style.interleaved};
+  Rope rope{.frequencies = rope_frequencies(rotated / 2, base),
+            .interleaved = style.interleaved,
+            .origin = {base, type}};
   if (type == "proportional") return proportional_rope(settings, size, base, share);
   if (type == "longrope" || (style.is_always_long && (type == "su" || type == "yarn"))) {
     scale_long(settings, base, original_context, context, rope);
   } else if (type == "linear") {
-    for (float& frequency : rope.frequencies) frequency /= single(settings.positive("factor"));
+    rope.origin.factor = settings.positive("factor");
+    for (float& frequency : rope.frequencies) frequency /= single(rope.origin.factor);
   } else if (type == "llama3") {
     scale_llama3(settings, original_context, rope);
   } else if (type == "yarn") {

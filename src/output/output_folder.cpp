@@ -61,7 +61,8 @@ std::vector<Path> old_files(const Path& folder) {
 }
 
 bool holds_weights(const Path& file) {
-  return file.extension() == ".safetensors" || file.extension() == ".pdparams";
+  return file.extension() == ".safetensors" || file.extension() == ".pdparams" ||
+         file.extension() == ".gguf";
 }
 
 // Weights that differ from their checksum are taken for damaged, which --overwrite is there to
@@ -305,7 +306,8 @@ void OutputFolder::remove_old_output() {
     Path above = file.lexically_relative(folder_).parent_path();
     while (!above.empty() && ::rmdir((folder_ / above).c_str()) == 0) above = above.parent_path();
   }
-  for (const char* name : {kStatisticsName, kMasksName, kJobName, kJournalName, kPageName})
+  for (const char* name :
+       {kStatisticsName, kImatrixName, kMasksName, kJobName, kJournalName, kPageName})
     fs::remove(folder_ / kRunFolder / name);
 }
 

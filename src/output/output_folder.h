@@ -11,6 +11,7 @@ namespace shardpress {
 
 /// The names of the records in the run's own folder.
 constexpr const char* kStatisticsName = "statistics.h5";
+constexpr const char* kImatrixName = "imatrix.gguf";
 constexpr const char* kMasksName = "masks.h5";
 constexpr const char* kJobName = "job.json";
 constexpr const char* kReportName = "report.json";

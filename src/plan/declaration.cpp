@@ -180,7 +180,7 @@ std::string why_misread(const QuantizationConfig& config, const LoaderNames::Vie
 Declaration::Declaration(const Job& job, const StoredModel& model, const ModelFacts& facts,
                          const Plan& plan, const PlannedTensors& tensors)
     : facts_(facts), ends_(plan.method.ends) {
-  if (plan.storage == Storage::kDense) return;
+  if (plan.storage == Storage::kDense || plan.storage == Storage::kBlocks) return;
   Modules stored;
   for (const std::string& module : list_dense_modules(model, plan, tensors)) {
     if (is_representative(module)) layers_.emplace_back(module, std::nullopt);

@@ -23,6 +23,7 @@ EngineVerdicts verdicts_of(const Job& job, const StoredModel& model, const Plan&
   EngineVerdicts verdicts;
   for (const Engine engine : kEngines)
     verdicts[engine] = verdict_of(engine, declaration.facts(), traits);
+  verdicts[Engine::kLlamaCpp] = {Loading::kFails, "any format but gguf"};
   return verdicts;
 }
 
@@ -101,6 +102,9 @@ EngineVerdicts check_engines(const Job& job, const StoredModel& model, const Pla
   if (job.format->bitmask && !engine_named(job.engine)) return verdicts;
 
   if (const std::optional<Engine> objector = find_objector(job.engine, verdicts)) {
+    if (objector == Engine::kLlamaCpp)
+      throw InputError(job.name, "llama.cpp reads only the format gguf",
+                       "remove 'engine' or 'format'");
     throw InputError(job.model, describe(*objector, verdicts.at(*objector)),
                      find_remedy(job, model, plan, declaration, verdicts, *objector));
   }
@@ -165,16 +169,25 @@ std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdi
   return std::nullopt;
 }
 
-EngineVerdicts check_last_pass_engines(const Job& job) {
+EngineVerdicts check_last_pass_engines(const Job& job, const Exported& exported) {
   const std::string format = "the format " + std::string(job.format->name);
   EngineVerdicts verdicts;
-  for (const Engine engine : kEngines)
-    verdicts[engine] = {engine == job.format->engine ? Loading::kUntested : Loading::kFails,
-                        format};
+  for (const Engine engine : kEngines) {
+    const bool reads = std::ranges::count(job.format->engines, engine) > 0;
+    EngineVerdict& verdict =
+        verdicts[engine] = {reads ? Loading::kUntested : Loading::kFails, format};
+    if (!reads || exported.traits.empty()) continue;
+    verdict = {Loading::kLoads};
+    for (const std::string& trait : exported.traits) {
+      EngineVerdict own = look_up_format(job.format->name, trait, engine);
+      if (own.loading != Loading::kLoads) own.reason = fmt::format("{} in {}", trait, format);
+      worsen(verdict, own);
+    }
+  }
   const std::optional<Engine> engine = engine_named(job.engine);
   if (!engine || !is_unusable(verdicts.at(*engine))) return verdicts;
-  throw InputError(job.name, title_of(*engine) + " does not read " + format,
-                   "remove 'engine' or 'format'");
+  throw InputError(job.name, title_of(*engine) + " does not read " + verdicts.at(*engine).reason,
+                   "remove 'engine', or choose another format or scheme");
 }
 
 }  // namespace shardpress

@@ -45,6 +45,6 @@ class EngineTrials {
 [[nodiscard]] std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts);
 
 /// `check_engines` for a format with a last pass.
-[[nodiscard]] EngineVerdicts check_last_pass_engines(const Job& job);
+[[nodiscard]] EngineVerdicts check_last_pass_engines(const Job& job, const Exported& exported);
 
 }  // namespace shardpress

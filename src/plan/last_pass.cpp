@@ -1,5 +1,6 @@
 #include "plan/last_pass.h"
 
+#include "base/private_names.h"
 #include "base/remedies.h"
 #include "formats/compressed_tensors/output_config.h"
 #include "output/output_folder.h"
@@ -11,7 +12,8 @@ namespace {
 bool only_rounds_rows(const Method& method) {
   return !method.prunes() && !method.needs_calibration() &&
          std::ranges::all_of(method.quantizations(), [](const Quantization* each) {
-           return each->group_size.value_or(-1) == -1 || !each->scheme.weights.has_free_groups();
+           return each->scales == Scales::kMinMax &&
+                  (each->group_size.value_or(-1) == -1 || !each->scheme.weights.has_free_groups());
          });
 }
 
@@ -99,8 +101,8 @@ ModelTensors shard_tensors(const Job& job, const Plan& plan, const ModelTensors&
 Plan plan_with_last_pass(const Job& job, const StoredModel& model,
                          const std::function<Plan()>& plan_shards, Log& log) {
   const FormatJob asked = describe_job(job, model, job.method, log);
-  ExportRequest request{job.format_options, model.cast(), job.output.filename(),
-                        job.max_shard_bytes, &asked};
+  ExportRequest request{job.format_options,  model.cast(), job.output.filename(),
+                        job.max_shard_bytes, &asked,       public_model_name(job.model)};
   const LastPassInput input = job.format->check(request);
   const bool has_shards = input == LastPassInput::kShards;
   Plan plan = has_shards ? plan_shards() : plan_without_shards(job, model, input);

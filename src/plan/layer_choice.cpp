@@ -19,10 +19,12 @@ std::string such_as(const LinearSpec& example) {
 // The head and the embedding are listed only if the job has asked for them.
 std::set<std::string> find_unrequested(const Job& job, const StoredModel& source) {
   const Inventory& model = source.inventory();
+  // The family's choice is for the sake of engines other than llama.cpp.
+  const bool takes_all = job.is_continued || job.writes_blocks();
   std::set<std::string> left;
   for (const FusedSet& set : model.sets) {
     for (const LinearSpec& linear : set.layers) {
-      if (set.on_request && set.role == Role::kBody && !(set.by_family && job.is_continued))
+      if (set.on_request && set.role == Role::kBody && !(set.by_family && takes_all))
         left.insert(linear.module);
     }
   }
@@ -212,7 +214,7 @@ void note_ends(const Job& job, const Inventory& model, Method& method) {
   }
 }
 
-// Even where the format fuses nothing, the solver quantizes the layers of a set together.
+// Even where the format fuses nothing, some schemes share a scale among the layers of a set.
 void check_treated_alike(const Job& job, const Layers& layers, const std::string& all,
                          const Method& method, bool are_fused) {
   const auto is_ignored = [&](const LinearSpec* each) {
@@ -278,6 +280,7 @@ void choose_layers(const Job& job, const StoredModel& source, const OutputFormat
   std::erase_if(chosen, [&](const LinearSpec* each) { return method.ends.contains(each->module); });
   method.pruning_overridden =
       assign_overrides(job, chosen, job.pruning_matches, "prune", method.pruning.has_value());
+  if (job.writes_blocks()) return;
   std::map<std::string, Layers> mixtures;
   for (const FusedSet& set : model.sets) {
     Layers layers;

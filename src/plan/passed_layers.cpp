@@ -17,7 +17,8 @@ const QuantizedLayout* kindred_layout(const StoredModel& model, const Method& me
   const WeightFormat& asked = own.quantization->scheme.weights;
   const WeightFormat& found = stored->weights;
   const bool is_alike = found.grid == asked.grid && found.symmetric == asked.symmetric &&
-                        found.scales == asked.scales;
+                        found.scales == asked.scales &&
+                        (asked.scales != ScaleKind::kHalf || found.blocks == asked.blocks);
   return is_alike ? stored : nullptr;
 }
 
@@ -43,12 +44,15 @@ float whole_scale_of(const StoredModel& model, const LinearSpec& linear) {
 }
 
 // Why a set with the job's kind of codes has to be quantized anew; empty if it need not be.
-std::string why_requantized(const StoredModel& model, const Scheme& scheme, const FusedSet& set) {
+std::string why_requantized(const StoredModel& model, const Method& method, const FusedSet& set) {
+  bool shares_scale = false;
   for (const LinearSpec& linear : set.layers) {
+    const Scheme& scheme = method.quantization_of(linear.module)->scheme;
+    shares_scale = scheme.weights.spans_siblings();
     std::string reason = why_scales_differ(model, *model.layout_of(linear.module), scheme, linear);
     if (!reason.empty()) return reason;
   }
-  if (!scheme.weights.spans_siblings() || set.layers.size() == 1) return "";
+  if (!shares_scale || set.layers.size() == 1) return "";
   std::set<float> scales;
   for (const LinearSpec& linear : set.layers) scales.insert(whole_scale_of(model, linear));
   return scales.size() == 1 ? "" : "layers that engines fuse do not share their scale";
@@ -65,7 +69,7 @@ std::set<std::string> find_passed_layers(const StoredModel& model, const Method&
     };
     if (set.layers.empty() || !std::ranges::all_of(set.layers, is_kindred)) continue;
     const std::string& first = set.layers.front().module;
-    const std::string reason = why_requantized(model, method.quantization_of(first)->scheme, set);
+    const std::string reason = why_requantized(model, method, set);
     if (reason.empty()) {
       for (const LinearSpec& linear : set.layers) passed.insert(linear.module);
     } else if (reasons.insert(reason).second) {

@@ -4,6 +4,7 @@
 
 #include <climits>
 
+#include "formats/gguf/tensor_table.h"
 #include "formats/paddle/paddle.h"
 #include "plan/calibration.h"
 #include "plan/engine_check.h"
@@ -113,7 +114,14 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   return plan;
 }
 
+Plan plan_files_of(const Job& job, const StoredModel& model, Log& log) {
+  const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
+  return job.format->has_last_pass() ? plan_with_last_pass(job, model, plan_shards, log)
+                                     : plan_shards();
+}
+
 Index Plan::file_bytes() const {
+  if (exported) return exported->file_bytes();
   Index bytes = shard_bytes();
   for (const PlannedShard& shard : all_shards()) bytes += std::ssize(shard.header());
   return bytes;
@@ -180,14 +188,20 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
     throw InputError(job.name, "masks are kept only for the architectures that calibration takes",
                      "remove 'keep'; the zeros of the output show the mask");
   }
+  if (job.writes_blocks() || job.method.keeps.imatrix) {
+    const GgufArchitecture& kind = gguf_architecture_of(model.checkpoint().config());
+    if (job.method.keeps.imatrix)
+      static_cast<void>(list_gguf_entries(kind, model.architecture(), job.model));
+  }
+  if (!job.writes_blocks() &&
+      std::filesystem::is_regular_file(model.source().checkpoint().folder()))
+    log.warn("a GGUF file has no tokenizer files, so copy the original model's into the output");
   // This refuses a model that cannot be run, before anything that would matter only if it could.
   if (job.method.walks_blocks() || job.needs_calibration()) {
     length = length.value_or(default_sample_length(model.architecture()));
   }
   if (job.format->has_shards) warn_of_tiny_shards(job.max_shard_bytes, log);
-  const auto plan_shards = [&] { return plan_shards_of(job, model, log); };
-  Plan plan = job.format->has_last_pass() ? plan_with_last_pass(job, model, plan_shards, log)
-                                          : plan_shards();
+  Plan plan = plan_files_of(job, model, log);
   plan.side_files = side_files_of(job, model.source().checkpoint());
   check_side_files(job, plan.side_files);
   if (const Transformed* changes = model.transformed())
@@ -198,7 +212,7 @@ Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
     std::erase_if(plan.side_files.carried,
                   [&](const std::string& name) { return plan.exported->texts.contains(name); });
     log_warnings(*plan.exported, log);
-    plan.engines = check_last_pass_engines(job);
+    plan.engines = check_last_pass_engines(job, *plan.exported);
   }
 
   const Method& method = plan.method;

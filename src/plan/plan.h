@@ -61,7 +61,7 @@ struct Plan {
   [[nodiscard]] auto all_shards() const { return shards | std::views::join; }
   /// The bytes of the shards' tensors.
   [[nodiscard]] Index shard_bytes() const;
-  /// The same, with their headers.
+  /// The bytes of the output's files of weights, with their headers.
   [[nodiscard]] Index file_bytes() const;
   /// The bytes of the output's tensors.
   [[nodiscard]] Index tensor_bytes() const {
@@ -77,7 +77,9 @@ struct Plan {
   [[nodiscard]] std::vector<std::string> file_names() const;
 };
 
-/// The part of `make_plan` that lays out the shards, and needs no data.
+/// The part of `make_plan` that lays out the files of weights, and needs no data.
+[[nodiscard]] Plan plan_files_of(const Job& job, const StoredModel& model, Log& log);
+/// That without any last pass.
 [[nodiscard]] Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log);
 
 /// Throws `InputError` at whatever headers, config, job and data reveal.

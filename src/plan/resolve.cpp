@@ -7,6 +7,7 @@
 #include "engine/engine.h"
 #include "models/tensor_names.h"
 #include "models/tensor_parallel.h"
+#include "plan/gguf_types.h"
 #include "plan/layer_choice.h"
 #include "plan/passed_layers.h"
 
@@ -31,7 +32,7 @@ std::optional<std::string> group_misfit(Index size, const std::vector<Target>& t
 void choose_group_size(const Job& job, const std::vector<Target>& targets,
                        Quantization& quantization, Log& log) {
   WeightFormat& format = quantization.scheme.weights;
-  if (format.granularity != Granularity::kGroup) return;
+  if (format.granularity != Granularity::kGroup || format.blocks != nullptr) return;
   if (!format.has_free_groups()) {
     const std::optional<std::string> problem = group_misfit(format.group_size, targets);
     if (!problem) return;
@@ -160,9 +161,8 @@ void check_scale_search(const Job& job, const Quantization& quantization) {
                                  quantization.scheme.name),
                      "set 'scales' to minmax for this scheme, or choose FP8_DYNAMIC");
   }
-  if (quantization.scales == Scales::kImportance ||
-      (format.granularity == Granularity::kGroup &&
-       format.group_size <= SearchGptqScales::kLargestGroup)) {
+  if (quantization.weighs_scales() || (format.granularity == Granularity::kGroup &&
+                                       format.group_size <= SearchGptqScales::kLargestGroup)) {
     return;
   }
   throw InputError(
@@ -205,6 +205,7 @@ bool fits_to_served_activations(const Method& method) {
 
 bool suits_embedding(const Scheme& scheme) {
   const WeightFormat& format = scheme.weights;
+  if (format.blocks != nullptr) return true;
   return !scheme.inputs && !format.grid.floating && format.symmetric && 32 % format.grid.bits == 0;
 }
 
@@ -233,6 +234,7 @@ Plan resolve(const Job& job, const StoredModel& model, Log& log) {
   const bool is_dense = plan.storage == Storage::kDense;
   choose_layers(job, model, is_dense ? *find_format("hf") : *job.format, method);
   method.type = choose_type(model, !is_dense);
+  if (plan.storage == Storage::kBlocks) choose_gguf_types(job, model, method, log);
   check_serving_degree(job, layers);
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, method, log);

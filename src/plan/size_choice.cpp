@@ -117,7 +117,7 @@ std::string in_words(const Job& job, const SizeOptions& options, Index bytes) {
 
 Index measure_files(const Job& job) {
   Log silent(false);
-  return plan_shards_of(job, open_source(job, silent), silent).file_bytes();
+  return plan_files_of(job, open_source(job, silent), silent).file_bytes();
 }
 
 // A few dozen points of the frontier, at even ratios of KL.

@@ -8,6 +8,7 @@
 
 #include "base/regex.h"
 #include "base/strings.h"
+#include "formats/gguf/mixes.h"
 #include "plan/engine_check.h"
 #include "plan/resolve.h"
 #include "plan/source.h"
@@ -24,7 +25,7 @@ void check_sizable(const Job& job) {
   const OutputFormat& format = *job.format;
   const bool holds_mix =
       format.storage == Storage::kAuto || format.storage == Storage::kCompressedTensors;
-  if (holds_mix && !format.bitmask && !format.has_last_pass()) return;
+  if (job.writes_blocks() || (holds_mix && !format.bitmask && !format.has_last_pass())) return;
   throw InputError(
       job.name,
       fmt::format("'target_size' mixes schemes, which the format {} cannot hold", format.name),
@@ -47,6 +48,8 @@ Job plain_job(const Job& asked) {
   Json document = *asked.document;
   document.erase("target_size");
   document["quantize"].update({{"scheme", "W4A16"}, {"group_size", -1}, {"scales", "minmax"}});
+  if (asked.writes_blocks())
+    document["quantize"].merge_patch({{"scheme", "Q8_0"}, {"group_size", nullptr}});
   document.update({{"keep", Json::array({"statistics"})}, {"engine", "any"}, {"strict", false}});
   for (const Role role : {Role::kEmbedding, Role::kHead}) {
     const std::string module = end_module(model, role);
@@ -54,7 +57,8 @@ Job plain_job(const Job& asked) {
       return names_end(entry, model, role) || entry.matches(module) ||
              entry.matches(module + ".weight");
     };
-    if (std::ranges::none_of(asked.ignore, covers)) document["include"].push_back(module);
+    if (std::ranges::none_of(asked.ignore, covers) && !asked.writes_blocks())
+      document["include"].push_back(module);
   }
   Job unchecked = asked;
   unchecked.is_dry_run = true;
@@ -69,7 +73,13 @@ StoredModel open_quietly(const Job& job) {
 
 Plan plan_quietly(const Job& job, const StoredModel& model) {
   Log silent(false);
-  return plan_shards_of(job, model, silent);
+  return plan_files_of(job, model, silent);
+}
+
+// What llama.cpp's mixes give a table that is both the embedding and the head.
+const BlockCodec& shared_table_codec(const LinearSpec& table) {
+  const BlockCodec& usual = *block_codec_named("Q6_K");
+  return table.columns % usual.weights() == 0 ? usual : *block_codec_named("Q8_0");
 }
 
 /// Gives a set's layers one of the method's overrides, or leaves them dense.
@@ -171,12 +181,24 @@ SizeOptions::SizeOptions(const Job& asked)
   choose_bases();
 }
 
+// GGUF keeps a tied table as one. The survey would see only what it costs as the embedding.
+bool SizeOptions::has_default_table(const FusedSet& set) const {
+  const std::string& module = set.layers.front().module;
+  return set.role == Role::kEmbedding &&
+         model_.architecture().head == model_.architecture().embedding &&
+         plan_.method.changes(module) && !plan_.method.overridden.contains(module);
+}
+
 void SizeOptions::list_sets() {
   const Method& method = plan_.method;
   std::map<std::string, std::size_t> places;
   for (const FusedSet& set : model_.inventory().sets) {
     const std::string& first = set.layers.front().module;
-    if (method.quantization_of(first) == nullptr || method.overridden.contains(first)) continue;
+    const auto is_open = [&](const LinearSpec& layer) {
+      return method.quantization_of(layer.module) != nullptr &&
+             !method.overridden.contains(layer.module);
+    };
+    if (!std::ranges::all_of(set.layers, is_open) || has_default_table(set)) continue;
     const auto holds = [&](const BlockSpec& block) { return first.starts_with(block.prefix); };
     if (set.role == Role::kBody && std::ranges::none_of(model_.main_blocks(), holds)) {
       throw InputError(asked_.name,
@@ -197,6 +219,8 @@ void SizeOptions::list_sets() {
 
 bool SizeOptions::fits(const SurveyedSet& set, const WeightFormat& format) const {
   return std::ranges::all_of(set.layers, [&](const LinearSpec* layer) {
+    if (format.blocks != nullptr)
+      return columns_in_order_.at(layer->weight()) % format.column_unit() == 0;
     const Index slices =
         served_as(*layer, asked_.serve_tp, model_.inventory().kv_heads).column_slices;
     return layer->columns / slices % format.group_size == 0;
@@ -210,11 +234,13 @@ void SizeOptions::list_options() {
   method.passes = 0;
   const bool may_flip = asked_.document->at("quantize").at("negative_scales");
   const auto add = [&](const Scheme& scheme) {
-    method.scheme = scheme;
-    method.negative_scales = may_flip && method.scales != Scales::kMinMax &&
-                             scheme.weights.symmetric && !scheme.weights.grid.floating;
+    method.set_scheme(scheme, may_flip);
     survey_.options.push_back(method);
   };
+  if (asked_.writes_blocks()) {
+    for (const BlockCodec& codec : block_codecs()) add(gguf_scheme_named(codec.name).value());
+    return;
+  }
   for (const char* name : kSizedSchemes) {
     for (const Index size : kSizedGroups) {
       Scheme scheme = scheme_named(name);
@@ -230,7 +256,24 @@ void SizeOptions::list_options() {
   if (floats.weights.decoded_type(plan_.method.type) == plan_.method.type) add(floats);
 }
 
+// llama.cpp takes any type that fits, in any layer.
+void SizeOptions::find_allowed_blocks() {
+  for (const GgufEntry& entry :
+       list_gguf_entries(gguf_architecture_of(model_.checkpoint().config()), model_.architecture(),
+                         asked_.model)) {
+    for (const std::string& part : entry.parts) columns_in_order_[part] = entry.columns_in_order();
+  }
+  for (const SurveyedSet& set : survey_.sets) {
+    std::vector<SizeOption>& own = allowed_.emplace_back();
+    for (std::size_t i = 0; i < survey_.options.size(); ++i) {
+      if (fits(set, survey_.options[i].scheme.weights)) own.emplace_back(i);
+    }
+    own.emplace_back();
+  }
+}
+
 void SizeOptions::find_allowed() {
+  if (asked_.writes_blocks()) return find_allowed_blocks();
   OptionTrials trials(asked_, model_, plan_, survey_.sets);
   if (!trials.allow_one(false, false, Loading::kUntested)) {
     throw InputError(asked_.model,
@@ -256,6 +299,7 @@ void SizeOptions::find_allowed() {
 std::string SizeOptions::name_of(SizeOption option) const {
   if (!option) return "dense";
   const Scheme& scheme = survey_.options[*option].scheme;
+  if (scheme.weights.blocks != nullptr) return std::string(scheme.name);
   return fmt::format("{} in groups of {}", scheme.name, scheme.weights.group_size);
 }
 
@@ -280,6 +324,12 @@ void SizeOptions::count_bytes() {
     fixed_bytes_ += plan_.stored_bytes(model_, *layer);
   }
   if (target.bytes > 0) fixed_bytes_ = plan_.file_bytes();
+  for (const FusedSet& set : model_.inventory().sets) {
+    const LinearSpec& table = set.layers.front();
+    if (!has_default_table(set)) continue;
+    fixed_bytes_ += table.rows * shared_table_codec(table).row_bytes(table.columns) -
+                    plan_.stored_bytes(model_, table);
+  }
   const Index ends = std::ssize(plan_.method.ends);
   Index open_ends = 0;
   Index counted_ends = ends;
@@ -295,7 +345,7 @@ void SizeOptions::count_bytes() {
     fixed_bytes_ -= bytes_of(set, {});
   }
   const Architecture& source = model_.source().architecture();
-  if (source.head == source.embedding && counted_ends > 0) {
+  if (source.head == source.embedding && counted_ends > 0 && !model_.architecture().tied) {
     if (!asked_.rotation && open_ends == ends) tying_bytes_ = bytes_of(survey_.sets.back(), {});
     // A table that the source has once counts once, and not at all if the job holds it fixed.
     counted_weights_ -= source.vocabulary * source.hidden;
@@ -350,6 +400,11 @@ Job SizeOptions::job_with(const std::vector<SizeOption>& mix) const {
     section.update({{"scheme", scheme.name}, {"group_size", scheme.weights.group_size}});
     document["overrides"].push_back({{"match", match}, {"quantize", section}});
   };
+  for (const FusedSet& set : model_.inventory().sets) {
+    if (has_default_table(set))
+      add(set.layers.front().module,
+          &shared_table_codec(set.layers.front()) - block_codecs().data());
+  }
   std::map<std::size_t, std::vector<const SurveyedSet*>> in_body;
   for (std::size_t i = 0; i < mix.size(); ++i) {
     const SurveyedSet& set = survey_.sets[i];

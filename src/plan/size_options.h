@@ -48,6 +48,8 @@ class SizeOptions {
   void list_sets();
   void list_options();
   void find_allowed();
+  void find_allowed_blocks();
+  [[nodiscard]] bool has_default_table(const FusedSet& set) const;
   void count_bytes();
   void choose_bases();
   [[nodiscard]] bool fits(const SurveyedSet& set, const WeightFormat& format) const;
@@ -59,6 +61,8 @@ class SizeOptions {
   Plan plan_;
   SizeSurvey survey_;
   std::vector<std::vector<SizeOption>> allowed_;
+  /// For GGUF, `GgufEntry::columns_in_order` by the name of each weight.
+  std::map<std::string, Index> columns_in_order_;
   bool joins_mixtures_ = false;
   Index fixed_bytes_ = 0;
   Index tying_bytes_ = 0;

@@ -41,12 +41,24 @@ void check_may_quantize(const Job& job, const StoredModel& model, const std::str
   if (!predicts_tokens(model.checkpoint().config()))
     throw InputError(job.name, "asks for " + module + ", but the model predicts no tokens",
                      "leave that layer dense");
-  if (job.format->storage != Storage::kNativeFp8 && !job.format->bitmask &&
-      !job.format->has_last_pass())
+  if (job.writes_blocks() || (job.format->storage != Storage::kNativeFp8 && !job.format->bitmask &&
+                              !job.format->has_last_pass()))
     return;
   throw InputError(job.name,
                    fmt::format("the format {} has no quantized {}", job.format->name, module),
                    "leave that layer dense");
+}
+
+// GGUF's mixes take in both tables. One that serves as both stays one, and counts as the embedding.
+bool mix_takes_end(const Job& job, const StoredModel& model, Role role) {
+  const Architecture& architecture = model.architecture();
+  const bool is_one = architecture.head == architecture.embedding;
+  const auto spares = [&](const ModulePattern& each) {
+    return names_end(each, architecture, role) || each.matches(end_module(architecture, role)) ||
+           (is_one && names_end(each, architecture, Role::kHead));
+  };
+  return job.writes_blocks() && job.method.quantization && !(is_one && role == Role::kHead) &&
+         std::ranges::none_of(job.ignore, spares);
 }
 
 // The head and the embedding, as far as the job quantizes them.
@@ -59,7 +71,7 @@ std::vector<Role> ends_of(const Job& job, const StoredModel& model) {
       return names_end(each, architecture, role);
     };
     if (std::ranges::none_of(job.include, names) &&
-        std::ranges::none_of(job.override_matches, names))
+        std::ranges::none_of(job.override_matches, names) && !mix_takes_end(job, model, role))
       continue;
     const std::string module = end_module(architecture, role);
     if (std::ranges::any_of(job.ignore, names)) {
@@ -74,7 +86,9 @@ std::vector<Role> ends_of(const Job& job, const StoredModel& model) {
 
 // Calibration runs a prediction layer that the job includes, or that its saved statistics cover.
 void choose_prediction_layer(const Job& job, StoredModel& model) {
-  if (!model.is_described() || !job.method.walks_blocks() || job.is_continued) return;
+  if (!model.is_described() || !job.method.walks_blocks() || job.is_continued ||
+      job.writes_blocks())
+    return;
   if (job.statistics) {
     model.describe_prediction_layer(SavedStatistics::sites_in(*job.statistics));
   } else if (!job.include.empty()) {
@@ -95,7 +109,8 @@ StoredModel read_source(const Job& job, Log& log) {
   const bool awaits_schemes = job.document->contains("target_size");
   for (const Quantization* each : job.method.quantizations()) {
     const FloatType decoded = each->scheme.weights.decoded_type(type);
-    if (model.cast() || !stores_codes || awaits_schemes || decoded == type) continue;
+    if (model.cast() || !stores_codes || awaits_schemes || decoded == type || job.writes_blocks())
+      continue;
     log.info(fmt::format("casting the model to {}, to which loaders decode {}", torch_name(decoded),
                          each->scheme.name));
     model.cast_to(decoded);
@@ -119,7 +134,8 @@ StoredModel open_source(const Job& job, Log& log) {
                         [&](const StoredModel& plain) { return rotate_model(plain, *seed); });
   }
   const std::vector<Role> ends = ends_of(job, model);
-  if (!ends.empty() && model.architecture().tied) {
+  const bool stays_tied = job.writes_blocks() && std::ranges::count(ends, Role::kHead) == 0;
+  if (!ends.empty() && !stays_tied && model.architecture().tied) {
     model = transformed(std::move(model), [](const StoredModel& tied) {
       Transformed view{stored_view(tied)};
       untie(tied, view);

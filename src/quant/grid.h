@@ -3,11 +3,14 @@
 // The arithmetic of quantization, shared by every back end. It follows compressed-tensors, which
 // rounds each intermediate result to the model's type.
 
+#include <array>
+
 #include "base/float_bits.h"
 
 namespace shardpress {
 
-/// A stored scale and zero point: a code q stands for (q - zero_point) * scale.
+/// A stored scale and zero point: a code q stands for (q - zero_point) * scale, or with
+/// `Levels::kAboveMinimum` for q * scale - zero_point.
 struct Affine {
   float scale;
   float zero_point;
@@ -21,7 +24,48 @@ enum class ScaleKind {
   kPowerOfTwo,
   /// Scales are E4M3, to be divided by a global scale, as in NVFP4.
   kE4M3,
+  /// Scales are float16, or whole multiples of one, as `BlockScaling` says.
+  kHalf,
 };
+
+enum class Levels : std::uint8_t {
+  kEven,
+  /// Codes count up from a minimum that need not be a multiple of the scale.
+  kAboveMinimum,
+  /// Codes are those of `Iq4Levels`.
+  kUneven,
+};
+
+/// An ascending list of codes. Its loops are spelled out, so that loops over weights vectorize.
+template <int kFirst, int... kRest>
+struct LevelTable {
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE static float nearest(float value) {
+    float level = kFirst;
+    int below = kFirst;
+    ((level = value > 0.5F * static_cast<float>(below + kRest) ? kRest : level, below = kRest),
+     ...);
+    return is_finite(value) ? level : value;
+  }
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE static int place_of(int level) {
+    return ((level >= kRest ? 1 : 0) + ...);
+  }
+  [[nodiscard]] static int at(int place) { return std::array{kFirst, kRest...}.at(place); }
+};
+using Iq4Levels =
+    LevelTable<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
+
+/// What decides the arithmetic from a code to its weight.
+struct Decoding {
+  FloatType type;
+  Levels levels = Levels::kEven;
+};
+
+/// Dequantizes a code, to exactly the weight that a loader computes.
+SHARDPRESS_HOST_DEVICE inline float decode(float code, Affine affine, Decoding how) {
+  return how.levels == Levels::kAboveMinimum
+             ? code * affine.scale - affine.zero_point
+             : round_to(how.type, (code - affine.zero_point) * affine.scale);
+}
 
 /// The values that a code can take. Integers are a minifloat whose values are all subnormal, so
 /// one rounding serves every grid.
@@ -31,23 +75,31 @@ struct Grid {
   float min;
   float max;
   Minifloat precision;
+  Levels levels = Levels::kEven;
+
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Decoding decoding(FloatType type) const {
+    return {type, levels};
+  }
 
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float nearest(float value) const {
     return precision.round(clamped(value, min, max));
   }
 
-  /// The code of `value`, with each step rounded to `steps`.
+  /// The code of `value`, with each step rounded to the type of `steps`.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float encode(float value, Affine affine,
-                                                    FloatType steps) const {
+                                                    Decoding steps) const {
+    if (steps.levels == Levels::kUneven) return Iq4Levels::nearest(value / affine.scale);
+    if (steps.levels == Levels::kAboveMinimum)
+      return nearest((value + affine.zero_point) / affine.scale);
     // Multiplying by 1 / scale would round twice and move values that sit near a tie.
-    return nearest(round_to(steps, round_to(steps, value / affine.scale) + affine.zero_point));
+    return nearest(
+        round_to(steps.type, round_to(steps.type, value / affine.scale) + affine.zero_point));
   }
 
-  /// What the nearest code to `value`, chosen in float32, dequantizes to in `type`.
+  /// What the nearest code to `value`, chosen in float32, dequantizes to.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float rounded(float value, Affine affine,
-                                                     FloatType type) const {
-    const float code = nearest(value / affine.scale + affine.zero_point);
-    return round_to(type, (code - affine.zero_point) * affine.scale);
+                                                     Decoding how) const {
+    return decode(encode(value, affine, {FloatType::kF32, how.levels}), affine, how);
   }
 
   /// One byte per code: two's complement, E4M3 or E2M1. NaN gives some valid code.
@@ -102,11 +154,6 @@ struct Grid {
 
   friend bool operator==(const Grid&, const Grid&) = default;
 };
-
-/// Dequantizes a code, to exactly the weight that a loader computes.
-SHARDPRESS_HOST_DEVICE inline float decode(float code, Affine affine, FloatType type) {
-  return round_to(type, (code - affine.zero_point) * affine.scale);
-}
 
 /// Requires `2 <= bits <= 8`.
 constexpr Grid integer_grid(int bits) {

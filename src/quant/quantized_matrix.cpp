@@ -18,7 +18,7 @@ std::vector<float> QuantizedMatrix::decoded(Range some_rows) const {
   for (Index row = 0; row < some_rows.size(); ++row) {
     const Affine* own = affines.data() + (some_rows.begin + row) * groups();
     for (Index column = 0, i = row * columns; column < columns; ++column, ++i) {
-      weights[i] = decode(values[first[i]], own[group_at[column]], type);
+      weights[i] = decode(values[first[i]], own[group_at[column]], format.grid.decoding(type));
     }
   }
   return weights;

@@ -22,6 +22,8 @@ struct QuantizedMatrix {
   std::vector<std::int32_t> group_of_column;
   /// The tensor's global scale for `ScaleKind::kE4M3`. The affines are already divided by it.
   float global_scale = 1;
+  /// For a codec whose blocks have several groups, what each block's affines are multiples of.
+  std::vector<Affine> units;
 
   [[nodiscard]] Index groups() const { return format.groups(columns); }
 

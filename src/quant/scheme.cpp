@@ -44,9 +44,39 @@ constexpr std::array kSchemes{
     Scheme{"MXFP8", kMxfp8, grouped_like(kMxfp8)},
 };
 
+// The other mixes have the names of their base types.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kMixBases{
+    {{"Q3_K_S", "Q3_K"},
+     {"Q3_K_M", "Q3_K"},
+     {"Q3_K_L", "Q3_K"},
+     {"Q4_K_S", "Q4_K"},
+     {"Q4_K_M", "Q4_K"},
+     {"Q5_K_S", "Q5_K"},
+     {"Q5_K_M", "Q5_K"},
+     {"MXFP4_MOE", "MXFP4"}}};
+
 }  // namespace
 
+WeightFormat WeightFormat::of(const BlockCodec& codec) {
+  return {.grid = codec.grid,
+          .granularity = kGroup,
+          .group_size = codec.group_size,
+          .symmetric = !codec.has_minimum(),
+          .scales = codec.grid.floating ? ScaleKind::kPowerOfTwo : ScaleKind::kHalf,
+          .blocks = &codec};
+}
+
+std::optional<Scheme> gguf_scheme_named(std::string_view name) {
+  for (const auto& [mix, base] : kMixBases) {
+    if (mix == name) return Scheme{mix, WeightFormat::of(*block_codec_named(base))};
+  }
+  const BlockCodec* codec = block_codec_named(name);
+  if (codec == nullptr) return std::nullopt;
+  return Scheme{codec->name, WeightFormat::of(*codec)};
+}
+
 std::string WeightFormat::describe() const {
+  if (blocks != nullptr) return blocks->name;
   const char* family = grid.floating ? "fp" : "int";
   if (scales != ScaleKind::kFloat) family = scales == ScaleKind::kE4M3 ? "nvfp" : "mxfp";
   std::string sharing = granularity == kTensor ? "per tensor" : "per row";

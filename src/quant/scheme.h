@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "base/range.h"
-#include "quant/grid.h"
+#include "quant/block_codec.h"
 
 namespace shardpress {
 
@@ -22,6 +22,14 @@ struct WeightFormat {
   ScaleKind scales = ScaleKind::kFloat;
   /// The rows that share scales, where that is not the whole tensor.
   Index block_rows = 1;
+  /// Set for the types of GGUF.
+  const BlockCodec* blocks = nullptr;
+
+  [[nodiscard]] static WeightFormat of(const BlockCodec& codec);
+  /// A row must have a multiple of this many columns.
+  [[nodiscard]] Index column_unit() const {
+    return blocks != nullptr ? blocks->weights() : group_size;
+  }
 
   [[nodiscard]] Index columns_per_scale(Index columns) const {
     return granularity == Granularity::kGroup || granularity == Granularity::kBlock ? group_size
@@ -45,6 +53,7 @@ struct WeightFormat {
   }
   /// The type to which loaders round a dequantized weight, in a model of this type.
   [[nodiscard]] FloatType decoded_type(FloatType model) const {
+    if (blocks != nullptr) return FloatType::kF32;
     return scales == ScaleKind::kFloat ? model : FloatType::kBF16;
   }
 
@@ -94,5 +103,9 @@ struct Scheme {
 
 /// Requires the name of one of `schemes()`.
 [[nodiscard]] const Scheme& scheme_named(std::string_view name);
+
+/// The scheme of a GGUF type, or of a mix of llama.cpp's, which has its base type's weights.
+/// Nothing for any other name.
+[[nodiscard]] std::optional<Scheme> gguf_scheme_named(std::string_view name);
 
 }  // namespace shardpress

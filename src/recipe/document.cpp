@@ -6,6 +6,7 @@
 #include "base/private_names.h"
 #include "base/strings.h"
 #include "output/output_folder.h"
+#include "quant/block_codec.h"
 #include "recipe/built_in.h"
 #include "recipe/schema.h"
 #include "tensors/side_files.h"
@@ -170,6 +171,47 @@ Json read_with_settings(const JobRequest& request) {
   return document;
 }
 
+// An engine or a scheme that has one format chooses it, unless the job does.
+void choose_format(Json& document) {
+  if (document.value("format", "auto") != "auto") return;
+  const auto is_for_gguf = [](const Json& holder) {
+    const std::string name = holder.value("/quantize/scheme"_json_pointer, "");
+    return name != "MXFP4" && gguf_scheme_named(name);
+  };
+  if (document.value("engine", "") == "llama.cpp" || is_for_gguf(document) ||
+      std::ranges::any_of(document.value("overrides", Json::array()), is_for_gguf))
+    document["format"] = "gguf";
+}
+
+// As llama.cpp does, these quantize the head too, and search for scales even without data.
+void add_gguf_defaults(Json& document) {
+  if (document.value("format", "") != "gguf") return;
+  document.emplace("ignore", Json::array());
+  const auto complete = [](Json& holder) {
+    if (!holder.contains("quantize")) return;
+    holder["quantize"].emplace("scheme", "Q4_K_M");
+    holder["quantize"].emplace("scales", "mse");
+  };
+  // The scheme of a size's recipe only holds the place of those that the survey will choose.
+  if (document.contains("target_size")) document["quantize"].erase("scheme");
+  complete(document);
+  if (!document.contains("overrides")) return;
+  if (!document.contains("quantize")) {
+    std::ranges::for_each(document["overrides"], complete);
+    return;
+  }
+  // In an override, the name of the job's mix would stand for its base type.
+  const std::string mix = document["quantize"]["scheme"];
+  for (const Json& entry : document["overrides"]) {
+    if (block_codec_named(mix) == nullptr || !entry.contains("quantize") ||
+        entry["quantize"].contains("scheme"))
+      continue;
+    throw InputError("the override for " + entry.value("match", ""),
+                     "has no quantize.scheme, and " + mix + " is both a mix and a type",
+                     "name the type that its layers should take");
+  }
+}
+
 // The default `ignore` must not undo what the user asks for.
 void let_head_be_quantized(Json& document) {
   const auto names_head = [](const std::string& entry) {
@@ -237,6 +279,8 @@ Json assemble_document(const JobRequest& request) {
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
   if (request.is_continued) keep_earlier_behaviour(document);
+  choose_format(document);
+  add_gguf_defaults(document);
   if (!request.is_continued) let_head_be_quantized(document);
   complete_overrides(document, document);
   fill_defaults(document);

@@ -127,7 +127,8 @@ FormatOptions read_format_options(const Fields& options, const OutputFormat& for
           .use_ep = options.flag("use_ep", true),
           .is_mtp = options.text("draft_type", "") == "mtp",
           .interleaved_gate = options.flag("interleaved_gate", false),
-          .repack_w4a8 = options.flag("repack_w4a8", false)};
+          .repack_w4a8 = options.flag("repack_w4a8", false),
+          .is_pure = options.flag("pure", false)};
 }
 
 void read_format(const Fields& fields, Job& job) {

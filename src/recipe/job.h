@@ -115,6 +115,7 @@ struct Job {
   [[nodiscard]] bool needs_calibration() const {
     return method.needs_calibration() || expert_pruning || (target_size && !survey_file);
   }
+  [[nodiscard]] bool writes_blocks() const { return format->storage == Storage::kBlocks; }
   /// What messages about its data name.
   [[nodiscard]] Path data_name() const { return data.size() == 1 ? data.front().path : Path(name); }
   /// The job's own file, its data and its statistics, as far as it has them.

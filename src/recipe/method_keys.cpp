@@ -77,18 +77,26 @@ Pruning read_pruning(const Fields& prune) {
   return pruning;
 }
 
-Quantization read_quantization(const Fields& quantize) {
-  Quantization quantization{.scheme = scheme_named(quantize.text("scheme")),
-                            .gptq = quantize.text("method") == "gptq",
+// MXFP4 is in both lists. In GGUF it says nothing of activations.
+Scheme read_scheme(const Fields& quantize, bool is_gguf) {
+  const std::string name = quantize.text("scheme");
+  if (is_gguf) {
+    if (const std::optional<Scheme> scheme = gguf_scheme_named(name)) return *scheme;
+    throw quantize.error("scheme", "is " + name + ", which GGUF cannot hold",
+                         "use a recipe such as gguf-q4_k_m, or a scheme such as Q4_K_M");
+  }
+  if (std::ranges::count(schemes(), name, &Scheme::name) > 0) return scheme_named(name);
+  throw quantize.error("scheme", "is " + name + ", which only GGUF holds",
+                       "use --set format=gguf, or a scheme such as W4A16");
+}
+
+Quantization read_quantization(const Fields& quantize, bool is_gguf) {
+  constexpr std::array kScalesNames{"minmax", "mse", "importance", "hessian"};
+  Quantization quantization{.gptq = quantize.text("method") == "gptq",
                             .hessian_options = read_hessian_options(quantize),
+                            .scales = named<Scales>(quantize.text("scales"), kScalesNames),
                             .passes = quantize.integer("passes")};
-  if (quantize.text("scales") == "importance") quantization.scales = Scales::kImportance;
-  if (quantize.text("scales") == "hessian") quantization.scales = Scales::kHessian;
-  // A negative scale gains nothing on other grids, and engines with integer GEMMs assume a sign.
-  const Scheme& scheme = quantization.scheme;
-  quantization.negative_scales = quantize.flag("negative_scales", false) &&
-                                 quantization.scales != Scales::kMinMax && !scheme.inputs &&
-                                 !scheme.weights.grid.floating && scheme.weights.symmetric;
+  quantization.set_scheme(read_scheme(quantize, is_gguf), quantize.flag("negative_scales", false));
   if (!quantize.has("group_size")) return quantization;
   const Index size = quantization.group_size.emplace(quantize.integer("group_size"));
   const WeightFormat& format = quantization.scheme.weights;
@@ -96,6 +104,8 @@ Quantization read_quantization(const Fields& quantize) {
       (format.granularity == Granularity::kChannel && size == -1)) {
     return quantization;
   }
+  if (format.blocks != nullptr)
+    throw quantize.error("group_size", "is set, but GGUF's types fix their groups", "remove it");
   throw quantize.error(
       "group_size",
       fmt::format("is set, but {} has {}", quantize.text("scheme"),
@@ -114,7 +124,7 @@ Smoothing read_smoothing(const Fields& smooth) {
   return smoothing;
 }
 
-void read_overrides(const Json& overrides, Job& job) {
+void read_overrides(const Json& overrides, bool is_gguf, Job& job) {
   for (std::size_t i = 0; i < overrides.size(); ++i) {
     const Fields fields(overrides[i], job.name, fmt::format("overrides[{}].", i));
     const ModulePattern match(fields.text("match"), job.name);
@@ -128,7 +138,7 @@ void read_overrides(const Json& overrides, Job& job) {
     }
     if (fields.has("quantize")) {
       job.override_matches.push_back(match);
-      job.method.overrides.push_back(read_quantization(fields.object("quantize")));
+      job.method.overrides.push_back(read_quantization(fields.object("quantize"), is_gguf));
       job.method.overrides.back().is_override = true;
     }
   }
@@ -136,7 +146,8 @@ void read_overrides(const Json& overrides, Job& job) {
 
 Keeping read_keeping(const std::vector<std::string>& names) {
   const auto has = [&](const char* name) { return std::ranges::count(names, name) > 0; };
-  return {has("masks"), has("statistics") || has("hessians"), has("hessians")};
+  return {has("masks"), has("statistics") || has("hessians") || has("imatrix"), has("hessians"),
+          has("imatrix")};
 }
 
 void check_stages(const Fields& fields, const Job& job) {
@@ -149,6 +160,10 @@ void check_stages(const Fields& fields, const Job& job) {
   }
   if (method.keeps.masks && !method.prunes()) {
     throw fields.error("keep", "asks for masks, but the job does not prune", "remove 'masks'");
+  }
+  if (method.keeps.imatrix && (method.smoothing || job.rotation || job.expert_pruning)) {
+    throw fields.error("keep", "asks for an imatrix, which would not fit the source model",
+                       "remove 'imatrix', or 'smooth', 'rotate' and 'prune_experts'");
   }
   if (!method.correction) return;
   if (!compresses) {
@@ -164,13 +179,15 @@ void check_stages(const Fields& fields, const Job& job) {
 
 void read_method(const Json& document, Job& job) {
   const Fields fields(document, job.name);
+  const bool is_gguf = fields.text("format") == "gguf";
   Method& method = job.method;
   method.inputs = named<Inputs>(fields.object("calibration").text("inputs"), kInputsNames);
   if (fields.has("smooth")) method.smoothing = read_smoothing(fields.object("smooth"));
   if (fields.has("correct")) method.correction = fields.object("correct").number("strength");
   if (fields.has("prune")) method.pruning = read_pruning(fields.object("prune"));
-  if (fields.has("quantize")) method.quantization = read_quantization(fields.object("quantize"));
-  if (fields.has("overrides")) read_overrides(document.at("overrides"), job);
+  if (fields.has("quantize"))
+    method.quantization = read_quantization(fields.object("quantize"), is_gguf);
+  if (fields.has("overrides")) read_overrides(document.at("overrides"), is_gguf, job);
   method.fp8_kv_cache = fields.has("kv_cache");
   method.quantizes_activations = fields.object("calibration").flag("quantize_activations", false);
   method.keeps = read_keeping(fields.texts("keep"));

@@ -128,7 +128,8 @@ bool gains_from_more_bits(const Method& method, const std::string& module) {
 // Empty if no engine would load the output.
 std::string serving_command(const Job& job, const Plan& plan, const std::string& output) {
   if (!job.format->serving_command.empty())
-    return fmt::format(fmt::runtime(job.format->serving_command), output);
+    return fmt::format(fmt::runtime(job.format->serving_command), output,
+                       plan.exported ? plan.exported->files.front().name : "");
   const std::optional<Engine> engine = serving_engine(job, plan.engines);
   if (!engine) return "";
   constexpr std::array kCommands{"transformers serve {0}",

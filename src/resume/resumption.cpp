@@ -79,7 +79,7 @@ std::string names_of(const std::set<Path>& files) {
   return first_few(names, ", ");
 }
 
-// By name, what each file of weights begins with; nothing if it is not safetensors.
+// By name, what each file of weights begins with; nothing if it is neither safetensors nor GGUF.
 std::map<std::string, std::function<std::string()>> planned_headers(const Plan& plan) {
   std::map<std::string, std::function<std::string()>> headers;
   for (const PlannedShard& shard : plan.all_shards())
@@ -89,7 +89,7 @@ std::map<std::string, std::function<std::string()>> planned_headers(const Plan& 
     headers[file.name] = [&] {
       return file.container == Container::kSafetensors
                  ? make_safetensors_header(file.specs(), file.framework)
-                 : std::string();
+                 : file.header;
     };
   }
   return headers;

@@ -10,6 +10,7 @@
 #include "plan/size_choice.h"
 #include "recipe/document.h"
 #include "resume/journal.h"
+#include "run/imatrix.h"
 #include "runtime/checks.h"
 
 namespace shardpress {
@@ -102,6 +103,14 @@ void merge_kept_files(Worker worker, const StoredModel& model, const Plan& plan,
         if (file != nullptr && !plan.size_survey.empty())
           file->set_attribute(kSurveyAttribute, plan.size_survey);
       });
+    });
+  }
+  if (plan.method.keeps.imatrix) {
+    all.together([&] {
+      if (!all.is_root()) return;
+      write_imatrix(model, OutputFolder::staged_record(output, kStatisticsName),
+                    provenance_of(worker, model, plan),
+                    OutputFolder::staged_record(output, kImatrixName));
     });
   }
   if (!plan.method.keeps.masks) return;

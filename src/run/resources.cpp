@@ -152,8 +152,13 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
                                  ranks.threads);
   if (job_.format->bitmask)
     streaming.raise_to({.host = kMaskingPerThread * std::min(ranks.threads, kMostPipelineThreads)});
-  if (plan_.exported)
-    streaming.raise_to({.host = exporting_bytes(ranks.threads) + header_bytes(model_)});
+  if (plan_.exported) {
+    // A GGUF header is made from the tokenizer and a JSON tree of its vocabulary.
+    constexpr Index kPerHeaderByte = 16;
+    const Index vocabulary = kPerHeaderByte * std::ssize(plan_.exported->files.front().header);
+    streaming.raise_to(
+        {.host = exporting_bytes(ranks.threads) + header_bytes(model_) + vocabulary});
+  }
   const Index resting = steady_bytes(ranks);
   return plan_memory(budget, wanted, [&](WaveShape wave) {
     return most_needed(ranks, [&](int rank) {

@@ -20,6 +20,7 @@ using Checks = std::vector<Check>;
 [[nodiscard]] Checks statistics_checks();
 [[nodiscard]] Checks rounding_checks();
 [[nodiscard]] Checks packing_checks();
+[[nodiscard]] Checks block_checks();
 [[nodiscard]] Checks gptq_checks();
 [[nodiscard]] Checks matrix_checks();
 [[nodiscard]] Checks expert_checks();

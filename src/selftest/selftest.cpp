@@ -15,12 +15,12 @@ namespace {
 Checks list_checks(bool quick) {
   Checks checks;
   for (const auto list :
-       {copy_checks,           activation_checks, statistics_checks, rounding_checks,
-        packing_checks,        gptq_checks,       matrix_checks,     expert_checks,
-        solver_checks,         pruning_checks,    scan_input_checks, chunk_checks,
-        indexer_kernel_checks, stream_checks,     generation_checks, library_checks,
-        attention_checks,      scan_checks,       collective_checks, indexer_checks,
-        partition_checks,      job_checks}) {
+       {copy_checks,    activation_checks,     statistics_checks, rounding_checks,
+        packing_checks, block_checks,          gptq_checks,       matrix_checks,
+        expert_checks,  solver_checks,         pruning_checks,    scan_input_checks,
+        chunk_checks,   indexer_kernel_checks, stream_checks,     generation_checks,
+        library_checks, attention_checks,      scan_checks,       collective_checks,
+        indexer_checks, partition_checks,      job_checks}) {
     for (const Check& check : list()) {
       if (!quick || !check.name.ends_with(", large")) checks.push_back(check);
     }

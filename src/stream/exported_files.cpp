@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/strings.h"
+#include "io/gguf_file.h"
 #include "io/mindspore_file.h"
 #include "io/pdparams_file.h"
 #include "io/torch_file.h"
@@ -62,6 +63,13 @@ FileRecord write_exported_file(const ExportedFile& file, const Path& path, int t
         feed_tensors(tensors.subspan(some.begin, some.size()), threads, progress,
                      [&](std::span<const std::byte> bytes) { output.append(bytes); });
       });
+      break;
+    case Container::kGguf:
+      append_text(output, file.header);
+      for (std::size_t i = 0; i < tensors.size(); ++i) {
+        feed(i, [&](std::span<const std::byte> bytes) { output.append(bytes); });
+        output.append(Bytes(round_up(output.size(), kGgufAlignment) - output.size()));
+      }
       break;
     case Container::kTorch:
       write_torch_file(output, specs, feed);

@@ -3,9 +3,11 @@
 // An output's files as lazy tensors, before any of them is read or written.
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "io/gguf_file.h"
 #include "tensors/foreign_files.h"
 
 namespace shardpress {
@@ -23,9 +25,10 @@ struct FormatOptions {
   bool is_mtp = false;
   bool interleaved_gate = false;
   bool repack_w4a8 = false;
+  bool is_pure = false;
 };
 
-enum class Container { kSafetensors, kTorch, kPdparams, kMindSpore, kMindSporeWithCrc };
+enum class Container { kSafetensors, kTorch, kPdparams, kMindSpore, kMindSporeWithCrc, kGguf };
 
 struct ExportedFile {
   std::string name;
@@ -34,6 +37,8 @@ struct ExportedFile {
   NamedTensors tensors;
   /// The `format` in a safetensors file's metadata. If this is empty, the file has no metadata.
   std::string framework;
+  /// For GGUF, all that comes before the data.
+  std::string header;
 
   [[nodiscard]] std::vector<TensorSpec> specs() const {
     std::vector<TensorSpec> all;
@@ -61,10 +66,24 @@ struct Exported {
   /// Tensors that have no place in the layout.
   std::vector<std::string> dropped;
   std::vector<std::string> warnings;
+  /// The rows that describe it in the table of loaders, among those of its format.
+  std::set<std::string> traits;
 
   [[nodiscard]] Index tensor_bytes() const {
     Index bytes = 0;
     for (const ExportedFile& file : files) bytes += file.tensor_bytes();
+    return bytes;
+  }
+  /// The bytes of files of safetensors or GGUF, with their headers.
+  [[nodiscard]] Index file_bytes() const {
+    Index bytes = 0;
+    for (const ExportedFile& file : files) {
+      const bool is_gguf = file.container == Container::kGguf;
+      bytes +=
+          std::ssize(is_gguf ? file.header : make_safetensors_header(file.specs(), file.framework));
+      for (const auto& [name, tensor] : file.tensors)
+        bytes += round_up(tensor.bytes(), is_gguf ? kGgufAlignment : 1);
+    }
     return bytes;
   }
   /// The names of all files but the config.

@@ -15,8 +15,8 @@ std::optional<std::vector<FoundTensor>> find_tensors(const InputFile& file,
   const bool is_safetensors = start.size() > 8 && start[7] == '\0' && start[8] == '{';
   if (is_safetensors || is_placeholder(start)) return std::nullopt;
   if (start.starts_with("GGUF")) {
-    throw InputError(file.path(), "is a GGUF file, which cannot be read",
-                     "give the model's original checkpoint");
+    throw InputError(file.path(), "is a GGUF file under another format's name",
+                     "give that file itself as the model");
   }
   if (is_torch_file(start)) return read_torch_file(file, notes);
   if (extension == ".pdparams") return read_pdparams_file(file);

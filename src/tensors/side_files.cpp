@@ -34,7 +34,9 @@ constexpr std::array kContradicting{kConfigName,
                                     "quant_config.json",
                                     "quantize_config.json",
                                     "quantization_config.json",
-                                    "hf_origin.json"};
+                                    "hf_origin.json",
+                                    "model.gguf",
+                                    "model-*-of-*.gguf"};
 
 bool contradicts_output(const Path& name) {
   const auto is_it = [&](const char* pattern) { return matches_pattern(pattern, name); };
@@ -158,6 +160,8 @@ std::optional<std::string> cleaned_settings(const InputFile& file) {
 
 SideFiles find_side_files(const Checkpoint& source, const SideFileChoice& choice) {
   try {
+    // A GGUF file stands for its model's folder.
+    if (fs::is_regular_file(source.folder())) return {};
     return sort_files(source, choice);
   } catch (const fs::filesystem_error& error) {
     throw InputError(source.folder(),

@@ -74,7 +74,8 @@ Exported lay_out(const ConvertRequest& request, const FormatOptions& options,
   }
   return find_format(request.format)
       ->write(model, {options, float_type_named(request.dtype.value_or("")),
-                      Path(request.output).filename(), request.max_shard_bytes});
+                      Path(request.output).filename(), request.max_shard_bytes, nullptr,
+                      public_model_name(request.input)});
 }
 
 }  // namespace
@@ -110,6 +111,11 @@ ConvertSummary convert(const HostContext& context, const ConvertRequest& request
                                   : conversion.take_shards(request.max_shard_bytes);
   });
   log_warnings(exported, context.log);
+  if (request.format == "gguf" && source.quantization() != nullptr) {
+    context.log.warn(
+        "the source's quantized weights are written as floats; `shardpress compress` writes "
+        "quantized files, and its scheme MXFP4_MOE keeps MXFP4 experts exactly");
+  }
 
   if (format.file_suffix) {
     cluster.together([&] {

@@ -42,7 +42,7 @@ bool is_part_of(const Checkpoint& source, const Path& file) {
   const auto is_it = [&](const Path& other) { return fs::equivalent(file, other, error); };
   if (std::ranges::any_of(source.files(), is_it)) return true;
   // The folder of a lone file may hold anything.
-  if (!source.has_config() || source.folder().empty()) return false;
+  if (!source.has_config() || !fs::is_directory(source.folder())) return false;
   if (!fs::exists(file)) {
     // Loaders would take a new file of these kinds for the model's.
     return (file.extension() == ".safetensors" || file.extension() == ".json") &&

@@ -6,9 +6,12 @@
 
 #include "checkpoint/logical_checkpoint.h"
 #include "formats/output_format.h"
+#include "io/gguf_file.h"
 #include "models/unusual_tensors.h"
 #include "output/output_folder.h"
 #include "tensors/side_files.h"
+#include "tools/inspect.h"
+#include "tools/source.h"
 
 namespace shardpress {
 namespace {
@@ -56,7 +59,8 @@ void check_unlisted(const Path& folder, const FileRecords& records, Verdict& ver
   }
   std::ranges::sort(names);
   for (const std::string& name : names) {
-    if (name.ends_with(".safetensors") || name == kIndexName || name == kConfigName) {
+    if (name.ends_with(".safetensors") || name.ends_with(".gguf") || name == kIndexName ||
+        name == kConfigName) {
       verdict.faults.push_back(name + ": has no checksum, and a loader may read it");
     } else {
       verdict.notes.push_back(name + " has no checksum, and was not checked");
@@ -149,13 +153,14 @@ void check_contents(const Path& folder, Verdict& verdict) {
   try {
     const Json report = report_of(folder);
     const OutputFormat* format = find_format(Fields(report, folder).text("format", ""));
-    if (format != nullptr && format->has_last_pass()) {
+    const bool is_in_blocks = format != nullptr && format->storage == Storage::kBlocks;
+    if (format != nullptr && format->has_last_pass() && !is_in_blocks) {
       verdict.notes.emplace_back(
           "only the checksums were checked, since the format is another framework's");
       return;
     }
     LogicalCheckpoint model(folder);
-    if (!fs::exists(folder / kSingleFileName)) check_index(model, verdict);
+    if (!is_in_blocks && !fs::exists(folder / kSingleFileName)) check_index(model, verdict);
     model.unfuse_experts();
     check_config(model, verdict);
   } catch (const InputError& error) {
@@ -163,9 +168,26 @@ void check_contents(const Path& folder, Verdict& verdict) {
   }
 }
 
+// A file that no job of ours wrote has no checksum, so all of it is decoded.
+Verdict verify_gguf(const HostContext& context, const Path& file) {
+  const LogicalCheckpoint model = open_on_all_ranks(context, file);
+  Verdict verdict{.files = std::ssize(model.checkpoint().files())};
+  for (const Path& each : model.checkpoint().files()) verdict.bytes += InputFile(each).size();
+  verdict.notes.emplace_back(
+      "a GGUF file has no checksum, so only its tensors' names, shapes and values were checked");
+  const std::vector<Census> censuses = take_census(context, model);
+  auto census = censuses.begin();
+  for (const auto& [name, tensor] : model.tensors()) {
+    if ((census++)->non_finite > 0) verdict.faults.push_back(name + ": decodes to NaN or infinity");
+  }
+  verdict.intact = verdict.faults.empty();
+  return verdict;
+}
+
 }  // namespace
 
 Verdict verify_output(const HostContext& context, const Path& folder) {
+  if (context.cluster.agreed([&] { return is_gguf(folder); })) return verify_gguf(context, folder);
   const FileRecords records = context.cluster.agreed([&] { return listed_files(folder); });
   const std::vector<std::pair<std::string, FileRecord>> files(records.begin(), records.end());
   Verdict verdict{.files = std::ssize(files)};

@@ -202,8 +202,8 @@ class Rotator {
     }
     if (model_.architecture().blocks.size() > model_.main_blocks().size()) {
       result_.notes.emplace_back(
-          "the prediction layer is rotated too, but it shares the final norm, so its drafts differ "
-          "a little");
+          "a prediction layer in the output is rotated too, but it shares the final norm, so its "
+          "drafts differ a little");
     }
     // The experts that are read at one time each have a block.
     constexpr Index kExpertBlocks = 16;

@@ -36,8 +36,8 @@ TEST_F(Kernels, VectorAndScalarRoundingAgreeOnEveryBfloat16) {
         const std::vector<std::uint8_t> bytes = codes.download();
         const std::vector<float> decoded = weights.download();
         for (Index i = 0; i < kCount; ++i) {
-          const float code = grid.encode(inputs[i], affine, type);
-          const float expected = decode(code, affine, type);
+          const float code = grid.encode(inputs[i], affine, {type});
+          const float expected = decode(code, affine, {type});
           if (std::isnan(inputs[i])) {  // Its sign and payload are the processor's choice.
             ASSERT_EQ(is_finite(decoded[i]), is_finite(expected)) << i;
             continue;

@@ -74,6 +74,16 @@ def family(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def gguf_source(tmp_path_factory):
+    """Gives a model of loaders/gguf_models.py, with any changes to its config."""
+    from loaders.gguf_models import build
+
+    return functools.cache(
+        lambda name, **changes: build(name, tmp_path_factory.mktemp("gguf") / "model", **changes)
+    )
+
+
+@pytest.fixture(scope="session")
 def dense_inputs(llama, calibration):
     """What each linear module of `llama` reads, by transformers."""
     import judge

@@ -115,7 +115,7 @@ def test_resharding_gives_the_same_bytes_on_any_ranks(program, llama_bf16):
     ("arguments", "cause"),
     [
         (["trtllm"], "cannot be written for TensorRT-LLM"),
-        (["gguf"], "hf, compressed-tensors, sparse-bitmask, sparse-24-bitmask"),
+        (["onnx"], "hf, compressed-tensors, sparse-bitmask, sparse-24-bitmask"),
         (["compressed-tensors"], "convert never quantizes"),
         (["sparse-bitmask"], "has no linear layer"),
         (["hf", "--dtype", "int8"], "use float32, bfloat16 or float16"),

@@ -88,6 +88,7 @@ def test_a_quantized_tower_is_untested(program):
 
 def test_plan_summary_report_and_page_agree(program, llama_bf16):
     expected = {"transformers": "loads", "vllm": "loads", "sglang": "untested", "trtllm": "fails"}
+    expected |= {"llama.cpp": "fails"}
     line = "transformers loads, vllm loads, sglang untested, trtllm fails"
     output = program.fresh_path("output")
     assert line in succeeded(program.try_compress(llama_bf16, output, W4A16)).stdout

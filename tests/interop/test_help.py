@@ -112,7 +112,7 @@ def test_no_library_speaks_in_an_error(program, llama_bf16, tmp_path, name, cont
     [
         ("adapter_config.json", lambda file: file.write_text("{}"), "holds an adapter"),
         ("config.json", lambda file: file.symlink_to("../blobs/1"), "is a link to ../blobs/1"),
-        ("a.gguf", lambda file: file.write_bytes(b"GGUF\3" + bytes(30)), "is a GGUF file"),
+        ("a.gguf", lambda file: file.write_bytes(b"GGUF\3" + bytes(30)), "general.architecture"),
     ],
 )
 def test_what_is_no_checkpoint_is_named(program, tmp_path, name, make, cause):

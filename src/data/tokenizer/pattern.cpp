@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/unicode.h"
+#include "data/tokenizer/split_patterns.h"
 
 namespace shardpress {
 namespace {
@@ -147,7 +148,8 @@ Regex compile_fancy_regex(std::string_view pattern, const TokenizerSetting& owne
 
 TextPattern::TextPattern(const TokenizerSetting& setting) {
   if (const auto regex = setting.find("Regex")) {
-    regex_ = compile_oniguruma(regex->text(), setting);
+    const bool is_kimis = regex->text() == kimi_pattern(false);
+    regex_ = compile_oniguruma(is_kimis ? kimi_pattern(true) : regex->text(), setting);
   } else {
     literal_ = setting.at("String").text();
   }

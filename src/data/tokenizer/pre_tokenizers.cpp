@@ -4,12 +4,10 @@
 #include "base/unicode.h"
 #include "data/tokenizer/pattern.h"
 #include "data/tokenizer/pipeline.h"
+#include "data/tokenizer/split_patterns.h"
 
 namespace shardpress {
 namespace {
-
-constexpr std::string_view kGpt2Words =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 /// What a split does with its matches.
 struct Behavior {
@@ -65,17 +63,6 @@ Stage read_split(const TokenizerSetting& setting) {
 Stage read_digits(const TokenizerSetting& setting) {
   return Split{TextPattern(compile_oniguruma(R"(\p{N})", setting)),
                setting.flag("individual_digits", false) ? kIsolated : kContiguous};
-}
-
-// A printable Latin-1 character stands for its own byte. The other bytes count up from U+0100.
-std::array<std::string, 256> byte_alphabet() {
-  std::array<std::string, 256> alphabet;
-  char32_t substitute = 0x100;
-  for (char32_t byte = 0; byte < alphabet.size(); ++byte) {
-    const bool printable = (U'!' <= byte && byte <= U'~') || (0xA1 <= byte && byte != 0xAD);
-    alphabet[byte] = to_utf8(printable ? byte : substitute++);
-  }
-  return alphabet;
 }
 
 Stage read_byte_level(const TokenizerSetting& setting) {
@@ -138,6 +125,17 @@ constexpr std::array kPreTokenizers{
 };
 
 }  // namespace
+
+// A printable Latin-1 character stands for its own byte. The other bytes count up from U+0100.
+std::array<std::string, 256> byte_alphabet() {
+  std::array<std::string, 256> alphabet;
+  char32_t substitute = 0x100;
+  for (char32_t byte = 0; byte < alphabet.size(); ++byte) {
+    const bool printable = (U'!' <= byte && byte <= U'~') || (0xA1 <= byte && byte != 0xAD);
+    alphabet[byte] = to_utf8(printable ? byte : substitute++);
+  }
+  return alphabet;
+}
 
 std::vector<Stage> read_pre_tokenizers(const std::optional<TokenizerSetting>& setting) {
   return read_stages(members_of(setting, "pretokenizers"), kPreTokenizers);

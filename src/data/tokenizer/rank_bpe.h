@@ -17,6 +17,7 @@ class RankBpe {
   RankBpe(Vocabulary vocabulary, const Path& file);
 
   [[nodiscard]] std::optional<TokenId> find(std::string_view bytes) const;
+  [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
   [[nodiscard]] Index size() const { return std::ssize(vocabulary_); }
 
   /// Appends the ids of a word. A word that is a token is taken whole, even if no merges reach it.

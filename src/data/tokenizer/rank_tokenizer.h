@@ -22,6 +22,8 @@ struct RankTokenizer {
   Stage split;
   RankBpe model;
   Sample start_tokens;
+  /// For a rank file, the text of the split pattern.
+  std::string pattern;
 };
 
 /// Reads Mistral's tekken.json, to give the ids of mistral-common. Throws `InputError`.

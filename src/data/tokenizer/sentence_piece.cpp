@@ -54,6 +54,12 @@ SentencePiece::SentencePiece(const Path& file)
 
 Index SentencePiece::size() const { return model_->GetPieceSize(); }
 
+std::string SentencePiece::piece(TokenId id) const { return std::string(model_->IdToPiece(id)); }
+
+float SentencePiece::score(TokenId id) const { return model_->GetScore(id); }
+
+bool SentencePiece::is_control(TokenId id) const { return model_->IsControl(id); }
+
 std::optional<TokenId> SentencePiece::find(std::string_view token) const {
   const int id = model_->PieceToId(std::string(token));
   return id >= 0 && id < size() && model_->IdToPiece(id) == token ? std::optional(id)

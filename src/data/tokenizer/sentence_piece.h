@@ -20,6 +20,9 @@ class SentencePiece {
 
   [[nodiscard]] std::optional<TokenId> find(std::string_view token) const;
   [[nodiscard]] Index size() const;
+  [[nodiscard]] std::string piece(TokenId id) const;
+  [[nodiscard]] float score(TokenId id) const;
+  [[nodiscard]] bool is_control(TokenId id) const;
 
   /// Appends a text's ids. Most models put a space before a text, which `is_start` allows.
   void encode(std::string_view text, bool is_start, Sample& ids) const;

@@ -13,22 +13,11 @@
 #include "base/remedies.h"
 #include "data/tokenizer/rank_file.h"
 #include "data/tokenizer/rank_tokenizer.h"
+#include "data/tokenizer/split_patterns.h"
 #include "data/tokenizer/tokenizer_config.h"
 
 namespace shardpress {
 namespace {
-
-// GLM-4 has this pattern too.
-constexpr const char* kLlama3Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3})"
-    R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
-constexpr const char* kLlama4Words =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+)"
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)"
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 /// Two character classes: the letters that may begin a word, and those that may end it.
 struct LetterClasses {
@@ -69,7 +58,8 @@ RankTokenizer read_ranks(const Path& file, const TokenizerConfig& config,
   return {.file = file,
           .added_tokens = config.added_tokens(),
           .split = split_as_tiktoken(pattern, settings),
-          .model = read_rank_file(file)};
+          .model = read_rank_file(file),
+          .pattern = std::string(pattern)};
 }
 
 // A rank file that is cut at the end of a line shows no other damage.
@@ -109,8 +99,7 @@ bool names_kimi(const Path& file, const TokenizerConfig& config) {
 
 RankTokenizer read_kimi(const Path& file, const TokenizerConfig& config) {
   constexpr TokenId kReserved = 256;
-  RankTokenizer kimi =
-      read_ranks(file, config, fmt::to_string(fmt::join(kimi_words(kKimiLettersForPcre), "|")));
+  RankTokenizer kimi = read_ranks(file, config, kimi_pattern(true));
   check_added_tokens_follow(kimi);
   kimi.normalizers = {cut_long_text};
   std::set<TokenId> named;
@@ -186,6 +175,10 @@ constexpr std::array kTiktokenClasses{
 };
 
 }  // namespace
+
+std::string kimi_pattern(bool for_pcre) {
+  return fmt::to_string(fmt::join(kimi_words(for_pcre ? kKimiLettersForPcre : kKimiLetters), "|"));
+}
 
 std::optional<RankTokenizer> read_tiktoken(const Path& folder) {
   for (const TiktokenClass& known : kTiktokenClasses) {

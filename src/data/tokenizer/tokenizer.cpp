@@ -1,6 +1,8 @@
 #include "data/tokenizer/tokenizer.h"
 
+#include "data/tokenizer/gguf_vocabulary.h"
 #include "data/tokenizer/rank_file.h"
+#include "io/gguf_file.h"
 
 namespace shardpress {
 
@@ -12,7 +14,10 @@ std::optional<Tokenizer> Tokenizer::of_model(const Path& folder) {
   // The files' sizes stand in for their counts of tokens. The factors are measured, and rounded up.
   const auto size_of = [&](const char* name) { return InputFile(folder / name).size(); };
   std::optional<Tokenizer> tokenizer;
-  if (has("tokenizer.json")) {
+  if (is_gguf(folder)) {
+    tokenizer = Tokenizer(read_gguf_tokenizer(folder));
+    tokenizer->memory_bytes_ = Index{750} * tokenizer->model_size();
+  } else if (has("tokenizer.json")) {
     tokenizer.emplace(folder / "tokenizer.json").memory_bytes_ = 7 * size_of("tokenizer.json");
   } else if (std::optional<RankTokenizer> parts = read_tiktoken(folder)) {
     const Index bytes = InputFile(parts->file).size();

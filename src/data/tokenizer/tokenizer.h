@@ -20,7 +20,8 @@ class Tokenizer {
   /// Throws an `InputError` if the file is damaged, or naming a part that is not supported.
   explicit Tokenizer(const Path& file) : Tokenizer(TokenizerFile(file)) {}
 
-  /// The tokenizer of whichever files a model's folder has; nothing if none. Throws `InputError`.
+  /// The tokenizer of whichever files a model's folder has; nothing if none. A GGUF file
+  /// may stand for the folder. Throws `InputError`.
   [[nodiscard]] static std::optional<Tokenizer> of_model(const Path& folder);
 
   /// An estimate of the bytes of memory that loading the tokenizer took.

@@ -8,13 +8,12 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "data/samples/text_reader.h"
+#include "data/tokenizer/split_patterns.h"
 
 namespace shardpress {
 namespace {
 
 constexpr const char* kCopyAgain = "copy or download it again";
-constexpr const char* kQwenWords = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
-                                   R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 Json read_if_there(const Path& file) {
   std::error_code ignored;

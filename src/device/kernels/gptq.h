@@ -138,7 +138,7 @@ struct TiledScales {
       scale[l] = affine.scale;
       zero_point[l] = affine.zero_point;
     }
-    with_constant(type, [&](FloatType known) {
+    with_constant(grid.decoding(type), [&](Decoding known) {
       SHARDPRESS_EACH_LANE(l, lanes) {
         values[l] = grid.rounded(values[l], {scale[l], zero_point[l]}, known);
       }

@@ -37,7 +37,7 @@ struct Kernel {
                DecayPairs, InvertChunks, StageChunkValues, DecayStates, UnstageChunks, PoolKeys,
                AddIndexScores, ScoreKeyBlocks, SelectEntries, WeighStreams, CollapseStreams,
                UpdateStreams, GateByAgreement, MeasureTiles, NormalizeRows, FoldRows, ListTokens,
-               AttendToCache, AddGumbelNoise>
+               AttendToCache, AddGumbelNoise, FitBlocks, PackBlocks>
       functor;
 };
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "device/operand.h"
+#include "quant/grid.h"
 
 // NOLINTBEGIN(*-macro-parentheses)
 #if defined(__CUDA_ARCH__) || defined(SHARDPRESS_EMULATED_GPU)
@@ -125,6 +126,18 @@ SHARDPRESS_HOST_DEVICE void with_constant(FloatType type, const Work& work) {
     work(FloatType::kF16);
   } else {
     work(FloatType::kF32);
+  }
+}
+
+/// The same for a grid's arithmetic. Only even levels decode to a type other than float32.
+template <class Work>
+SHARDPRESS_HOST_DEVICE void with_constant(Decoding how, const Work& work) {
+  if (how.levels == Levels::kAboveMinimum) {
+    work(Decoding{FloatType::kF32, Levels::kAboveMinimum});
+  } else if (how.levels == Levels::kUneven) {
+    work(Decoding{FloatType::kF32, Levels::kUneven});
+  } else {
+    with_constant(how.type, [&](FloatType known) { work(Decoding{known}); });
   }
 }
 

@@ -3,7 +3,7 @@
 // Kernels that turn weights and their codes into the bytes of a file.
 
 #include "device/kernels/lanes.h"
-#include "quant/grid.h"
+#include "quant/block_codec.h"
 #include "quant/packing.h"
 
 namespace shardpress {
@@ -58,6 +58,26 @@ struct PackZeroPoints {
       words[index * groups + group] = Packing::of(grid).word(index, rows, [&](Index row) {
         return grid.to_byte(affines[row * groups + group].zero_point);
       });
+    }
+  }
+};
+
+/// Packs codes and their scales into GGUF's blocks.
+struct PackBlocks {
+  const std::uint8_t* codes;
+  const Affine* affines;
+  const Affine* units;
+  Index blocks;
+  BlockCodec codec;
+  std::uint8_t* output;
+
+  [[nodiscard]] Extent extent() const { return {1, blocks}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index /*row*/, Index first, int lanes) const {
+    const int groups = codec.scaling.groups;
+    for (Index block = first; block < first + lanes; ++block) {
+      codec.pack(codes + block * codec.weights(), affines + block * groups,
+                 groups > 1 ? units[block] : Affine{0, 0}, output + block * codec.bytes);
     }
   }
 };

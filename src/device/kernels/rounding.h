@@ -3,7 +3,7 @@
 // Kernels that quantize weights, which are [outputs, inputs].
 
 #include "device/kernels/teams.h"
-#include "quant/grid.h"
+#include "quant/block_codec.h"
 
 namespace shardpress {
 
@@ -136,6 +136,35 @@ struct FitAffines {
   }
 };
 
+/// Gives each block its unit, and each of its spans the min-max affine that the block can store.
+struct FitBlocks {
+  const Span* spans;
+  Index blocks;
+  Grid grid;
+  BlockScaling scaling;
+  Affine* affines;
+  /// Not written for blocks of one group.
+  Affine* units;
+
+  [[nodiscard]] Extent extent() const { return {1, blocks}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index /*row*/, Index first, int lanes) const {
+    for (Index block = first; block < first + lanes; ++block) {
+      const Span* own = spans + block * scaling.groups;
+      Affine* fitted = affines + block * scaling.groups;
+      Affine largest{0, 0};
+      for (int i = 0; i < scaling.groups; ++i) {
+        fitted[i] = BlockScaling::ideal(grid, own[i].low, own[i].high);
+        largest = {larger(largest.scale, magnitude(fitted[i].scale)),
+                   larger(largest.zero_point, fitted[i].zero_point)};
+      }
+      Affine unit{0, 0};
+      if (scaling.groups > 1) unit = units[block] = scaling.unit_for(largest);
+      for (int i = 0; i < scaling.groups; ++i) fitted[i] = scaling.storable(fitted[i], unit);
+    }
+  }
+};
+
 /// Quantizes each weight to its nearest code, and replaces the weight by its dequantized value.
 struct RoundToGrid {
   Matrix weights;
@@ -159,10 +188,10 @@ struct RoundToGrid {
     std::uint8_t* bytes = codes + row * weights.columns + column;
     const Affine affine = affines[group];
     Strip code;
-    with_constant(steps, [&](FloatType known) {
+    with_constant(grid.decoding(steps), [&](Decoding known) {
       SHARDPRESS_EACH_LANE(l, lanes) { code[l] = grid.encode(w[l], affine, known); }
     });
-    with_constant(type, [&](FloatType known) {
+    with_constant(grid.decoding(type), [&](Decoding known) {
       SHARDPRESS_EACH_LANE(l, lanes) { w[l] = decode(code[l], affine, known); }
     });
     if (!grid.floating) {

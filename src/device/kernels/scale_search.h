@@ -22,8 +22,24 @@ struct ScaleCandidates {
   /// The model's float type, to which scales are rounded.
   FloatType type;
   float global_scale;
+  /// For `ScaleKind::kHalf`, with a unit for each block that has several groups.
+  BlockScaling scaling = {};
+  const Affine* units = nullptr;
 
-  [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit(const Grid& grid, Span span, int index) const {
+  /// Above a minimum, the two ends are clipped by different factors, whose pairs form a lattice.
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit_in_block(const Grid& grid, Span span, int index,
+                                                           Affine unit) const {
+    constexpr int kStride = 27;
+    const float factor = magnitude(factors[index]);
+    const float other = symmetric ? factor : factors[index * kStride % count];
+    Affine wanted = BlockScaling::ideal(grid, span.low * factor, span.high * other);
+    if (factors[index] < 0) wanted.scale = -wanted.scale;
+    return scaling.storable(wanted, unit);
+  }
+
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit(const Grid& grid, Span span, int index,
+                                                  Affine unit) const {
+    if (kind == ScaleKind::kHalf) return fit_in_block(grid, span, index, unit);
     const float factor = magnitude(factors[index]);
     if (!symmetric) return grid.fit_asymmetric(span.low * factor, span.high * factor, type);
     const float scale = grid.fit_scale(span.largest() * factor, type, kind, global_scale);
@@ -34,8 +50,9 @@ struct ScaleCandidates {
   /// The first candidate with the least loss. `measure(scale, zero_point)` returns the losses of
   /// this member's share of a round.
   template <class Team, class Measure>
-  [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine best(const Grid& grid, Span span, Team team,
-                                                   const Measure& measure) const {
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine best(const Grid& grid, Index group, Span span,
+                                                   Team team, const Measure& measure) const {
+    const Affine unit = scaling.groups > 1 ? units[group / scaling.groups] : Affine{0, 0};
     constexpr int kOwn = kRound / Team::kSize;
     // Losses order as their bits do, with NaN last, so one maximum finds both loss and index.
     Index most = -(Index{1} << 62);
@@ -43,7 +60,7 @@ struct ScaleCandidates {
       Strip scale;
       Strip zero_point;
       for (int l = 0; l < kOwn; ++l) {
-        const Affine affine = fit(grid, span, first + l);
+        const Affine affine = fit(grid, span, first + l, unit);
         scale[l] = affine.scale;
         zero_point[l] = affine.zero_point;
       }
@@ -53,7 +70,7 @@ struct ScaleCandidates {
         most = key > most ? key : most;
       }
     }
-    return fit(grid, span, static_cast<int>(-team.max(most) % count));
+    return fit(grid, span, static_cast<int>(-team.max(most) % count), unit);
   }
 };
 
@@ -78,10 +95,10 @@ struct WeighScales {
     for (Index i = 0; i < scales.group_size; ++i) {
       span = {smaller(span.low, w[i]), larger(span.high, w[i])};
     }
-    const Affine best =
-        candidates.best(scales.grid, span, team, [&](const Strip& scale, const Strip& zero_point) {
+    const Affine best = candidates.best(
+        scales.grid, group, span, team, [&](const Strip& scale, const Strip& zero_point) {
           Strip loss{};
-          with_constant(scales.type, [&](FloatType known) {
+          with_constant(scales.grid.decoding(scales.type), [&](Decoding known) {
             for (Index i = 0; i < scales.group_size; ++i) {
               const float value = w[i];
               const float weight = importance[first + i];
@@ -123,12 +140,12 @@ struct SearchGptqScales {
       span = {smaller(span.low, value), larger(span.high, value)};
     }
     const TiledScales& scales = step.scales;
-    const Affine best =
-        candidates.best(scales.grid, span, team, [&](const Strip& scale, const Strip& zero_point) {
+    const Index group = row * scales.groups + step.order[step.block.begin] / scales.group_size;
+    const Affine best = candidates.best(
+        scales.grid, group, span, team, [&](const Strip& scale, const Strip& zero_point) {
           return simulate_gptq<ScaleCandidates::kRound / Team::kSize>(top, lane, scale, zero_point);
         });
-    if (team.member() != 0) return;
-    scales.affines[row * scales.groups + step.order[step.block.begin] / scales.group_size] = best;
+    if (team.member() == 0) scales.affines[group] = best;
   }
 
   [[nodiscard]] SHARDPRESS_HOST_DEVICE bool stays(float weight) const {
@@ -155,7 +172,7 @@ struct SearchGptqScales {
       }
       const float pivot = couplings[j * step.factor.stride];
       const float share = stays(w) ? 0.0F : 1.0F;
-      with_constant(step.scales.type, [&](FloatType known) {
+      with_constant(grid.decoding(step.scales.type), [&](Decoding known) {
         SHARDPRESS_EACH_LANE(l, kOwn) {
           const float target = w + share * (sum[l] / pivot);
           const float error = w - grid.rounded(target, {scale[l], zero_point[l]}, known);

@@ -162,7 +162,7 @@ QuantizationConfig::QuantizationConfig(const Fields& config, const std::string& 
                         QuantizedLayout::of(scheme_named("MXFP4A16"))});
   } else if (method == "gptq" || method == "awq") {
     gptq_ = GptqSettings::read(config, method == "awq");
-  } else {
+  } else if (method != "gguf") {  // There each tensor's name says its type.
     read_groups(config, file);
   }
 }

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "device/kernels/kernel.h"
+#include "formats/gguf/blocks.h"
 
 namespace shardpress {
 namespace {
@@ -57,6 +58,16 @@ Outbound store_scales(Backend& device, const QuantizedRows& matrix, Index first_
   return {device, std::move(bytes)};
 }
 
+Outbound store_blocks(Backend& device, const QuantizedRows& matrix) {
+  BlockCodec codec = *matrix.format.blocks;
+  codec.name = nullptr;  // A kernel takes no pointer to the host.
+  const Index blocks = matrix.rows * matrix.columns / codec.weights();
+  Buffer<std::byte> bytes(device, blocks * codec.bytes);
+  device.launch(PackBlocks{matrix.codes.data(), matrix.affines.data(), matrix.units.data(), blocks,
+                           codec, reinterpret_cast<std::uint8_t*>(bytes.data())});
+  return {device, std::move(bytes)};
+}
+
 FloatType input_scale_type(const InputFormat& inputs, FloatType type) {
   return inputs.dynamic ? FloatType::kF32 : type;
 }
@@ -92,6 +103,7 @@ std::string QuantizedLayout::describe() const {
 }
 
 QuantizedLayout::Names QuantizedLayout::names(const std::string& module) const {
+  if (weights.blocks != nullptr) return {blocks_name(module + ".weight", *weights.blocks)};
   const bool global_inputs = inputs && inputs->scales == ScaleKind::kE4M3;
   const auto named = [&](std::string_view leaf) { return (module + '.').append(leaf); };
   return {.codes = named(packed && !native ? "weight_packed" : "weight"),
@@ -107,6 +119,8 @@ QuantizedLayout::Names QuantizedLayout::names(const std::string& module) const {
 
 std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, FloatType type) const {
   const Names name = names(linear.module);
+  if (weights.blocks != nullptr)
+    return {{name.codes, kU8, {linear.rows, weights.blocks->row_bytes(linear.columns)}}};
   const Packing packing = Packing::of(weights.grid);
   const Index groups = weights.groups(linear.columns);
   const Codec& own = *codec();
@@ -132,6 +146,10 @@ void QuantizedLayout::store(Backend& device, const LinearSpec& linear, Index fir
                             TensorPieces& pieces) const {
   if (rows.rows == 0) return;
   const Names name = names(linear.module);
+  if (weights.blocks != nullptr) {
+    pieces.emplace(name.codes, store_blocks(device, rows));
+    return;
+  }
   pieces.emplace(name.codes, store_codes(device, rows, packed));
   if (!weights.symmetric) pieces.emplace(name.zero_points, store_zero_points(device, rows));
   pieces.emplace(name.scales, store_scales(device, rows, first_row, rows_per_scale(linear),

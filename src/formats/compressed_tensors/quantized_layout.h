@@ -1,6 +1,7 @@
 #pragma once
 
-// How one quantized linear layer is stored as tensors: by compressed-tensors, or as native FP8.
+// How one quantized linear layer is stored as tensors: by compressed-tensors, as native FP8, or in
+// GGUF's blocks.
 
 #include <map>
 #include <optional>
@@ -60,7 +61,8 @@ struct QuantizedLayout {
   /// The layout in which loaders of compressed-tensors expect a scheme.
   [[nodiscard]] static QuantizedLayout of(const Scheme& scheme);
 
-  /// Null only while a config that pairs the weights with the wrong packing is being refused.
+  /// Means nothing for blocks. Null only while a config that pairs the weights with the wrong
+  /// packing is being refused.
   [[nodiscard]] const Codec* codec() const;
   /// The rows that share each row of stored scales.
   [[nodiscard]] Index rows_per_scale(const LinearSpec& linear) const {

@@ -4,6 +4,7 @@
 
 #include "base/remedies.h"
 #include "formats/compressed_tensors/quantized_layout.h"
+#include "formats/gguf/blocks.h"
 #include "quant/packing.h"
 
 namespace shardpress {
@@ -109,8 +110,11 @@ Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::strin
   const Names name = names(module);
   const SourceTensor& codes = source.tensor(name.codes);
   Index columns = codes.shape.size() == 2 ? codes.shape[1] : 0;
-  if (codec()->codes == kU8) columns = columns * 8 / weights.grid.bits;
-  if (codec()->codes == kI32 && columns > 0) {
+  if (weights.blocks != nullptr) {
+    columns = columns / weights.blocks->bytes * weights.blocks->weights();
+  } else if (codec()->codes == kU8) {
+    columns = columns * 8 / weights.grid.bits;
+  } else if (codec()->codes == kI32 && columns > 0) {
     const SourceTensor& shape = source.tensor(name.shape);
     source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
     const Index most = columns * 32;
@@ -157,6 +161,10 @@ void QuantizedLayout::check(const Checkpoint& source, const LinearSpec& linear) 
 QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec& linear,
                                       Range rows) const {
   const Names name = names(linear.module);
+  if (const BlockCodec* blocks = weights.blocks) {
+    const Range bytes = rows.scaled(blocks->row_bytes(linear.columns));
+    return unpack_blocks(*blocks, source.read(source.tensor(name.codes), bytes), linear.columns);
+  }
   const SourceTensor& scale_tensor = source.tensor(name.scales);
   QuantizedMatrix matrix{
       .format = weights,

@@ -67,21 +67,21 @@ void add_gpt2(const ModelTensors& model, const Architecture& /*architecture*/, J
                  {"hidden_act", own.text("activation_function", "gelu_new")}});
 }
 
-struct Family {
+struct TrtllmFamily {
   std::string_view model_type;
   std::string_view architecture;
   void (*add_settings)(const ModelTensors&, const Architecture&, Json&);
 };
-constexpr std::array kTrtFamilies{Family{"llama", "LlamaForCausalLM", add_llama},
-                                  Family{"mistral", "MistralForCausalLM", add_llama},
-                                  Family{"qwen2", "Qwen2ForCausalLM", add_llama},
-                                  Family{"mixtral", "MixtralForCausalLM", add_llama},
-                                  Family{"chatglm", "ChatGLMModel", add_chatglm},
-                                  Family{"gpt2", "GPT2LMHeadModel", add_gpt2}};
+constexpr std::array kTrtFamilies{TrtllmFamily{"llama", "LlamaForCausalLM", add_llama},
+                                  TrtllmFamily{"mistral", "MistralForCausalLM", add_llama},
+                                  TrtllmFamily{"qwen2", "Qwen2ForCausalLM", add_llama},
+                                  TrtllmFamily{"mixtral", "MixtralForCausalLM", add_llama},
+                                  TrtllmFamily{"chatglm", "ChatGLMModel", add_chatglm},
+                                  TrtllmFamily{"gpt2", "GPT2LMHeadModel", add_gpt2}};
 
-const Family& family_of(const Fields& config) {
+const TrtllmFamily& family_of(const Fields& config) {
   const std::string type = config.text("model_type", "");
-  const auto* found = std::ranges::find(kTrtFamilies, type, &Family::model_type);
+  const auto* found = std::ranges::find(kTrtFamilies, type, &TrtllmFamily::model_type);
   if (found != kTrtFamilies.end()) return *found;
   throw config.error("model_type", "is '" + type + "', which cannot be written for TensorRT-LLM",
                      std::string("the layout is known for ") + kFamilies);
@@ -122,7 +122,7 @@ void check_trtllm_source(const Fields& config) {
 }
 
 Json trtllm_config_of(const ModelTensors& model, const Architecture& architecture) {
-  const Family& family = family_of(model.fields());
+  const TrtllmFamily& family = family_of(model.fields());
   const BlockSpec& first = architecture.blocks.front();
   const AttentionOp& attention = *first.attention();
   Json config{{"architecture", family.architecture},
@@ -158,7 +158,8 @@ Json config_from_trtllm(const ModelTensors& checkpoint, bool has_head) {
   Json config{
       {"model_type", type},
       {"architectures",
-       Json::array({std::ranges::find(kTrtFamilies, type, &Family::model_type)->architecture})},
+       Json::array(
+           {std::ranges::find(kTrtFamilies, type, &TrtllmFamily::model_type)->architecture})},
       {"torch_dtype", trt.text("dtype")},
       {"vocab_size", trt.count("vocab_size")},
       {"tie_word_embeddings", !has_head}};

@@ -30,7 +30,8 @@ QuantizedRows pass_codes(Backend& device, const Method& method, const WeightForm
           .columns = source.columns,
           .codes = Buffer(device, source.codes),
           .affines = Buffer(device, source.affines),
-          .global_scale = source.global_scale};
+          .global_scale = source.global_scale,
+          .units = Buffer(device, source.units)};
 }
 
 }  // namespace shardpress

@@ -46,7 +46,7 @@ Cost fit_cost(std::span<const LayerShape> layers, const Quantization& quantizati
   Cost refining;
   for (const LayerShape& layer : layers) {
     if (knows_error(quantization, layer.method)) kept.held += layer.rows * Index{sizeof(double)};
-    if (quantization.scales == Scales::kImportance) solving += ScaleSearch::cost(layer, false);
+    if (quantization.weighs_scales()) solving += ScaleSearch::cost(layer, false);
     if (needs_factor(quantization)) solving += gptq_cost(layer, quantization, std::ssize(layers));
     if (quantization.passes > 0) {
       solving.held += layer.copy();
@@ -61,7 +61,8 @@ Cost fit_cost(std::span<const LayerShape> layers, const Quantization& quantizati
 Cost quantization_cost(std::span<const LayerShape> layers) {
   Cost cost;
   for (auto first = layers.begin(), end = first; first != layers.end(); first = end) {
-    while (end != layers.end() && fused_name(end->spec.module) == fused_name(first->spec.module))
+    while (end != layers.end() && fused_name(end->spec.module) == fused_name(first->spec.module) &&
+           end->method.quantization == first->method.quantization)
       ++end;
     const Quantization* quantization = first->method.quantization;
     if (quantization == nullptr) continue;
@@ -127,8 +128,7 @@ std::vector<Fit> fit(LayerSet& set, const Quantization& quantization, const Hess
       factor = set.factor_for(layer, options, Fallback::kRoundedToNearest);
     context.clock.enter(Phase::kSolve);
     goals.push_back(quantization.passes > 0 ? copy_of(device, matrices[i]) : PaddedMatrix());
-    if (quantization.scales == Scales::kImportance)
-      search->weigh(matrices[i], set.inputs.features, rows);
+    if (quantization.weighs_scales()) search->weigh(matrices[i], set.inputs.features, rows);
     if (factor != nullptr && knows_error(quantization, layer.method))
       losses.emplace(device, std::vector<double>(rows.rows));
     layers.push_back({matrices[i], layer.linear->partition.tile(), &rows, is_sparse(layer),
@@ -220,7 +220,7 @@ bool LayerMethod::solver_knows_error() const {
 }
 
 Needs Quantization::needs() const {
-  const bool is_refined = scales != Scales::kMinMax || passes > 0;
+  const bool is_refined = scales > Scales::kMse || passes > 0;
   return {.statistics = gptq || is_refined || scheme.has_static_inputs(),
           .hessian = needs_factor(*this) || passes > 0,
           .held_out = is_refined};

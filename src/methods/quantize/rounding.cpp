@@ -27,6 +27,19 @@ void widen_to_blocks(Worker worker, const OwnRows& own, const WeightFormat& form
   worker.device.launch(WidenSpans{largest.data(), own.rows, groups, format.block_rows, spans});
 }
 
+void fit_affines(Backend& device, const Buffer<Span>& spans, FloatType type, QuantizedRows& rows) {
+  const WeightFormat& format = rows.format;
+  if (format.scales != ScaleKind::kHalf) {
+    return device.launch(FitAffines{spans.data(), spans.size(), format.grid, format.symmetric, type,
+                                    format.scales, rows.global_scale, rows.affines.data()});
+  }
+  const BlockScaling scaling = format.blocks->scaling;
+  const Index blocks = spans.size() / scaling.groups;
+  if (scaling.groups > 1) rows.units = Buffer<Affine>(device, blocks);
+  device.launch(FitBlocks{spans.data(), blocks, format.grid, scaling, rows.affines.data(),
+                          rows.units.data()});
+}
+
 }  // namespace
 
 std::vector<QuantizedRows> choose_scales(Worker worker, const std::vector<OwnRows>& siblings,
@@ -63,8 +76,7 @@ std::vector<QuantizedRows> choose_scales(Worker worker, const std::vector<OwnRow
                         .columns = siblings[i].weights.columns,
                         .affines = Buffer<Affine>(device, spans[i].size()),
                         .global_scale = global_scale});
-    device.launch(FitAffines{spans[i].data(), spans[i].size(), format.grid, format.symmetric, type,
-                             format.scales, global_scale, matrices.back().affines.data()});
+    fit_affines(device, spans[i], type, matrices.back());
   }
   return matrices;
 }
@@ -82,7 +94,8 @@ void round_to_grid(Backend& device, Matrix weights, FloatType steps, QuantizedRo
 
 Cost rounding_cost(const LayerShape& layer, const WeightFormat& format) {
   const Index groups = format.groups(layer.spec.columns);
-  const Index per_group = sizeof(Span) + sizeof(Affine);
+  // A unit serves eight groups or more.
+  const Index per_group = sizeof(Span) + sizeof(Affine) + (format.blocks != nullptr ? 1 : 0);
   const Index blocks = ceil_div(layer.spec.rows, std::max<Index>(format.block_rows, 1));
   return Cost{.held = layer.rows * (layer.spec.columns + groups * per_group),
               .scratch = format.block_rows > 1 ? blocks * groups * Index{sizeof(Index)} : 0}

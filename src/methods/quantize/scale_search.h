@@ -17,6 +17,7 @@ class ScaleSearch {
   [[nodiscard]] ScaleCandidates candidates(const QuantizedRows& scales) const;
 
   /// Replaces each scale by the one with the least error, weighted by the inputs' sums of squares.
+  /// Without inputs, or for `Scales::kMse`, all columns count alike.
   void weigh(Matrix weights, const std::vector<FeatureStatistic>& inputs,
              const QuantizedRows& scales) const;
 
@@ -26,6 +27,7 @@ class ScaleSearch {
  private:
   Backend* device_;
   bool may_flip_;
+  bool weighs_inputs_;
   FloatType type_;
   Buffer<float> factors_;
 };

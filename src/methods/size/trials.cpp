@@ -68,7 +68,7 @@ std::vector<double> try_quantizations(const CompressContext& context, const Line
   const Matrix rows = dense_view(values, values.size() / layer.columns, layer.columns);
   std::vector<double> errors;
   for (const Quantization& each : quantizations.subspan(own.begin, own.size())) {
-    const bool fits = layer.columns % each.scheme.weights.group_size == 0;
+    const bool fits = layer.columns % each.scheme.weights.column_unit() == 0;
     errors.push_back(fits ? error_after(context, rows, each, inputs, factor) : 0);
   }
   return cluster.concatenate(errors);
