@@ -57,7 +57,7 @@ bool mix_takes_end(const Job& job, const StoredModel& model, Role role) {
     return names_end(each, architecture, role) || each.matches(end_module(architecture, role)) ||
            (is_one && names_end(each, architecture, Role::kHead));
   };
-  return job.writes_blocks() && job.method.quantization && !(is_one && role == Role::kHead) &&
+  return job.writes_blocks() && job.method.quantization && (!is_one || role != Role::kHead) &&
          std::ranges::none_of(job.ignore, spares);
 }
 

@@ -12,6 +12,13 @@ constexpr Index kTriedBlocks = 67;
 
 double as_half(double value) { return stored(FloatType::kF16, value); }
 
+// The scale, or on side 1 the minimum, of a group from -low to high.
+double ideal_affine(const BlockCodec& codec, double low, double high, Index side) {
+  if (codec.has_minimum()) return side == 0 ? single(single(high + low) / codec.grid.max) : low;
+  const double sign = high > low && codec.grid.max < -codec.grid.min ? -1 : 1;
+  return side == 0 ? sign * single(std::max(high, low) / -codec.grid.min) : 0;
+}
+
 void check_fit_blocks(Trial& trial) {
   for (const BlockCodec& codec : block_codecs()) {
     if (codec.grid.floating) continue;
@@ -25,11 +32,7 @@ void check_fit_blocks(Trial& trial) {
     trial.device.launch(FitBlocks{spans.as<Span>(), kTriedBlocks, codec.grid, codec.scaling,
                                   affines.as<Affine>(), units.as<Affine>()});
     const auto ideal = [&](Index i, Index side) {
-      const double low = sizes(i, 0);
-      const double high = sizes(i, 1);
-      if (codec.has_minimum()) return side == 0 ? single(single(high + low) / codec.grid.max) : low;
-      const double sign = high > low && codec.grid.max < -codec.grid.min ? -1 : 1;
-      return side == 0 ? sign * single(std::max(high, low) / -codec.grid.min) : 0;
+      return ideal_affine(codec, sizes(i, 0), sizes(i, 1), side);
     };
     const auto storable = [&, groups = groups, most = most](Index i, Index side) {
       if (groups == 1 || ideal(i, side) == 0) return as_half(ideal(i, side));
@@ -50,7 +53,7 @@ double byte_of_q4_k(const double* codes, const double* multiples, int byte) {
   };
   if (byte < 4) return std::array{0x00, 0x38, 0x00, 0x34}.at(byte);  // 0.5 and 0.25
   const int group = byte % 4;
-  if (byte < 12) return multiple(group, byte / 8) + 64 * (multiple(group + 4, byte / 8) / 16);
+  if (byte < 12) return multiple(group, byte / 8) + 4 * (multiple(group + 4, byte / 8) & 0x30);
   if (byte < 16) return multiple(group + 4, 0) % 16 + 16 * (multiple(group + 4, 1) % 16);
   const int first = (byte - 16) / 32 * 64 + (byte - 16) % 32;
   return codes[first] + 16 * codes[first + 32];

@@ -95,7 +95,7 @@ void round_to_grid(Backend& device, Matrix weights, FloatType steps, QuantizedRo
 Cost rounding_cost(const LayerShape& layer, const WeightFormat& format) {
   const Index groups = format.groups(layer.spec.columns);
   // A unit serves eight groups or more.
-  const Index per_group = sizeof(Span) + sizeof(Affine) + (format.blocks != nullptr ? 1 : 0);
+  const Index per_group = Index{sizeof(Span) + sizeof(Affine)} + (format.blocks != nullptr ? 1 : 0);
   const Index blocks = ceil_div(layer.spec.rows, std::max<Index>(format.block_rows, 1));
   return Cost{.held = layer.rows * (layer.spec.columns + groups * per_group),
               .scratch = format.block_rows > 1 ? blocks * groups * Index{sizeof(Index)} : 0}
