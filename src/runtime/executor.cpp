@@ -231,6 +231,7 @@ void BlockExecutor::advance(const Block& block, const Site& site, TrackStores tr
         const Operand input = whole.row_range(run.scaled(whole.rows / repeats_of(site)));
         const auto project = [&](const std::vector<Matrix>& of_op, float beta) {
           const std::vector<Matrix> outputs = stored.begin(batch, of_op);
+          if (watchers.before) watchers.before(batch);
           projector.project(input, outputs, beta);
           if (watchers.outputs) watchers.outputs(batch, outputs);
           stored.finish();

@@ -30,6 +30,8 @@ struct Watchers {
   /// value in place, it sees the sum.
   std::function<void(Index batch, const std::vector<Matrix>& outputs)> outputs;
   CachedKv cached;
+  /// Called just before a batch's outputs are made.
+  std::function<void(Index batch)> before;
 };
 
 /// The forward pass. It takes all batches through one site of a block before the next, so that a

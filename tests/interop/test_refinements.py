@@ -7,10 +7,13 @@ import judge
 from program import modules_of, report_of, succeeded
 from textbook import damped_hessian, output_error
 from tiny_models import (
+    WIDE_LLAMA,
     decoder_config,
     random_rows,
+    random_tensors,
     read_rows,
     read_tensors,
+    write_checkpoint,
     write_model,
     write_rows,
 )
@@ -132,6 +135,35 @@ def test_correction_is_the_least_squares_step(program, llama, calibration):
         expected = torch.linalg.solve(damped_hessian(inputs), inputs.T @ miss).T
         assert (2 * step - expected).norm() < 1e-3 * expected.norm(), name
         assert modules_of(output)[name]["correction"] == 0.5
+
+
+def test_quantized_activations_spare_massive_tokens(program, calibration, tmp_path):
+    tensors = random_tensors(WIDE_LLAMA)
+    tensors["model.embed_tokens.weight"][::8] *= 10 / tensors["model.embed_tokens.weight"].std()
+    llama = write_checkpoint(tmp_path / "model", WIDE_LLAMA, tensors)
+    # Only the first block's MLP is quantized, so the second block's inputs are plain ones.
+    override = {"match": r"re:.*\.0\.mlp", "quantize": {"scheme": "W8A8"}}
+    job = HALF_PRUNED | {"correct": {}, "calibration": {"quantize_activations": True}}
+    job |= {"overrides": [*job["overrides"], override], "engine": "any"}
+    output, rows = program.compress(llama, job, calibration, ranks=2), read_rows(calibration)
+
+    name = "model.layers.1.self_attn.o_proj"
+    source, result, inputs = judge.load(llama), judge.load(output), []
+    before = [sums_after(each, rows, "model.layers.0.mlp.down_proj") for each in (source, result)]
+    layer = result.get_submodule(name)
+    layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0].double()))
+    miss = sums_after(source, rows, name) - sums_after(result, rows, name)
+    seen, step = torch.cat(inputs), (layer.weight - source.get_submodule(name).weight).double()
+    miss += seen @ step.T
+
+    def distance():
+        expected = torch.linalg.solve(damped_hessian(seen), seen.T @ miss).T
+        return (step - expected).norm() / expected.norm()
+
+    with_all_tokens = distance()
+    squares = before[0].square().sum(1, keepdim=True)
+    miss -= (before[0] - before[1]) * (1 - 4 * squares.median() / squares).clamp(min=0)
+    assert distance() < 0.2 * with_all_tokens
 
 
 def test_held_out_samples_choose_the_share_of_the_step(program, llama, calibration):

@@ -1,5 +1,7 @@
 #include "methods/correct/correction.h"
 
+#include <algorithm>
+
 #include "device/kernels/kernel.h"
 #include "methods/output_error.h"
 
@@ -11,6 +13,34 @@ Index rows_of_goals(const Sharding& sharding, const BlockSpec& block, const Site
   for (const Partition& layer : sharding.linears(block, site))
     rows += round_up(layer.of(sharding.rank()).size(), kRowAlignment);
   return rows;
+}
+
+// Collective. For each token, the share of its error that no layer should make up for. What is
+// left shrinks as the token's sum of squares grows past a few times the batch's median.
+std::vector<float> spared_shares(Worker worker, Matrix own, Index tile) {
+  constexpr float kMostOverMedian = 4;
+  const Index tiles = ceil_div(own.rows, tile);
+  const Index stride = padded_stride(own.columns);
+  std::vector<float> sums;
+  if (tiles > 0) {
+    const Buffer<float> moments = padded_buffer(worker.device, tiles, own.columns);
+    worker.device.launch(MeasureTiles{own, tile, false, padded_view(moments, tiles, own.columns)});
+    sums = moments.download();
+    sums.resize(tiles * stride);
+  }
+  sums = worker.cluster.concatenate(sums);
+  std::vector<float> squares(own.columns);
+  for (Index first = 0; first < std::ssize(sums); first += stride) {
+    for (Index token = 0; token < own.columns; ++token) squares[token] += sums[first + token];
+  }
+  // NaN cannot be ordered, and is refused where the layer is solved.
+  std::vector<float> sorted = squares;
+  std::ranges::replace_if(sorted, [](float each) { return !is_finite(each); }, 0.0F);
+  const auto median = sorted.begin() + own.columns / 2;
+  std::ranges::nth_element(sorted, median);
+  const float most = kMostOverMedian * *median;
+  for (float& each : squares) each = each > most ? 1 - most / each : 0;
+  return squares;
 }
 
 }  // namespace
@@ -46,10 +76,15 @@ StoreBytes ReferenceModel::goal_bytes(const Load& load) {
           load.store(rows, precision).slots};
 }
 
-Cost ReferenceModel::goal_cost(const Load& load, const BlockSpec& block, const Site& site) {
+Cost ReferenceModel::goal_cost(const Load& load, const BlockSpec& block, const Site& site,
+                               bool spares_massive_tokens) {
   const Index rows = rows_of_goals(load.sharding, block, site);
   const bool copies = site.linear_addition() != nullptr && !site.adds_in_place();
-  return Cost{.held = load.operands(rows) + load.floats(copies ? rows : 0)}
+  const bool spares =
+      spares_massive_tokens && site.linear_addition() != nullptr && !block.is_expert;
+  return Cost{.held = load.operands(rows) + load.floats(copies ? rows : 0) +
+                      load.floats(spares ? rows + 1 : 0)}
+      .add(Phase::kStatistics, Unit::kKernels, real(spares ? 4 * load.batch_count : 0))
       .add(Phase::kStatistics, Unit::kValues, load.values(rows))
       .add(Phase::kStatistics, Unit::kKernels, real(std::ssize(site.linears) * load.batch_count));
 }
@@ -88,14 +123,36 @@ void ReferenceModel::advance(const Block& block, const Site& site, TrackStores c
   const Batches batches = track_.residual->batches();
   const Buffer<std::byte> values =
       padded_buffer(worker_.device, rows, widest(batches), worker_.precision);
-  const auto watch = [&](Index batch, const std::vector<Matrix>& outputs) {
+  Watchers watchers;
+  const ResidualOp* add = spares_massive_tokens_ ? site.linear_addition() : nullptr;
+  std::vector<std::vector<float>> shares;
+  PaddedMatrix spared;
+  if (add != nullptr) {
+    const Index tile = block.linears_of(site).front().partition.tile();
+    for (Index batch = 0; batch < std::ssize(batches); ++batch)
+      shares.push_back(spared_shares(worker_, track_.at(add->into).read(batch).floats(), tile));
+    // The addition may overwrite the value whose error this is.
+    watchers.before = [&](Index batch) {
+      const Matrix given = compressed.at(add->into).read(batch).floats();
+      const Buffer factors(worker_.device, shares[batch]);
+      spared = PaddedMatrix(worker_.device, given.rows, given.columns);
+      worker_.device.launch(Combine{track_.at(add->into).read(batch), given, -1, spared.view()});
+      worker_.device.launch(Rescale{spared.view(), spared.view(), factors.data()});
+    };
+  }
+  watchers.outputs = [&](Index batch, const std::vector<Matrix>& outputs) {
     goals_at_hand_ = batch < fitted_
                          ? padded_view(values, rows, batches[batch].size(), worker_.precision)
                          : held_out_goals_.write(batch - fitted_, rows);
     make_goals(block, site, compressed, batch, outputs, goals_at_hand_);
+    if (add != nullptr) {
+      const Operand goal = goals_at_hand_.row_range({0, spared.view().rows});
+      worker_.device.launch(Combine{goal, spared.view(), -1 / add->scale, goal});
+      spared = {};
+    }
     if (batch < fitted_) use(batch);
   };
-  executor_.advance(block, site, track_, {.outputs = watch});
+  executor_.advance(block, site, track_, watchers);
 }
 
 Operand ReferenceModel::goal(const Linear& linear, Index batch) {

@@ -22,6 +22,10 @@ class ReferenceModel {
   ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
                  TrackStores track, Index fitted, ActivationPool& pool);
 
+  /// Leaves most of the residual's error out of the goals at tokens with massive activations. Once
+  /// those are quantized, their error would outweigh all other tokens' together.
+  void spare_massive_tokens() { spares_massive_tokens_ = true; }
+
   /// Collective. Runs what comes before the first site of a stage.
   void begin(const Block& block, Stage stage);
   /// Collective. Runs a site whose weights are still dense, and makes no goals.
@@ -40,13 +44,15 @@ class ReferenceModel {
   [[nodiscard]] static StoreBytes goal_bytes(const Load& load);
   /// The cost of making goals, beyond that of the executor's `advance`. It holds those of one
   /// batch.
-  [[nodiscard]] static Cost goal_cost(const Load& load, const BlockSpec& block, const Site& site);
+  [[nodiscard]] static Cost goal_cost(const Load& load, const BlockSpec& block, const Site& site,
+                                      bool spares_massive_tokens);
 
  private:
   void make_goals(const Block& block, const Site& site, TrackStores compressed, Index batch,
                   const std::vector<Matrix>& outputs, Operand goals);
 
   Worker worker_;
+  bool spares_massive_tokens_ = false;
   TrackStores track_;
   Index fitted_;
   ActivationStore held_out_goals_;
