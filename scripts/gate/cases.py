@@ -93,7 +93,9 @@ CONVERSIONS = {
 
 def schemes() -> list[str]:
     schema = json.loads((JOBS / "job.schema.json").read_text())
-    return list(schema["properties"]["quantize"]["properties"]["scheme"]["enum"])
+    names = schema["properties"]["quantize"]["properties"]["scheme"]["enum"]
+    # GGUF's types need a tokenizer, which the gate's models lack.
+    return [name for name in names if not name.startswith(("Q", "IQ", "MXFP4_MOE"))]
 
 
 def of_families() -> Iterator[Case]:
@@ -134,7 +136,8 @@ def of_schemes() -> Iterator[Case]:
 def of_formats() -> Iterator[Case]:
     for recipe in sorted(path.stem for path in JOBS.glob("*.json") if path.stem != "job.schema"):
         shape = "ernie4_5_moe" if recipe.startswith("paddle") else "llama"
-        if recipe != "paddle-w4a8":  # It repacks a source that is already quantized.
+        # The first repacks a source that is already quantized, and GGUF needs a tokenizer.
+        if not recipe.startswith(("paddle-w4a8", "gguf-")):
             command = f"compress MODEL OUT --job {recipe} --calibration DATA"
             yield Case(f"recipe/{recipe}", shape, (command,))
     for layout, shape in CONVERSIONS.items():

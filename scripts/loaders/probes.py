@@ -18,7 +18,12 @@ from loaders.program import CHECKOUT, Job
 Sizes = dict[str, Any]
 
 SCHEMA = json.loads((CHECKOUT / "jobs" / "job.schema.json").read_text())
-SCHEMES: list[str] = SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
+# GGUF's types and mixes have a sweep of their own.
+SCHEMES: list[str] = [
+    name
+    for name in SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
+    if not name.startswith(("Q", "IQ", "MXFP4_MOE"))
+]
 CALIBRATED = ("FP8", "NVFP4")
 OTHER_INTEGERS = ("W2A16", "W3A16", "W5A16", "W6A16", "W7A16", "W4A16_ASYM")
 HEAD_SCHEMES = ("W4A16", "W8A16", *OTHER_INTEGERS, "NVFP4A16", "FP8_DYNAMIC")

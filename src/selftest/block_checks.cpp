@@ -109,7 +109,7 @@ void check_block_grids(Trial& trial) {
 Checks block_checks() {
   return {{"kernel/FitBlocks", check_fit_blocks},
           {"kernel/PackBlocks", check_pack_blocks},
-          {"kernel/RoundToGrid, in blocks", check_block_grids}};
+          {"kernel/rounding in blocks", check_block_grids}};
 }
 
 }  // namespace shardpress::selftest

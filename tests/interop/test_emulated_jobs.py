@@ -30,7 +30,12 @@ CONFIG = decoder_config(
 LAYOUTS = [(2, "eager"), (3, "random:1")]
 
 SCHEMA = read_json(Path(__file__).parents[2] / "jobs" / "job.schema.json")
-SCHEMES = SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
+# GGUF's types need a tokenizer, and test_gguf_codecs.py runs each of them under emulation.
+SCHEMES = [
+    name
+    for name in SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
+    if not name.startswith(("Q", "IQ", "MXFP4_MOE"))
+]
 WITHOUT_DATA = {
     f"rtn-{name}": {"quantize": {"scheme": name}, "engine": "any"}
     for name in SCHEMES

@@ -65,7 +65,9 @@ def test_a_type_that_was_never_run_is_untested(program):
     write_json(source / "config.json", read_json(source / "config.json") | {"model_type": "new"})
     output = program.fresh_path("output")
     result = succeeded(program.try_compress(source, output, "fp8"))
-    assert set(report_of(output)["engines"].values()) == {"untested"}
+    engines = report_of(output)["engines"]
+    assert engines.pop("llama.cpp") == "fails"
+    assert set(engines.values()) == {"untested"}
     assert "vLLM is untested on the model type 'new'" in result.stdout
 
 

@@ -8,6 +8,7 @@ import pytest
 from jsonschema.validators import validator_for
 
 import judge
+from gguf_judge import types_of
 from program import (
     assert_same_checkpoint,
     report_of,
@@ -39,16 +40,23 @@ def schema():
         - FOREIGN
     ),
 )
-def test_recipes_and_their_resolved_jobs(program, schema, llama, calibration, tmp_path, recipe):
+def test_recipes_and_their_resolved_jobs(
+    program, schema, llama, gguf_source, calibration, tmp_path, recipe
+):
+    is_gguf = recipe.startswith("gguf-")
+    source = gguf_source("llama") if is_gguf else llama
     schema.validate(read_json(JOBS / f"{recipe}.json"))
     data = None if recipe == "fp8" else calibration
-    output = program.compress(llama, recipe, data, cwd=tmp_path)
-    judge.load(output)
+    output = program.compress(source, recipe, data, cwd=tmp_path)
+    if is_gguf:
+        assert recipe.removeprefix("gguf-")[:4].upper() in str(types_of(output / "model.gguf"))
+    else:
+        judge.load(output)
 
     resolved = output / "shardpress" / "job.json"
     schema.validate(read_json(resolved))
     again = tmp_path / "again"
-    succeeded(program.try_compress(llama, again, resolved, data))
+    succeeded(program.try_compress(source, again, resolved, data))
     assert_same_checkpoint(output, again)
 
 
