@@ -1,12 +1,12 @@
 """The CUDA back end, on emulated GPUs, against itself on other ranks and against the CPU."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import judge
+from loaders.probes import SCHEMES
 from program import assert_same_checkpoint, report_of, succeeded, the_error
 from test_forward import CONFIGS
 from tiny_models import (
@@ -14,7 +14,6 @@ from tiny_models import (
     gpt2_config,
     random_rows,
     random_tensors,
-    read_json,
     read_tensors,
     tie_scores,
     write_checkpoint,
@@ -29,13 +28,6 @@ CONFIG = decoder_config(
 # Each schedule exposes other races between streams.
 LAYOUTS = [(2, "eager"), (3, "random:1")]
 
-SCHEMA = read_json(Path(__file__).parents[2] / "jobs" / "job.schema.json")
-# GGUF's types need a tokenizer, and test_gguf_codecs.py runs each of them under emulation.
-SCHEMES = [
-    name
-    for name in SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
-    if not name.startswith(("Q", "IQ", "MXFP4_MOE"))
-]
 WITHOUT_DATA = {
     f"rtn-{name}": {"quantize": {"scheme": name}, "engine": "any"}
     for name in SCHEMES
