@@ -16,8 +16,10 @@ from measure import BenchmarkError, Measurement, measure
 from options import CHECKOUT, common_parser, names, parse_common, positive
 
 DESCRIPTION = """\
-Quantizes a model with shardpress, and with llama-imatrix and llama-quantize, on the same tokens.
-llama-perplexity then gives each file's KL divergence from the unquantized one."""
+Quantizes a model with shardpress, and with llama-imatrix and llama-quantize, on the same tokens:
+the first chunks of the calibration text. llama-perplexity then gives each file's KL divergence from
+the unquantized one. conda-forge's llama.cpp has no AVX2, so for fair times, set
+SHARDPRESS_LLAMA_CPP to a folder with the programs of a build that has."""
 CHUNK = 512
 
 
@@ -25,7 +27,7 @@ def parse_options() -> Namespace:
     parser = common_parser("scripts/bench-gguf.sh", DESCRIPTION, length=CHUNK)
     add = parser.add_argument
     add("--mixes", type=names, default=["Q4_K_M"], help="with commas between (default: Q4_K_M)")
-    add("--plain", action="store_true", help="also run plain GPTQ into each mix")
+    add("--plain", action="store_true", help="also run plain GPTQ into the first mix")
     add("--chunks", type=positive, default=8, help="of each test text (default: %(default)s)")
     add("--output", type=Path, default=CHECKOUT / "out" / "gguf", help="default: out/gguf")
     return parse_common(parser)
@@ -118,7 +120,7 @@ class Comparison:
             print(self.row(f"*llama.cpp's {mix}*", theirs, texts, steps), flush=True)
             recipe = f"gguf-{mix.lower()}"
             print(self.ours(f"`{recipe}`", recipe, mix, data, texts), flush=True)
-            if options.plain:
+            if options.plain and mix == options.mixes[0]:
                 print(self.ours(f"Plain GPTQ into {mix}", None, mix, data, texts), flush=True)
         for file in (self.dense, theirs, *options.output.glob("*.logits")):
             file.unlink()

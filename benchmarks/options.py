@@ -37,7 +37,7 @@ def common_parser(
     parser = argparse.ArgumentParser(prog=program, description=description)
     add = parser.add_argument
     text: dict[str, Any] = {"type": Path} | ({} if needs_texts else {"nargs": "?"})
-    add("calibration_text", **text, help="plain text; samples are spread evenly over it")
+    add("calibration_text", **text, help="plain text, from which the samples are taken")
     add("test_text", **text, help="other plain text, on which the outputs are scored")
     add(
         "--model",

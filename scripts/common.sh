@@ -203,7 +203,7 @@ prepare_overlay() {
 prepare_judge() {
   prepare_venv "$judge"
   local peer
-  for peer in wanda sparse torchao tiktoken gguf; do prepare_overlay "$peer-peer"; done
+  for peer in wanda sparse torchao tiktoken gguf modelopt; do prepare_overlay "$peer-peer"; done
   # AutoGPTQ has no wheel for a later Python.
   prepare_overlay release-peer --only-binary :all: --python-version 3.11 --platform manylinux2014_x86_64
 }

@@ -1,12 +1,12 @@
 """The byte gate's matrix: each family, method, scheme and format, on both back ends."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from generator.shapes import SHAPES
+from loaders.scheme_names import CALIBRATED, GGUF_TYPES, MODELOPT_SCHEMES, SCHEMES
 
 JOBS = Path(__file__).resolve().parents[2] / "jobs"
 Job = dict[str, Any]
@@ -91,13 +91,6 @@ CONVERSIONS = {
 }
 
 
-def schemes() -> list[str]:
-    schema = json.loads((JOBS / "job.schema.json").read_text())
-    names = schema["properties"]["quantize"]["properties"]["scheme"]["enum"]
-    # GGUF's types need a tokenizer, which the gate's models lack.
-    return [name for name in names if not name.startswith(("Q", "IQ", "MXFP4_MOE"))]
-
-
 def of_families() -> Iterator[Case]:
     families: dict[str, tuple[str, Job]] = {
         name[5:]: (name[5:], {}) for name in SHAPES if name.startswith("tiny-")
@@ -125,18 +118,38 @@ def of_methods() -> Iterator[Case]:
 
 
 def of_schemes() -> Iterator[Case]:
-    for scheme in schemes():
+    for scheme in SCHEMES:
         gptq = {"quantize": {"scheme": scheme, "method": "gptq"}}
         yield Case(f"scheme/{scheme}/gptq", "llama", (CALIBRATE, EVALUATE), gptq)
-        first = CALIBRATE if scheme in ("FP8", "NVFP4") else STREAM
+        first = CALIBRATE if scheme in CALIBRATED else STREAM
         commands = (first, "convert OUT AGAIN --to hf")
         yield Case(f"scheme/{scheme}/rtn", "llama", commands, {"quantize": {"scheme": scheme}})
+    for scheme in MODELOPT_SCHEMES:
+        gptq = {"quantize": {"scheme": scheme, "method": "gptq"}, "format": "modelopt"}
+        yield Case(f"modelopt/{scheme}", "llama", (CALIBRATE, EVALUATE), gptq | {"kv_cache": {}})
+
+
+def of_gguf() -> Iterator[Case]:
+    # The K types need rows of 256.
+    wide = Case("", "llama", (), settings={"hidden_size": 256})
+    for name in GGUF_TYPES:
+        rounded: Job = {
+            "quantize": {"scheme": name},
+            "format_options": {"pure": True},
+            "format": "gguf",
+        }
+        commands = (STREAM, "convert OUT AGAIN --to hf")
+        yield replace(wide, name=f"gguf/{name}", commands=commands, job=rounded)
+    for recipe in sorted(path.stem for path in JOBS.glob("gguf-*.json")):
+        command = f"compress MODEL OUT --job {recipe} --calibration DATA"
+        yield replace(wide, name=f"recipe/{recipe}", commands=(command, EVALUATE))
+    yield replace(wide, name="convert/gguf", commands=("convert MODEL OUT.gguf --to gguf",))
 
 
 def of_formats() -> Iterator[Case]:
     for recipe in sorted(path.stem for path in JOBS.glob("*.json") if path.stem != "job.schema"):
         shape = "ernie4_5_moe" if recipe.startswith("paddle") else "llama"
-        # The first repacks a source that is already quantized, and GGUF needs a tokenizer.
+        # The first repacks a source that is already quantized, and GGUF's have cases of their own.
         if not recipe.startswith(("paddle-w4a8", "gguf-")):
             command = f"compress MODEL OUT --job {recipe} --calibration DATA"
             yield Case(f"recipe/{recipe}", shape, (command,))
@@ -147,7 +160,7 @@ def of_formats() -> Iterator[Case]:
 
 
 def all_cases() -> list[Case]:
-    alone = [*of_families(), *of_methods(), *of_schemes(), *of_formats()]
+    alone = [*of_families(), *of_methods(), *of_schemes(), *of_formats(), *of_gguf()]
     shared = [
         replace(case, name=f"{case.name} on 3 ranks", ranks=3)
         for case in alone

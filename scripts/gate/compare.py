@@ -24,6 +24,7 @@ Checksums = dict[str, str]
 # The run's own folder also holds times and the log. Of the report, these keys are results.
 KEPT_FILES = ("masks.h5", "statistics.h5", "checksums.json")
 REPORT_KEYS = ("modules", "experts", "engines")
+NEWER_FORMATS = ("gguf", "modelopt")
 ENVIRONMENT = {
     "OMPI_MCA_ess_singleton_isolated": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
@@ -101,9 +102,13 @@ def expected_of(case: Case, earlier: Path, inputs: Path) -> Checksums:
 
 
 def is_new(case: Case, earlier: Path) -> bool:
-    """Whether the earlier commit's generator lacks the family, and so its program does too."""
-    shapes = earlier.parent / "scripts/generator/shapes.py"
-    return f'"{case.shape}"' not in shapes.read_text()
+    """Whether the earlier commit lacks the family or the format, going by its own scripts."""
+    shapes, cases = (
+        (earlier.parent / "scripts" / name).read_text()
+        for name in ("generator/shapes.py", "gate/cases.py")
+    )
+    lacks_format = any(name in case.name and f"{name}/" not in cases for name in NEWER_FORMATS)
+    return lacks_format or f'"{case.shape}"' not in shapes
 
 
 def fault_in(case: Case, earlier: Path, build: Path, inputs: Path) -> str | None:
@@ -130,7 +135,7 @@ def main(earlier: Path, build: Path, cache: Path, pattern: str) -> bool:
             print(f"{case.name}: {fault}")
     print(f"{faults.count(None)} of {len(cases)} cases give the same bytes")
     if len(chosen) > len(cases):
-        print(f"{len(chosen) - len(cases)} more are of families that the earlier commit lacks")
+        print(f"{len(chosen) - len(cases)} more need what the earlier commit lacks")
     return bool(cases) and not any(faults)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "shardpress"
 FOLDER = CACHE / "llama.cpp"
+OWN_PROGRAMS = os.environ.get("SHARDPRESS_LLAMA_CPP")
+"""A folder with the programs of another build, such as one that uses this processor's AVX2."""
 # Only with these does llama.cpp keep attention in float32.
 EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 
@@ -18,11 +20,11 @@ class LlamaCppError(Exception):
 
 
 def is_installed() -> bool:
-    return (FOLDER / "pins.txt").exists()
+    return bool(OWN_PROGRAMS) or (FOLDER / "pins.txt").exists()
 
 
 def program(name: str) -> Path:
-    return FOLDER / "bin" / f"llama-{name}"
+    return Path(OWN_PROGRAMS or FOLDER / "bin") / f"llama-{name}"
 
 
 def run(name: str, *arguments: str | Path) -> str:

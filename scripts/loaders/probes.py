@@ -13,18 +13,11 @@ from typing import Any
 import torch
 import transformers
 
-from loaders.program import CHECKOUT, Job
+from loaders.program import Job
+from loaders.scheme_names import CALIBRATED, MODELOPT_SCHEMES, SCHEMES
 
 Sizes = dict[str, Any]
 
-SCHEMA = json.loads((CHECKOUT / "jobs" / "job.schema.json").read_text())
-# GGUF's types and mixes have a sweep of their own.
-SCHEMES: list[str] = [
-    name
-    for name in SCHEMA["properties"]["quantize"]["properties"]["scheme"]["enum"]
-    if not name.startswith(("Q", "IQ", "MXFP4_MOE"))
-]
-CALIBRATED = ("FP8", "NVFP4")
 OTHER_INTEGERS = ("W2A16", "W3A16", "W5A16", "W6A16", "W7A16", "W4A16_ASYM")
 HEAD_SCHEMES = ("W4A16", "W8A16", *OTHER_INTEGERS, "NVFP4A16", "FP8_DYNAMIC")
 
@@ -75,6 +68,8 @@ class Probe:
 def quantize(scheme: str, **keys: Any) -> Job:
     if scheme == "format fp8":
         return quantize("FP8_BLOCK") | {"format": "fp8"}
+    if scheme.startswith("modelopt "):
+        return quantize(scheme.removeprefix("modelopt "), **keys) | {"format": "modelopt"}
     return {"quantize": {"scheme": scheme} | keys}
 
 
@@ -98,7 +93,7 @@ def schemes() -> Iterator[Probe]:
 
 
 def partial_blocks() -> Iterator[Probe]:
-    for scheme in ("FP8_BLOCK", "format fp8"):
+    for scheme in ("FP8_BLOCK", "format fp8", "modelopt FP8_BLOCK"):
         for kind, side in PARTIAL_SIDES.items():
             for axis, size, layers in (
                 ("fused rows", "intermediate_size", "gate|up"),
@@ -145,8 +140,28 @@ def others() -> Iterator[Probe]:
         yield Probe(name, {"prune": {"method": "magnitude", "pattern": "2:4"}, "format": name})
 
 
+def modelopt() -> Iterator[Probe]:
+    attention = r"re:.*\.self_attn\."
+    for scheme, (part, model) in product(MODELOPT_SCHEMES, (("", DENSE), (" experts", MIXTURE))):
+        job, needs_data = quantize(f"modelopt {scheme}"), scheme in CALIBRATED
+        name = f"modelopt {scheme}{part}"
+        yield Probe(name, job | {"ignore": [attention] if part else []}, model, needs_data)
+        other = quantize("MXFP8" if scheme == "NVFP4A16" else "NVFP4A16")
+        mixed = job | {"overrides": [{"match": attention} | other]}
+        yield Probe(f"{name} in a mix", mixed, model, needs_data)
+    for size in (16, 32, 64):
+        job = quantize("modelopt W4A16", group_size=size)
+        yield Probe(f"modelopt W4A16 in groups of {size}", job)
+    for scheme in ("NVFP4A16", "FP8_DYNAMIC"):
+        job = quantize(f"modelopt {scheme}") | {"include": ["lm_head"]}
+        yield Probe(f"modelopt {scheme} head", job)
+    job = quantize("modelopt NVFP4A16")
+    yield Probe("modelopt dense experts beside others", job | {"ignore": [FIRST_EXPERTS]}, MIXTURE)
+    yield Probe("modelopt FP8 KV cache", job | {"kv_cache": {}}, needs_data=True)
+
+
 def all_probes() -> list[Probe]:
-    return [*schemes(), *partial_blocks(), *combinations(), *ends(), *others()]
+    return [*schemes(), *partial_blocks(), *combinations(), *ends(), *others(), *modelopt()]
 
 
 def build(probe: Probe, folder: Path) -> None:

@@ -17,6 +17,10 @@ TRTLLM_MISREADS = {"W8A8": "it takes the integers for FP8"}
 SGLANG_FAILS = (*OTHER_WIDTHS, "W4A8", "MXFP8A16")
 SGLANG_FAILS_EXACTLY = ("W4AFP8", "W8A8 experts")
 
+# In Model Optimizer's layout. TensorRT-LLM's INT4 kernels take groups of 64 and 128.
+TRTLLM_FAILS_EXACTLY = ("modelopt W4A16 in groups of 16", "modelopt W4A16 in groups of 32")
+SGLANG_FAILS_IN_MODELOPT = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16")
+
 READ = "read in its source"
 
 
@@ -27,9 +31,12 @@ def scheme_of(probe: str) -> str:
 def of_trtllm(probe: str) -> Result:
     if scheme_of(probe) in TRTLLM_MISREADS:
         return table.result("misreads", f"{TRTLLM_MISREADS[scheme_of(probe)]}; {READ}")
-    return table.result("fails", READ) if scheme_of(probe) in TRTLLM_FAILS else "untested"
+    fails = scheme_of(probe) in TRTLLM_FAILS or probe in TRTLLM_FAILS_EXACTLY
+    return table.result("fails", READ) if fails else "untested"
 
 
 def of_sglang(probe: str) -> Result:
     fails = scheme_of(probe) in SGLANG_FAILS or probe in SGLANG_FAILS_EXACTLY
+    if scheme_of(probe) == "modelopt" and not probe.endswith(" in a mix"):
+        fails = probe.split(" ")[1] in SGLANG_FAILS_IN_MODELOPT
     return table.result("fails", READ) if fails else "untested"

@@ -11,15 +11,15 @@ import torch
 import transformers
 
 from loaders.overlay import Json
+from loaders.scheme_names import CALIBRATED, MODELOPT_SCHEMES, SCHEMES
 from loaders.vllm_judge import CARDS, Case, judge
 
-PLAIN_SCHEMES = (
-    *(f"W{bits}A16" for bits in range(2, 9)),
-    *("W4A16_ASYM", "W8A8", "W4A8", "W4AFP8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK"),
-    *("NVFP4A16", "NVFP4", "MXFP4A16", "MXFP4", "MXFP8A16", "MXFP8"),
-)
 JOBS: dict[str, Json] = {
-    **{scheme: {"quantize": {"scheme": scheme}} for scheme in PLAIN_SCHEMES},
+    **{scheme: {"quantize": {"scheme": scheme}} for scheme in SCHEMES},
+    **{
+        f"modelopt {scheme}": {"quantize": {"scheme": scheme}, "format": "modelopt"}
+        for scheme in MODELOPT_SCHEMES
+    },
     "format fp8": {"quantize": {"scheme": "FP8_BLOCK"}, "format": "fp8"},
     "W4A16 in groups of 16": {"quantize": {"scheme": "W4A16", "group_size": 16}},
     "W4A16 in groups of 32": {"quantize": {"scheme": "W4A16", "group_size": 32}},
@@ -31,6 +31,12 @@ JOBS: dict[str, Json] = {
     "mixed precision": {
         "quantize": {"scheme": "W4A16"},
         "overrides": [{"match": r"re:model\.layers\.1\.", "quantize": {"scheme": "FP8_DYNAMIC"}}],
+    },
+    "modelopt mixed precision": {
+        "quantize": {"scheme": "NVFP4"},
+        "overrides": [{"match": r"re:model\.layers\.1\.", "quantize": {"scheme": "FP8"}}],
+        "kv_cache": {},
+        "format": "modelopt",
     },
 }
 
@@ -75,7 +81,7 @@ def compress(program: Path, source: Path, job: Json, folder: Path, engine: str =
     (folder / "job.json").write_text(json.dumps(job))
     options: list[str | Path] = ["--job", folder / "job.json", "--engine", engine]
     quantize = job.get("quantize", {})
-    if quantize.get("scheme") in ("FP8", "NVFP4") or "scales" in quantize:
+    if quantize.get("scheme") in CALIBRATED or "scales" in quantize:
         rows = torch.randint(100, (8, 128), generator=torch.Generator().manual_seed(0)).tolist()
         (folder / "ids.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in rows))
         options += ["--calibration", folder / "ids.jsonl"]

@@ -21,6 +21,8 @@ class Findings:
 def check(name: str, work: Path, findings: Findings) -> None:
     verdicts = Verdicts(work / "verdicts")
     for job, output in outputs_of(name, work, {}):
+        if job.startswith("modelopt"):  # transformers has no reader for it.
+            continue
         outcome = "refused"
         if not isinstance(output, str):
             (result,) = verdicts.of_transformers([Subject(name, built(name, work), output)])

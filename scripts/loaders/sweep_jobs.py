@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 from loaders.program import Job, Output
 
-# The headline figures count these; the others cover dense outputs, native FP8, dense experts, and
-# a quantized head or embedding.
+# The headline figures count these; the others cover dense outputs, native FP8, dense experts, a
+# quantized head or embedding, and Model Optimizer's layout.
 MAIN_JOBS = ("fp8", "w4a16", "nvfp4a16", "mixed", "ignore")
 EXPERTS = r"re:.*\.experts\.\d+\."
 BLOCK = 128
@@ -69,7 +69,12 @@ def jobs_for(first: Output) -> Iterator[tuple[str, Job]]:
     yield "dense", FIRST_JOB | {"format": "hf"}
     yield "head", scheme("W4A16") | {"include": ["lm_head"]}
     yield "embedding", scheme("W4A16") | {"include": ["embed_tokens"]}
+    modelopt = scheme("NVFP4A16") | {"format": "modelopt"}
+    yield "modelopt", modelopt | {"ignore": [first_block(modules)]}
+    eight_bits = {"match": first_block(modules)} | scheme("FP8_DYNAMIC")
+    yield "modelopt mixed", modelopt | {"overrides": [eight_bits]}
     if has_experts:
+        yield "modelopt beside dense experts", modelopt | {"ignore": [EXPERTS]}
         for name, job in plain.items():
             yield (
                 f"{name} beside dense experts",

@@ -34,7 +34,7 @@ def cells(probe: Row) -> tuple[str, ...]:
 def probe_table() -> str:
     alike = defaultdict(list)
     for name, probe in table.read("probe").items():
-        alike[cells(probe)].append(re.sub(r"\b([A-Z]+\d\w*|format fp8)\b", r"`\1`", name))
+        alike[cells(probe)].append(re.sub(r"\b([A-Z]+\d\w*|format fp8|modelopt)\b", r"`\1`", name))
     head = ["Output", "transformers (run)", "vLLM (run)", "SGLang (read)", "TensorRT-LLM (read)"]
     return markdown(head, (["; ".join(names), *row] for row, names in alike.items()))
 

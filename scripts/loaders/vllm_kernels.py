@@ -64,10 +64,20 @@ def _quantizes_inputs(layer: Any, kernel: Any) -> bool:
     return requested is not None and kernel.executed_activation_key(requested) is not None
 
 
+def _modelopt_algorithm(layer: Any) -> str:
+    config = layer.quant_config
+    if config.get_name() != "modelopt_mixed":
+        return str(getattr(config, "quant_method", ""))
+    is_mixture = isinstance(layer, RoutedExperts)
+    return str(config._resolve_quant_algo(layer.layer_name if is_mixture else layer.prefix))
+
+
 def _declares_inputs(path: str, layer: Any) -> bool:
     if is_quantized_table(layer):
         config = getattr(layer.quant_method, "quantization_config", None)
         return bool(config and config.get_scheme_dict(layer, path)["input_activations"])
+    if layer.quant_config.get_name().startswith("modelopt"):
+        return not _modelopt_algorithm(layer).startswith("W4A16")
     if layer.quant_config.get_name() != "compressed-tensors":
         return True
     if isinstance(layer, RoutedExperts):

@@ -53,6 +53,14 @@ def _dequantize(stored: Tensors, layer: Any, widths: Sequence[int], columns: int
         scales = scales / (
             overall.flatten()[0] if isinstance(layer, RoutedExperts) else overall.max()
         )
+    if (overall := stored.get("weight_scale_2")) is not None:
+        scales = scales * (
+            overall.flatten()[0] if isinstance(layer, RoutedExperts) else overall.max()
+        )
+    if scales.ndim == 4:  # Model Optimizer's blocks.
+        scales = scales[:, 0, :, 0]
+    elif scales.ndim == 1 and len(scales) == len(codes) != len(widths):  # Its rows.
+        scales = scales[:, None]
     if block := getattr(scheme, "scale_block_size", None) or getattr(
         layer, "weight_block_size", None
     ):

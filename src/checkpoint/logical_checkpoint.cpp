@@ -23,9 +23,15 @@ constexpr Index kRowStep = 4;
 constexpr auto kCompressedParts = std::to_array<std::string_view>(
     {"weight_packed", "weight_scale", "weight_scale_inv", "weight_global_scale", "weight_g_idx",
      "qweight", "scale_packed", "bitmask", "qzeros", "gate_up_proj_blocks", "down_proj_blocks",
-     "gate_up_proj_scales", "down_proj_scales"});
+     "gate_up_proj_scales", "down_proj_scales", "weight_scale_2", "pre_quant_scale"});
 constexpr auto kAttentionScales =
     std::to_array<std::string_view>({"q_scale", "k_scale", "v_scale", "kv_scale"});
+
+// Model Optimizer's affine KV cache has offsets too.
+bool is_for_attention(const std::string& name) {
+  return std::ranges::count(kAttentionScales, last_part(name)) > 0 ||
+         name.ends_with(".k_proj.k_bias") || name.ends_with(".v_proj.v_bias");
+}
 
 // The modules that have a tensor whose name ends in one of the leaves.
 std::set<std::string> modules_with(const Checkpoint& source,
@@ -115,8 +121,7 @@ LogicalCheckpoint::LogicalCheckpoint(Checkpoint checkpoint)
   if (quantization_) add_all_quantized(*quantization_);
   ShapesByName floats;
   for (auto& [name, tensor] : tensors_) {
-    if (quantization_ && std::ranges::count(kAttentionScales, last_part(name)) > 0)
-      tensor.scales_activations = true;
+    if (quantization_ && is_for_attention(name)) tensor.scales_activations = true;
     refuse_unexplained(tensor);
     note_for_mixtures(name, tensor.dtype, tensor.shape, floats);
   }
@@ -205,7 +210,8 @@ void LogicalCheckpoint::add_quantized(const QuantizedLayout& layout, const std::
                     format_shape(codes.shape)),
         kDecompressElsewhere);
   }
-  const LinearSpec linear{module, codes.shape[0], layout.columns_stored(*checkpoint_, module)};
+  const LinearSpec linear{module, codes.shape[0] * (layout.pairs_rows() ? 2 : 1),
+                          layout.columns_stored(*checkpoint_, module)};
   layout.check(*checkpoint_, linear);
 
   LogicalTensor weight{{name, dtype_of(type), {linear.rows, linear.columns}}};

@@ -137,6 +137,11 @@ const Architecture& StoredModel::architecture() const {
   throw InputError(why_not_run_.value());
 }
 
+// Model Optimizer can cast keys and values as they are, and then stores no scales.
+bool StoredModel::is_implied(const std::string& cache_scale) const {
+  return logical_.quantization()->modelopt() && !checkpoint().contains(cache_scale);
+}
+
 void StoredModel::check_tensors(const Architecture& model) const {
   for (const TensorShape& tensor : model.other_tensors()) {
     const LogicalTensor* found = logical_.find(tensor.name);
@@ -163,8 +168,9 @@ void StoredModel::check_tensors(const Architecture& model) const {
   if (quantization == nullptr || !quantization->kv_cache()) return;
   for (const BlockSpec& block : model.blocks) {
     if (block.attention() == nullptr) continue;
-    expect_scalar(checkpoint(), key_scale_name(block));
-    expect_scalar(checkpoint(), value_scale_name(block));
+    for (const TensorSpec& scale : cache_scales(block, quantization->cache_dialect())) {
+      if (!is_implied(scale.name)) expect_scalar(checkpoint(), scale.name);
+    }
   }
 }
 
@@ -291,10 +297,16 @@ std::optional<ActivationQuantizer> StoredModel::input_quantizer(const LinearSpec
       inputs.has_stored_scale() ? read_scale(layout->names(linear.module).input_scale) : 0);
 }
 
-std::optional<ActivationQuantizer> StoredModel::cache_quantizer(const std::string& scale) const {
+std::array<std::optional<ActivationQuantizer>, 2> StoredModel::cache_quantizers(
+    const BlockSpec& block) const {
   const QuantizationConfig* quantization = logical_.quantization();
-  if (weights_only_ || quantization == nullptr || !quantization->kv_cache()) return std::nullopt;
-  return {{*quantization->kv_cache(), read_scale(scale)}};
+  if (weights_only_ || quantization == nullptr || !quantization->kv_cache()) return {};
+  const auto quantizer = [&](const TensorSpec& scale) {
+    return ActivationQuantizer{quantization->kv_cache().value(),
+                               is_implied(scale.name) ? 1 : read_scale(scale.name)};
+  };
+  const auto [keys, values] = cache_scales(block, quantization->cache_dialect());
+  return {quantizer(keys), quantizer(values)};
 }
 
 }  // namespace shardpress

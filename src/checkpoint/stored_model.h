@@ -98,8 +98,9 @@ class StoredModel {
   void prefetch_weights(const LinearSpec& linear, Range rows) const;
 
   [[nodiscard]] std::optional<ActivationQuantizer> input_quantizer(const LinearSpec& linear) const;
-  /// The KV cache's quantizer with the scale of `key_scale_name` or `value_scale_name`.
-  [[nodiscard]] std::optional<ActivationQuantizer> cache_quantizer(const std::string& scale) const;
+  /// The quantizers of a block's cached keys and values, in that order.
+  [[nodiscard]] std::array<std::optional<ActivationQuantizer>, 2> cache_quantizers(
+      const BlockSpec& block) const;
 
   struct WeightReads {
     Index rows = 0;
@@ -113,6 +114,7 @@ class StoredModel {
 
   [[nodiscard]] float read_scale(const std::string& name) const;
   [[nodiscard]] TensorNames names_in(const ShapesByName& shapes) const;
+  [[nodiscard]] bool is_implied(const std::string& cache_scale) const;
   void check_tensors(const Architecture& model) const;
   void refuse_non_finite(std::span<const float> decoded, const std::string& name) const;
 

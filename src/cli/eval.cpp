@@ -16,17 +16,23 @@ struct Setup {
   std::vector<Sample> samples;
 };
 
-StoredModel open_language_model(const std::string& name) {
+StoredModel open_language_model(const std::string& name, Log& log) {
   StoredModel model(name);
   if (const auto reason = why_undescribed(model.checkpoint().config())) throw InputError(*reason);
+  const QuantizationConfig* quantization = model.logical().quantization();
+  if (quantization != nullptr && quantization->modelopt() &&
+      !quantization->modelopt()->unsimulated().empty()) {
+    log.warn(fmt::format("the scores of {} leave out {}, so an engine will lose more", name,
+                         quantization->modelopt()->unsimulated()));
+  }
   return model;
 }
 
 Setup prepare(const EvalArguments& arguments, Log& log) {
-  Setup setup{open_language_model(arguments.model)};
+  Setup setup{open_language_model(arguments.model, log)};
   const Architecture& architecture = setup.model.architecture();
   if (arguments.reference) {
-    const Index vocabulary = setup.reference.emplace(open_language_model(*arguments.reference))
+    const Index vocabulary = setup.reference.emplace(open_language_model(*arguments.reference, log))
                                  .architecture()
                                  .vocabulary;
     if (vocabulary != architecture.vocabulary) {

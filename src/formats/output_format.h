@@ -16,7 +16,7 @@
 namespace shardpress {
 
 /// How safetensors shards store a quantized layer. In `kDense` it is dequantized.
-enum class Storage { kAuto, kCompressedTensors, kNativeFp8, kDense, kBlocks };
+enum class Storage { kAuto, kCompressedTensors, kNativeFp8, kModelOpt, kDense, kBlocks };
 
 /// What a format's last pass reads in a job.
 enum class LastPassInput {
@@ -106,7 +106,7 @@ struct OutputFormat {
   std::vector<std::string> options;
   /// Whether the option `names` defaults to "later", where release 0.2.0 wrote the early names.
   bool prefers_later_names = false;
-  /// The engines that may load what `write` makes.
+  /// The engines that may load what `write` makes, or else those that `engine: auto` answers to.
   std::vector<Engine> engines;
   /// The command that takes an output in the folder `{0}`, whose first file is `{1}`. If empty, the
   /// engines' verdicts decide.

@@ -6,6 +6,7 @@
 
 #include "base/remedies.h"
 #include "formats/compressed_tensors/quantization_config.h"
+#include "formats/modelopt/modelopt_output.h"
 #include "models/tensor_names.h"
 
 namespace shardpress {
@@ -151,11 +152,21 @@ void adapt_to_sglang(const Inventory& model, QuantizationSummary& summary, Modul
   }
 }
 
+// Model Optimizer names a block's experts as one module.
+Modules with_experts_as_one(const Modules& modules) {
+  Modules names;
+  for (const std::string& module : modules) {
+    const std::string name = is_expert(module) ? experts_of(module) : module;
+    if (names.empty() || names.back() != name) names.push_back(name);
+  }
+  return names;
+}
+
 bool declares(const QuantizationConfig& config, const std::string& name,
               const std::optional<QuantizedLayout>& layout) {
   const QuantizedLayout* found = config.layout_of(name);
   // Native FP8 is read by what is stored.
-  if (found != nullptr && found->native) return true;
+  if (found != nullptr && found->is_native_fp8()) return true;
   if (found == nullptr || !layout) return found == nullptr && !layout;
   return found->describe() == layout->describe() && found->packed == layout->packed;
 }
@@ -222,6 +233,14 @@ bool Declaration::converts_dense_weight(const PlannedTensors& tensors) const {
          });
 }
 
+Modules Declaration::quantized_names() const {
+  Modules modules;
+  for (const auto& [module, layout] : layers_) {
+    if (layout) modules.push_back(module);
+  }
+  return names_.plain(modules, Engine::kVllm);
+}
+
 QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& model,
                                            const Plan& plan, const PlannedTensors& tensors) const {
   Modules dense;
@@ -232,6 +251,16 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
   if (plan.storage == Storage::kNativeFp8) {
     summary.ignore = names_.plain(dense, Engine::kTransformers);
     summary.ignored_layers = names_.plain(dense, Engine::kVllm);
+    return summary;
+  }
+
+  if (plan.storage == Storage::kModelOpt) {
+    for (QuantizationSummary::Group& group : summary.groups)
+      group.targets = with_experts_as_one(group.targets);
+    if (!model.inventory().by_names) dense.push_back(module_of(model.architecture().embedding));
+    for (const std::string& name : model.inventory().unsplit_experts)
+      dense.push_back(name.substr(0, name.rfind('.')));
+    summary.ignore = list_exclusions(names_.plain(dense, Engine::kVllm), quantized_names());
     return summary;
   }
 
@@ -282,9 +311,15 @@ EngineVerdicts Declaration::read_back(const Job& job, const std::string& config)
     }
     if (ends_.contains(module)) continue;
     for (const LoaderNames::View& view : names_.views()) {
+      if (declared.modelopt() && view.loader.engine() != Engine::kVllm) continue;
       const std::string reason = why_misread(declared, view, module, layout);
       if (!reason.empty()) verdicts.try_emplace(view.loader.engine(), Loading::kMisreads, reason);
     }
+  }
+  if (!declared.modelopt()) return verdicts;
+  if (const auto module = find_wrongly_excluded(summary_->ignore, quantized_names())) {
+    verdicts.try_emplace(Engine::kVllm, Loading::kMisreads,
+                         *module + ", whose name contains that of a dense layer");
   }
   return verdicts;
 }

@@ -27,6 +27,8 @@ class Declaration {
 
  private:
   [[nodiscard]] bool converts_dense_weight(const PlannedTensors& tensors) const;
+  /// The quantized layers and mixtures, as they are named on disk and in vLLM.
+  [[nodiscard]] LoaderNames::Modules quantized_names() const;
   [[nodiscard]] QuantizationSummary summarize(const Job& job, const StoredModel& model,
                                               const Plan& plan,
                                               const PlannedTensors& tensors) const;

@@ -9,11 +9,14 @@ namespace shardpress {
 namespace {
 
 // The engines that `engine: auto` answers to.
-constexpr std::array kUsualEngines{Engine::kTransformers, Engine::kVllm};
+std::vector<Engine> usual_engines(const Job& job) {
+  if (!job.format->has_last_pass() && !job.format->engines.empty()) return job.format->engines;
+  return {Engine::kTransformers, Engine::kVllm};
+}
 
 std::vector<Engine> engines_of(const Job& job) {
   if (const std::optional<Engine> engine = engine_named(job.engine)) return {*engine};
-  return {kUsualEngines.begin(), kUsualEngines.end()};
+  return usual_engines(job);
 }
 
 EngineVerdicts verdicts_of(const Job& job, const StoredModel& model, const Plan& plan,
@@ -32,12 +35,12 @@ bool is_unusable(const EngineVerdict& verdict) {
          (verdict.loading == Loading::kFails && !verdict.loads_somewhere);
 }
 
-// The first engine on whose account a job with this key `engine` is refused.
-std::optional<Engine> find_objector(const std::string& key, const EngineVerdicts& verdicts) {
-  if (const std::optional<Engine> engine = engine_named(key))
+// The first engine on whose account the job is refused.
+std::optional<Engine> find_objector(const Job& job, const EngineVerdicts& verdicts) {
+  if (const std::optional<Engine> engine = engine_named(job.engine))
     return is_unusable(verdicts.at(*engine)) ? engine : std::nullopt;
-  for (const Engine engine : kUsualEngines) {
-    if (key == "auto" && verdicts.at(engine).loading == Loading::kMisreads) return engine;
+  for (const Engine engine : usual_engines(job)) {
+    if (job.engine == "auto" && verdicts.at(engine).loading == Loading::kMisreads) return engine;
   }
   return std::nullopt;
 }
@@ -51,7 +54,9 @@ std::vector<const char*> schemes_to_offer(const Method& method) {
 }
 
 Plan with_scheme(const Plan& plan, const char* scheme) {
-  Plan other{.method = plan.method, .storage = Storage::kCompressedTensors};
+  Plan other{
+      .method = plan.method,
+      .storage = plan.storage == Storage::kModelOpt ? plan.storage : Storage::kCompressedTensors};
   other.method.quantization = Quantization{scheme_named(scheme)};
   other.method.overrides.clear();
   other.method.overridden.clear();
@@ -75,12 +80,12 @@ std::string find_remedy(const Job& job, const StoredModel& model, const Plan& pl
         (is_plain && plan.method.quantization->scheme.name == scheme))
       continue;
     const EngineVerdicts others = verdicts_of(job, model, with_scheme(plan, scheme), declaration);
-    if (find_objector(job.engine, others) || is_unusable(others.at(objector))) continue;
+    if (find_objector(job, others) || is_unusable(others.at(objector))) continue;
     ways.push_back(is_plain && !plan.method.quantization->needs().held_out
                        ? fmt::format("use --set quantize.scheme={}", scheme)
                        : fmt::format("use the scheme {} alone", scheme));
   }
-  for (const Engine engine : kUsualEngines) {
+  for (const Engine engine : usual_engines(job)) {
     const EngineVerdict& verdict = verdicts.at(engine);
     if (is_unusable(verdict)) continue;
     ways.push_back(fmt::format("use --engine {}{}", key_of(engine),
@@ -88,6 +93,8 @@ std::string find_remedy(const Job& job, const StoredModel& model, const Plan& pl
                                : verdict.loads_somewhere          ? ", which loads it on some GPUs"
                                                                   : ", which is untested"));
   }
+  if (plan.storage == Storage::kModelOpt && objector != Engine::kTrtllm)
+    ways.emplace_back("use the format compressed-tensors");
   ways.emplace_back("use --engine any to write it unchecked");
   return join(ways, "; or ");
 }
@@ -101,14 +108,14 @@ EngineVerdicts check_engines(const Job& job, const StoredModel& model, const Pla
     worsen(verdicts.at(engine), verdict);
   if (job.format->bitmask && !engine_named(job.engine)) return verdicts;
 
-  if (const std::optional<Engine> objector = find_objector(job.engine, verdicts)) {
+  if (const std::optional<Engine> objector = find_objector(job, verdicts)) {
     if (objector == Engine::kLlamaCpp)
       throw InputError(job.name, "llama.cpp reads only the format gguf",
                        "remove 'engine' or 'format'");
     throw InputError(job.model, describe(*objector, verdicts.at(*objector)),
                      find_remedy(job, model, plan, declaration, verdicts, *objector));
   }
-  for (const Engine engine : kUsualEngines) {
+  for (const Engine engine : usual_engines(job)) {
     const EngineVerdict& verdict = verdicts.at(engine);
     if (job.engine != "auto" || !is_unusable(verdict) || verdict.lacks_model) continue;
     warn_or_refuse(job, describe(engine, verdict),
@@ -155,15 +162,17 @@ bool EngineTrials::allow(const Method& method, const Method& usual, Loading tole
 std::optional<std::string> EngineTrials::objection(const Method& method) const {
   const EngineVerdicts verdicts =
       verdicts_of(job_, model_, {method, Storage::kCompressedTensors}, declaration_);
-  const std::optional<Engine> engine = find_objector(job_.engine, verdicts);
+  const std::optional<Engine> engine = find_objector(job_, verdicts);
   return engine ? std::optional(describe(*engine, verdicts.at(*engine))) : std::nullopt;
 }
 
 std::optional<Engine> serving_engine(const Job& job, const EngineVerdicts& verdicts) {
   if (const std::optional<Engine> engine = engine_named(job.engine)) return engine;
   for (const Loading loading : {Loading::kLoads, Loading::kUntested}) {
-    for (const Engine engine : {Engine::kVllm, Engine::kTransformers}) {
-      if (verdicts.at(engine).loading == loading) return engine;
+    for (const Engine engine : {Engine::kVllm, Engine::kTransformers, Engine::kTrtllm}) {
+      if (verdicts.at(engine).loading == loading &&
+          std::ranges::count(usual_engines(job), engine) > 0)
+        return engine;
     }
   }
   return std::nullopt;

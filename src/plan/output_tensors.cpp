@@ -153,9 +153,8 @@ PlannedTensors plan_tensors(const StoredModel& model, const Plan& plan) {
   if (!plan.method.fp8_kv_cache) return tensors;
   for (const BlockSpec& block : model.architecture().blocks) {
     if (block.attention() == nullptr) continue;
-    for (const std::string& name : {key_scale_name(block), value_scale_name(block)}) {
-      put({{name, dtype_of(plan.method.type), {1}}, Origin::kRanks});
-    }
+    for (const TensorSpec& scale : cache_scales(block, plan.dialect(), plan.method.type))
+      put({scale, Origin::kRanks});
   }
   return tensors;
 }

@@ -23,11 +23,14 @@ class TraitFinder {
   OutputTraits find() && {
     traits_.is_split = job_.serve_tp > 1;
     if (job_.format->bitmask) add({std::string(name_of(*job_.format->bitmask))});
-    if (plan_.method.fp8_kv_cache) add({"an FP8 KV cache"});
+    if (plan_.method.fp8_kv_cache)
+      add({is_modelopt() ? "modelopt FP8 KV cache" : "an FP8 KV cache"});
     survey_experts();
     for (const FusedSet& set : model_.inventory().sets) add_set(set);
     if (layouts_.empty()) {
       traits_.runs.push_back({{"dense"}, "dense weights"});
+    } else if (is_modelopt()) {
+      add_modelopt_combinations();
     } else {
       add_combinations();
     }
@@ -41,9 +44,14 @@ class TraitFinder {
     return true;
   }
 
+  [[nodiscard]] bool is_modelopt() const { return plan_.storage == Storage::kModelOpt; }
+  // Model Optimizer's layout has probes and jobs of its own.
+  [[nodiscard]] std::string prefix() const { return is_modelopt() ? "modelopt " : ""; }
+
   // The sweep's job whose tensors are laid out in the same way.
   static std::string sweep_job_of(const QuantizedLayout& layout) {
-    if (layout.native) return "native";
+    if (layout.is_native_fp8()) return "native";
+    if (layout.dialect == Dialect::kModelOpt) return "modelopt";
     if (layout.weights.scales == ScaleKind::kE4M3) return "nvfp4a16";
     return layout.packed ? "w4a16" : "fp8";
   }
@@ -83,9 +91,10 @@ class TraitFinder {
     const Quantization& quantization = *plan_.method.quantization_of(module);
     if (set.role != Role::kBody) return add_end(set.role, quantization.scheme, *layout);
     if (set.on_request && traits_.novelty.empty()) traits_.novelty = "a quantized " + module;
-    std::string scheme(layout->native ? "format fp8" : quantization.scheme.name);
+    std::string scheme =
+        prefix().append(layout->is_native_fp8() ? "format fp8" : quantization.scheme.name);
     if (layout->packed != QuantizedLayout::of(quantization.scheme).packed) scheme += " packed";
-    if (quantization.negative_scales) add({"negative scales"});
+    if (quantization.negative_scales) add({prefix() + "negative scales"});
     if (layout->weights.granularity == Granularity::kBlock) add_partial_blocks(set, scheme);
     add_new(layouts_, *layout);
     if (!add_new(is_expert ? seen_in_experts_ : seen_elsewhere_, *layout)) return;
@@ -107,10 +116,10 @@ class TraitFinder {
 
   void add_end(Role role, const Scheme& scheme, const QuantizedLayout& layout) {
     const std::string end = role == Role::kHead ? "head" : "embedding";
-    add({fmt::format("{} {}", scheme.name, end)});
-    add_scheme(std::string(scheme.name), scheme, false, "the " + end);
+    add({fmt::format("{}{} {}", prefix(), scheme.name, end)});
+    add_scheme(prefix().append(scheme.name), scheme, false, "the " + end);
     add_new(layouts_, layout);
-    traits_.runs.push_back({{end}, "a quantized " + end});
+    traits_.runs.push_back({{prefix() + end}, "a quantized " + end});
   }
 
   void add_scheme(const std::string& name, const Scheme& scheme, bool is_expert,
@@ -123,11 +132,12 @@ class TraitFinder {
       const std::string groups = format.granularity == Granularity::kChannel
                                      ? " with a scale per row"
                                      : fmt::format(" in groups of {}", format.group_size);
-      probe.likes = {probe.name, "W4A16" + part + groups};
+      probe.likes = {probe.name, prefix() + "W4A16" + part + groups};
       probe.name += groups;
     }
+    schemes_.insert(probe.name);
     add(std::move(probe));
-    if (format.decoded_type(plan_.method.type) != plan_.method.type)
+    if (!is_modelopt() && format.decoded_type(plan_.method.type) != plan_.method.type)
       add({.name = "microscaled weights outside bfloat16", .example = module});
   }
 
@@ -170,6 +180,20 @@ class TraitFinder {
                dense_experts_);
   }
 
+  // Engines read a mix with other code than a single algorithm, which knows other algorithms.
+  void add_modelopt_combinations() {
+    if (!expert_layouts_.empty() && !dense_experts_.empty())
+      add({.name = "modelopt dense experts beside others", .example = dense_experts_});
+    if (layouts_.size() == 1) return;
+    for (Probe& probe : traits_.probes) {
+      if (!schemes_.contains(probe.name)) continue;
+      probe.name += " in a mix";
+      for (std::string& like : probe.likes) like += " in a mix";
+      if (probe.unmerged) *probe.unmerged += " in a mix";
+    }
+    traits_.runs.push_back({{"modelopt mixed"}, "mixed precision"});
+  }
+
   // The sweep's jobs "ignore" and "mixed" test the config's names, with quantized experts.
   void add_names_run(const std::string& job, const std::string& subject) {
     const bool has_dense_experts = expert_layouts_.empty() && !dense_experts_.empty();
@@ -187,6 +211,8 @@ class TraitFinder {
   std::vector<QuantizedLayout> expert_layouts_;
   std::vector<QuantizedLayout> seen_in_experts_;
   std::vector<QuantizedLayout> seen_elsewhere_;
+  /// The names of the probes that are about one scheme.
+  std::set<std::string> schemes_;
   std::string last_expert_;
   /// The first mixture that stays dense, if any.
   std::string dense_experts_;

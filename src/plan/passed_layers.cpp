@@ -25,8 +25,9 @@ const QuantizedLayout* kindred_layout(const StoredModel& model, const Method& me
 // Why the scales of a layer with the job's kind of codes do not fit the job; empty if they do.
 std::string why_scales_differ(const StoredModel& model, const QuantizedLayout& stored,
                               const Scheme& scheme, const LinearSpec& linear) {
-  if (model.checkpoint().contains(stored.names(linear.module).group_indices))
-    return "the source's groups are reordered";
+  const QuantizedLayout::Names names = stored.names(linear.module);
+  if (model.checkpoint().contains(names.group_indices)) return "the source's groups are reordered";
+  if (model.checkpoint().contains(names.column_factors)) return "the source scales their inputs";
   const Index columns = linear.columns;
   if (stored.weights.columns_per_scale(columns) == scheme.weights.columns_per_scale(columns) &&
       stored.rows_per_scale(linear) == QuantizedLayout::of(scheme).rows_per_scale(linear)) {
@@ -48,7 +49,10 @@ std::string why_requantized(const StoredModel& model, const Method& method, cons
   bool shares_scale = false;
   for (const LinearSpec& linear : set.layers) {
     const Scheme& scheme = method.quantization_of(linear.module)->scheme;
-    shares_scale = scheme.weights.spans_siblings();
+    // Model Optimizer's FP8 has a scale for each layer.
+    shares_scale =
+        scheme.weights.spans_siblings() && (scheme.weights.grid.rules != ScaleRules::kModelOpt ||
+                                            scheme.weights.scales == ScaleKind::kE4M3);
     std::string reason = why_scales_differ(model, *model.layout_of(linear.module), scheme, linear);
     if (!reason.empty()) return reason;
   }

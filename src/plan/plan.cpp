@@ -5,6 +5,8 @@
 #include <climits>
 
 #include "formats/gguf/tensor_table.h"
+#include "formats/modelopt/algorithms.h"
+#include "formats/modelopt/modelopt_output.h"
 #include "formats/paddle/paddle.h"
 #include "plan/calibration.h"
 #include "plan/engine_check.h"
@@ -101,6 +103,8 @@ Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log) {
   const Declaration declaration(job, model, plan.facts, plan, tensors);
   plan.config =
       make_output_config(model.checkpoint().config_json(), model.cast(), declaration.summary());
+  if (plan.storage == Storage::kModelOpt)
+    plan.descriptions[kModelOptFileName] = make_modelopt_file(declaration.summary().value());
   if (!job.format->has_last_pass()) {
     plan.engines = check_engines(job, model, plan, declaration, log);
     plan.notes = explain_engines(job, plan.engines);
@@ -133,12 +137,22 @@ Index Plan::shard_bytes() const {
   return bytes;
 }
 
+Dialect Plan::dialect() const {
+  if (storage == Storage::kNativeFp8) return Dialect::kNativeFp8;
+  return storage == Storage::kModelOpt ? Dialect::kModelOpt : Dialect::kCompressedTensors;
+}
+
 std::optional<QuantizedLayout> Plan::layout_of(const std::string& module) const {
   const Quantization* quantization = method.quantization_of(module);
   if (quantization == nullptr || storage == Storage::kDense) return std::nullopt;
+  if (storage == Storage::kModelOpt)
+    return QuantizedLayout::of_modelopt(quantization->scheme, method.type);
   QuantizedLayout layout = QuantizedLayout::of(quantization->scheme);
   if (packs_all && layout.weights.grid.bits < CHAR_BIT) layout.packed = true;
-  if (storage == Storage::kNativeFp8) layout.native = method.type;
+  if (storage == Storage::kNativeFp8) {
+    layout.dialect = Dialect::kNativeFp8;
+    layout.model_type = method.type;
+  }
   return layout;
 }
 
@@ -178,6 +192,7 @@ std::vector<std::string> Plan::file_names() const {
     return names;
   }
   names.emplace_back(kIndexName);
+  for (const auto& [name, text] : descriptions) names.push_back(name);
   for (const PlannedShard& shard : all_shards()) names.push_back(shard.name);
   return names;
 }

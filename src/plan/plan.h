@@ -41,6 +41,8 @@ struct Plan {
   /// What the table of loaders knows of the model. Only a plan with shards looks it up.
   ModelFacts facts;
   std::string config;
+  /// The files that describe the shards beside config.json and the index, by name.
+  std::map<std::string, std::string> descriptions;
   std::string resolved_job;
   EngineVerdicts engines;
   /// What the summary must tell the user, a sentence each.
@@ -50,6 +52,7 @@ struct Plan {
   /// As JSON, the survey of `target_size`, which is kept with the statistics.
   std::string size_survey;
 
+  [[nodiscard]] Dialect dialect() const;
   /// How a module is stored; as a plain weight if absent.
   [[nodiscard]] std::optional<QuantizedLayout> layout_of(const std::string& module) const;
   /// The job that streams these groups of shards with the method `applied`.

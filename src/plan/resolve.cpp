@@ -9,6 +9,7 @@
 #include "models/tensor_parallel.h"
 #include "plan/gguf_types.h"
 #include "plan/layer_choice.h"
+#include "plan/modelopt_check.h"
 #include "plan/passed_layers.h"
 
 namespace shardpress {
@@ -88,7 +89,8 @@ Storage choose_storage(const Job& job, const Inventory& model, Log& log) {
   const Method& method = job.method;
   if (job.format->storage == Storage::kNativeFp8) check_native_fp8(job);
   if (!method.quantizes() && !method.fp8_kv_cache) {
-    if (job.format->storage == Storage::kCompressedTensors) {
+    if (job.format->storage == Storage::kCompressedTensors ||
+        job.format->storage == Storage::kModelOpt) {
       log.warn("a model that is only pruned is stored dense, since loaders read no sparse format");
     }
     return Storage::kDense;
@@ -239,6 +241,7 @@ Plan resolve(const Job& job, const StoredModel& model, Log& log) {
   check_pattern(job, layers, method);
   if (method.quantization) settle(*method.quantization, job, layers, method, log);
   for (Quantization& each : method.overrides) settle(each, job, layers, method, log);
+  if (plan.storage == Storage::kModelOpt) check_modelopt_job(job, layers, method);
   check_embedding_scheme(job, layers, method);
   method.quantizes_activations &= !is_dense && fits_to_served_activations(method);
   method.rounds_passed_scales = plan.storage == Storage::kCompressedTensors;

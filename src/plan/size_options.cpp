@@ -28,7 +28,7 @@ void check_sizable(const Job& job) {
   if (job.writes_blocks() || (holds_mix && !format.bitmask && !format.has_last_pass())) return;
   throw InputError(
       job.name,
-      fmt::format("'target_size' mixes schemes, which the format {} cannot hold", format.name),
+      fmt::format("'target_size' mixes schemes that the format {} cannot hold", format.name),
       "remove 'format' or 'target_size'");
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The arithmetic of quantization, shared by every back end. It follows compressed-tensors, which
-// rounds each intermediate result to the model's type.
+// The arithmetic of quantization, shared by every back end. Unless a grid has other `ScaleRules`,
+// it follows compressed-tensors, which rounds each intermediate result to the model's type.
 
 #include <array>
 
@@ -22,10 +22,18 @@ enum class ScaleKind {
   kFloat,
   /// Scales are E8M0 exponents, as in the MX formats.
   kPowerOfTwo,
-  /// Scales are E4M3, to be divided by a global scale, as in NVFP4.
+  /// Scales are E4M3, under a global scale, as in NVFP4.
   kE4M3,
   /// Scales are float16, or whole multiples of one, as `BlockScaling` says.
   kHalf,
+};
+
+/// Whose formulas turn a range into a scale.
+enum class ScaleRules : std::uint8_t {
+  /// A global scale divides.
+  kCompressedTensors,
+  /// Model Optimizer works in float32 and never clips, and its global scale multiplies.
+  kModelOpt,
 };
 
 enum class Levels : std::uint8_t {
@@ -76,6 +84,7 @@ struct Grid {
   float max;
   Minifloat precision;
   Levels levels = Levels::kEven;
+  ScaleRules rules = ScaleRules::kCompressedTensors;
 
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Decoding decoding(FloatType type) const {
     return {type, levels};
@@ -115,23 +124,40 @@ struct Grid {
     return static_cast<float>(static_cast<std::int8_t>(byte));
   }
 
-  /// The scale that spans magnitudes up to `largest`. For INT4 the divisor is 7.5, not 7.
+  /// The scale that spans magnitudes up to `largest`. For INT4, compressed-tensors divides by 7.5.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Affine fit_symmetric(float largest, FloatType type) const {
+    if (rules == ScaleRules::kModelOpt) return {largest / max == 0 ? 1 : largest / max, 0};
     const float scale = round_to(type, largest / ((max - min) / 2));
     return {scale == 0 ? epsilon_of(type) : scale, 0};
+  }
+
+  /// The scale that a stored E4M3 scale stands for.
+  [[nodiscard]] SHARDPRESS_HOST_DEVICE float under_global(float local, float global) const {
+    return rules == ScaleRules::kModelOpt ? local * global : local / global;
+  }
+  /// What a scale must be multiplied by to give the stored one, up to its last bits.
+  [[nodiscard]] float to_local(float global) const {
+    return rules == ScaleRules::kModelOpt ? 1 / global : global;
   }
 
   /// A symmetric scale of any kind for magnitudes up to `largest`. Only `kE4M3` reads `global`.
   [[nodiscard]] SHARDPRESS_HOST_DEVICE float fit_scale(float largest, FloatType type,
                                                        ScaleKind kind, float global) const {
     if (kind == ScaleKind::kFloat) return fit_symmetric(largest, type).scale;
+    if (kind == ScaleKind::kE4M3 && rules == ScaleRules::kModelOpt) {
+      const float local = largest / (max * global);
+      return e4m3_precision().round(local == 0 ? 1 : clamped(local, 0x1p-9F, 448)) * global;
+    }
     if (kind == ScaleKind::kE4M3) {
       const float local =
           e4m3_precision().round(smaller(global * round_to(type, largest / max), 448));
       return (local == 0 ? 0.125F : local) / global;
     }
-    // The exponent goes up from a mantissa of 1.75 on, which would otherwise be clipped.
-    const int exponent = static_cast<int>((bits_of(largest) + 0x200000U) >> 23) -
+    // The exponent goes up above the grid's largest mantissa, or in compressed-tensors from 1.75
+    // on.
+    const std::uint32_t carry =
+        rules == ScaleRules::kModelOpt ? ~bits_of(max) & 0x7FFFFFU : 0x200000U;
+    const int exponent = static_cast<int>((bits_of(largest) + carry) >> 23) -
                          (static_cast<int>(bits_of(max) >> 23) - 127);
     return e8m0_to_float(static_cast<std::uint8_t>(exponent > 0 ? exponent : 0));
   }
@@ -140,8 +166,10 @@ struct Grid {
   [[nodiscard]] float fit_global(float largest, FloatType type) const {
     // In float16 it would overflow for the weights of most models.
     const FloatType steps = type == FloatType::kF16 ? FloatType::kF32 : type;
-    const float global = round_to(steps, round_to(steps, 1 / largest) * (448 * max));
-    return is_finite(global) && global > 0 ? global : 1;
+    const float global = rules == ScaleRules::kModelOpt
+                             ? largest / (448 * max)
+                             : round_to(steps, round_to(steps, 1 / largest) * (448 * max));
+    return is_finite(to_local(global)) && global > 0 ? global : 1;
   }
 
   /// The scale and zero point that span `low <= 0` to `high >= 0`.
@@ -152,7 +180,11 @@ struct Grid {
     return {scale, nearest(round_to(type, min - round_to(type, low / scale)))};
   }
 
-  friend bool operator==(const Grid&, const Grid&) = default;
+  /// Grids are equal if their codes have the same values, whatever their `rules`.
+  friend bool operator==(const Grid& a, const Grid& b) {
+    return a.bits == b.bits && a.floating == b.floating && a.min == b.min && a.max == b.max &&
+           a.precision == b.precision && a.levels == b.levels;
+  }
 };
 
 /// Requires `2 <= bits <= 8`.

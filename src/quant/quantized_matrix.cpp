@@ -21,6 +21,8 @@ std::vector<float> QuantizedMatrix::decoded(Range some_rows) const {
       weights[i] = decode(values[first[i]], own[group_at[column]], format.grid.decoding(type));
     }
   }
+  for (std::size_t i = 0; i < weights.size() && !column_factors.empty(); ++i)
+    weights[i] = round_to(type, weights[i] * column_factors[i % column_factors.size()]);
   return weights;
 }
 

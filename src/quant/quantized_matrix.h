@@ -20,10 +20,12 @@ struct QuantizedMatrix {
   std::vector<Affine> affines;
   /// The group of each column; empty if groups are runs of columns.
   std::vector<std::int32_t> group_of_column;
-  /// The tensor's global scale for `ScaleKind::kE4M3`. The affines are already divided by it.
+  /// The tensor's global scale for `ScaleKind::kE4M3`. The affines already include it.
   float global_scale = 1;
   /// For a codec whose blocks have several groups, what each block's affines are multiples of.
   std::vector<Affine> units;
+  /// What an engine multiplies each input by, where smoothing was not folded into the layer before.
+  std::vector<float> column_factors;
 
   [[nodiscard]] Index groups() const { return format.groups(columns); }
 

@@ -46,15 +46,17 @@ struct WeightFormat {
   [[nodiscard]] bool spans_siblings() const {
     return granularity == Granularity::kTensor || scales == ScaleKind::kE4M3;
   }
-  /// The precision in which compressed-tensors chooses a nearest code. A scale that is not stored
-  /// in the model's type may have more bits than that holds.
+  /// The precision in which a nearest code is chosen. A scale that is not stored in the model's
+  /// type may have more bits than that holds.
   [[nodiscard]] FloatType rounding_steps(FloatType model) const {
-    return scales == ScaleKind::kFloat ? model : FloatType::kF32;
+    const bool is_narrow = scales == ScaleKind::kFloat && grid.rules != ScaleRules::kModelOpt;
+    return is_narrow ? model : FloatType::kF32;
   }
   /// The type to which loaders round a dequantized weight, in a model of this type.
   [[nodiscard]] FloatType decoded_type(FloatType model) const {
     if (blocks != nullptr) return FloatType::kF32;
-    return scales == ScaleKind::kFloat ? model : FloatType::kBF16;
+    return scales == ScaleKind::kFloat || grid.rules == ScaleRules::kModelOpt ? model
+                                                                              : FloatType::kBF16;
   }
 
   /// "int4, groups of 128".
@@ -96,6 +98,12 @@ struct Scheme {
   std::optional<InputFormat> inputs;
 
   [[nodiscard]] bool has_static_inputs() const { return inputs && inputs->has_stored_scale(); }
+  [[nodiscard]] Scheme under(ScaleRules rules) const {
+    Scheme other = *this;
+    other.weights.grid.rules = rules;
+    if (other.inputs) other.inputs->grid.rules = rules;
+    return other;
+  }
 };
 
 /// The schemes that a job can name. Names and meanings are those of compressed-tensors' presets.

@@ -181,6 +181,11 @@ void choose_format(Json& document) {
   if (document.value("engine", "") == "llama.cpp" || is_for_gguf(document) ||
       std::ranges::any_of(document.value("overrides", Json::array()), is_for_gguf))
     document["format"] = "gguf";
+  const auto quantizes = [](const Json& holder) { return holder.contains("quantize"); };
+  if (document.value("engine", "") == "trtllm" &&
+      (quantizes(document) ||
+       std::ranges::any_of(document.value("overrides", Json::array()), quantizes)))
+    document["format"] = "modelopt";
 }
 
 // As llama.cpp does, these quantize the head too, and search for scales even without data.

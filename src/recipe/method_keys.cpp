@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fields.h"
+#include "base/strings.h"
 #include "device/kernels/sparsegpt.h"
+#include "formats/modelopt/algorithms.h"
 #include "recipe/document.h"
 
 namespace shardpress {
@@ -78,38 +80,45 @@ Pruning read_pruning(const Fields& prune) {
 }
 
 // MXFP4 is in both lists. In GGUF it says nothing of activations.
-Scheme read_scheme(const Fields& quantize, bool is_gguf) {
+Scheme read_scheme(const Fields& quantize, const std::string& format) {
   const std::string name = quantize.text("scheme");
-  if (is_gguf) {
+  if (format == "gguf") {
     if (const std::optional<Scheme> scheme = gguf_scheme_named(name)) return *scheme;
     throw quantize.error("scheme", "is " + name + ", which GGUF cannot hold",
                          "use a recipe such as gguf-q4_k_m, or a scheme such as Q4_K_M");
+  }
+  if (format == "modelopt") {
+    if (std::ranges::count(modelopt_schemes(), name) > 0)
+      return scheme_named(name).under(ScaleRules::kModelOpt);
+    throw quantize.error(
+        "scheme", "is " + name + ", which the format modelopt, TensorRT-LLM's own, cannot hold",
+        "use one of " + join(modelopt_schemes(), ", ") + ", or name another 'format'");
   }
   if (std::ranges::count(schemes(), name, &Scheme::name) > 0) return scheme_named(name);
   throw quantize.error("scheme", "is " + name + ", which only GGUF holds",
                        "use --set format=gguf, or a scheme such as W4A16");
 }
 
-Quantization read_quantization(const Fields& quantize, bool is_gguf) {
+Quantization read_quantization(const Fields& quantize, const std::string& format) {
   constexpr std::array kScalesNames{"minmax", "mse", "importance", "hessian"};
   Quantization quantization{.gptq = quantize.text("method") == "gptq",
                             .hessian_options = read_hessian_options(quantize),
                             .scales = named<Scales>(quantize.text("scales"), kScalesNames),
                             .passes = quantize.integer("passes")};
-  quantization.set_scheme(read_scheme(quantize, is_gguf), quantize.flag("negative_scales", false));
+  quantization.set_scheme(read_scheme(quantize, format), quantize.flag("negative_scales", false));
   if (!quantize.has("group_size")) return quantization;
   const Index size = quantization.group_size.emplace(quantize.integer("group_size"));
-  const WeightFormat& format = quantization.scheme.weights;
-  if (format.has_free_groups() || size == format.group_size ||
-      (format.granularity == Granularity::kChannel && size == -1)) {
+  const WeightFormat& weights = quantization.scheme.weights;
+  if (weights.has_free_groups() || size == weights.group_size ||
+      (weights.granularity == Granularity::kChannel && size == -1)) {
     return quantization;
   }
-  if (format.blocks != nullptr)
+  if (weights.blocks != nullptr)
     throw quantize.error("group_size", "is set, but GGUF's types fix their groups", "remove it");
   throw quantize.error(
       "group_size",
       fmt::format("is set, but {} has {}", quantize.text("scheme"),
-                  format.group_size > 0 ? "only " + format.describe() : "no groups"),
+                  weights.group_size > 0 ? "only " + weights.describe() : "no groups"),
       "remove it, or choose a scheme with groups of any size, such as W4A16");
 }
 
@@ -124,7 +133,7 @@ Smoothing read_smoothing(const Fields& smooth) {
   return smoothing;
 }
 
-void read_overrides(const Json& overrides, bool is_gguf, Job& job) {
+void read_overrides(const Json& overrides, const std::string& format, Job& job) {
   for (std::size_t i = 0; i < overrides.size(); ++i) {
     const Fields fields(overrides[i], job.name, fmt::format("overrides[{}].", i));
     const ModulePattern match(fields.text("match"), job.name);
@@ -138,7 +147,7 @@ void read_overrides(const Json& overrides, bool is_gguf, Job& job) {
     }
     if (fields.has("quantize")) {
       job.override_matches.push_back(match);
-      job.method.overrides.push_back(read_quantization(fields.object("quantize"), is_gguf));
+      job.method.overrides.push_back(read_quantization(fields.object("quantize"), format));
       job.method.overrides.back().is_override = true;
     }
   }
@@ -179,15 +188,15 @@ void check_stages(const Fields& fields, const Job& job) {
 
 void read_method(const Json& document, Job& job) {
   const Fields fields(document, job.name);
-  const bool is_gguf = fields.text("format") == "gguf";
+  const std::string format = fields.text("format");
   Method& method = job.method;
   method.inputs = named<Inputs>(fields.object("calibration").text("inputs"), kInputsNames);
   if (fields.has("smooth")) method.smoothing = read_smoothing(fields.object("smooth"));
   if (fields.has("correct")) method.correction = fields.object("correct").number("strength");
   if (fields.has("prune")) method.pruning = read_pruning(fields.object("prune"));
   if (fields.has("quantize"))
-    method.quantization = read_quantization(fields.object("quantize"), is_gguf);
-  if (fields.has("overrides")) read_overrides(document.at("overrides"), is_gguf, job);
+    method.quantization = read_quantization(fields.object("quantize"), format);
+  if (fields.has("overrides")) read_overrides(document.at("overrides"), format, job);
   method.fp8_kv_cache = fields.has("kv_cache");
   method.quantizes_activations = fields.object("calibration").flag("quantize_activations", false);
   method.keeps = read_keeping(fields.texts("keep"));

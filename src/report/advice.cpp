@@ -15,7 +15,10 @@ namespace {
 
 constexpr std::size_t kMostNamed = 5;
 constexpr int kHigherBits = 8;
-constexpr const char* kHigherScheme = "W8A16";
+
+const char* higher_scheme(const Plan& plan) {
+  return plan.storage == Storage::kModelOpt ? "FP8_DYNAMIC" : "W8A16";
+}
 
 // The part of the names that all share, up to a dot, stands once.
 std::string expression_for(const FusedSet& set) {
@@ -145,7 +148,7 @@ Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spar
              bool overrides) {
   Plan other{.method = plan.method, .storage = plan.storage, .packs_all = plan.packs_all};
   Method& method = other.method;
-  if (overrides) method.overrides.push_back({scheme_named(kHigherScheme)});
+  if (overrides) method.overrides.push_back({scheme_named(higher_scheme(plan))});
   for (const LinearSpec* linear : model.linears()) {
     if (!spared.matches(linear->module)) continue;
     if (overrides) {
@@ -202,7 +205,7 @@ Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
   const bool overrides = std::ranges::all_of(advice.worst, gains) && works(true);
   if (!overrides && !works(false)) return advice;
   const Json entry =
-      overrides ? Json{{"match", match}, {"quantize", {{"scheme", kHigherScheme}}}} : match;
+      overrides ? Json{{"match", match}, {"quantize", {{"scheme", higher_scheme(plan)}}}} : match;
   advice.job_key = overrides ? "overrides" : "ignore";
   advice.entry = entry.dump();
   advice.commands.push_back({"Make it with the worst modules spared",

@@ -39,8 +39,11 @@ void BlockEncoder::add(const Block& block, const BlockOutcome& outcome,
   }
   if (!outcome.cache_scales || !worker_.cluster.whole().is_root()) return;
   const auto [keys, values] = *outcome.cache_scales;
-  pieces.emplace(key_scale_name(*block.spec), narrow(std::array{keys}, plan_.method.type));
-  pieces.emplace(value_scale_name(*block.spec), narrow(std::array{values}, plan_.method.type));
+  const auto [key_scale, value_scale] =
+      cache_scales(*block.spec, plan_.dialect(), plan_.method.type);
+  const FloatType type = float_type_of(key_scale.dtype).value();
+  pieces.emplace(key_scale.name, narrow(std::array{keys}, type));
+  pieces.emplace(value_scale.name, narrow(std::array{values}, type));
 }
 
 BlockWalk::BlockWalk(Worker worker, const StoredModel& model, const Plan& plan,

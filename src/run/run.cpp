@@ -70,7 +70,9 @@ FileRecords finish_shards(const HostContext& context, const Job& job, const Stor
 
 std::map<std::string, std::string> texts_of(const Plan& plan) {
   if (plan.exported) return plan.exported->texts;
-  return {{kIndexName, make_index(plan.shards)}};
+  std::map<std::string, std::string> texts = plan.descriptions;
+  texts.emplace(kIndexName, make_index(plan.shards));
+  return texts;
 }
 
 void check_coverage(const Plan& plan, const FileRecords& files, const Path& folder) {

@@ -71,8 +71,9 @@ Block allocate_block(Worker worker, const StoredModel& model, const BlockSpec& s
   }
   if (spec.mixture) block.router = read_router(worker, model, *spec.mixture);
   if (spec.attention() != nullptr) {
-    block.key_quantizer = model.cache_quantizer(key_scale_name(spec));
-    block.value_quantizer = model.cache_quantizer(value_scale_name(spec));
+    const auto [keys, values] = model.cache_quantizers(spec);
+    block.key_quantizer = keys;
+    block.value_quantizer = values;
   }
   const Sharding sharding(worker, model.architecture());
   for (const Site& site : spec.sites) {

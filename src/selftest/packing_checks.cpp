@@ -40,6 +40,21 @@ void check_pack_codes(Trial& trial) {
   }
 }
 
+void check_pack_row_pairs(Trial& trial) {
+  const Table codes = random_codes(trial, 2 * kPackedRows, kPackedColumns, 4);
+  const auto nibble = [&](Index row, Index column) {
+    return std::fmod(codes(row, column) + 16, 16);
+  };
+  const Table expected(kPackedRows, kPackedColumns, [&](Index pair, Index column) {
+    return nibble(2 * pair, column) + 16 * nibble(2 * pair + 1, column);
+  });
+  const DeviceTable x = trial.array(codes, Element::kByte);
+  const DeviceTable bytes = trial.array({kPackedRows, kPackedColumns, kUnwritten}, Element::kByte);
+  trial.device.launch(
+      PackRowPairs{x.as<std::uint8_t>(), kPackedRows, kPackedColumns, bytes.as<std::uint8_t>()});
+  trial.compare("bytes", expected, bytes);
+}
+
 void check_pack_zero_points(Trial& trial) {
   constexpr Index kManyGroups = 67;
   for (const int bits : {4, 8}) {
@@ -107,6 +122,7 @@ void check_store_scales(Trial& trial) {
 
 Checks packing_checks() {
   return {{"kernel/PackCodes", check_pack_codes},
+          {"kernel/PackRowPairs", check_pack_row_pairs},
           {"kernel/PackZeroPoints", check_pack_zero_points},
           {"kernel/StoreScales", check_store_scales},
           {"kernel/StoreFloats", [](Trial& trial) { check_store_floats(trial, 2003, kTypes); }},

@@ -44,7 +44,8 @@ void check_request(const ConvertRequest& request, const OutputFormat& format,
     throw InputError(request.input, "is not quantized, and convert never quantizes",
                      "use `shardpress compress`, or --to hf");
   }
-  const std::string method = quantization_fields(source.checkpoint().config()).text("quant_method");
+  const std::string method =
+      quantization_fields(source.checkpoint().config()).text("quant_method", "modelopt");
   if (method != kCompressedTensors || source.checkpoint().is_rearranged()) {
     const std::string kind = method == "fp8"                ? "native FP8"
                              : method == kCompressedTensors ? "in Mistral's own format"

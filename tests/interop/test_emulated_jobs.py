@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import judge
-from loaders.probes import SCHEMES
+from loaders.scheme_names import SCHEMES
 from program import assert_same_checkpoint, report_of, succeeded, the_error
 from test_forward import CONFIGS
 from tiny_models import (

@@ -125,7 +125,8 @@ def test_the_page_offers_no_engine_that_fails(program):
     ],
 )
 def test_engines_that_were_only_read_hold_a_job_too(program, llama_bf16, engine, name, verdict):
-    assert f"{verdict} {name}" in program.refusal(llama_bf16, scheme(name, engine=engine))
+    job = scheme(name, engine=engine, format="compressed-tensors")
+    assert f"{verdict} {name}" in program.refusal(llama_bf16, job)
     assert report_of(program.compress(llama_bf16, scheme(name)))["warnings"] == []
 
 

@@ -37,7 +37,7 @@ struct Kernel {
                DecayPairs, InvertChunks, StageChunkValues, DecayStates, UnstageChunks, PoolKeys,
                AddIndexScores, ScoreKeyBlocks, SelectEntries, WeighStreams, CollapseStreams,
                UpdateStreams, GateByAgreement, MeasureTiles, NormalizeRows, FoldRows, ListTokens,
-               AttendToCache, AddGumbelNoise, FitBlocks, PackBlocks>
+               AttendToCache, AddGumbelNoise, FitBlocks, PackBlocks, PackRowPairs>
       functor;
 };
 

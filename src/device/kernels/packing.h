@@ -41,6 +41,25 @@ struct PackCodes {
   }
 };
 
+/// Packs 4-bit codes into bytes, with an even row in the low halves and the next in the high ones.
+struct PackRowPairs {
+  const std::uint8_t* codes;
+  Index pairs;
+  Index columns;
+  /// [pairs, columns]
+  std::uint8_t* bytes;
+
+  [[nodiscard]] Extent extent() const { return {pairs, columns}; }
+
+  SHARDPRESS_HOST_DEVICE void operator()(Index pair, Index first, int lanes) const {
+    const std::uint8_t* even = codes + 2 * pair * columns + first;
+    std::uint8_t* packed = bytes + pair * columns + first;
+    SHARDPRESS_EACH_LANE(l, lanes) {
+      packed[l] = static_cast<std::uint8_t>((even[l] & 15) | even[columns + l] << 4);
+    }
+  }
+};
+
 /// Packs zero points into words that run down the rows.
 struct PackZeroPoints {
   /// [rows, groups]
@@ -116,7 +135,8 @@ struct StoreScales {
   Index stride;
   ScaleKind kind;
   FloatType type;
-  float global_scale;
+  /// See `Grid::to_local`.
+  float to_local;
   /// [rows, groups]
   std::byte* output;
 
@@ -127,8 +147,8 @@ struct StoreScales {
       const float scale = affines[row * stride + group].scale;
       const Index i = row * groups + group;
       if (kind != ScaleKind::kFloat) {
-        // The product is far nearer to the E4M3 value that was divided than to any other.
-        output[i] = std::byte{kind == ScaleKind::kE4M3 ? float_to_e4m3(scale * global_scale)
+        // The product is far nearer to the E4M3 value that the scale was made of than to any other.
+        output[i] = std::byte{kind == ScaleKind::kE4M3 ? float_to_e4m3(scale * to_local)
                                                        : float_to_e8m0(scale)};
       } else if (type == FloatType::kF32) {
         reinterpret_cast<float*>(output)[i] = scale;

@@ -37,7 +37,7 @@ class LoaderNames {
   /// Expressions for dense layers that no tensor names, such as a tied head, and for whole towers.
   /// None matches any of `quantized`.
   [[nodiscard]] Modules guards(const Modules& dense, const Modules& quantized) const;
-  /// For native FP8, whose lists hold no expressions: the names on disk, and the engine's own.
+  /// For lists that hold no expressions: the names on disk, and the engine's own.
   [[nodiscard]] Modules plain(const Modules& modules, Engine engine) const;
 
  private:

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/compressed_tensors/quantization_config.h"
+#include "formats/modelopt/modelopt_output.h"
 #include "formats/released/description.h"
 
 namespace shardpress {
@@ -129,9 +130,11 @@ std::string make_output_config(const Json& source, std::optional<FloatType> cast
   const bool names_expert_type = has_expert_type(source);
   erase_descriptions(config);
   if (!quantization) return pretty(config);
-  const bool native = !quantization->groups.empty() && quantization->groups.front().layout.native;
-  config["quantization_config"] =
-      native ? make_native_fp8(*quantization) : make_compressed_tensors(*quantization);
+  const bool native = quantization->dialect() == Dialect::kNativeFp8;
+  config["quantization_config"] = native ? make_native_fp8(*quantization)
+                                  : quantization->dialect() == Dialect::kModelOpt
+                                      ? make_modelopt_config(*quantization)
+                                      : make_compressed_tensors(*quantization);
   // Without the key, vLLM takes the experts of DeepSeek-V4 for FP4.
   if (native && names_expert_type) config["expert_dtype"] = "fp8";
   return pretty(config);

@@ -26,6 +26,10 @@ struct QuantizationSummary {
   /// Whether to add the group that makes transformers merge dense experts as they are.
   bool passes_dense_experts = false;
   bool fp8_kv_cache = false;
+
+  [[nodiscard]] Dialect dialect() const {
+    return groups.empty() ? Dialect::kCompressedTensors : groups.front().layout.dialect;
+  }
 };
 
 /// Declares the type of a model and of its parts.

@@ -118,8 +118,10 @@ QuantizedLayout read_native_fp8(const Fields& config, FloatType model_type) {
   if (config.text("expert_dtype", "fp8") != "fp8") require_text(config, "expert_dtype", "fp4");
   const bool is_dynamic = config.text("activation_scheme", "dynamic") == "dynamic";
   if (!is_dynamic) require_text(config, "activation_scheme", "static");
-  QuantizedLayout layout{
-      .weights = {fp8_grid(), Granularity::kTensor}, .packed = false, .native = model_type};
+  QuantizedLayout layout{.weights = {fp8_grid(), Granularity::kTensor},
+                         .packed = false,
+                         .dialect = Dialect::kNativeFp8,
+                         .model_type = model_type};
   if (config.has("weight_block_size")) read_block(config, "weight_block_size", layout.weights);
   layout.inputs = {fp8_grid(), is_dynamic, is_dynamic ? layout.weights.group_size : 0};
   return layout;
@@ -154,7 +156,9 @@ Fields quantization_fields(const Fields& model_config) {
 QuantizationConfig::QuantizationConfig(const Fields& config, const std::string& file,
                                        FloatType model_type) {
   const std::string method = config.text("quant_method", "");
-  if (method == "fp8") {
+  if (is_modelopt_description(config)) {
+    if (modelopt_.emplace(config, model_type).has_fp8_cache()) kv_cache_ = fp8_grid();
+  } else if (method == "fp8") {
     targets_.push_back({ModulePattern("Linear", file), read_native_fp8(config, model_type)});
   } else if (method == "mxfp4") {
     // These are the layers that `split_mxfp4_experts` makes.
@@ -193,6 +197,7 @@ void QuantizationConfig::read_groups(const Fields& config, const std::string& fi
 }
 
 const QuantizedLayout* QuantizationConfig::layout_of(const std::string& module) const {
+  if (modelopt_) return modelopt_->layout_of(module);
   if (std::ranges::any_of(ignore_, [&](const auto& entry) { return entry.matches(module); })) {
     return nullptr;
   }
@@ -206,9 +211,10 @@ const QuantizedLayout* QuantizationConfig::layout_of(const std::string& module) 
 
 std::optional<QuantizedLayout> QuantizationConfig::stored_layout(const Checkpoint& source,
                                                                  const std::string& module) const {
+  if (modelopt_) return modelopt_->stored_layout(source, module);
   const QuantizedLayout* declared = layout_of(module);
   if (declared == nullptr) return std::nullopt;
-  if (declared->native) return native_variant(*declared, source, module);
+  if (declared->is_native_fp8()) return native_variant(*declared, source, module);
   return declared->is_stored(source, module) ? std::optional(*declared) : std::nullopt;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/fields.h"
 #include "formats/compressed_tensors/quantized_layout.h"
+#include "formats/modelopt/modelopt_settings.h"
 #include "formats/released/gptq_settings.h"
 #include "tensors/module_pattern.h"
 
@@ -36,8 +37,8 @@ template <class TensorsByName>
 
 class QuantizationConfig {
  public:
-  /// Throws `InputError` at anything that cannot be decoded or applied. Native FP8 decodes to
-  /// `model_type`.
+  /// Throws `InputError` at anything that cannot be decoded or applied. Native FP8 and Model
+  /// Optimizer's layers decode to `model_type`.
   QuantizationConfig(const Fields& config, const std::string& file,
                      FloatType model_type = FloatType::kBF16);
 
@@ -49,8 +50,12 @@ class QuantizationConfig {
                                                              const std::string& module) const;
   /// Set for GPTQ and AWQ, whose layers have no layout until they are repacked.
   [[nodiscard]] const std::optional<GptqSettings>& gptq() const { return gptq_; }
+  [[nodiscard]] const std::optional<ModelOptSettings>& modelopt() const { return modelopt_; }
   /// The grid of the KV cache, with one stored scale per block for keys, and one for values.
   [[nodiscard]] const std::optional<Grid>& kv_cache() const { return kv_cache_; }
+  [[nodiscard]] Dialect cache_dialect() const {
+    return modelopt_ ? Dialect::kModelOpt : Dialect::kCompressedTensors;
+  }
 
  private:
   struct Target {
@@ -64,6 +69,7 @@ class QuantizationConfig {
   std::vector<ModulePattern> ignore_;
   std::optional<Grid> kv_cache_;
   std::optional<GptqSettings> gptq_;
+  std::optional<ModelOptSettings> modelopt_;
 };
 
 }  // namespace shardpress

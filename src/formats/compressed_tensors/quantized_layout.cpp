@@ -36,6 +36,13 @@ Outbound store_codes(Backend& device, const QuantizedRows& matrix, bool packed) 
   return {device, std::move(bytes)};
 }
 
+Outbound store_row_pairs(Backend& device, const QuantizedRows& matrix) {
+  Buffer<std::byte> bytes(device, matrix.rows / 2 * matrix.columns);
+  device.launch(PackRowPairs{matrix.codes.data(), matrix.rows / 2, matrix.columns,
+                             reinterpret_cast<std::uint8_t*>(bytes.data())});
+  return {device, std::move(bytes)};
+}
+
 Outbound store_zero_points(Backend& device, const QuantizedRows& matrix) {
   const Packing packing = Packing::of(matrix.format.grid);
   Buffer<std::byte> bytes(device, packing.words(matrix.rows) * matrix.groups() * kWordBytes);
@@ -54,7 +61,8 @@ Outbound store_scales(Backend& device, const QuantizedRows& matrix, Index first_
   const Index width = kind == ScaleKind::kFloat ? dtype_of(type).bits / 8 : 1;
   Buffer<std::byte> bytes(device, rows * groups * width);
   device.launch(StoreScales{matrix.affines.data() + skipped * groups, rows, groups, step * groups,
-                            kind, type, matrix.global_scale, bytes.data()});
+                            kind, type, matrix.format.grid.to_local(matrix.global_scale),
+                            bytes.data()});
   return {device, std::move(bytes)};
 }
 
@@ -70,6 +78,21 @@ Outbound store_blocks(Backend& device, const QuantizedRows& matrix) {
 
 FloatType input_scale_type(const InputFormat& inputs, FloatType type) {
   return inputs.dynamic ? FloatType::kF32 : type;
+}
+
+std::vector<Index> scalar_shape(Dialect dialect) {
+  return dialect == Dialect::kModelOpt ? std::vector<Index>() : std::vector<Index>{1};
+}
+
+std::vector<Index> scale_shape(const QuantizedLayout& layout, const LinearSpec& linear) {
+  const WeightFormat& format = layout.weights;
+  const Index rows = ceil_div(linear.rows, format.block_rows);
+  const Index groups = format.groups(linear.columns);
+  if (format.granularity == Granularity::kTensor) return scalar_shape(layout.dialect);
+  if (layout.dialect != Dialect::kModelOpt || format.granularity == Granularity::kGroup)
+    return {rows, groups};
+  if (format.granularity == Granularity::kChannel) return {rows};
+  return {rows, 1, groups, 1};
 }
 
 }  // namespace
@@ -88,6 +111,12 @@ QuantizedLayout QuantizedLayout::of(const Scheme& scheme) {
   return {scheme.weights, scheme.inputs, packed};
 }
 
+QuantizedLayout QuantizedLayout::of_modelopt(const Scheme& scheme, FloatType model_type) {
+  const Scheme own = scheme.under(ScaleRules::kModelOpt);
+  return {own.weights,        own.inputs, own.weights.grid.bits < 8,
+          Dialect::kModelOpt, model_type, "weight_scale"};
+}
+
 const Codec* QuantizedLayout::codec() const {
   const auto* found = std::ranges::find_if(kCodecs, [&](const Codec& each) {
     return each.floating == weights.grid.floating && each.scale_kind == weights.scales &&
@@ -104,17 +133,19 @@ std::string QuantizedLayout::describe() const {
 
 QuantizedLayout::Names QuantizedLayout::names(const std::string& module) const {
   if (weights.blocks != nullptr) return {blocks_name(module + ".weight", *weights.blocks)};
+  const bool is_own = dialect == Dialect::kCompressedTensors;
   const bool global_inputs = inputs && inputs->scales == ScaleKind::kE4M3;
   const auto named = [&](std::string_view leaf) { return (module + '.').append(leaf); };
-  return {.codes = named(packed && !native ? "weight_packed" : "weight"),
-          .scales = named(native ? native_scale : "weight_scale"),
+  return {.codes = named(packed && is_own ? "weight_packed" : "weight"),
+          .scales = named(is_own ? "weight_scale" : native_scale),
           .zero_points = module + ".weight_zero_point",
           .shape = module + ".weight_shape",
-          .global_scale = module + ".weight_global_scale",
+          .global_scale = named(is_own ? "weight_global_scale" : "weight_scale_2"),
           .group_indices = module + ".weight_g_idx",
-          .input_scale = named(native          ? native_input_scale
+          .input_scale = named(!is_own         ? native_input_scale
                                : global_inputs ? "input_global_scale"
-                                               : "input_scale")};
+                                               : "input_scale"),
+          .column_factors = module + ".pre_quant_scale"};
 }
 
 std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, FloatType type) const {
@@ -126,17 +157,21 @@ std::vector<TensorSpec> QuantizedLayout::tensors(const LinearSpec& linear, Float
   const Codec& own = *codec();
   const Index width = packed ? packing.words(linear.columns) * 32 / own.codes.bits : linear.columns;
   std::vector<TensorSpec> specs{{name.codes, own.codes, {linear.rows, width}}};
-  if (own.codes == kI32) specs.push_back({name.shape, kI64, {2}});
-  specs.push_back({name.scales,
-                   own.scales.value_or(native ? kF32 : dtype_of(type)),
-                   {ceil_div(linear.rows, weights.block_rows), groups}});
-  if (weights.granularity == Granularity::kTensor) specs.back().shape = {1};
-  if (weights.scales == ScaleKind::kE4M3) specs.push_back({name.global_scale, kF32, {1}});
+  if (pairs_rows()) {
+    specs.front() = {name.codes, kU8, {linear.rows / 2, linear.columns}};
+  } else if (own.codes == kI32) {
+    specs.push_back({name.shape, kI64, {2}});
+  }
+  if (dialect != Dialect::kCompressedTensors) type = FloatType::kF32;
+  specs.push_back({name.scales, own.scales.value_or(dtype_of(type)), scale_shape(*this, linear)});
+  if (weights.scales == ScaleKind::kE4M3)
+    specs.push_back({name.global_scale, kF32, scalar_shape(dialect)});
   if (!weights.symmetric) {
     specs.push_back({name.zero_points, kI32, {packing.words(linear.rows), groups}});
   }
   if (inputs && inputs->has_stored_scale()) {
-    specs.push_back({name.input_scale, dtype_of(input_scale_type(*inputs, type)), {1}});
+    specs.push_back(
+        {name.input_scale, dtype_of(input_scale_type(*inputs, type)), scalar_shape(dialect)});
   }
   return specs;
 }
@@ -150,13 +185,14 @@ void QuantizedLayout::store(Backend& device, const LinearSpec& linear, Index fir
     pieces.emplace(name.codes, store_blocks(device, rows));
     return;
   }
-  pieces.emplace(name.codes, store_codes(device, rows, packed));
+  const FloatType type = dialect == Dialect::kCompressedTensors ? rows.type : FloatType::kF32;
+  pieces.emplace(name.codes,
+                 pairs_rows() ? store_row_pairs(device, rows) : store_codes(device, rows, packed));
   if (!weights.symmetric) pieces.emplace(name.zero_points, store_zero_points(device, rows));
-  pieces.emplace(name.scales, store_scales(device, rows, first_row, rows_per_scale(linear),
-                                           native ? FloatType::kF32 : rows.type));
+  pieces.emplace(name.scales, store_scales(device, rows, first_row, rows_per_scale(linear), type));
   if (first_row > 0) return;
 
-  if (codec()->codes == kI32) {
+  if (codec()->codes == kI32 && !pairs_rows()) {
     const std::array shape{linear.rows, linear.columns};
     const auto bytes = std::as_bytes(std::span(shape));
     pieces.emplace(name.shape, Bytes(bytes.begin(), bytes.end()));
@@ -166,8 +202,17 @@ void QuantizedLayout::store(Backend& device, const LinearSpec& linear, Index fir
   }
   if (inputs && inputs->has_stored_scale()) {
     pieces.emplace(name.input_scale,
-                   narrow(std::array{input_scale}, input_scale_type(*inputs, rows.type)));
+                   narrow(std::array{input_scale}, input_scale_type(*inputs, type)));
   }
+}
+
+std::array<TensorSpec, 2> cache_scales(const BlockSpec& block, Dialect dialect, FloatType type) {
+  const std::string& attention = block.attention()->module;
+  // Model Optimizer names these two projections even in a model that has others.
+  if (dialect == Dialect::kModelOpt)
+    return {{{attention + ".k_proj.k_scale", kF32, {}}, {attention + ".v_proj.v_scale", kF32, {}}}};
+  return {{{attention + ".k_scale", dtype_of(type), {1}},
+           {attention + ".v_scale", dtype_of(type), {1}}}};
 }
 
 }  // namespace shardpress

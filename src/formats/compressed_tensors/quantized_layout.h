@@ -1,13 +1,14 @@
 #pragma once
 
-// How one quantized linear layer is stored as tensors: by compressed-tensors, as native FP8, or in
-// GGUF's blocks.
+// How one quantized linear layer is stored as tensors: by compressed-tensors, as native FP8, by
+// Model Optimizer, or in GGUF's blocks.
 
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include <array>
 #include "device/quantized_rows.h"
 #include "device/transfer.h"
 #include "models/architecture.h"
@@ -35,6 +36,10 @@ struct Codec {
   std::optional<DType> scales;
 };
 
+/// Whose names and shapes a layer's tensors have. Outside compressed-tensors, float scales are
+/// written as float32, and codes are named `weight` even where they are packed.
+enum class Dialect { kCompressedTensors, kNativeFp8, kModelOpt };
+
 struct QuantizedLayout {
   struct Names {
     std::string codes;
@@ -44,6 +49,7 @@ struct QuantizedLayout {
     std::string global_scale;
     std::string group_indices;
     std::string input_scale;
+    std::string column_factors;
   };
 
   WeightFormat weights;
@@ -51,15 +57,22 @@ struct QuantizedLayout {
   /// Codes fill words as `Packing` says, and so do zero points, but down the rows. Otherwise a code
   /// takes a byte.
   bool packed;
-  /// For native FP8, the model's type. Its scales are written as float32, and its codes are named
-  /// `weight` even where they are pairs of FP4.
-  std::optional<FloatType> native;
-  /// The last parts of the names of native FP8's scales, which differ between releases.
+  Dialect dialect = Dialect::kCompressedTensors;
+  /// The type to which weights decode. In compressed-tensors, that of the scales says it instead.
+  FloatType model_type = FloatType::kBF16;
+  /// The last parts of the names of scales in the other dialects, which differ between releases.
   std::string_view native_scale = "weight_scale_inv";
   std::string_view native_input_scale = "input_scale";
 
   /// The layout in which loaders of compressed-tensors expect a scheme.
   [[nodiscard]] static QuantizedLayout of(const Scheme& scheme);
+  [[nodiscard]] static QuantizedLayout of_modelopt(const Scheme& scheme, FloatType model_type);
+
+  [[nodiscard]] bool is_native_fp8() const { return dialect == Dialect::kNativeFp8; }
+  /// Model Optimizer's INT4 has a byte for each column of two rows, in place of words.
+  [[nodiscard]] bool pairs_rows() const {
+    return dialect == Dialect::kModelOpt && packed && !weights.grid.floating;
+  }
 
   /// Means nothing for blocks. Null only while a config that pairs the weights with the wrong
   /// packing is being refused.
@@ -95,12 +108,9 @@ struct QuantizedLayout {
   friend bool operator==(const QuantizedLayout&, const QuantizedLayout&) = default;
 };
 
-[[nodiscard]] inline std::string key_scale_name(const BlockSpec& block) {
-  return block.attention()->module + ".k_scale";
-}
-[[nodiscard]] inline std::string value_scale_name(const BlockSpec& block) {
-  return block.attention()->module + ".v_scale";
-}
+/// The scales of a block's cached keys and values, in that order.
+[[nodiscard]] std::array<TensorSpec, 2> cache_scales(const BlockSpec& block, Dialect dialect,
+                                                     FloatType type = FloatType::kF32);
 
 /// Throws `InputError` unless the tensor is one float, of shape [] or [1].
 void expect_scalar(const Checkpoint& source, const std::string& name);

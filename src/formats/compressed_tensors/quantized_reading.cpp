@@ -25,6 +25,22 @@ std::vector<std::uint8_t> load_codes(const Checkpoint& source, const SourceTenso
   return codes;
 }
 
+std::vector<std::uint8_t> load_row_pairs(const Checkpoint& source, const SourceTensor& tensor,
+                                         Range rows, Index columns) {
+  const Range pairs{rows.begin / 2, ceil_div(rows.end, 2)};
+  const auto bytes = source.read_as<std::uint8_t>(tensor, pairs.scaled(columns));
+  std::vector<std::uint8_t> codes;
+  codes.reserve(rows.size() * columns);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (const std::uint8_t byte :
+         std::span(bytes).subspan((row / 2 - pairs.begin) * columns, columns)) {
+      const int nibble = row % 2 == 0 ? byte & 15 : byte >> 4;
+      codes.push_back(static_cast<std::uint8_t>((nibble ^ 8) - 8));
+    }
+  }
+  return codes;
+}
+
 std::vector<float> load_scales(const Checkpoint& source, const SourceTensor& tensor, Range range) {
   if (float_type_of(tensor.dtype)) return source.read_floats(tensor, range);
   std::vector<float> scales;
@@ -81,6 +97,23 @@ void check_native(const QuantizedLayout& layout, const Checkpoint& source,
   if (layout.inputs && layout.inputs->has_stored_scale()) expect_scalar(source, name.input_scale);
 }
 
+// Model Optimizer drops some of the sides of 1 from the shapes of scales.
+void check_modelopt(const QuantizedLayout& layout, const Checkpoint& source,
+                    const LinearSpec& linear) {
+  const auto long_sides = [](std::vector<Index> shape) {
+    std::erase(shape, 1);
+    return shape;
+  };
+  const QuantizedLayout::Names name = layout.names(linear.module);
+  for (const TensorSpec& spec : layout.tensors(linear, FloatType::kF32)) {
+    const std::vector<Index>& found = source.tensor(spec.name).shape;
+    const bool fits = spec.name != name.codes && long_sides(found) == long_sides(spec.shape);
+    source.expect(spec.name, fits ? found : spec.shape,
+                  spec.dtype == kF32 ? std::nullopt : std::optional(spec.dtype));
+  }
+  if (source.contains(name.column_factors)) source.expect(name.column_factors, {linear.columns});
+}
+
 void expect_powers_of_two(std::span<const float> scales, const SourceTensor& tensor) {
   for (const float scale : scales) {
     if (e8m0_to_float(float_to_e8m0(scale)) == scale) continue;
@@ -102,6 +135,7 @@ std::vector<std::string> QuantizedLayout::tensor_names(const Checkpoint& source,
   const Names name = names(module);
   std::vector<std::string> all{name.codes,        name.scales,        name.zero_points, name.shape,
                                name.global_scale, name.group_indices, name.input_scale};
+  if (dialect == Dialect::kModelOpt) all.push_back(name.column_factors);
   std::erase_if(all, [&](const std::string& tensor) { return !source.contains(tensor); });
   return all;
 }
@@ -114,7 +148,7 @@ Index QuantizedLayout::columns_stored(const Checkpoint& source, const std::strin
     columns = columns / weights.blocks->bytes * weights.blocks->weights();
   } else if (codec()->codes == kU8) {
     columns = columns * 8 / weights.grid.bits;
-  } else if (codec()->codes == kI32 && columns > 0) {
+  } else if (codec()->codes == kI32 && !pairs_rows() && columns > 0) {
     const SourceTensor& shape = source.tensor(name.shape);
     source.expect(name.shape, {2}, shape.dtype == kI32 ? kI32 : kI64);
     const Index most = columns * 32;
@@ -139,10 +173,8 @@ void QuantizedLayout::check(const Checkpoint& source, const LinearSpec& linear) 
                                  weights.group_size, linear.columns, linear.module),
                      kWrongConfig);
   }
-  if (native) {
-    check_native(*this, source, linear);
-    return;
-  }
+  if (dialect == Dialect::kNativeFp8) return check_native(*this, source, linear);
+  if (dialect == Dialect::kModelOpt) return check_modelopt(*this, source, linear);
   const Names name = names(linear.module);
   for (const TensorSpec& spec : tensors(linear, FloatType::kF32)) {
     if (spec.dtype == kI64) continue;  // The stored shape only repeats the config.
@@ -166,13 +198,18 @@ QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec
     return unpack_blocks(*blocks, source.read(source.tensor(name.codes), bytes), linear.columns);
   }
   const SourceTensor& scale_tensor = source.tensor(name.scales);
+  const SourceTensor& codes = source.tensor(name.codes);
   QuantizedMatrix matrix{
       .format = weights,
-      .type = native.value_or(float_type_of(scale_tensor.dtype).value_or(FloatType::kBF16)),
+      .type = dialect == Dialect::kCompressedTensors
+                  ? float_type_of(scale_tensor.dtype).value_or(FloatType::kBF16)
+                  : model_type,
       .rows = rows.size(),
       .columns = linear.columns,
-      .codes = load_codes(source, source.tensor(name.codes), rows, linear.columns,
-                          packed ? std::optional(Packing::of(weights.grid)) : std::nullopt)};
+      .codes = pairs_rows()
+                   ? load_row_pairs(source, codes, rows, linear.columns)
+                   : load_codes(source, codes, rows, linear.columns,
+                                packed ? std::optional(Packing::of(weights.grid)) : std::nullopt)};
 
   const Index groups = matrix.groups();
   const Index step = rows_per_scale(linear);
@@ -186,12 +223,15 @@ QuantizedMatrix QuantizedLayout::load(const Checkpoint& source, const LinearSpec
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* own = scales.data() + (row / step - scale_rows.begin) * groups;
     for (Index group = 0; group < groups; ++group)
-      matrix.affines.push_back({own[group] / matrix.global_scale, 0});
+      matrix.affines.push_back({weights.grid.under_global(own[group], matrix.global_scale), 0});
   }
   if (!weights.symmetric) load_zero_points(source, source.tensor(name.zero_points), rows, matrix);
   if (source.contains(name.group_indices)) {
     matrix.group_of_column = load_group_indices(source, source.tensor(name.group_indices), matrix);
   }
+  if (dialect == Dialect::kModelOpt && source.contains(name.column_factors))
+    matrix.column_factors =
+        source.read_floats(source.tensor(name.column_factors), {0, linear.columns});
   return matrix;
 }
 

@@ -39,16 +39,29 @@ Json read_side_description(const Path& folder) {
   return nullptr;
 }
 
+Json read_modelopt_file(const Path& file) {
+  Json description = read_json_object(file, kCopyModelAgain, limits::kSettings);
+  description["quant_method"] = "modelopt";
+  static_cast<void>(QuantizationConfig(Fields(description, file), file));
+  return description;
+}
+
 }  // namespace
 
 void adopt_older_description(Checkpoint& stored) {
   if (!stored.has_config()) return;
   const Json& config = stored.config_json();
   const bool has_older = has_older_key(config) && has_tensor_with_leaf(stored, "weight_scale");
-  if (!has_older && !has_tensor_with_leaf(stored, "qweight")) return;
+  // Beside dense weights, the file is left over from another model.
+  const Path modelopt_file = stored.folder() / kModelOptFileName;
+  const bool has_file =
+      std::filesystem::exists(modelopt_file) &&
+      (has_tensor_with_leaf(stored, "weight_scale") || has_tensor_with_leaf(stored, "k_scale"));
+  if (!has_older && !has_file && !has_tensor_with_leaf(stored, "qweight")) return;
   if (!quantization_fields(stored.config()).keys().empty()) return;
-  Json description =
-      has_older ? config.at(kOlderDescriptionKey) : read_side_description(stored.folder());
+  Json description = has_older  ? config.at(kOlderDescriptionKey)
+                     : has_file ? read_modelopt_file(modelopt_file)
+                                : read_side_description(stored.folder());
   if (description.is_null()) return;
   Json described = config;
   described[kDescriptionKey] = std::move(description);

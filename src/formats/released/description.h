@@ -7,7 +7,7 @@
 namespace shardpress {
 
 /// Gives compressed tensors a `quantization_config` if they have none, from `compression_config`
-/// or from the file beside an old GPTQ or AWQ model. Throws `InputError`.
+/// or from the file beside an old model of GPTQ, AWQ or Model Optimizer. Throws `InputError`.
 void adopt_older_description(Checkpoint& stored);
 
 /// Removes from a model's config all that says how its weights are quantized.

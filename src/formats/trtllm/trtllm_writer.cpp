@@ -162,8 +162,9 @@ class RankWriter {
 
   // Keys and values share one scale.
   void add_cache_scale(const std::string& prefix, const BlockSpec& block) {
-    const LazyTensor both = stack_rows({floats(key_scale_name(block), {1}, FloatType::kF32),
-                                        floats(value_scale_name(block), {1}, FloatType::kF32)});
+    const auto [keys, values] = cache_scales(block, Dialect::kCompressedTensors);
+    const LazyTensor both = stack_rows(
+        {floats(keys.name, {1}, FloatType::kF32), floats(values.name, {1}, FloatType::kF32)});
     add(prefix + "attention.kv_cache_scaling_factor",
         both.derived(kF32, {1}, [both](Range /*all*/) {
           return narrow(std::array{largest_magnitude(both.float_rows({0, 2}))}, FloatType::kF32);

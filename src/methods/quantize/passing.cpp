@@ -15,6 +15,16 @@ QuantizedRows pass_codes(Backend& device, const Method& method, const WeightForm
       decodes_alike &= std::exchange(affine.scale, rounded) == rounded;
     }
   }
+  if (format.scales == ScaleKind::kE4M3 && source.format.grid.rules != format.grid.rules) {
+    // The stored scales stay, and the reciprocal of the global one is not exact.
+    const float to_local = source.format.grid.to_local(source.global_scale);
+    source.global_scale = 1 / source.global_scale;
+    for (Affine& affine : source.affines) {
+      affine.scale = format.grid.under_global(e4m3_precision().round(affine.scale * to_local),
+                                              source.global_scale);
+    }
+    decodes_alike = false;
+  }
   // A few rows at a time, so that no second copy of the weights is held.
   constexpr Index kRowsAtOnce = 16;
   for_each_piece({0, decodes_alike ? 0 : source.rows}, kRowsAtOnce, [&](Range rows) {

@@ -16,6 +16,14 @@ bool needs_factor(const Quantization& quantization) {
   return quantization.gptq || quantization.scales == Scales::kHessian;
 }
 
+// Model Optimizer rounds FP8 with a scale for each layer. Engines then round fused layers again,
+// to the largest scale, which would undo a solver's work.
+bool scales_layers_apart(const Quantization& quantization) {
+  const WeightFormat& format = quantization.scheme.weights;
+  return format.grid.rules == ScaleRules::kModelOpt && format.granularity == Granularity::kTensor &&
+         !quantization.gptq && quantization.passes == 0;
+}
+
 /// The plain method, which held-out samples compare a refined one with.
 Quantization without_refinements(Quantization quantization) {
   quantization.scales = Scales::kMinMax;
@@ -111,9 +119,12 @@ std::vector<Fit> fit(LayerSet& set, const Quantization& quantization, const Hess
     siblings.emplace_back(matrices[i], linear.rows.begin, linear.spec->rows);
   }
   std::vector<Fit> fits;
-  for (QuantizedRows& rows :
-       choose_scales(context.worker, siblings, quantization.scheme.weights, context.method.type))
-    fits.push_back({std::move(rows)});
+  const std::ptrdiff_t together = scales_layers_apart(quantization) ? 1 : std::ssize(siblings);
+  for (auto first = siblings.begin(); first != siblings.end(); first += together) {
+    for (QuantizedRows& rows : choose_scales(context.worker, {first, first + together},
+                                             quantization.scheme.weights, context.method.type))
+      fits.push_back({std::move(rows)});
+  }
   std::optional<ScaleSearch> search;
   if (quantization.scales != Scales::kMinMax)
     search.emplace(device, quantization, context.method.type);
