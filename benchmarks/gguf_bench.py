@@ -21,6 +21,7 @@ the first chunks of the calibration text. llama-perplexity then gives each file'
 the unquantized one. conda-forge's llama.cpp has no AVX2, so for fair times, set
 SHARDPRESS_LLAMA_CPP to a folder with the programs of a build that has."""
 CHUNK = 512
+Settings = dict[str, str]
 
 
 def parse_options() -> Namespace:
@@ -28,6 +29,7 @@ def parse_options() -> Namespace:
     add = parser.add_argument
     add("--mixes", type=names, default=["Q4_K_M"], help="with commas between (default: Q4_K_M)")
     add("--plain", action="store_true", help="also run plain GPTQ into the first mix")
+    add("--generate", action="store_true", help="also let the model write as many samples again")
     add("--chunks", type=positive, default=8, help="of each test text (default: %(default)s)")
     add("--output", type=Path, default=CHECKOUT / "out" / "gguf", help="default: out/gguf")
     return parse_common(parser)
@@ -81,12 +83,15 @@ class Comparison:
         file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
         return file
 
-    def ours(self, title: str, recipe: str | None, mix: str, data: Path, texts: list[Path]) -> str:
+    def ours(
+        self, title: str, recipe: str | None, settings: Settings, data: Path, texts: list[Path]
+    ) -> str:
         options = self.options
+        # The model's own samples come on top of the text's.
+        samples = options.samples * (2 if "calibration.generate" in settings else 1)
         task = programs.Task(
-            recipe or "gptq", self.model, data, options.samples, options.length, options.cores
+            recipe or "gptq", self.model, data, samples, options.length, options.cores
         )
-        settings: dict[str, str | float] = {"quantize.scheme": mix, "quantize.method": "gptq"}
         program, ranks = options.build / "bin" / "shardpress", len(options.cores)
         run = programs.shardpress(task, program, ranks, options.output, settings, recipe)
         shutil.rmtree(run.output, ignore_errors=True)
@@ -119,9 +124,16 @@ class Comparison:
             steps = [observing, self.timed("quantize", [*command, self.threads])]
             print(self.row(f"*llama.cpp's {mix}*", theirs, texts, steps), flush=True)
             recipe = f"gguf-{mix.lower()}"
-            print(self.ours(f"`{recipe}`", recipe, mix, data, texts), flush=True)
+            rows: list[tuple[str, str | None, Settings]] = [(f"`{recipe}`", recipe, {})]
+            if options.generate:
+                rows.append(
+                    (f"`{recipe}`, with its own samples", recipe, {"calibration.generate": "{}"})
+                )
             if options.plain and mix == options.mixes[0]:
-                print(self.ours(f"Plain GPTQ into {mix}", None, mix, data, texts), flush=True)
+                plain = {"quantize.scheme": mix, "quantize.method": "gptq"}
+                rows.append((f"Plain GPTQ into {mix}", None, plain))
+            for row in rows:
+                print(self.ours(*row, data, texts), flush=True)
         for file in (self.dense, theirs, *options.output.glob("*.logits")):
             file.unlink()
 

@@ -44,7 +44,7 @@ def built(name: str, work: Path) -> Path:
 def is_judged(name: str, job: str, engine: str) -> bool:
     if engine == "transformers":
         return name not in tiny_remote.TWINS and not job.startswith("modelopt")
-    leaves_experts_fused = "dense" in job or job == "ignore"
+    leaves_experts_fused = "dense" in job or job in ("ignore", "modelopt")
     return not (name in VLLM_TWINS and leaves_experts_fused)
 
 

@@ -19,6 +19,14 @@ class Subject:
     output: Output
 
 
+def sglang_result(verdict: sglang_judge.Verdict) -> Result:
+    if verdict.outcome in ("matches", "untested"):
+        return "untested"
+    if "not supported for the current GPU" in verdict.detail:
+        return table.result("fails", f"on sm90: {verdict.detail}", loads_somewhere=True)
+    return table.result(verdict.outcome, verdict.detail)
+
+
 class Verdicts:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,11 +72,6 @@ class Verdicts:
 
         def ask(new: list[Subject]) -> list[Result]:
             cases = [sglang_judge.Case(each.output.folder, each.source) for each in new]
-            return [
-                "untested"
-                if each.outcome in ("matches", "untested")
-                else table.result(each.outcome, each.detail)
-                for each in sglang_judge.judge(cases)
-            ]
+            return list(map(sglang_result, sglang_judge.judge(cases)))
 
         return self.remembered("sglang", subjects, ask)

@@ -64,20 +64,19 @@ def _quantizes_inputs(layer: Any, kernel: Any) -> bool:
     return requested is not None and kernel.executed_activation_key(requested) is not None
 
 
-def _modelopt_algorithm(layer: Any) -> str:
-    config = layer.quant_config
+def _modelopt_algorithm(path: str, layer: Any, config: Any) -> str:
     if config.get_name() != "modelopt_mixed":
         return str(getattr(config, "quant_method", ""))
-    is_mixture = isinstance(layer, RoutedExperts)
-    return str(config._resolve_quant_algo(layer.layer_name if is_mixture else layer.prefix))
+    name = layer.layer_name if isinstance(layer, RoutedExperts) else getattr(layer, "prefix", path)
+    return str(config._resolve_quant_algo(name))
 
 
-def _declares_inputs(path: str, layer: Any) -> bool:
+def _declares_inputs(path: str, layer: Any, model: Model) -> bool:
+    if model.config.quant_config.get_name().startswith("modelopt"):
+        return not _modelopt_algorithm(path, layer, model.config.quant_config).startswith("W4A16")
     if is_quantized_table(layer):
         config = getattr(layer.quant_method, "quantization_config", None)
         return bool(config and config.get_scheme_dict(layer, path)["input_activations"])
-    if layer.quant_config.get_name().startswith("modelopt"):
-        return not _modelopt_algorithm(layer).startswith("W4A16")
     if layer.quant_config.get_name() != "compressed-tensors":
         return True
     if isinstance(layer, RoutedExperts):
@@ -98,7 +97,7 @@ def departures(model: Model) -> Iterator[str]:
         for key, scales in stored.items():
             if key.endswith(("weight_scale", "weight_scale_inv")) and (scales.float() == 1).all():
                 yield f"{name}.{key} is not loaded"
-        if not _declares_inputs(name, layer):
+        if not _declares_inputs(name, layer, model):
             if _quantizes_inputs(layer, kernel):
                 yield f"{name} gets quantized activations, which the checkpoint does not ask for"
             continue

@@ -152,16 +152,6 @@ void adapt_to_sglang(const Inventory& model, QuantizationSummary& summary, Modul
   }
 }
 
-// Model Optimizer names a block's experts as one module.
-Modules with_experts_as_one(const Modules& modules) {
-  Modules names;
-  for (const std::string& module : modules) {
-    const std::string name = is_expert(module) ? experts_of(module) : module;
-    if (names.empty() || names.back() != name) names.push_back(name);
-  }
-  return names;
-}
-
 bool declares(const QuantizationConfig& config, const std::string& name,
               const std::optional<QuantizedLayout>& layout) {
   const QuantizedLayout* found = config.layout_of(name);
@@ -241,6 +231,24 @@ Modules Declaration::quantized_names() const {
   return names_.plain(modules, Engine::kVllm);
 }
 
+// Model Optimizer names a block's experts as one module, as `LoaderNames::plain` does.
+void Declaration::name_for_modelopt(const StoredModel& model, Modules dense,
+                                    QuantizationSummary& summary) const {
+  for (QuantizationSummary::Group& group : summary.groups)
+    group.targets = names_.plain(group.targets, Engine::kVllm);
+
+  if (!model.inventory().by_names) dense.push_back(module_of(model.architecture().embedding));
+  for (const std::string& name : model.inventory().unsplit_experts)
+    dense.push_back(name.substr(0, name.rfind('.')));
+  const Modules stored = LoaderNames().plain(dense, Engine::kVllm);
+  summary.ignore = list_exclusions(stored, quantized_names());
+  // Not all of vLLM's names for the quantized layers are known, so a star could catch one.
+  const std::set<std::string> listed(stored.begin(), stored.end());
+  for (const std::string& name : names_.plain(dense, Engine::kVllm)) {
+    if (!listed.contains(name)) summary.ignore.push_back(name);
+  }
+}
+
 QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& model,
                                            const Plan& plan, const PlannedTensors& tensors) const {
   Modules dense;
@@ -255,12 +263,7 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
   }
 
   if (plan.storage == Storage::kModelOpt) {
-    for (QuantizationSummary::Group& group : summary.groups)
-      group.targets = with_experts_as_one(group.targets);
-    if (!model.inventory().by_names) dense.push_back(module_of(model.architecture().embedding));
-    for (const std::string& name : model.inventory().unsplit_experts)
-      dense.push_back(name.substr(0, name.rfind('.')));
-    summary.ignore = list_exclusions(names_.plain(dense, Engine::kVllm), quantized_names());
+    name_for_modelopt(model, std::move(dense), summary);
     return summary;
   }
 

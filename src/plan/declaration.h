@@ -29,6 +29,8 @@ class Declaration {
   [[nodiscard]] bool converts_dense_weight(const PlannedTensors& tensors) const;
   /// The quantized layers and mixtures, as they are named on disk and in vLLM.
   [[nodiscard]] LoaderNames::Modules quantized_names() const;
+  void name_for_modelopt(const StoredModel& model, LoaderNames::Modules dense,
+                         QuantizationSummary& summary) const;
   [[nodiscard]] QuantizationSummary summarize(const Job& job, const StoredModel& model,
                                               const Plan& plan,
                                               const PlannedTensors& tensors) const;

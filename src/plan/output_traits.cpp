@@ -132,7 +132,8 @@ class TraitFinder {
       const std::string groups = format.granularity == Granularity::kChannel
                                      ? " with a scale per row"
                                      : fmt::format(" in groups of {}", format.group_size);
-      probe.likes = {probe.name, prefix() + "W4A16" + part + groups};
+      probe.likes = {probe.name,
+                     is_modelopt() ? "modelopt W4A16" + groups : "W4A16" + part + groups};
       probe.name += groups;
     }
     schemes_.insert(probe.name);
@@ -188,7 +189,7 @@ class TraitFinder {
     for (Probe& probe : traits_.probes) {
       if (!schemes_.contains(probe.name)) continue;
       probe.name += " in a mix";
-      for (std::string& like : probe.likes) like += " in a mix";
+      if (!probe.likes.empty()) probe.likes.front() += " in a mix";
       if (probe.unmerged) *probe.unmerged += " in a mix";
     }
     traits_.runs.push_back({{"modelopt mixed"}, "mixed precision"});

@@ -8,12 +8,21 @@ import torch
 
 import judge
 from families import slow_but
-from gguf_judge import gguf, keys_of, needs_llama_cpp, quantized_by_llama_cpp, to_gguf, types_of
+from gguf_judge import (
+    decoded,
+    gguf,
+    keys_of,
+    needs_llama_cpp,
+    quantized_by_llama_cpp,
+    to_gguf,
+    types_of,
+)
 from loaders import llama_cpp
 from loaders.gguf_models import MODELS, PROMPT, logit_error
 from loaders.sweep_gguf import FLOAT32_TOLERANCE, TOLERANCE
 from program import report_of, succeeded, the_error
-from tiny_models import read_json, read_rows, write_json
+from test_released_sources import write_gpt_oss
+from tiny_models import read_json, read_rows, read_tensors, write_checkpoint, write_json
 from tools import convert, inspect
 
 Q4_K_M = {"quantize": {"scheme": "Q4_K_M"}}
@@ -102,6 +111,51 @@ def test_inspect_and_verify_take_a_lone_file(program, gguf_source):
     assert result.returncode == 1 and "q_proj.weight: decodes to NaN" in result.stdout
     file.write_bytes(file.read_bytes()[:-100])
     assert "truncated" in the_error(program.run("inspect", file))
+
+
+def test_keys_that_call_for_huge_tensors_are_refused_in_little_memory(program, gguf_source):
+    file = to_gguf(program, gguf_source("llama"))
+    reader = gguf.GGUFReader(file, "r+")
+    field = reader.fields["llama.feed_forward_length"]
+    field.parts[field.data[0]][0] = 2**20
+    reader.data.flush()
+    assert "larger tensors than it holds" in the_error(program.run("inspect", file))
+
+
+def with_tokenizer(source, gguf_source):
+    """Gives a model of 211 tokens the first of the byte tokens."""
+    tokenizer = read_json(gguf_source("llama") / "tokenizer.json")
+    vocabulary = dict(list(tokenizer["model"]["vocab"].items())[:211])
+    tokenizer["model"] |= {"vocab": vocabulary, "merges": []}
+    write_json(source / "tokenizer.json", tokenizer | {"added_tokens": []})
+    return source
+
+
+def test_mxfp4_experts_keep_their_values_or_are_warned_of(program, gguf_source, tmp_path):
+    source = with_tokenizer(write_gpt_oss(tmp_path / "model"), gguf_source)
+    kept = program.compress(source, {"quantize": {"scheme": "MXFP4_MOE"}})
+    assert not any("MXFP4" in each for each in report_of(kept)["warnings"])
+    stored = decoded(kept / "model.gguf")["blk.1.ffn_down_exps.weight"]
+    dense = read_tensors(convert(program, source, "hf"))["model.layers.1.mlp.experts.down_proj"]
+    assert torch.equal(stored, dense.transpose(1, 2).float())
+
+    again = report_of(program.compress(source, {"quantize": {"scheme": "Q4_0"}}))
+    assert any("quantized again" in each for each in again["warnings"])
+    result = program.run("convert", source, tmp_path / "floats.gguf", "--to", "gguf")
+    assert "MXFP4_MOE keeps" in succeeded(result).stderr
+
+
+def test_a_prediction_layer_cannot_be_included(program, gguf_source, calibration):
+    source = gguf_source("glm4moe")
+    tensors = read_tensors(source)
+    tensors |= {
+        k.replace(".1.", ".2.", 1): v.clone() for k, v in tensors.items() if "layers.1." in k
+    }
+    config = read_json(source / "config.json") | {"num_nextn_predict_layers": 1}
+    longer = write_checkpoint(program.fresh_path("model"), config, tensors)
+    shutil.copy(source / "tokenizer.json", longer)
+    job = {"quantize": {"scheme": "Q8_0", "method": "gptq"}, "include": [r"re:.*\.2\.self_attn\."]}
+    assert "which a GGUF file leaves out" in program.refusal(longer, job, calibration)
 
 
 def test_a_wrapper_gives_its_language_model(program, family, gguf_source):

@@ -224,7 +224,6 @@ def test_the_logits_are_those_of_its_simulation(program, theirs, calibration, ca
     found = program.logits(theirs / case, calibration).view_as(expected)
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     # An activation near a tie may round the other way, which later tokens then see.
-    print(errors.quantile(torch.tensor([0.1, 0.25, 0.5, 0.75, 0.9, 1])))
     assert errors.quantile(0.25) < 1e-5 and errors.max() < 0.2
 
 

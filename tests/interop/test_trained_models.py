@@ -1,5 +1,7 @@
-"""A trained mixture and a trained vision model, judged by transformers."""
+"""Trained models, among them a mixture and a vision model, judged by transformers."""
 
+import argparse
+import inspect
 import shutil
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,10 +13,14 @@ from transformers import AutoTokenizer
 
 import judge
 import program as running
+from gguf_judge import needs_llama_cpp, to_gguf
+from loaders import llama_cpp
+from test_gguf_tokenizers import TEXT
 
 pytestmark = pytest.mark.slow
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 LENGTH = 256
@@ -50,6 +56,19 @@ def test_perplexity(program, tmp_path, name):
     ours = program.evaluate(source, data, "--samples", 3, "--length", LENGTH, ranks=2)
     print(f"perplexity {ours['perplexity']} against {expected['perplexity']}")
     assert ours["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-3)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
+def test_llama_cpp_gives_the_token_ids_of_transformers(program, name):
+    source = fetched(name)
+    file = to_gguf(program, source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
+    texts = [TEXT, chat, inspect.getsource(argparse), *map(topics.get, TEST_TOPICS)]
+    found = [llama_cpp.token_ids(file, text) for text in texts]
+    file.unlink()
+    assert found == tokenizer(texts).input_ids
 
 
 def assert_halves_the_loss(program, source, folder, flags=()):

@@ -237,6 +237,11 @@ def test_the_portable_route_declares_the_algorithm_and_keeps_the_floats(
     assert_same_checkpoint(again, output)
 
 
+def test_searched_scales_are_not_left_to_the_builder(program, models):
+    job = {"quantize": {"scheme": "W8A16", "group_size": -1, "scales": "mse"}, "format": "trtllm"}
+    assert "no portable place" in program.refusal(models["llama"], job)
+
+
 def test_a_pruned_model_is_laid_out_too(program, models):
     job = {"prune": {"method": "magnitude", "pattern": "2:4"}}
     output = program.compress(models["gpt2"], job | {"format": "trtllm"})

@@ -39,6 +39,10 @@ LIMITS = {
     ("MXFP4A16", "linear"): ("misreads", (90, 100), "quantized activations"),
     ("MXFP8A16", "linear"): ("misreads", (100,), "quantized activations"),
     ("MXFP8A16", "experts"): ("misreads", (100,), "quantized activations"),
+    ("modelopt FP8_DYNAMIC", "experts"): ("fails", CARDS, "is invalid for input"),
+    ("modelopt FP8_BLOCK", "experts"): ("fails", CARDS, "is invalid for input"),
+    ("modelopt W4A16", "linear"): ("fails", CARDS, "currently only supports"),
+    ("modelopt W4A16", "experts"): ("fails", CARDS, "currently only supports"),
     ("W4A16 by rows", "experts"): ("fails", (90,), "AssertionError"),
     ("W8A16 by rows", "experts"): ("fails", (90,), "AssertionError"),
 }
