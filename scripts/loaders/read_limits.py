@@ -17,8 +17,12 @@ TRTLLM_MISREADS = {"W8A8": "it takes the integers for FP8"}
 SGLANG_FAILS = (*OTHER_WIDTHS, "W4A8", "MXFP8A16")
 SGLANG_FAILS_EXACTLY = ("W4AFP8", "W8A8 experts")
 
-# In Model Optimizer's layout. TensorRT-LLM's INT4 kernels take groups of 64 and 128.
-TRTLLM_FAILS_EXACTLY = ("modelopt W4A16 in groups of 16", "modelopt W4A16 in groups of 32")
+# Its INT4 kernels take groups of 64 and 128. Its experts have no FP8 by row, and INT4 only with
+# stored scales for their inputs.
+TRTLLM_FAILS_FROM = (
+    *("modelopt W4A16 in groups of 16", "modelopt W4A16 in groups of 32"),
+    *("modelopt W4A16 experts", "modelopt FP8_DYNAMIC experts", "FP8_DYNAMIC experts"),
+)
 SGLANG_FAILS_IN_MODELOPT = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16")
 
 READ = "read in its source"
@@ -31,7 +35,7 @@ def scheme_of(probe: str) -> str:
 def of_trtllm(probe: str) -> Result:
     if scheme_of(probe) in TRTLLM_MISREADS:
         return table.result("misreads", f"{TRTLLM_MISREADS[scheme_of(probe)]}; {READ}")
-    fails = scheme_of(probe) in TRTLLM_FAILS or probe in TRTLLM_FAILS_EXACTLY
+    fails = scheme_of(probe) in TRTLLM_FAILS or probe.startswith(TRTLLM_FAILS_FROM)
     return table.result("fails", READ) if fails else "untested"
 
 

@@ -27,10 +27,12 @@ constexpr auto kCompressedParts = std::to_array<std::string_view>(
 constexpr auto kAttentionScales =
     std::to_array<std::string_view>({"q_scale", "k_scale", "v_scale", "kv_scale"});
 
-// Model Optimizer's affine KV cache has offsets too.
+// Model Optimizer's affine KV cache has offsets too, and its older exports have other names.
 bool is_for_attention(const std::string& name) {
+  constexpr std::array kEndings{".k_proj.k_bias", ".v_proj.v_bias", ".k_proj.output_scale",
+                                ".v_proj.output_scale"};
   return std::ranges::count(kAttentionScales, last_part(name)) > 0 ||
-         name.ends_with(".k_proj.k_bias") || name.ends_with(".v_proj.v_bias");
+         std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 // The modules that have a tensor whose name ends in one of the leaves.

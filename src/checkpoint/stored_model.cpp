@@ -137,9 +137,18 @@ const Architecture& StoredModel::architecture() const {
   throw InputError(why_not_run_.value());
 }
 
-// Model Optimizer can cast keys and values as they are, and then stores no scales.
-bool StoredModel::is_implied(const std::string& cache_scale) const {
-  return logical_.quantization()->modelopt() && !checkpoint().contains(cache_scale);
+// Model Optimizer can cast keys and values as they are, and then stores no scales at all.
+std::optional<std::string> StoredModel::find_cache_scale(const BlockSpec& block,
+                                                         bool of_keys) const {
+  const Dialect dialect = logical_.quantization()->cache_dialect();
+  const std::size_t side = of_keys ? 0 : 1;
+  const std::string usual = cache_scales(block, dialect).at(side).name;
+  if (dialect != Dialect::kModelOpt) return usual;
+  for (const std::string& name : {usual, module_of(usual) + ".output_scale",
+                                  cache_scales(block, Dialect::kCompressedTensors).at(side).name}) {
+    if (checkpoint().contains(name)) return name;
+  }
+  return std::nullopt;
 }
 
 void StoredModel::check_tensors(const Architecture& model) const {
@@ -168,8 +177,8 @@ void StoredModel::check_tensors(const Architecture& model) const {
   if (quantization == nullptr || !quantization->kv_cache()) return;
   for (const BlockSpec& block : model.blocks) {
     if (block.attention() == nullptr) continue;
-    for (const TensorSpec& scale : cache_scales(block, quantization->cache_dialect())) {
-      if (!is_implied(scale.name)) expect_scalar(checkpoint(), scale.name);
+    for (const bool of_keys : {true, false}) {
+      if (const auto name = find_cache_scale(block, of_keys)) expect_scalar(checkpoint(), *name);
     }
   }
 }
@@ -301,12 +310,11 @@ std::array<std::optional<ActivationQuantizer>, 2> StoredModel::cache_quantizers(
     const BlockSpec& block) const {
   const QuantizationConfig* quantization = logical_.quantization();
   if (weights_only_ || quantization == nullptr || !quantization->kv_cache()) return {};
-  const auto quantizer = [&](const TensorSpec& scale) {
-    return ActivationQuantizer{quantization->kv_cache().value(),
-                               is_implied(scale.name) ? 1 : read_scale(scale.name)};
+  const auto quantizer = [&](bool of_keys) {
+    const std::optional<std::string> name = find_cache_scale(block, of_keys);
+    return ActivationQuantizer{quantization->kv_cache().value(), name ? read_scale(*name) : 1};
   };
-  const auto [keys, values] = cache_scales(block, quantization->cache_dialect());
-  return {quantizer(keys), quantizer(values)};
+  return {quantizer(true), quantizer(false)};
 }
 
 }  // namespace shardpress

@@ -114,7 +114,8 @@ class StoredModel {
 
   [[nodiscard]] float read_scale(const std::string& name) const;
   [[nodiscard]] TensorNames names_in(const ShapesByName& shapes) const;
-  [[nodiscard]] bool is_implied(const std::string& cache_scale) const;
+  [[nodiscard]] std::optional<std::string> find_cache_scale(const BlockSpec& block,
+                                                            bool of_keys) const;
   void check_tensors(const Architecture& model) const;
   void refuse_non_finite(std::span<const float> decoded, const std::string& name) const;
 

@@ -6,7 +6,7 @@
 
 #include "base/remedies.h"
 #include "formats/compressed_tensors/quantization_config.h"
-#include "formats/modelopt/modelopt_output.h"
+#include "formats/modelopt/exclusions.h"
 #include "models/tensor_names.h"
 
 namespace shardpress {
@@ -264,6 +264,7 @@ QuantizationSummary Declaration::summarize(const Job& job, const StoredModel& mo
 
   if (plan.storage == Storage::kModelOpt) {
     name_for_modelopt(model, std::move(dense), summary);
+    summary.is_for_trtllm = engine_named(job.engine) == Engine::kTrtllm;
     return summary;
   }
 
@@ -319,11 +320,9 @@ EngineVerdicts Declaration::read_back(const Job& job, const std::string& config)
       if (!reason.empty()) verdicts.try_emplace(view.loader.engine(), Loading::kMisreads, reason);
     }
   }
-  if (!declared.modelopt()) return verdicts;
-  if (const auto module = find_wrongly_excluded(summary_->ignore, quantized_names())) {
-    verdicts.try_emplace(Engine::kVllm, Loading::kMisreads,
-                         *module + ", whose name contains that of a dense layer");
-  }
+  if (declared.modelopt())
+    verdicts.merge(
+        misread_exclusions(summary_->ignore, quantized_names(), summary_->groups.size() > 1));
   return verdicts;
 }
 

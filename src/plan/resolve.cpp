@@ -105,7 +105,9 @@ Storage choose_storage(const Job& job, const Inventory& model, Log& log) {
       conv1d ? "transformers cannot load quantized Conv1D layers, so this model's output is dense"
              : "format 'hf' is dense";
   if (job.format->storage != Storage::kAuto && job.format->storage != Storage::kDense) {
-    throw InputError(job.name, reason, "remove 'format', or set it to 'hf'");
+    throw InputError(
+        job.name, reason,
+        job.engine == "trtllm" ? "set 'format' to 'hf'" : "remove 'format', or set it to 'hf'");
   }
   if (method.fp8_kv_cache) {
     throw InputError(job.name, reason + " and has no place for KV-cache scales",

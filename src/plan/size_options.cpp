@@ -29,7 +29,8 @@ void check_sizable(const Job& job) {
   throw InputError(
       job.name,
       fmt::format("'target_size' mixes schemes that the format {} cannot hold", format.name),
-      "remove 'format' or 'target_size'");
+      job.engine == "trtllm" ? "remove 'target_size', or choose another engine"
+                             : "remove 'format' or 'target_size'");
 }
 
 // Scales by row fit any shape, and kept statistics make the job walk, so that its head is a block.

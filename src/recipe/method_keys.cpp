@@ -91,8 +91,9 @@ Scheme read_scheme(const Fields& quantize, const std::string& format) {
     if (std::ranges::count(modelopt_schemes(), name) > 0)
       return scheme_named(name).under(ScaleRules::kModelOpt);
     throw quantize.error(
-        "scheme", "is " + name + ", which the format modelopt, TensorRT-LLM's own, cannot hold",
-        "use one of " + join(modelopt_schemes(), ", ") + ", or name another 'format'");
+        "scheme",
+        "is " + name + ", which is not written in the format modelopt, TensorRT-LLM's own",
+        "use one of " + join(modelopt_schemes(), ", ") + ", or --set format=compressed-tensors");
   }
   if (std::ranges::count(schemes(), name, &Scheme::name) > 0) return scheme_named(name);
   throw quantize.error("scheme", "is " + name + ", which only GGUF holds",

@@ -244,6 +244,18 @@ def test_a_cache_without_scales_has_scales_of_one(program, theirs, calibration):
     assert with_scales(None) == with_scales(1.0) != with_scales(0.001)
 
 
+@pytest.mark.parametrize("ending", ["{}_proj.output_scale", "{}_scale"])
+def test_a_caches_scales_are_found_under_other_names(program, theirs, calibration, ending):
+    def rename(config, file, tensors):
+        for name in [name for name in tensors if name.endswith(("k_scale", "v_scale"))]:
+            tensors[f"{name.rsplit('.', 2)[0]}.{ending.format(name[-7])}"] = tensors.pop(name)
+
+    usual = theirs / "a KV cache"
+    renamed = changed_copy(program, usual, rename)
+    assert program.evaluate(renamed, calibration) == program.evaluate(usual, calibration)
+    assert not any("scale" in name for name in read_tensors(convert(program, renamed, "hf")))
+
+
 @pytest.mark.parametrize("case", ["NVFP4", "FP8_BLOCK", "experts in a mix"])
 def test_an_older_export_has_the_file_alone(program, theirs, case):
     def make_older(config, file, tensors):
@@ -378,6 +390,9 @@ def test_tensorrt_llm_gets_the_format_unless_the_job_names_one(program, llama):
     assert report_of(output)["engines"]["trtllm"] == "untested"
     assert "trtllm-serve" in (output / "shardpress" / "report.html").read_text()
 
+    blocks = program.compress(llama, job("FP8_BLOCK", engine="trtllm"))
+    assert read_json(blocks / FILE)["quantization"]["quant_algo"] == "fp8_pb_wo"
+
     flags = ["--engine", "trtllm", "--set", "format=compressed-tensors"]
     assert (
         description_of(program.compress(llama, "fp8", flags=flags))["quant_method"]
@@ -395,13 +410,20 @@ def test_by_default_it_answers_to_vllm_and_not_to_transformers(program, llama):
 @pytest.mark.parametrize(
     ("model", "refused", "words"),
     [
-        ("llama", {"quantize": {"scheme": "W8A8"}, "engine": "trtllm"}, "cannot hold"),
-        ("llama", job("FP8_DYNAMIC", overrides=override("re:.*o_proj", "W3A16")), "cannot hold"),
+        ("llama", {"quantize": {"scheme": "W8A8"}, "engine": "trtllm"}, "not written in"),
+        ("llama", job("FP8_DYNAMIC", overrides=override("re:.*o_proj", "W3A16")), "not written in"),
         ("llama", job("W4A16", {"group_size": -1}), "only in groups"),
         ("llama", job("W4A16", {"group_size": 32}, engine="trtllm"), "groups of 32"),
         ("llama", job("W4A16", include=["embed_tokens"]), "no quantized model.embed_tokens"),
         ("llama", {"kv_cache": {}, "format": "modelopt"}, "beside dense weights"),
         ("gpt_oss", job("NVFP4A16"), "3-D"),
+        ("qwen3_moe", job("FP8_DYNAMIC", engine="trtllm"), "fails on modelopt FP8_DYNAMIC experts"),
+        ("gemma3", job("FP8_DYNAMIC", include=["re:.*vision_tower.*mlp"]), "all of a tower"),
+        (
+            "deepseek_v3",
+            job("NVFP4A16", engine="sglang", ignore=[r"re:.*\.0\.self_attn\.kv_b_proj"]),
+            "if that of any block is",
+        ),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(program, calibration, model, refused, words):

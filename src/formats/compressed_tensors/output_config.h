@@ -26,6 +26,7 @@ struct QuantizationSummary {
   /// Whether to add the group that makes transformers merge dense experts as they are.
   bool passes_dense_experts = false;
   bool fp8_kv_cache = false;
+  bool is_for_trtllm = false;
 
   [[nodiscard]] Dialect dialect() const {
     return groups.empty() ? Dialect::kCompressedTensors : groups.front().layout.dialect;

@@ -1,7 +1,6 @@
 #include "formats/modelopt/modelopt_output.h"
 
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "formats/modelopt/algorithms.h"
 
@@ -22,7 +21,13 @@ Json modelopt_entry(const QuantizedLayout& layout) {
 
 // The keys that the two descriptions share.
 Json modelopt_algorithms(const QuantizationSummary& summary) {
-  if (summary.groups.size() == 1) return modelopt_entry(summary.groups.front().layout);
+  if (summary.groups.size() == 1) {
+    Json entry = modelopt_entry(summary.groups.front().layout);
+    // Some releases of TensorRT-LLM know only this earlier spelling.
+    if (summary.is_for_trtllm && entry.at("quant_algo") == "FP8_PB_WO")
+      entry["quant_algo"] = "fp8_pb_wo";
+    return entry;
+  }
   Json layers = Json::object();
   for (const QuantizationSummary::Group& group : summary.groups) {
     const Json entry = modelopt_entry(group.layout);
@@ -56,24 +61,6 @@ Json modelopt_group(const QuantizedLayout& layout, std::vector<std::string> targ
   return group;
 }
 
-// vLLM finds an entry, without any star at its end, anywhere in a name.
-const std::string* first_containing(const std::vector<std::string>& names, std::string_view entry) {
-  if (entry.ends_with('*')) entry.remove_suffix(1);
-  const auto found = std::ranges::find_if(
-      names, [&](const std::string& name) { return name.find(entry) != name.npos; });
-  return found == names.end() ? nullptr : &*found;
-}
-
-std::string widest_exclusion(const std::string& module, const std::vector<std::string>& quantized) {
-  for (std::size_t dot = module.find('.'); dot != module.npos; dot = module.find('.', dot + 1)) {
-    for (const std::size_t length : {dot, dot + 1}) {
-      std::string entry = module.substr(0, length) + '*';
-      if (first_containing(quantized, entry) == nullptr) return entry;
-    }
-  }
-  return module;
-}
-
 }  // namespace
 
 Json make_modelopt_config(const QuantizationSummary& summary) {
@@ -100,21 +87,6 @@ std::string make_modelopt_file(const QuantizationSummary& summary) {
   settings.update({{"kv_cache_quant_algo", summary.fp8_kv_cache ? Json("FP8") : Json()},
                    {"exclude_modules", summary.ignore}});
   return pretty({{"producer", modelopt_producer()}, {"quantization", settings}});
-}
-
-std::vector<std::string> list_exclusions(const std::vector<std::string>& dense,
-                                         const std::vector<std::string>& quantized) {
-  std::set<std::string> entries;
-  for (const std::string& module : dense) entries.insert(widest_exclusion(module, quantized));
-  return {entries.begin(), entries.end()};
-}
-
-std::optional<std::string> find_wrongly_excluded(const std::vector<std::string>& entries,
-                                                 const std::vector<std::string>& quantized) {
-  for (const std::string& entry : entries) {
-    if (const std::string* module = first_containing(quantized, entry)) return *module;
-  }
-  return std::nullopt;
 }
 
 }  // namespace shardpress

@@ -75,8 +75,9 @@ void ModelOptSettings::read_cache(const Fields& settings) {
     name = (scheme.text("type", "") == "float" ? "FP" : "INT") +
            std::to_string(scheme.count("num_bits"));
   }
-  has_fp8_cache_ = name == "FP8";
-  if (!has_fp8_cache_ && !name.empty()) unsimulated_ = "a KV cache in " + name;
+  has_fp8_cache_ = lower_case(name) == "fp8";
+  if (!has_fp8_cache_ && !name.empty() && lower_case(name) != "none")
+    unsimulated_ = "a KV cache in " + name;
 }
 
 // A mix lists a block's experts as one module.
