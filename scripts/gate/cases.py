@@ -125,8 +125,10 @@ def of_schemes() -> Iterator[Case]:
         commands = (first, "convert OUT AGAIN --to hf")
         yield Case(f"scheme/{scheme}/rtn", "llama", commands, {"quantize": {"scheme": scheme}})
     for scheme in MODELOPT_SCHEMES:
-        gptq = {"quantize": {"scheme": scheme, "method": "gptq"}, "format": "modelopt"}
-        yield Case(f"modelopt/{scheme}", "llama", (CALIBRATE, EVALUATE), gptq | {"kv_cache": {}})
+        job: Job = {"quantize": {"scheme": scheme, "method": "gptq"}, "kv_cache": {}}
+        yield Case(
+            f"modelopt/{scheme}", "llama", (CALIBRATE, EVALUATE), job | {"format": "modelopt"}
+        )
 
 
 def of_gguf() -> Iterator[Case]:

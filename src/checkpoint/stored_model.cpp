@@ -142,7 +142,7 @@ std::optional<std::string> StoredModel::find_cache_scale(const BlockSpec& block,
                                                          bool of_keys) const {
   const Dialect dialect = logical_.quantization()->cache_dialect();
   const std::size_t side = of_keys ? 0 : 1;
-  const std::string usual = cache_scales(block, dialect).at(side).name;
+  std::string usual = cache_scales(block, dialect).at(side).name;
   if (dialect != Dialect::kModelOpt) return usual;
   for (const std::string& name : {usual, module_of(usual) + ".output_scale",
                                   cache_scales(block, Dialect::kCompressedTensors).at(side).name}) {
@@ -174,7 +174,10 @@ void StoredModel::check_tensors(const Architecture& model) const {
       checkpoint().expect(linear->weight(), linear->stored_shape());
     }
   }
-  if (quantization == nullptr || !quantization->kv_cache()) return;
+  if (quantization != nullptr && quantization->kv_cache()) check_cache_scales(model);
+}
+
+void StoredModel::check_cache_scales(const Architecture& model) const {
   for (const BlockSpec& block : model.blocks) {
     if (block.attention() == nullptr) continue;
     for (const bool of_keys : {true, false}) {

@@ -116,6 +116,7 @@ class StoredModel {
   [[nodiscard]] TensorNames names_in(const ShapesByName& shapes) const;
   [[nodiscard]] std::optional<std::string> find_cache_scale(const BlockSpec& block,
                                                             bool of_keys) const;
+  void check_cache_scales(const Architecture& model) const;
   void check_tensors(const Architecture& model) const;
   void refuse_non_finite(std::span<const float> decoded, const std::string& name) const;
 

@@ -168,7 +168,8 @@ def test_a_size_that_cannot_be_met_is_refused_with_the_least(program, uneven, da
         ({"target_size": "40 bits"}, "not a size"),
         ({"target_size": "small"}, "target_size"),
         ({"target_size": 40}, "'target_size' of 40 B"),
-        ({"engine": "trtllm"}, "builds on W4A16"),
+        ({"engine": "trtllm", "format": "compressed-tensors"}, "builds on W4A16"),
+        ({"engine": "trtllm"}, "choose another engine"),
         (
             {"quantize": None, "overrides": [{"match": "re:.*proj", "quantize": {}}]},
             "overrides=null",
