@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import judge
 import program as running
@@ -63,7 +63,8 @@ def test_perplexity(program, tmp_path, name):
 def test_llama_cpp_gives_the_token_ids_of_transformers(program, name):
     source = fetched(name)
     file = to_gguf(program, source)
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    # SmolLM2 names GPT-2's class, which drops the rule for digits that its tokenizer.json has.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
     chat = tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
     texts = [TEXT, chat, inspect.getsource(argparse), *map(topics.get, TEST_TOPICS)]
     found = [llama_cpp.token_ids(file, text) for text in texts]
