@@ -150,10 +150,11 @@ def of_gguf() -> Iterator[Case]:
 
 def of_formats() -> Iterator[Case]:
     for recipe in sorted(path.stem for path in JOBS.glob("*.json") if path.stem != "job.schema"):
-        shape = "ernie4_5_moe" if recipe.startswith("paddle") else "llama"
+        shape = "ernie4_5_moe" if recipe.startswith(("paddle", "experts")) else "llama"
         # The first repacks a source that is already quantized, and GGUF's have cases of their own.
         if not recipe.startswith(("paddle-w4a8", "gguf-")):
             command = f"compress MODEL OUT --job {recipe} --calibration DATA"
+            command += " --engine any" if recipe.startswith("experts") else ""
             yield Case(f"recipe/{recipe}", shape, (command,))
     for layout, shape in CONVERSIONS.items():
         output = "OUT.ckpt" if layout == "mindspore" else "OUT"
