@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from generator.shapes import SHAPES
-from loaders.scheme_names import CALIBRATED, GGUF_TYPES, MODELOPT_SCHEMES, SCHEMES
+from loaders.scheme_names import CALIBRATED, CODECS, MODELOPT_SCHEMES, SCHEMES
 
 JOBS = Path(__file__).resolve().parents[2] / "jobs"
 Job = dict[str, Any]
@@ -134,7 +134,7 @@ def of_schemes() -> Iterator[Case]:
 def of_gguf() -> Iterator[Case]:
     # The K types need rows of 256.
     wide = Case("", "llama", (), settings={"hidden_size": 256})
-    for name in GGUF_TYPES:
+    for name in CODECS:
         rounded: Job = {
             "quantize": {"scheme": name},
             "format_options": {"pure": True},

@@ -23,7 +23,6 @@ TRTLLM_FAILS_FROM = (
     *("modelopt W4A16 in groups of 16", "modelopt W4A16 in groups of 32"),
     *("modelopt W4A16 experts", "modelopt FP8_DYNAMIC experts", "FP8_DYNAMIC experts"),
 )
-SGLANG_FAILS_IN_MODELOPT = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16")
 
 READ = "read in its source"
 
@@ -41,6 +40,4 @@ def of_trtllm(probe: str) -> Result:
 
 def of_sglang(probe: str) -> Result:
     fails = scheme_of(probe) in SGLANG_FAILS or probe in SGLANG_FAILS_EXACTLY
-    if scheme_of(probe) == "modelopt" and not probe.endswith(" in a mix"):
-        fails = probe.split(" ")[1] in SGLANG_FAILS_IN_MODELOPT
     return table.result("fails", READ) if fails else "untested"

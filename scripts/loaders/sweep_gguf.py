@@ -4,12 +4,9 @@ from pathlib import Path
 
 from loaders import gguf_models, llama_cpp, table
 from loaders.program import compress, run
+from loaders.scheme_names import CODECS
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-CODECS = [
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4"),
-    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"),
-]
 # llama.cpp looks GELU up in a table of float16.
 FLOAT32_TOLERANCE = 3e-4
 # llama.cpp rounds a layer's inputs to 8 bits, or to the weights' type.

@@ -33,6 +33,11 @@ def is_quantized_table(layer: Any) -> bool:
     return isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "weight_scale")
 
 
+def _kept_scale(of_parts: torch.Tensor, layer: Any) -> torch.Tensor:
+    """The one global scale that vLLM keeps: the gate's in experts, and elsewhere the largest."""
+    return of_parts.flatten()[0] if isinstance(layer, RoutedExperts) else of_parts.max()
+
+
 def _dequantize(stored: Tensors, layer: Any, widths: Sequence[int], columns: int) -> torch.Tensor:
     """One matrix, whose rows are those of the fused parts with these `widths`."""
     codes = stored["weight_packed" if "weight_packed" in stored else "weight"]
@@ -49,14 +54,9 @@ def _dequantize(stored: Tensors, layer: Any, widths: Sequence[int], columns: int
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
 
     if (overall := stored.get("weight_global_scale")) is not None:
-        # vLLM keeps one for the fused parts: the gate's in experts, and elsewhere the largest.
-        scales = scales / (
-            overall.flatten()[0] if isinstance(layer, RoutedExperts) else overall.max()
-        )
+        scales = scales / _kept_scale(overall, layer)
     if (overall := stored.get("weight_scale_2")) is not None:
-        scales = scales * (
-            overall.flatten()[0] if isinstance(layer, RoutedExperts) else overall.max()
-        )
+        scales = scales * _kept_scale(overall, layer)
     if scales.ndim == 4:  # Model Optimizer's blocks.
         scales = scales[:, 0, :, 0]
     elif scales.ndim == 1 and len(scales) == len(codes) != len(widths):  # Its rows.

@@ -16,7 +16,7 @@ from gguf_judge import (
     types_of,
 )
 from interruptions import Job
-from loaders.sweep_gguf import CODECS
+from loaders.scheme_names import CODECS
 from program import assert_same_checkpoint, succeeded
 from tiny_models import read_rows, read_tensors
 from tools import convert
