@@ -209,9 +209,8 @@ std::optional<CacheScales> BlockCompressor::finish_cache(const BlockSpec& block,
           : context_.worker.cluster.agreed([&] { return calibration_.saved->cache_range(block); });
   if (sink.statistics != nullptr) sink.statistics->write(block, range);
   if (!method_.fp8_kv_cache) return std::nullopt;
-  // The cache's scales follow the rules of the weights' scales.
   Grid grid = fp8_grid();
-  if (method_.quantizes()) grid.rules = method_.quantizations().front()->scheme.weights.grid.rules;
+  grid.rules = method_.cache_rules;
   const auto scale_of = [&](float largest) {
     const float scale = grid.fit_symmetric(largest, method_.type).scale;
     check_fits_type(context_, std::isfinite(scale), block.attention()->module);

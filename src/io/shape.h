@@ -27,6 +27,12 @@ namespace shardpress {
   return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies());
 }
 
+/// The shape without its sides of 1.
+[[nodiscard]] inline std::vector<Index> squeezed(std::vector<Index> shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 /// The strides of a row-major tensor, as PyTorch gives them.
 [[nodiscard]] inline std::vector<Index> row_major_strides(const std::vector<Index>& shape) {
   std::vector<Index> strides(shape.size(), 1);

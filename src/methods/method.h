@@ -172,6 +172,8 @@ struct Method {
   /// For the modules that take one of the overrides, its index.
   std::map<std::string, std::size_t> overridden;
   bool fp8_kv_cache = false;
+  /// How the output's format fits the cache's scales.
+  ScaleRules cache_rules = ScaleRules::kCompressedTensors;
   /// Whether calibration quantizes inputs and the KV cache, wherever the output declares that.
   bool quantizes_activations = false;
   Keeping keeps;

@@ -49,10 +49,7 @@ std::string why_requantized(const StoredModel& model, const Method& method, cons
   bool shares_scale = false;
   for (const LinearSpec& linear : set.layers) {
     const Scheme& scheme = method.quantization_of(linear.module)->scheme;
-    // Model Optimizer's FP8 has a scale for each layer.
-    shares_scale =
-        scheme.weights.spans_siblings() && (scheme.weights.grid.rules != ScaleRules::kModelOpt ||
-                                            scheme.weights.scales == ScaleKind::kE4M3);
+    shares_scale = scheme.weights.spans_siblings() && !scheme.weights.lets_siblings_differ();
     std::string reason = why_scales_differ(model, *model.layout_of(linear.module), scheme, linear);
     if (!reason.empty()) return reason;
   }

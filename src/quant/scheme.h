@@ -46,6 +46,10 @@ struct WeightFormat {
   [[nodiscard]] bool spans_siblings() const {
     return granularity == Granularity::kTensor || scales == ScaleKind::kE4M3;
   }
+  /// Whether those layers may each have their own all the same, as in Model Optimizer's FP8.
+  [[nodiscard]] bool lets_siblings_differ() const {
+    return granularity == Granularity::kTensor && grid.rules == ScaleRules::kModelOpt;
+  }
   /// The precision in which a nearest code is chosen. A scale that is not stored in the model's
   /// type may have more bits than that holds.
   [[nodiscard]] FloatType rounding_steps(FloatType model) const {

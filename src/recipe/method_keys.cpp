@@ -199,6 +199,7 @@ void read_method(const Json& document, Job& job) {
     method.quantization = read_quantization(fields.object("quantize"), format);
   if (fields.has("overrides")) read_overrides(document.at("overrides"), format, job);
   method.fp8_kv_cache = fields.has("kv_cache");
+  if (format == "modelopt") method.cache_rules = ScaleRules::kModelOpt;
   method.quantizes_activations = fields.object("calibration").flag("quantize_activations", false);
   method.keeps = read_keeping(fields.texts("keep"));
   method.strict = fields.flag("strict", false);

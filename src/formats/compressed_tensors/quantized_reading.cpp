@@ -100,14 +100,10 @@ void check_native(const QuantizedLayout& layout, const Checkpoint& source,
 // Model Optimizer drops some of the sides of 1 from the shapes of scales.
 void check_modelopt(const QuantizedLayout& layout, const Checkpoint& source,
                     const LinearSpec& linear) {
-  const auto long_sides = [](std::vector<Index> shape) {
-    std::erase(shape, 1);
-    return shape;
-  };
   const QuantizedLayout::Names name = layout.names(linear.module);
   for (const TensorSpec& spec : layout.tensors(linear, FloatType::kF32)) {
     const std::vector<Index>& found = source.tensor(spec.name).shape;
-    const bool fits = spec.name != name.codes && long_sides(found) == long_sides(spec.shape);
+    const bool fits = spec.name != name.codes && squeezed(found) == squeezed(spec.shape);
     source.expect(spec.name, fits ? found : spec.shape,
                   spec.dtype == kF32 ? std::nullopt : std::optional(spec.dtype));
   }

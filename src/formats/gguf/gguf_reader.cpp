@@ -137,10 +137,6 @@ class GgufReader {
     if (found.empty())
       throw InputError(file_, "has no tensor '" + name + "', which its keys call for",
                        kGetFileAgain);
-    const auto squeezed = [](std::vector<Index> extents) {
-      std::erase(extents, 1);
-      return extents;
-    };
     const std::vector<Index>& own = found.mapped().shape;
     if (squeezed(own) == squeezed(shape) && own.back() == shape.back())
       return std::move(found.mapped());

@@ -16,12 +16,10 @@ bool needs_factor(const Quantization& quantization) {
   return quantization.gptq || quantization.scales == Scales::kHessian;
 }
 
-// Model Optimizer rounds FP8 with a scale for each layer. Engines then round fused layers again,
-// to the largest scale, which would undo a solver's work.
+// Engines round fused layers again, to their largest scale, which would undo a solver's work.
 bool scales_layers_apart(const Quantization& quantization) {
-  const WeightFormat& format = quantization.scheme.weights;
-  return format.grid.rules == ScaleRules::kModelOpt && format.granularity == Granularity::kTensor &&
-         !quantization.gptq && quantization.passes == 0;
+  return quantization.scheme.weights.lets_siblings_differ() && !quantization.gptq &&
+         quantization.passes == 0;
 }
 
 /// The plain method, which held-out samples compare a refined one with.
