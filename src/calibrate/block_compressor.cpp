@@ -50,7 +50,6 @@ BlockCompressor::BlockCompressor(const CompressContext& context, const Calibrati
     if (dense_) {
       reference_.emplace(worker, model, model.blocks, dense_->stores(),
                          calibration.batches.fitted_count, pools.samples);
-      if (method_.quantizes_activations) reference_->spare_massive_tokens();
     }
   });
 }

@@ -298,8 +298,7 @@ Cost site_cost(const Load& load, const Method& method, const BlockSpec& block, c
   Cost sweep;
   if (std::ranges::any_of(
           layers, [](const LayerShape& each) { return each.method.correction.has_value(); })) {
-    sweep = ReferenceModel::goal_cost(load, block, site, method.quantizes_activations)
-                .then(advance.in(Phase::kStatistics));
+    sweep = ReferenceModel::goal_cost(load, block, site).then(advance.in(Phase::kStatistics));
   } else if (method.correction) {
     cost.then(advance);
   }

@@ -137,14 +137,17 @@ def test_correction_is_the_least_squares_step(program, llama, calibration):
         assert modules_of(output)[name]["correction"] == 0.5
 
 
-def test_quantized_activations_spare_massive_tokens(program, calibration, tmp_path):
+@pytest.mark.parametrize("quantizes_activations", [False, True])
+def test_correction_spares_massive_tokens(program, calibration, tmp_path, quantizes_activations):
     tensors = random_tensors(WIDE_LLAMA)
     tensors["model.embed_tokens.weight"][::8] *= 10 / tensors["model.embed_tokens.weight"].std()
     llama = write_checkpoint(tmp_path / "model", WIDE_LLAMA, tensors)
-    # Only the first block's MLP is quantized, so the second block's inputs are plain ones.
-    override = {"match": r"re:.*\.0\.mlp", "quantize": {"scheme": "W8A8"}}
-    job = HALF_PRUNED | {"correct": {}, "calibration": {"quantize_activations": True}}
-    job |= {"overrides": [*job["overrides"], override], "engine": "any"}
+    job = HALF_PRUNED | {"correct": {}}
+    if quantizes_activations:
+        # Only the first block's MLP is quantized, so the second block's inputs are plain ones.
+        override = {"match": r"re:.*\.0\.mlp", "quantize": {"scheme": "W8A8"}}
+        job |= {"overrides": [*job["overrides"], override], "engine": "any"}
+        job |= {"calibration": {"quantize_activations": True}}
     output, rows = program.compress(llama, job, calibration, ranks=2), read_rows(calibration)
 
     name = "model.layers.1.self_attn.o_proj"

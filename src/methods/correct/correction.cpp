@@ -15,28 +15,56 @@ Index rows_of_goals(const Sharding& sharding, const BlockSpec& block, const Site
   return rows;
 }
 
-// Collective. For each token, the share of its error that no layer should make up for. What is
-// left shrinks as the token's sum of squares grows past a few times the batch's median.
-std::vector<float> spared_shares(Worker worker, Matrix own, Index tile) {
+// An expert adds to zeros, which have no error.
+const ResidualOp* spared_addition(const BlockSpec& block, const Site& site) {
+  return block.is_expert ? nullptr : site.linear_addition();
+}
+
+// Collective. Each token's sum of squares, by batch.
+std::vector<std::vector<float>> squares_by_token(Worker worker, ActivationStore& store,
+                                                 Index tile) {
+  const Batches batches = store.batches();
+  const Index stride = padded_stride(widest(batches));
+  std::vector<std::vector<float>> squares;
+  // So many batches share a wait for the device, and their sums take less room than one batch.
+  for_each_piece({0, std::ssize(batches)}, ceil_div(tile, 2), [&](Range some) {
+    const Index tiles = ceil_div(store.read(some.begin).rows, tile);
+    std::vector<float> own;
+    if (tiles > 0) {
+      const Buffer<float> sums = padded_buffer(worker.device, some.size() * tiles, widest(batches));
+      const Matrix places = padded_view(sums, some.size() * tiles, widest(batches));
+      for (Index i = 0; i < some.size(); ++i) {
+        const Matrix values = store.read(some.begin + i).floats();
+        const Matrix place = places.row_range({i * tiles, (i + 1) * tiles});
+        worker.device.launch(
+            MeasureTiles{values, tile, false, place.column_range({0, values.columns})});
+      }
+      own = sums.download();
+      own.resize(some.size() * tiles * stride);
+    }
+    for (Index i = 0; i < some.size(); ++i) {
+      const auto first = own.begin() + i * tiles * stride;
+      const std::vector<float> all =
+          worker.cluster.concatenate(std::vector<float>(first, first + tiles * stride));
+      std::vector<float>& totals = squares.emplace_back(batches[some.begin + i].size());
+      for (Index row = 0; row < std::ssize(all); row += stride) {
+        for (Index token = 0; token < std::ssize(totals); ++token)
+          totals[token] += all[row + token];
+      }
+    }
+  });
+  return squares;
+}
+
+// For each token of a batch, the share of its error that no layer should make up for. A massive
+// token's sum of squares can be a million times the median, and its error would then outweigh all
+// the others', although the next norm divides it away.
+std::vector<float> spared_shares(std::vector<float> squares) {
   constexpr float kMostOverMedian = 4;
-  const Index tiles = ceil_div(own.rows, tile);
-  const Index stride = padded_stride(own.columns);
-  std::vector<float> sums;
-  if (tiles > 0) {
-    const Buffer<float> moments = padded_buffer(worker.device, tiles, own.columns);
-    worker.device.launch(MeasureTiles{own, tile, false, padded_view(moments, tiles, own.columns)});
-    sums = moments.download();
-    sums.resize(tiles * stride);
-  }
-  sums = worker.cluster.concatenate(sums);
-  std::vector<float> squares(own.columns);
-  for (Index first = 0; first < std::ssize(sums); first += stride) {
-    for (Index token = 0; token < own.columns; ++token) squares[token] += sums[first + token];
-  }
   // NaN cannot be ordered, and is refused where the layer is solved.
   std::vector<float> sorted = squares;
   std::ranges::replace_if(sorted, [](float each) { return !is_finite(each); }, 0.0F);
-  const auto median = sorted.begin() + own.columns / 2;
+  const auto median = sorted.begin() + std::ssize(sorted) / 2;
   std::ranges::nth_element(sorted, median);
   const float most = kMostOverMedian * *median;
   for (float& each : squares) each = each > most ? 1 - most / each : 0;
@@ -76,12 +104,10 @@ StoreBytes ReferenceModel::goal_bytes(const Load& load) {
           load.store(rows, precision).slots};
 }
 
-Cost ReferenceModel::goal_cost(const Load& load, const BlockSpec& block, const Site& site,
-                               bool spares_massive_tokens) {
+Cost ReferenceModel::goal_cost(const Load& load, const BlockSpec& block, const Site& site) {
   const Index rows = rows_of_goals(load.sharding, block, site);
   const bool copies = site.linear_addition() != nullptr && !site.adds_in_place();
-  const bool spares =
-      spares_massive_tokens && site.linear_addition() != nullptr && !block.is_expert;
+  const bool spares = spared_addition(block, site) != nullptr;
   return Cost{.held = load.operands(rows) + load.floats(copies ? rows : 0) +
                       load.floats(spares ? rows + 1 : 0)}
       .add(Phase::kStatistics, Unit::kKernels, real(spares ? 4 * load.batch_count : 0))
@@ -124,13 +150,13 @@ void ReferenceModel::advance(const Block& block, const Site& site, TrackStores c
   const Buffer<std::byte> values =
       padded_buffer(worker_.device, rows, widest(batches), worker_.precision);
   Watchers watchers;
-  const ResidualOp* add = spares_massive_tokens_ ? site.linear_addition() : nullptr;
+  const ResidualOp* add = spared_addition(*block.spec, site);
   std::vector<std::vector<float>> shares;
   PaddedMatrix spared;
   if (add != nullptr) {
     const Index tile = block.linears_of(site).front().partition.tile();
-    for (Index batch = 0; batch < std::ssize(batches); ++batch)
-      shares.push_back(spared_shares(worker_, track_.at(add->into).read(batch).floats(), tile));
+    for (std::vector<float>& squares : squares_by_token(worker_, track_.at(add->into), tile))
+      shares.push_back(spared_shares(std::move(squares)));
     // The addition may overwrite the value whose error this is.
     watchers.before = [&](Index batch) {
       const Matrix given = compressed.at(add->into).read(batch).floats();

@@ -13,18 +13,14 @@ namespace shardpress {
 /// The dense model, run beside the compressed one and a site ahead of it.
 ///
 /// A layer's goal is what this rank's rows of it should give, without their bias. For a layer that
-/// adds to the residual, that also makes up for the residual's error. Only those of held-out
-/// samples are kept.
+/// adds to the residual, that also makes up for the residual's error, except at tokens with
+/// massive activations. Only the goals of held-out samples are kept.
 class ReferenceModel {
  public:
   /// A reference model for these blocks, or one expert. It takes `track` along with it, whose first
   /// `fitted` batches are not held out. Not collective.
   ReferenceModel(Worker worker, const Architecture& model, std::span<const BlockSpec> blocks,
                  TrackStores track, Index fitted, ActivationPool& pool);
-
-  /// Leaves most of the residual's error out of the goals at tokens with massive activations. Once
-  /// those are quantized, their error would outweigh all other tokens' together.
-  void spare_massive_tokens() { spares_massive_tokens_ = true; }
 
   /// Collective. Runs what comes before the first site of a stage.
   void begin(const Block& block, Stage stage);
@@ -44,15 +40,13 @@ class ReferenceModel {
   [[nodiscard]] static StoreBytes goal_bytes(const Load& load);
   /// The cost of making goals, beyond that of the executor's `advance`. It holds those of one
   /// batch.
-  [[nodiscard]] static Cost goal_cost(const Load& load, const BlockSpec& block, const Site& site,
-                                      bool spares_massive_tokens);
+  [[nodiscard]] static Cost goal_cost(const Load& load, const BlockSpec& block, const Site& site);
 
  private:
   void make_goals(const Block& block, const Site& site, TrackStores compressed, Index batch,
                   const std::vector<Matrix>& outputs, Operand goals);
 
   Worker worker_;
-  bool spares_massive_tokens_ = false;
   TrackStores track_;
   Index fitted_;
   ActivationStore held_out_goals_;
