@@ -30,6 +30,7 @@ def parse_options() -> Namespace:
     add("--mixes", type=names, default=["Q4_K_M"], help="with commas between (default: Q4_K_M)")
     add("--plain", action="store_true", help="also run plain GPTQ into the first mix")
     add("--generate", action="store_true", help="also let the model write as many samples again")
+    add("--ours-only", action="store_true", help="leave out llama.cpp's own files")
     add("--chunks", type=positive, default=8, help="of each test text (default: %(default)s)")
     add("--output", type=Path, default=CHECKOUT / "out" / "gguf", help="default: out/gguf")
     return parse_common(parser)
@@ -43,6 +44,10 @@ class Comparison:
     @property
     def dense(self) -> Path:
         return Path(self.options.output, "dense.gguf")
+
+    @property
+    def imatrix(self) -> Path:
+        return Path(self.options.output, "imatrix.gguf")
 
     def llama(self, name: str, *arguments: str | Path) -> list[str]:
         return [str(each) for each in (llama_cpp.program(name), *arguments)]
@@ -83,6 +88,20 @@ class Comparison:
         file.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
         return file
 
+    def observe(self) -> Measurement:
+        options = self.options
+        command = self.llama("imatrix", "--model", self.dense, "--file", options.calibration_text)
+        command += ["--ctx-size", str(options.length), "--chunks", str(options.samples), "--no-ppl"]
+        return self.timed("imatrix", [*command, "--threads", self.threads, "-o", str(self.imatrix)])
+
+    def theirs(self, mix: str, observing: Measurement, texts: list[Path]) -> str:
+        file = self.options.output / "llama.cpp.gguf"
+        command = self.llama("quantize", "--imatrix", self.imatrix, self.dense, file, mix)
+        steps = [observing, self.timed("quantize", [*command, self.threads])]
+        row = self.row(f"*llama.cpp's {mix}*", file, texts, steps)
+        file.unlink()
+        return row
+
     def ours(
         self, title: str, recipe: str | None, settings: Settings, data: Path, texts: list[Path]
     ) -> str:
@@ -103,7 +122,7 @@ class Comparison:
 
     def run(self) -> None:
         options = self.options
-        code, imatrix = options.output / "source-code.txt", options.output / "imatrix.gguf"
+        code = options.output / "source-code.txt"
         write_source_code(code)
         texts = [options.test_text, code]
         program = options.build / "bin" / "shardpress"
@@ -112,17 +131,14 @@ class Comparison:
         output_of([program, "convert", self.model, self.dense, *flags])
         for text in texts:
             self.perplexity(self.dense, text)
-        command = self.llama("imatrix", "--model", self.dense, "--file", options.calibration_text)
-        command += ["--ctx-size", str(options.length), "--chunks", str(options.samples), "--no-ppl"]
-        observing = self.timed("imatrix", [*command, "--threads", self.threads, "-o", str(imatrix)])
+        observing = None if options.ours_only else self.observe()
 
-        data, theirs = self.calibration(), options.output / "llama.cpp.gguf"
+        data = self.calibration()
         print("| File | Size | KL, prose | KL, source code | CPU time | Memory |")
         print("|---|--:|--:|--:|--:|--:|")
         for mix in options.mixes:
-            command = self.llama("quantize", "--imatrix", imatrix, self.dense, theirs, mix)
-            steps = [observing, self.timed("quantize", [*command, self.threads])]
-            print(self.row(f"*llama.cpp's {mix}*", theirs, texts, steps), flush=True)
+            if observing:
+                print(self.theirs(mix, observing, texts), flush=True)
             recipe = f"gguf-{mix.lower()}"
             rows: list[tuple[str, str | None, Settings]] = [(f"`{recipe}`", recipe, {})]
             if options.generate:
@@ -134,7 +150,7 @@ class Comparison:
                 rows.append((f"Plain GPTQ into {mix}", None, plain))
             for row in rows:
                 print(self.ours(*row, data, texts), flush=True)
-        for file in (self.dense, theirs, *options.output.glob("*.logits")):
+        for file in (self.dense, *options.output.glob("*.logits")):
             file.unlink()
 
 
