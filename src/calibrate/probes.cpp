@@ -157,19 +157,30 @@ Buffer<float> ProbeWalk::moved_weights(Backend& device, const Linear& linear) co
   return values;
 }
 
+ProbeWalk::Swapped ProbeWalk::move_layers(Backend& device, std::optional<std::size_t> probe,
+                                          std::span<std::vector<Linear>> sites) const {
+  Swapped swapped;
+  for (Linear& linear : sites | std::views::join) {
+    if (probe && probe_of(linear.spec->module) == probe)
+      swapped.emplace_back(&linear, std::exchange(linear.values, moved_weights(device, linear)));
+  }
+  return swapped;
+}
+
 void ProbeWalk::walk(Block& block, Stage stage) {
   if (stage == Stage::kAfterExperts && !block.spec->mixture) return;
   for (ProbeTrack& each : tracks_) {
     Walk walk{&executor_, each.track.stores()};
     walk.route = [&] { each.track.route(worker_, executor_, block, batches_); };
     const auto visit = [&](const Site& site, const std::function<void()>& advance) {
-      std::vector<std::pair<Linear*, Buffer<float>>> swapped;
-      for (Linear& linear : block.linears.at(&site - block.spec->sites.data())) {
-        if (!each.probe || probe_of(linear.spec->module) != each.probe) continue;
-        Buffer<float> moved =
-            worker_.cluster.agreed([&] { return moved_weights(worker_.device, linear); });
-        swapped.emplace_back(&linear, std::exchange(linear.values, std::move(moved)));
-      }
+      const auto own = std::span(block.linears).subspan(&site - block.spec->sites.data(), 1);
+      const auto is_probed = [&](const Linear& linear) {
+        return each.probe && probe_of(linear.spec->module) == each.probe;
+      };
+      Swapped swapped;
+      if (std::ranges::any_of(own.front(), is_probed))
+        swapped =
+            worker_.cluster.agreed([&] { return move_layers(worker_.device, each.probe, own); });
       advance();
       for (auto& [linear, quantized] : swapped) linear->values = std::move(quantized);
     };
@@ -186,20 +197,12 @@ std::vector<Flow> ProbeWalk::flows(const BlockSpec& block) {
 
 void ProbeWalk::through_expert(const ExpertJob& job) const {
   const std::size_t first = job.tokens.size() - tracks_.size();
-  const auto probe = probe_of(job.expert.linears.front().front().spec->module);
-  std::optional<std::size_t> own;
   for (std::size_t i = 0; i < tracks_.size(); ++i) {
     if (job.tokens[first + i]->batches.all.empty()) continue;
-    if (probe && tracks_[i].probe == probe) {
-      own = first + i;
-    } else {
-      job.run(model_.architecture(), first + i);
-    }
+    Swapped swapped = move_layers(job.worker.device, tracks_[i].probe, job.expert.linears);
+    job.run(model_.architecture(), first + i);
+    for (auto& [linear, quantized] : swapped) linear->values = std::move(quantized);
   }
-  if (!own) return;
-  for (Linear& linear : job.expert.linears | std::views::join)
-    linear.values = moved_weights(job.worker.device, linear);
-  job.run(model_.architecture(), *own);
 }
 
 // The blocks' probes are scored by the dense head, and the head's probe is the quantized one.

@@ -52,6 +52,12 @@ class ProbeWalk {
     Track track;
   };
 
+  /// Layers, with the quantized weights that they are to get back.
+  using Swapped = std::vector<std::pair<Linear*, Buffer<float>>>;
+
+  /// Gives the probe's layers among these their moved weights.
+  [[nodiscard]] Swapped move_layers(Backend& device, std::optional<std::size_t> probe,
+                                    std::span<std::vector<Linear>> sites) const;
   [[nodiscard]] std::optional<std::size_t> probe_of(const std::string& module) const;
   [[nodiscard]] Buffer<float> moved_weights(Backend& device, const Linear& linear) const;
   void start(std::optional<std::size_t> probe, ActivationStore residual);

@@ -17,7 +17,7 @@
 
 namespace shardpress {
 
-/// Layers that must share a scheme: a fused set, a block's experts, the head or the embedding.
+/// Layers that share a scheme, such as a fused set, a block's experts, the head or the embedding.
 struct SurveyedSet {
   std::string name;
   std::vector<const LinearSpec*> layers;

@@ -182,7 +182,9 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers
             matches[i].text()),
         "remove it, or give " + such_as(*linears.front()));
   }
-  if (has_own && assigned.size() == linears.size()) {
+  // A GGUF file takes its name from the job's mix, even if that is left no layer.
+  const bool names_file = job.writes_blocks() && stage == "quantize";
+  if (has_own && !names_file && assigned.size() == linears.size()) {
     throw InputError(job.name, "'overrides' leaves no layer to '" + stage + "'",
                      "move the widest override's settings into '" + stage + "'");
   }

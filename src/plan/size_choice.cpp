@@ -105,19 +105,15 @@ class SizeGroups {
 };
 
 std::string as_target(const Job& job, const SizeOptions& options, Index bytes) {
-  if (job.target_size.value().bytes > 0) return std::to_string(bytes);
+  if (job.target_size.value().counts_files()) return std::to_string(bytes);
   return fmt::format("{:.3f}",
                      std::ceil(8000 * real(bytes + 1) / real(options.counted_weights())) / 1000);
 }
 
 std::string in_words(const Job& job, const SizeOptions& options, Index bytes) {
-  return job.target_size.value().bytes > 0 ? format_bytes(bytes)
-                                           : as_target(job, options, bytes) + " bits per weight";
-}
-
-Index measure_files(const Job& job) {
-  Log silent(false);
-  return plan_files_of(job, open_source(job, silent), silent).file_bytes();
+  return job.target_size.value().counts_files()
+             ? format_bytes(bytes)
+             : as_target(job, options, bytes) + " bits per weight";
 }
 
 // A few dozen points of the frontier, at even ratios of KL.
@@ -191,7 +187,7 @@ SizeChoice search_size(const Job& asked, const SizeOptions& options, const SetCo
           total.bytes <= target ? "choose a smaller size" : "choose another with --engine");
     }
     Job job = options.job_with(mix);
-    const Index bytes = asked.target_size.value().bytes > 0 ? measure_files(job) : total.bytes;
+    const Index bytes = asked.target_size.value().counts_files() ? measure_files(job) : total.bytes;
     if (bytes <= target) {
       const Json report{{"target_bytes", target},
                         {"bytes", bytes},
@@ -206,7 +202,7 @@ SizeChoice search_size(const Job& asked, const SizeOptions& options, const SetCo
           asked.name,
           fmt::format("'target_size' of {} cannot be met: the smallest mix that the engines "
                       "load{} has {}",
-                      asked.target_size.value().bytes > 0
+                      asked.target_size.value().counts_files()
                           ? format_bytes(target)
                           : fmt::format("{:g} bits", asked.target_size.value().bits),
                       has_overrides ? ", beside what 'overrides' holds fixed," : "",

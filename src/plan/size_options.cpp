@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include <set>
 #include "base/regex.h"
 #include "base/strings.h"
 #include "formats/gguf/mixes.h"
@@ -83,6 +84,17 @@ const BlockCodec& shared_table_codec(const LinearSpec& table) {
   return table.columns % usual.weights() == 0 ? usual : *block_codec_named("Q8_0");
 }
 
+// "down_proj", for a layer of an expert.
+std::string within_expert(const LinearSpec& layer) {
+  return layer.module.substr(layer.module.find('.', experts_of(layer.module).size() + 1) + 1);
+}
+
+Index bytes_of_mix(const Job& asked) {
+  Json document = *asked.document;
+  document.erase("target_size");
+  return measure_files(revise_job(asked, std::move(document)));
+}
+
 /// Gives a set's layers one of the method's overrides, or leaves them dense.
 void assign_set(Method& method, const SurveyedSet& set, std::optional<std::size_t> number) {
   for (const LinearSpec* layer : set.layers) {
@@ -144,6 +156,15 @@ class OptionTrials {
   std::map<std::tuple<Role, bool, const Quantization*>, bool> answers_;
 };
 
+// Matches the set's layers in any expert, from the end of the block's prefix on.
+std::string expression_for_experts(const SurveyedSet& set, const std::string& prefix) {
+  const std::string experts = experts_of(set.layers.front()->module);
+  std::set<std::string> kinds;
+  for (const LinearSpec* layer : set.layers) kinds.insert(escape_regex(within_expert(*layer)));
+  return fmt::format(R"({}\.[0-9]+\.({}))", escape_regex(experts.substr(prefix.size())),
+                     join(std::vector(kinds.begin(), kinds.end()), "|"));
+}
+
 // "re:" and an expression for these sets, in which blocks that have the same layers stand together.
 std::string expression_for_sets(const std::vector<const SurveyedSet*>& sets) {
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> numbers;
@@ -152,7 +173,7 @@ std::string expression_for_sets(const std::vector<const SurveyedSet*>& sets) {
     const std::string number = std::to_string(block.number);
     std::vector<std::string> ends;
     if (set->is_mixture()) {
-      ends.push_back(escape_regex(set->name.substr(block.prefix.size())) + R"(\..*)");
+      ends.push_back(expression_for_experts(*set, block.prefix));
     } else {
       for (const LinearSpec* layer : set->layers)
         ends.push_back(escape_regex(layer->module.substr(block.prefix.size())));
@@ -169,12 +190,15 @@ std::string expression_for_sets(const std::vector<const SurveyedSet*>& sets) {
 
 }  // namespace
 
+Index measure_files(const Job& job) { return plan_quietly(job, open_quietly(job)).file_bytes(); }
+
 SizeOptions::SizeOptions(const Job& asked)
     : asked_(asked),
       plain_(plain_job(asked)),
       model_(open_quietly(plain_)),
       plan_(plan_quietly(plain_, model_)),
       survey_{&model_} {
+  if (asked.writes_blocks()) list_gguf_tensors();
   list_sets();
   list_options();
   find_allowed();
@@ -188,6 +212,25 @@ bool SizeOptions::has_default_table(const FusedSet& set) const {
   return set.role == Role::kEmbedding &&
          model_.architecture().head == model_.architecture().embedding &&
          plan_.method.changes(module) && !plan_.method.overridden.contains(module);
+}
+
+void SizeOptions::list_gguf_tensors() {
+  for (const GgufEntry& entry :
+       list_gguf_entries(gguf_architecture_of(model_.checkpoint().config()), model_.architecture(),
+                         asked_.model)) {
+    for (const std::string& part : entry.parts)
+      gguf_places_[part] = {entry.columns_in_order(), entry.name.ends_with("attn_v.weight")};
+  }
+}
+
+// llama.cpp fuses nothing. Values and the experts' last layers stand alone there, since they need
+// other bits than their neighbours, and may not fit the same types.
+std::string SizeOptions::set_name(const FusedSet& set, const LinearSpec& layer) const {
+  const LinearSpec& first = set.layers.front();
+  const std::string experts = experts_of(first.module);
+  if (!asked_.writes_blocks()) return experts.empty() ? first.module : experts;
+  if (!experts.empty()) return experts + ".*." + within_expert(first);
+  return gguf_places_.at(layer.weight()).gives_values ? layer.module : first.module;
 }
 
 void SizeOptions::list_sets() {
@@ -206,22 +249,28 @@ void SizeOptions::list_sets() {
                        "'include' names " + first + ", whose cost the survey cannot measure",
                        "give it a scheme in 'overrides'");
     }
-    const std::string name = experts_of(first).empty() ? first : experts_of(first);
-    const auto [place, is_new] = places.try_emplace(name, survey_.sets.size());
-    if (is_new) survey_.sets.push_back({.name = name, .role = set.role});
-    for (const LinearSpec& layer : set.layers) survey_.sets[place->second].layers.push_back(&layer);
+    for (const LinearSpec& layer : set.layers) {
+      const auto [place, is_new] = places.try_emplace(set_name(set, layer), survey_.sets.size());
+      if (is_new) survey_.sets.push_back({.name = place->first, .role = set.role});
+      survey_.sets[place->second].layers.push_back(&layer);
+    }
   }
   if (asked_.override_matches.empty() ||
       std::ranges::count(survey_.sets, Role::kBody, &SurveyedSet::role) > 0)
     return;
   throw InputError(asked_.name, "'overrides' leaves 'target_size' no block's scheme to choose",
-                   "add --set overrides=null, or narrow them");
+                   asked_.target_size.value().is_of_mix
+                       ? "add --set target_size=null"
+                       : "add --set overrides=null, or narrow them");
 }
 
 bool SizeOptions::fits(const SurveyedSet& set, const WeightFormat& format) const {
   return std::ranges::all_of(set.layers, [&](const LinearSpec* layer) {
-    if (format.blocks != nullptr)
-      return columns_in_order_.at(layer->weight()) % format.column_unit() == 0;
+    if (format.blocks != nullptr) {
+      const bool needs_zero = plan_.method.pruning_of(layer->module) != nullptr;
+      return gguf_places_.at(layer->weight()).columns_in_order % format.column_unit() == 0 &&
+             (!needs_zero || format.grid.levels == Levels::kEven);
+    }
     const Index slices =
         served_as(*layer, asked_.serve_tp, model_.inventory().kv_heads).column_slices;
     return layer->columns / slices % format.group_size == 0;
@@ -259,17 +308,12 @@ void SizeOptions::list_options() {
 
 // llama.cpp takes any type that fits, in any layer.
 void SizeOptions::find_allowed_blocks() {
-  for (const GgufEntry& entry :
-       list_gguf_entries(gguf_architecture_of(model_.checkpoint().config()), model_.architecture(),
-                         asked_.model)) {
-    for (const std::string& part : entry.parts) columns_in_order_[part] = entry.columns_in_order();
-  }
   for (const SurveyedSet& set : survey_.sets) {
     std::vector<SizeOption>& own = allowed_.emplace_back();
     for (std::size_t i = 0; i < survey_.options.size(); ++i) {
       if (fits(set, survey_.options[i].scheme.weights)) own.emplace_back(i);
     }
-    own.emplace_back();
+    if (own.empty() || !asked_.target_size.value().is_of_mix) own.emplace_back();
   }
 }
 
@@ -324,7 +368,7 @@ void SizeOptions::count_bytes() {
     counted_weights_ += layer->rows * layer->columns;
     fixed_bytes_ += plan_.stored_bytes(model_, *layer);
   }
-  if (target.bytes > 0) fixed_bytes_ = plan_.file_bytes();
+  if (target.counts_files()) fixed_bytes_ = plan_.file_bytes();
   for (const FusedSet& set : model_.inventory().sets) {
     const LinearSpec& table = set.layers.front();
     if (!has_default_table(set)) continue;
@@ -339,7 +383,7 @@ void SizeOptions::count_bytes() {
     for (const LinearSpec* layer : set.layers) fixed_bytes_ -= plan_.stored_bytes(model_, *layer);
     if (set.role == Role::kBody) continue;
     ++open_ends;
-    if (target.bytes > 0 || allowed_[i].front()) continue;
+    if (target.counts_files() || allowed_[i].front()) continue;
     // Bits leave out a table that the engines take only dense.
     --counted_ends;
     counted_weights_ -= set.weights();
@@ -351,8 +395,9 @@ void SizeOptions::count_bytes() {
     // A table that the source has once counts once, and not at all if the job holds it fixed.
     counted_weights_ -= source.vocabulary * source.hidden;
   }
-  target_bytes_ = target.bytes > 0 ? target.bytes
-                                   : static_cast<Index>(target.bits * real(counted_weights_) / 8);
+  target_bytes_ = target.is_of_mix ? bytes_of_mix(asked_) : target.bytes;
+  if (!target.counts_files())
+    target_bytes_ = static_cast<Index>(target.bits * real(counted_weights_) / 8);
 }
 
 // Each set's base is its option nearest to the mean that the target leaves. Below 3 bits a whole
@@ -393,7 +438,8 @@ void SizeOptions::choose_bases() {
 Job SizeOptions::job_with(const std::vector<SizeOption>& mix) const {
   Json document = *asked_.document;
   const Json method = document.at("quantize");
-  document.erase("quantize");
+  // The mix stays, with no layer left to it, since it gives the file its name in llama.cpp.
+  if (!asked_.target_size.value().is_of_mix) document.erase("quantize");
   document.erase("target_size");
   const auto add = [&](const std::string& match, std::size_t option) {
     const Scheme& scheme = survey_.options[option].scheme;

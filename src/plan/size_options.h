@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <map>
 #include "calibrate/size_survey.h"
 #include "plan/plan.h"
 
@@ -13,6 +14,9 @@ namespace shardpress {
 
 /// A number among the options, or nothing for a set that stays dense.
 using SizeOption = std::optional<std::size_t>;
+
+/// The bytes of the weight files of a job that has no size.
+[[nodiscard]] Index measure_files(const Job& job);
 
 /// The sets whose scheme is open, with the options that their shapes and the engines allow.
 class SizeOptions {
@@ -45,6 +49,8 @@ class SizeOptions {
   [[nodiscard]] Job job_with(const std::vector<SizeOption>& mix) const;
 
  private:
+  void list_gguf_tensors();
+  [[nodiscard]] std::string set_name(const FusedSet& set, const LinearSpec& layer) const;
   void list_sets();
   void list_options();
   void find_allowed();
@@ -61,8 +67,12 @@ class SizeOptions {
   Plan plan_;
   SizeSurvey survey_;
   std::vector<std::vector<SizeOption>> allowed_;
-  /// For GGUF, `GgufEntry::columns_in_order` by the name of each weight.
-  std::map<std::string, Index> columns_in_order_;
+  /// For GGUF, the tensor that holds each weight.
+  struct GgufPlace {
+    Index columns_in_order;
+    bool gives_values;
+  };
+  std::map<std::string, GgufPlace> gguf_places_;
   bool joins_mixtures_ = false;
   Index fixed_bytes_ = 0;
   Index tying_bytes_ = 0;

@@ -144,6 +144,7 @@ bool choose_method_for_size(Json& document, bool is_recipe) {
   if (document.contains("quantize")) return false;
   const bool corrects = document.contains("correct");
   Json best = Json::parse(recipes().at("w4a16-best"));
+  best["quantize"].erase("scheme");
   best.merge_patch(document);
   document = std::move(best);
   return !corrects;
@@ -197,8 +198,12 @@ void add_gguf_defaults(Json& document) {
     holder["quantize"].emplace("scheme", "Q4_K_M");
     holder["quantize"].emplace("scales", "mse");
   };
+  const bool has_size_of_mix = document.value("target_size", Json()) == "mix";
   // The scheme of a size's recipe only holds the place of those that the survey will choose.
-  if (document.contains("target_size")) document["quantize"].erase("scheme");
+  if (document.contains("target_size") && !has_size_of_mix) document["quantize"].erase("scheme");
+  // One type for all layers leaves a survey nothing to choose.
+  if (has_size_of_mix && document.value("/format_options/pure"_json_pointer, false))
+    document.erase("target_size");
   complete(document);
   if (!document.contains("overrides")) return;
   if (!document.contains("quantize")) {

@@ -45,6 +45,11 @@ TargetSize read_target_size(const Fields& fields) {
   const std::string text = fields.is_text("target_size")
                                ? lower_case(fields.text("target_size"))
                                : fmt::format("{:f}", fields.number("target_size"));
+  if (text == "mix") {
+    if (fields.text("format") == "gguf") return {.is_of_mix = true};
+    throw fields.error("target_size", "is 'mix', which only the format gguf has",
+                       "give a size such as 40GB, or one of GGUF's schemes");
+  }
   double number = 0;
   const char* unit = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
   if (text.find("bit") != text.npos || text.ends_with("bpw") ||

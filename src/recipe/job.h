@@ -36,12 +36,16 @@ struct DataFile {
   double share = 1;
 };
 
-/// One of the two is set.
+/// One of the three is set.
 struct TargetSize {
   /// Of the files of weights, with their headers.
   Index bytes = 0;
   /// The mean over the layers that may be quantized, with their scales.
   double bits = 0;
+  /// The bytes that the job would write without a size, in llama.cpp's mix.
+  bool is_of_mix = false;
+
+  [[nodiscard]] bool counts_files() const { return bits == 0; }
 };
 
 struct ExpertPruning {

@@ -182,20 +182,6 @@ def test_llama_quantize_takes_our_imatrix(program, gguf_source, calibration):
 
 
 def test_codes_of_a_gguf_source_pass_through(program, qwen, calibration):
-    first = program.compress(qwen, "gguf-q4_k_m", calibration)
+    first = program.compress(qwen, "gguf-q4_k_m", calibration, ["--set", "target_size=null"])
     again = program.compress(first / "model.gguf", {"quantize": {"scheme": "Q4_K_M"}})
     succeeded(program.run("diff", first, again))
-
-
-@pytest.mark.parametrize("name", slow_but(["llama", "qwen3moe", "qwen35", "deepseek2"], ["llama"]))
-def test_a_size_is_met_with_gguf_types(program, gguf_source, calibration, name):
-    source = gguf_source(name)
-    usual = program.compress(source, "gguf-q4_k_m", calibration) / "model.gguf"
-    size = usual.stat().st_size
-    sized = program.compress(source, {"target_size": size, "format": "gguf"}, calibration)
-
-    assert 0.98 * size <= (sized / "model.gguf").stat().st_size <= size
-    ours, mix = (
-        program.evaluate(each, calibration, "--reference", source) for each in (sized, usual)
-    )
-    assert ours["kl"] < 1.1 * mix["kl"]

@@ -8,7 +8,7 @@ import pytest
 from jsonschema.validators import validator_for
 
 import judge
-from gguf_judge import types_of
+from gguf_judge import gguf, keys_of
 from program import (
     assert_same_checkpoint,
     report_of,
@@ -49,7 +49,8 @@ def test_recipes_and_their_resolved_jobs(
     data = None if recipe == "fp8" else calibration
     output = program.compress(source, recipe, data, cwd=tmp_path)
     if is_gguf:
-        assert recipe.removeprefix("gguf-")[:4].upper() in str(types_of(output / "model.gguf"))
+        kind = gguf.LlamaFileType(keys_of(output / "model.gguf")["general.file_type"])
+        assert kind.name == recipe.upper().replace("GGUF-", "MOSTLY_")
     else:
         judge.load(output)
 
