@@ -157,14 +157,22 @@ Buffer<float> ProbeWalk::moved_weights(Backend& device, const Linear& linear) co
   return values;
 }
 
+bool ProbeWalk::moves(std::optional<std::size_t> probe, const Linear& linear) const {
+  return probe && probe_of(linear.spec->module) == probe;
+}
+
 ProbeWalk::Swapped ProbeWalk::move_layers(Backend& device, std::optional<std::size_t> probe,
                                           std::span<std::vector<Linear>> sites) const {
   Swapped swapped;
   for (Linear& linear : sites | std::views::join) {
-    if (probe && probe_of(linear.spec->module) == probe)
+    if (moves(probe, linear))
       swapped.emplace_back(&linear, std::exchange(linear.values, moved_weights(device, linear)));
   }
   return swapped;
+}
+
+void ProbeWalk::restore(Swapped swapped) {
+  for (auto& [linear, quantized] : swapped) linear->values = std::move(quantized);
 }
 
 void ProbeWalk::walk(Block& block, Stage stage) {
@@ -174,15 +182,13 @@ void ProbeWalk::walk(Block& block, Stage stage) {
     walk.route = [&] { each.track.route(worker_, executor_, block, batches_); };
     const auto visit = [&](const Site& site, const std::function<void()>& advance) {
       const auto own = std::span(block.linears).subspan(&site - block.spec->sites.data(), 1);
-      const auto is_probed = [&](const Linear& linear) {
-        return each.probe && probe_of(linear.spec->module) == each.probe;
-      };
+      const auto is_probed = [&](const Linear& linear) { return moves(each.probe, linear); };
       Swapped swapped;
       if (std::ranges::any_of(own.front(), is_probed))
         swapped =
             worker_.cluster.agreed([&] { return move_layers(worker_.device, each.probe, own); });
       advance();
-      for (auto& [linear, quantized] : swapped) linear->values = std::move(quantized);
+      restore(std::move(swapped));
     };
     walk_block(block, stage == Stage::kBeforeExperts ? walk : walk.after_experts(), visit);
   }
@@ -201,7 +207,7 @@ void ProbeWalk::through_expert(const ExpertJob& job) const {
     if (job.tokens[first + i]->batches.all.empty()) continue;
     Swapped swapped = move_layers(job.worker.device, tracks_[i].probe, job.expert.linears);
     job.run(model_.architecture(), first + i);
-    for (auto& [linear, quantized] : swapped) linear->values = std::move(quantized);
+    restore(std::move(swapped));
   }
 }
 

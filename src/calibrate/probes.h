@@ -58,6 +58,8 @@ class ProbeWalk {
   /// Gives the probe's layers among these their moved weights.
   [[nodiscard]] Swapped move_layers(Backend& device, std::optional<std::size_t> probe,
                                     std::span<std::vector<Linear>> sites) const;
+  static void restore(Swapped swapped);
+  [[nodiscard]] bool moves(std::optional<std::size_t> probe, const Linear& linear) const;
   [[nodiscard]] std::optional<std::size_t> probe_of(const std::string& module) const;
   [[nodiscard]] Buffer<float> moved_weights(Backend& device, const Linear& linear) const;
   void start(std::optional<std::size_t> probe, ActivationStore residual);

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-
 #include <set>
+
 #include "base/regex.h"
 #include "base/strings.h"
 #include "formats/gguf/mixes.h"

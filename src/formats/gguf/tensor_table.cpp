@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 
+#include "io/shape.h"
 #include "models/tensor_names.h"
 
 namespace shardpress {
@@ -153,8 +154,7 @@ bool GgufEntry::is_matrix() const {
 }
 
 std::vector<Index> GgufEntry::stored_shape() const {
-  std::vector<Index> stored = shape;
-  if (!is_matrix() && stored.size() > 1) std::erase(stored, 1);
+  std::vector<Index> stored = is_matrix() || shape.size() == 1 ? shape : squeezed(shape);
   if (is_stacked) stored.insert(stored.begin(), std::ssize(parts));
   return stored;
 }
