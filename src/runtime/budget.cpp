@@ -122,7 +122,14 @@ Index blas_bytes(const Processor& processor) {
 }
 
 Index header_bytes(const StoredModel& model) {
-  return kHeaderBytesPerTensor * std::ssize(model.checkpoint().tensors());
+  // Each tensor has up to three copies of its file's path, and each of those holds the text whole
+  // and again as a list of parts. The usual figure has room for a short path.
+  constexpr Index kShortPathBytes = 256;
+  const Path& folder = model.source().checkpoint().folder();
+  const Index path_bytes = 2 * std::ssize(folder.native()) +
+                           std::distance(folder.begin(), folder.end()) * Index{sizeof(Path)};
+  return (kHeaderBytesPerTensor + 3 * std::max<Index>(path_bytes - kShortPathBytes, 0)) *
+         std::ssize(model.checkpoint().tensors());
 }
 
 MemoryShare stated_memory(Index bytes) { return {bytes, "from --memory"}; }

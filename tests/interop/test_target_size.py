@@ -245,7 +245,8 @@ def test_the_budget_has_room_for_a_head_that_the_survey_may_quantize(program, da
 @pytest.mark.slow
 def test_the_budget_counts_the_headers_of_every_view(program, calibration, tmp_path):
     sizes = {"num_experts": 256, "moe_intermediate_size": 32, "num_hidden_layers": 16}
-    source = mixtures.write_released(tmp_path / "model", mixtures.QWEN3_MOE | sizes)
+    deep = tmp_path.joinpath(*["a-folder-of-a-shared-project"] * 8, "model")
+    source = mixtures.write_released(deep, mixtures.QWEN3_MOE | sizes)
     job, flags = sized(5, rotate={}, prune_experts={}, quantize={}), [*ONE_THREAD, "--memory"]
     budget = remedy_bytes(program.refusal(source, job, calibration, [*flags, "20MB"]))
     output = program.compress(source, job, calibration, [*flags, budget])
