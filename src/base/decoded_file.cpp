@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <iconv.h>
 #include <zlib.h>
+#include <zstd.h>
 
 #include <algorithm>
 
@@ -30,7 +31,15 @@ void free_gzip(z_stream* stream) {
 }  // namespace
 
 DecodedFile::DecodedFile(const InputFile& file) : file_(file) {
-  if (!file.first_bytes().starts_with("\x1F\x8B")) return;
+  const std::string start = file.first_bytes();
+  // pzstd begins a file with a frame that readers skip.
+  if (start.starts_with("\x28\xB5\x2F\xFD") || start.starts_with("\x50\x2A\x4D\x18")) {
+    zstd_ = {ZSTD_createDCtx(), ZSTD_freeDCtx};
+    if (!zstd_) throw std::bad_alloc();
+    // Files that were packed with --long need a window of up to 2 GB.
+    ZSTD_DCtx_setParameter(zstd_.get(), ZSTD_d_windowLogMax, 31);
+  }
+  if (!start.starts_with("\x1F\x8B")) return;
   constexpr int kGzipOnly = 16;
   gzip_ = {new z_stream{}, free_gzip};
   if (inflateInit2(gzip_.get(), MAX_WBITS + kGzipOnly) != Z_OK) throw std::bad_alloc();
@@ -66,6 +75,36 @@ std::string DecodedFile::inflate_block() {
   return block;
 }
 
+std::string DecodedFile::unpack_zstd_block() {
+  const auto damage = [&](const char* kind) {
+    return InputError(file_.path(), fmt::format("is a Zstandard file that is {}", kind),
+                      "copy or download it again");
+  };
+  std::string block(kBlockBytes, '\0');
+  ZSTD_outBuffer output{block.data(), block.size(), 0};
+  while (output.pos < output.size) {
+    if (zstd_position_ == packed_.size()) {
+      packed_ = read_block();
+      zstd_position_ = 0;
+      if (packed_.empty() && !is_within_frame_) break;
+    }
+    const std::size_t before = output.pos;
+    ZSTD_inBuffer input{packed_.data(), packed_.size(), zstd_position_};
+    const std::size_t status = ZSTD_decompressStream(zstd_.get(), &output, &input);
+    if (ZSTD_isError(status) != 0) throw damage("damaged");
+    zstd_position_ = input.pos;
+    is_within_frame_ = status != 0;
+    if (packed_.empty() && is_within_frame_ && output.pos == before) throw damage("cut short");
+  }
+  block.resize(output.pos);
+  return block;
+}
+
+std::string DecodedFile::unpack_block() {
+  if (zstd_) return unpack_zstd_block();
+  return gzip_ ? inflate_block() : read_block();
+}
+
 std::string DecodedFile::recode(std::string_view block) {
   pending_ += block;
   std::string text(2 * pending_.size(), '\0');
@@ -84,7 +123,7 @@ std::string DecodedFile::recode(std::string_view block) {
 }
 
 std::string DecodedFile::next_block() {
-  std::string block = gzip_ ? inflate_block() : read_block();
+  std::string block = unpack_block();
   if (encoding_ != nullptr) return converter_ ? recode(block) : block;
   encoding_ = marked_encoding(block);
   if (encoding_ == "UTF-8"sv)

@@ -3,9 +3,11 @@
 // Only declares the JSON type. A source that looks inside one includes <nlohmann/json.hpp>, which
 // is too slow to compile everywhere.
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/file.h"
 #include "base/limits.h"
@@ -13,6 +15,10 @@
 namespace shardpress {
 
 using Json = nlohmann::json;
+/// The keys, and the positions in lists, that lead to a value.
+using JsonPath = std::vector<std::string>;
+/// Gets the place of each member and list item of a document, in the text's order.
+using ValueVisitor = std::function<void(const JsonPath& path, Index line)>;
 
 /// Parses JSON, with or without a byte-order mark or comments. Python's NaN and Infinity become
 /// marked strings, which `pretty` turns back. Throws an `InputError` that names `where` and the

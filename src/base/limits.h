@@ -47,6 +47,7 @@ struct JsonSize {
 constexpr JsonSize kSettings{50'000'000, 1'000'000};
 /// The size limits of JSON other than settings, such as an index or a tokenizer.
 constexpr JsonSize kJson{150'000'000, 5'000'000};
+constexpr Index kYamlBytes = 4'000'000;
 /// Levels of nesting in JSON, which the library copies and prints by recursion.
 constexpr Index kJsonDepth = 128;
 /// Keys in one JSON object. An index has one for each tensor.

@@ -10,6 +10,7 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/progress_bar.h"
 #include "base/strings.h"
 
 namespace shardpress {
@@ -29,7 +30,11 @@ std::string stamped(const std::string& line) {
 }  // namespace
 
 void Log::info(const std::string& line) {
-  if (speaks_) std::fputs(stamped(line).c_str(), stderr);
+  if (const std::shared_ptr<ProgressBar> bar = bar_.lock()) {
+    bar->print_above(stamped(line));
+  } else if (speaks_) {
+    std::fputs(stamped(line).c_str(), stderr);
+  }
   record(line);
 }
 
@@ -69,11 +74,25 @@ void Log::keep_in(const Path& path) {
   flush();
 }
 
+std::shared_ptr<ProgressBar> Log::progress_bar() {
+  std::shared_ptr<ProgressBar> bar = bar_.lock();
+  if (!bar && speaks_ && ProgressBar::is_wanted()) bar_ = bar = std::make_shared<ProgressBar>();
+  return bar;
+}
+
 void Log::flush() {
   if (file_.get() < 0) return;
   // A full disk must not hide the error being logged, so what does not fit waits for the next line.
   const ssize_t put = ::write(file_.get(), unwritten_.data(), unwritten_.size());
   if (put > 0) unwritten_.erase(0, put);
+}
+
+void Progress::step_begins(const std::string& what) {
+  if (bar_) bar_->set_step(what);
+}
+
+void Progress::phase_begins(std::string_view phase) {
+  if (bar_) bar_->set_phase(std::string(phase));
 }
 
 void Progress::step_done(const std::string& what) {
@@ -82,7 +101,10 @@ void Progress::step_done(const std::string& what) {
   const double left = elapsed * static_cast<double>(steps_ - done_) / static_cast<double>(done_);
   const std::string line =
       fmt::format("{}: {} elapsed, {} left", what, format_duration(elapsed), format_duration(left));
-  if (done_ == 1 || done_ == steps_ || elapsed - last_report_ >= kSecondsBetweenReports) {
+  step_begins(what);
+  if (bar_) bar_->advance(static_cast<double>(done_) / static_cast<double>(steps_), left);
+  const bool is_due = done_ == 1 || elapsed - last_report_ >= kSecondsBetweenReports;
+  if (done_ == steps_ || (is_due && !bar_)) {
     last_report_ = elapsed;
     log_.info(line);
   } else {

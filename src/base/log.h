@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "base/file.h"
 
 namespace shardpress {
+
+class ProgressBar;
 
 class Stopwatch {
  public:
@@ -40,10 +43,14 @@ class Log {
 
   [[nodiscard]] const std::vector<std::string>& warnings() const { return warnings_; }
 
+  /// The terminal's bar, which lasts while anyone holds it. Null if this rank shows none.
+  [[nodiscard]] std::shared_ptr<ProgressBar> progress_bar();
+
  private:
   void flush();
 
   bool speaks_;
+  std::weak_ptr<ProgressBar> bar_;
   std::mutex path_mutex_;
   Path path_;
   Descriptor file_;
@@ -51,16 +58,20 @@ class Log {
   std::vector<std::string> warnings_;
 };
 
-/// Logs the steps of a task of known length, with the time left.
+/// Logs the steps of a task of known length, with the time left. A terminal gets a bar instead.
 class Progress {
  public:
-  Progress(Log& log, Index steps) : log_(log), steps_(steps) {}
+  Progress(Log& log, Index steps) : log_(log), steps_(steps), bar_(log.progress_bar()) {}
 
+  /// Name what is under way on the bar, which otherwise names the last step that was done.
+  void step_begins(const std::string& what);
+  void phase_begins(std::string_view phase);
   void step_done(const std::string& what);
 
  private:
   Log& log_;
   Index steps_;
+  std::shared_ptr<ProgressBar> bar_;
   Index done_ = 0;
   Stopwatch watch_;
   double last_report_ = 0;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 
 #include "base/strings.h"
 #include "device/module.h"
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kLargestCount = 100'000'000;
+constexpr const char* kKindsOfData = "A file or folder of text, chats or token ids";
 constexpr const char* kShareOfMemory = "nine tenths of its share of the allocation";
 
 CLI::Validator whole_number(int least, int most) {
@@ -89,9 +91,12 @@ void add_job(CLI::App& command, CompressArguments& arguments, Placement& placeme
   JobRequest& request = arguments.request;
   command.add_option("MODEL", request.model, "A folder, a file, or a hub name in the local cache");
   command.add_option("OUTPUT", request.output, "The folder to write");
-  command.add_option("--job", request.job, "A job file, or a recipe: " + recipe_names());
-  command.add_option("--calibration", request.calibration,
-                     "Text, JSON or HDF5; shardpress-ids converts others");
+  command.add_option("--job", request.job,
+                     "A job file, llm-compressor's recipe.yaml, or a recipe: " + recipe_names());
+  command.add_option("--calibration", request.calibration, kKindsOfData);
+  command.add_option(
+      "--eval", request.eval,
+      "Data on which to compare the output with the source; by default, any held-out samples");
   command.add_option("--set", request.settings, "Set a dotted job key; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
@@ -140,10 +145,17 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& arguments) {
 CLI::App* add_eval(CLI::App& app, EvalArguments& arguments) {
   CLI::App* command = app.add_subcommand("eval", "Measure perplexity, and KL from a reference");
   command->add_option("MODEL", arguments.model, "A dense or compressed checkpoint")->required();
+  command->add_option("--data", arguments.data, kKindsOfData)->required();
+  CLI::Option* reference =
+      command->add_option("--reference", arguments.reference, "The model to compare with");
+  const auto read_limit = [&](double limit) {
+    if (std::isnan(limit) || limit < 0)
+      throw InputError("--max-kl", "is no KL", "give a number of nats, such as 0.05");
+    arguments.max_kl = limit;
+  };
   command
-      ->add_option("--data", arguments.data, "Text, JSON or HDF5; shardpress-ids converts others")
-      ->required();
-  command->add_option("--reference", arguments.reference, "The model to compare with");
+      ->add_option_function<double>("--max-kl", read_limit, "Exit with 1 if the KL is above this")
+      ->needs(reference);
   command->add_option("--samples", arguments.samples, "Windows to score; by default, all")
       ->transform(whole_number(1, kLargestCount));
   command
@@ -241,6 +253,7 @@ CLI::App* add_verify(CLI::App& app, VerifyArguments& arguments) {
   CLI::App* command = app.add_subcommand(
       "verify", "Check an output's checksums, index and config against its files");
   command->add_option("OUTPUT", arguments.output, "What compress or convert wrote")->required();
+  command->add_flag("--json", arguments.json, "Print the result as JSON");
   return command;
 }
 
@@ -340,7 +353,7 @@ std::string describe_fault(const CLI::App& command, const CLI::ParseError& error
     if (error.get_name() == "ArgumentMismatch" && message.starts_with(name + ":"))
       return name + (option->count() > 1 ? " is given more than once" : " has no value after it");
     if (error.get_name() == "ConversionError" && message.find(name + " = ") != std::string::npos)
-      return name + " takes no value";
+      return name + (option->get_expected_min() == 0 ? " takes no value" : " takes a number");
   }
   return message;
 }

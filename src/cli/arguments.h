@@ -32,6 +32,7 @@ struct EvalArguments {
   std::string model;
   std::string data;
   std::optional<std::string> reference;
+  std::optional<double> max_kl;
   std::optional<Index> samples;
   std::optional<Index> length;
   /// Takes the same values as a job's `calibration.precision`.
@@ -55,6 +56,7 @@ struct DescribeArguments {
 
 struct VerifyArguments {
   std::string output;
+  bool json = false;
 };
 
 struct DiffArguments {

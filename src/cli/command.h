@@ -24,8 +24,8 @@ struct Placement {
   int timeout = kDefaultTimeout;
 };
 
-/// Thrown by every rank after `verify` or `diff` has printed a difference. The program exits with
-/// code 1, and prints no error.
+/// Thrown by every rank after `verify`, `diff` or `eval` has printed a difference. The program
+/// exits with code 1, and prints no error.
 struct FoundDifference : std::exception {};
 
 /// What every command runs with.

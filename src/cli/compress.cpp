@@ -27,6 +27,7 @@ void run(const CompressArguments& arguments, const Context& context) {
     text += fmt::format("largest error: {:.1f}%, in {}\n", 100 * summary.worst->error,
                         summary.worst->module);
   }
+  if (!summary.quality.empty()) text += summary.quality + "\n";
   text += "engines: " + describe(summary.engines) + "\n";
   if (const std::optional<ServingMemory>& serving = summary.serving) {
     text += "serving: " + serving->describe_weights() +

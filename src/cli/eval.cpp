@@ -4,6 +4,8 @@
 
 #include "base/strings.h"
 #include "cli/arguments.h"
+#include "data/samples/shared_samples.h"
+#include "report/quality.h"
 #include "runtime/checks.h"
 #include "runtime/evaluation.h"
 
@@ -13,7 +15,6 @@ namespace {
 struct Setup {
   StoredModel model;
   std::optional<StoredModel> reference;
-  std::vector<Sample> samples;
 };
 
 StoredModel open_language_model(const std::string& name, Log& log) {
@@ -42,38 +43,35 @@ Setup prepare(const EvalArguments& arguments, Log& log) {
                        "give the model that this one was made from as the reference");
     }
   }
-  setup.samples =
-      read_samples({.data = arguments.data,
-                    .model = setup.model.checkpoint().folder(),
-                    .purpose = Purpose::kEvaluation,
-                    .count = arguments.samples,
-                    .length = arguments.length.value_or(default_sample_length(architecture)),
-                    .vocabulary = architecture.vocabulary,
-                    .starts_every_window = architecture.needs_start_token})
-          .rows;
-  check_runnable(setup.model, setup.samples, log);
-  if (setup.reference) check_runnable(*setup.reference, setup.samples, log);
   return setup;
 }
 
-std::string scores_json(const Scores& scores, Index samples) {
-  Json result{{"perplexity", scores.perplexity}, {"tokens", scores.tokens}, {"samples", samples}};
-  if (scores.comparison) {
-    result["reference_perplexity"] = scores.comparison->reference_perplexity;
-    result["kl"] = scores.comparison->kl;
-    result["top1_agreement"] = scores.comparison->top1_agreement;
-  }
-  return pretty(result);
+Samples read_data(const EvalArguments& arguments, const StoredModel& model, Log& log) {
+  const Architecture& architecture = model.architecture();
+  return read_samples({.data = arguments.data,
+                       .model = model.checkpoint().folder(),
+                       .purpose = Purpose::kEvaluation,
+                       .count = arguments.samples,
+                       .length = arguments.length.value_or(default_sample_length(architecture)),
+                       .vocabulary = architecture.vocabulary,
+                       .starts_every_window = architecture.needs_start_token,
+                       .log = &log});
 }
 
-std::string scores_text(const Scores& scores, Index samples) {
-  std::string text = fmt::format("tokens scored         {} in {}\nperplexity            {:.4f}\n",
-                                 scores.tokens, counted(samples, "sample"), scores.perplexity);
+std::string scores_text(const Scores& scores) {
+  std::string text;
+  const auto add = [&](const char* label, const std::string& value) {
+    text += fmt::format("{:<22}{}\n", label, value);
+  };
+  add("tokens scored", fmt::format("{} in {}", scores.tokens, counted(scores.samples, "sample")));
+  add("perplexity", fmt::format("{:.4f}", scores.perplexity));
+  add("  standard error", fmt::format("{:.4f}", scores.perplexity_error));
   if (const auto& comparison = scores.comparison) {
-    text += fmt::format(
-        "reference perplexity  {:.4f}\nKL from reference     {:.5f}\ntop-1 agreement       "
-        "{:.2f}%\n",
-        comparison->reference_perplexity, comparison->kl, 100 * comparison->top1_agreement);
+    add("reference perplexity", fmt::format("{:.4f}", comparison->reference_perplexity));
+    add("KL from reference", fmt::format("{:.5f}", comparison->kl));
+    add("  standard error", fmt::format("{:.5f}", comparison->kl_error));
+    add("  99th percentile", fmt::format("{:.5f}", comparison->kl_p99));
+    add("top-1 agreement", fmt::format("{:.2f}%", 100 * comparison->top1_agreement));
   }
   return text;
 }
@@ -83,16 +81,27 @@ std::string scores_text(const Scores& scores, Index samples) {
 void run(const EvalArguments& arguments, const Context& context) {
   const Cluster& cluster = context.worker.cluster;
   const Setup setup = cluster.agreed([&] { return prepare(arguments, context.log); });
+  const std::vector<Sample> samples =
+      read_on_root(cluster, [&] { return read_data(arguments, setup.model, context.log); }).rows;
+  ScoredModels models{&setup.model};
+  if (setup.reference) models.push_back(&*setup.reference);
+  cluster.together([&] {
+    for (const StoredModel* model : models) check_runnable(*model, samples, context.log);
+  });
 
-  check_same_inputs(cluster, setup.model, setup.samples,
+  check_same_inputs(cluster, setup.model, samples,
                     arguments.precision + (setup.reference ? " with reference" : ""));
   if (setup.reference) check_same_inputs(cluster, *setup.reference, {}, "");
   Worker worker = context.worker;
   if (arguments.precision == "auto") worker.precision = worker.device.fastest_precision();
-  const Scores scores = evaluate(worker, setup.model, setup.reference ? &*setup.reference : nullptr,
-                                 setup.samples, context.placement.budget, context.log);
-  const Index samples = std::ssize(setup.samples);
-  context.print(arguments.json ? scores_json(scores, samples) : scores_text(scores, samples));
+  const Scores scores = evaluate(
+      worker, models, samples,
+      plan_evaluation(worker, models, samples, context.placement.budget, context.log), context.log);
+  context.print(arguments.json ? pretty(scores_as_json(scores)) : scores_text(scores));
+  if (!arguments.max_kl || scores.comparison.value().kl <= *arguments.max_kl) return;
+  context.log.info(fmt::format("the KL of {:g} is above --max-kl {:g}",
+                               scores.comparison.value().kl, *arguments.max_kl));
+  throw FoundDifference();
 }
 
 }  // namespace shardpress

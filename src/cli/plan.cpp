@@ -151,6 +151,7 @@ std::vector<std::string> compress_arguments(const PlanArguments& arguments,
   }
   add("--job", request.job);
   add("--calibration", request.calibration);
+  add("--eval", request.eval);
   add("--engine", request.engine);
   for (const std::string& setting : request.settings) add("--set", setting);
   if (arguments.job.overwrite) words.emplace_back("--overwrite");

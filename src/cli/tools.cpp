@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <nlohmann/json.hpp>
+
 #include "base/strings.h"
 #include "cli/arguments.h"
 #include "tools/diff.h"
@@ -9,6 +11,21 @@
 #include "tools/verify.h"
 
 namespace shardpress {
+namespace {
+
+std::string verdict_text(const Verdict& verdict, const std::string& output) {
+  std::string text;
+  for (const std::string& fault : verdict.faults) text += fault + "\n";
+  for (const std::string& note : verdict.notes) text += "note: " + note + "\n";
+  if (verdict.intact) {
+    return fmt::format("{}{} is intact: {}, {}\n", text, output, counted(verdict.files, "file"),
+                       format_bytes(verdict.bytes));
+  }
+  return fmt::format("{}{} has {}; copy it again, or run its job again\n", text, output,
+                     counted(std::ssize(verdict.faults), "fault"));
+}
+
+}  // namespace
 
 void run(const ConvertRequest& request, const Context& context) {
   const Stopwatch watch;
@@ -27,17 +44,16 @@ void run(const StripRequest& request, const Context& context) {
 
 void run(const VerifyArguments& arguments, const Context& context) {
   const Verdict verdict = verify_output(context.host(), arguments.output);
-  std::string text;
-  for (const std::string& fault : verdict.faults) text += fault + "\n";
-  for (const std::string& note : verdict.notes) text += "note: " + note + "\n";
-  if (verdict.intact) {
-    context.show(fmt::format("{}{} is intact: {}, {}\n", text, arguments.output,
-                             counted(verdict.files, "file"), format_bytes(verdict.bytes)));
-    return;
+  if (arguments.json) {
+    context.print(pretty({{"intact", verdict.intact},
+                          {"files", verdict.files},
+                          {"bytes", verdict.bytes},
+                          {"faults", verdict.faults},
+                          {"notes", verdict.notes}}));
+  } else {
+    context.show(verdict_text(verdict, arguments.output));
   }
-  context.show(fmt::format("{}{} has {}; copy it again, or run its job again\n", text,
-                           arguments.output, counted(std::ssize(verdict.faults), "fault")));
-  throw FoundDifference();
+  if (!verdict.intact) throw FoundDifference();
 }
 
 void run(const DiffArguments& arguments, const Context& context) {

@@ -1,2 +1,2 @@
 # resolv is the part of the C library that decodes base64.
-shardpress_layer(data USES io LIBRARIES PkgConfig::SENTENCEPIECE resolv)
+shardpress_layer(data USES io cluster LIBRARIES PkgConfig::SENTENCEPIECE resolv)

@@ -1,31 +1,21 @@
 #include "device/module.h"
 
 #include <dlfcn.h>
-#include <link.h>
 
 #include <cstdlib>
 
+#include "base/installation.h"
 #include "device/cpu/operations.h"
 #include "device/interface_hash.h"
 
 namespace shardpress {
 namespace {
 
-// The path of the file that holds this code: the program in bin/, or the library in lib/.
-Path own_file() {
-  Dl_info symbol{};
-  void* object = nullptr;
-  ::dladdr1(reinterpret_cast<void*>(&own_file), &symbol, &object, RTLD_DL_LINKMAP);
-  const std::string_view library = object == nullptr ? "" : static_cast<link_map*>(object)->l_name;
-  return library.empty() ? std::filesystem::read_symlink("/proc/self/exe")
-                         : std::filesystem::weakly_canonical(library);
-}
-
 Path module_path() {
   if (const char* named = std::getenv("SHARDPRESS_CUDA_MODULE")) {
     return std::filesystem::absolute(named);
   }
-  return own_file().parent_path().parent_path() / "lib/shardpress/libshardpress_cuda.so";
+  return installed_file("lib/shardpress/libshardpress_cuda.so");
 }
 
 }  // namespace

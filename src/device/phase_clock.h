@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -43,7 +44,10 @@ class PhaseClock {
     if (!runs_) return;
     device_.annotate(kPhaseNames.at(static_cast<std::size_t>(phase)));
     entries_.push_back({phase, device_.mark()});
+    if (watcher_) watcher_(kPhaseNames.at(static_cast<std::size_t>(phase)));
   }
+  /// `watcher` gets the name of each phase that the host enters.
+  void watch(std::function<void(std::string_view)> watcher) { watcher_ = std::move(watcher); }
 
   /// Ends the last phase, and waits for the device.
   [[nodiscard]] Times finish() const;
@@ -56,6 +60,7 @@ class PhaseClock {
 
   Backend& device_;
   bool runs_;
+  std::function<void(std::string_view)> watcher_;
   std::vector<Entry> entries_;
 };
 

@@ -108,7 +108,7 @@ Forecast forecast_job(JobRequest request, bool overwrite, const Allocation& allo
   const StoredModel& model = draft.model;
   const Plan& plan = draft.plan;
   if (!job.output.empty()) check_output(job, model, overwrite);
-  draft.complete(job, log);
+  draft.complete(lone, job, log);
   if (!job.output.empty()) check_earlier_runs(job, model, plan, overwrite, log);
   const JobResources resources(draft.job, model, plan, *processor, draft.sizes.get());
   const Rates rates =

@@ -209,7 +209,7 @@ TimeEstimate streaming_time(const StoredModel& model, const Plan& plan,
 
 double TimeEstimate::total() const {
   double sum = std::reduce(seconds.begin(), seconds.end(), spill);
-  for (const auto& [pass, own] : deciding) sum += own;
+  for (const auto& [pass, own] : passes) sum += own;
   return sum;
 }
 
@@ -218,8 +218,8 @@ std::vector<std::pair<std::string_view, double>> TimeEstimate::parts() const {
   all.reserve(seconds.size() + 1);
   for (std::size_t i = 0; i < seconds.size(); ++i) all.emplace_back(kPhaseNames[i], seconds[i]);
   all.emplace_back("spill", spill);
-  for (const auto& [pass, own] : deciding)
-    all.emplace_back(kDecidingNames.at(static_cast<std::size_t>(pass)), own);
+  for (const auto& [pass, own] : passes)
+    all.emplace_back(kWholePassNames.at(static_cast<std::size_t>(pass)), own);
   return all;
 }
 
@@ -228,13 +228,14 @@ TimeEstimate estimate_time(const StoredModel& model, const Plan& plan,
   TimeEstimate time = resources.walk() != nullptr ? walk_time(plan, resources, setting)
                                                   : streaming_time(model, plan, setting);
   const Arrangement& arrangement = setting.arrangement;
-  for (const auto& [pass, cost] : resources.deciding()) {
-    const int groups = pass == Deciding::kGeneration ? 1 : arrangement.groups;
-    const Cost work = cost(0, setting.ranks, groups, arrangement.deciding_pools.at(pass).wave).work;
+  for (const auto& [pass, cost] : resources.passes()) {
+    const bool is_grouped = pass != WholePass::kGeneration && pass != WholePass::kQuality;
+    const int groups = is_grouped ? arrangement.groups : 1;
+    const Cost work = cost(0, setting.ranks, groups, arrangement.pass_pools.at(pass).wave).work;
     const TimeEstimate own = time_of(work, setting, setting.ranks / groups);
     // Beside a GPU, threads read while it works.
     const int readers = std::min(setting.threads, kReadersOfExpert);
-    time.deciding[pass] = std::max(
+    time.passes[pass] = std::max(
         own.total(), reading_seconds(work.in(Phase::kRead), Phase::kRead, setting.rates, readers));
     time.traffic += own.counts.traffic_bytes * setting.ranks;
   }

@@ -28,7 +28,7 @@ struct TimeEstimate {
   /// The seconds that spilled activations add, which a run cannot time apart.
   double spill = 0;
   /// The seconds of each pass that comes before the walk.
-  std::map<Deciding, double> deciding;
+  std::map<WholePass, double> passes;
   /// The bytes that all ranks receive.
   double traffic = 0;
   WorkCounts counts;
@@ -37,7 +37,7 @@ struct TimeEstimate {
 
   double& operator[](Phase phase) { return seconds.at(static_cast<std::size_t>(phase)); }
   [[nodiscard]] double total() const;
-  /// Each phase's name and seconds, and then those of spilling and of any deciding.
+  /// Each phase's name and seconds, and then those of spilling and of any other passes.
   [[nodiscard]] std::vector<std::pair<std::string_view, double>> parts() const;
 };
 

@@ -187,6 +187,8 @@ struct Method {
   /// Those of them that are only dense by default. Smoothing rescales such a layer with the others
   /// that read its norm.
   std::set<std::string> followers;
+  /// The layers for whose sake no input is smoothed.
+  std::set<std::string> unsmoothed;
   /// The head and the embedding, if they are quantized. Nothing else is done to them.
   std::set<std::string> ends;
   /// Modules that the source stores in the job's own format, and whose codes pass through.

@@ -314,8 +314,11 @@ void OutputFolder::remove_old_output() {
 void OutputFolder::publish(FileRecords files, const std::map<std::string, std::string>& texts,
                            const std::string& config, const PrivateNames& names) {
   const Path staged = staging(folder_);
-  for (const auto& [name, text] : texts)
+  for (const auto& [name, text] : texts) {
+    // A text that takes the place of a copied file keeps that file's permissions.
+    if (files.contains(name)) move_file(staged / name, incomplete_path(staged / name));
     files[name] = write_file(staged / name, without_origin_paths(text));
+  }
   // The user may have been at work in the folder since the run began.
   std::vector<std::string> new_names{kConfigName};
   for (const auto& [name, record] : files) new_names.push_back(name);

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "base/strings.h"
+#include "data/samples/shared_samples.h"
 #include "data/tokenizer/tokenizer.h"
 #include "plan/mixed_data.h"
 #include "recipe/document.h"
@@ -55,7 +56,7 @@ void plan_held_out(const Job& job, Index samples, Plan& plan, Log& log) {
   const auto share = static_cast<Index>(job.held_out * static_cast<double>(samples));
   plan.held_out = std::max<Index>(1, share);
   log.info(fmt::format("holding {} out of every fit", counted(plan.held_out, "sample")));
-  if (plan.method.needs().held_out) return;
+  if (plan.method.needs().held_out || (job.quality_check && !job.quality_check->data)) return;
   log.warn("this job has no refinement to check, so the held-out samples are wasted");
 }
 
@@ -76,9 +77,9 @@ bool adds_start_token(const Plan& plan) {
          (plan.method.needs_static_scales() || plan.method.keeps.statistics);
 }
 
-void plan_samples(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log) {
-  Samples& samples = plan.samples.emplace(
-      job.known_samples ? *job.known_samples : read_mixed_data(job, model, length, log));
+void plan_samples(const Job& job, const StoredModel& model, Index length, Samples read, Plan& plan,
+                  Log& log) {
+  Samples& samples = plan.samples.emplace(std::move(read));
   check_runnable(model, samples.rows, log);
   log.info(fmt::format("calibrating on {} of {} with {} ({} cut to {} tokens, {} dropped as empty)",
                        samples.rows.size(), counted(samples.available, "sample"),
@@ -129,23 +130,31 @@ std::vector<const LinearSpec*> unwalked_layers(const StoredModel& model, const M
 
 }  // namespace
 
-void plan_calibration(const Job& job, const StoredModel& model, Index length, Plan& plan,
-                      Log& log) {
-  if (job.statistics) {
-    check_runnable(model, 1, log);
-    plan.statistics = std::make_shared<SavedStatistics>(*job.statistics, model, plan.method);
-    const Provenance& saved = plan.statistics->provenance();
-    if (!job.data.empty()) check_same_data(job, saved, read_mixed_data(job, model, length, log));
-    log.info(fmt::format("using the statistics of {} in {}", counted(saved.tokens, "token"),
-                         job.statistics->string()));
+void plan_calibration(const Cluster& cluster, const Job& job, const StoredModel& model,
+                      Index length, Plan& plan, Log& log) {
+  std::optional<Samples> read;
+  if (job.known_samples && !job.statistics) {
+    read = *job.known_samples;
   } else if (!job.data.empty()) {
-    plan_samples(job, model, length, plan, log);
-  } else {
-    pretend_samples(job, model, length, plan, log);
+    read = read_on_root(cluster, [&] { return read_mixed_data(job, model, length, log); });
   }
-  const Index tokens =
-      !job.data.empty() || job.statistics ? plan.calibration_tokens() : job.samples * length;
-  check_enough_tokens(job, tokens, plan.method, model.architecture(), log);
+  cluster.together([&] {
+    if (job.statistics) {
+      check_runnable(model, 1, log);
+      plan.statistics = std::make_shared<SavedStatistics>(*job.statistics, model, plan.method);
+      const Provenance& saved = plan.statistics->provenance();
+      if (read) check_same_data(job, saved, *read);
+      log.info(fmt::format("using the statistics of {} in {}", counted(saved.tokens, "token"),
+                           job.statistics->string()));
+    } else if (read) {
+      plan_samples(job, model, length, std::move(*read), plan, log);
+    } else {
+      pretend_samples(job, model, length, plan, log);
+    }
+    const Index tokens =
+        !job.data.empty() || job.statistics ? plan.calibration_tokens() : job.samples * length;
+    check_enough_tokens(job, tokens, plan.method, model.architecture(), log);
+  });
 }
 
 CalibrationBatches make_calibration_batches(const Job& job, const StoredModel& model,
@@ -190,7 +199,8 @@ void check_unread_data(const Job& job, Plan& plan, Log& log) {
     plan.notes.emplace_back("this job needs no calibration, so the model wrote no samples");
   if (!unread) return;
   // One command line may serve several recipes, and a recipe's record runs as the recipe did.
-  if (!job.is_recipe && !job.is_continued && !job.target_size && !is_record_of_output(job.name)) {
+  if (!job.is_recipe && job.remarks.empty() && !job.is_continued && !job.target_size &&
+      !is_record_of_output(job.name)) {
     throw InputError(
         *unread, "would not be read, since nothing in " + job.name + " needs calibration",
         "leave out --calibration, 'calibration.data' and 'calibration.statistics'; or choose a "

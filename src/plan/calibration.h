@@ -5,8 +5,9 @@
 
 namespace shardpress {
 
-/// Gives a plan its samples, or its saved statistics. Throws `InputError`.
-void plan_calibration(const Job& job, const StoredModel& model, Index length, Plan& plan, Log& log);
+/// Collective. Gives a plan its samples, or its saved statistics.
+void plan_calibration(const Cluster& cluster, const Job& job, const StoredModel& model,
+                      Index length, Plan& plan, Log& log);
 
 /// The samples as the model runs them. For a job that is planned without data, the batches have
 /// only their sizes.

@@ -25,8 +25,8 @@ Draft::Draft(const Job& asked, Log& log)
       job(sizes ? with_guessed_schemes(asked, *sizes) : asked),
       model(open_source(job, log)) {}
 
-void Draft::complete(const Job& asked, Log& log) {
-  plan = make_plan(job, model, log);
+void Draft::complete(const Cluster& cluster, const Job& asked, Log& log) {
+  plan = make_plan(cluster, job, model, log);
   if (!sizes) return;
   plan.resolved_job = write_resolved_job(
       asked, asked.method, asked.length.value_or(default_sample_length(model.architecture())));

@@ -15,8 +15,8 @@ struct Draft {
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
 
-  /// Fills in `plan`, whose `resolved_job` is the job as it was asked. Throws `InputError`.
-  void complete(const Job& asked, Log& log);
+  /// Collective. Fills in `plan`, whose `resolved_job` is the job as it was asked.
+  void complete(const Cluster& cluster, const Job& asked, Log& log);
 
   /// Null unless the job has a `target_size` whose schemes are not yet chosen.
   std::unique_ptr<const SizeOptions> sizes;

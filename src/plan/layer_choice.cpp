@@ -5,6 +5,7 @@
 #include "base/regex.h"
 #include "base/strings.h"
 #include "models/tensor_names.h"
+#include "plan/layer_names.h"
 #include "plan/source.h"
 
 namespace shardpress {
@@ -99,7 +100,8 @@ void keep_earlier_choice(const Job& job, const StoredModel& source,
   }
 }
 
-std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
+std::set<std::string> find_ignored(const Job& job, const StoredModel& source,
+                                   const LayerNames& names) {
   const Inventory& model = source.inventory();
   const Layers linears = model.linears();
   std::set<std::string> ignored = find_unrequested(job, source);
@@ -110,6 +112,12 @@ std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
                          : "ask for layers such as " + linears.front()->module + " with 'include'");
   }
   for (const ModulePattern& pattern : job.ignore) {
+    if (job.matches_loaded_names) {
+      for (const LinearSpec* linear : linears) {
+        if (names.match(pattern, linear->module)) ignored.insert(linear->module);
+      }
+      continue;
+    }
     const std::vector<std::string> named = layers_named_by(pattern, model, !job.is_continued);
     ignored.insert(named.begin(), named.end());
     if (!named.empty() || job.is_continued || names_other_tensor(pattern, source.logical()))
@@ -124,6 +132,19 @@ std::set<std::string> find_ignored(const Job& job, const StoredModel& source) {
     throw InputError(job.name, "'ignore' matches every linear layer", "narrow it");
   }
   return ignored;
+}
+
+std::set<std::string> find_unsmoothed(const Job& job, const Inventory& model,
+                                      const LayerNames& names) {
+  std::set<std::string> left;
+  if (job.smoothing_matches.empty()) return left;
+  const Layers linears = model.linears();
+  for (const LinearSpec* linear : linears) {
+    if (!names.match(job.smoothing_matches, linear->module)) left.insert(linear->module);
+  }
+  if (left.size() < linears.size()) return left;
+  throw InputError(job.name, "'smooth.layers' matches no layer of the model",
+                   "remove it, or give " + such_as(*linears.front()));
 }
 
 // The forward pass also runs gates that no loader takes quantized, and that no inventory lists.
@@ -162,14 +183,15 @@ void check_has_experts(const Job& job, const StoredModel& source) {
 
 // For each layer that takes one of a stage's overrides, its index. A section that no layer takes
 // would still choose the type, and ask for data.
-std::map<std::string, std::size_t> assign_overrides(const Job& job, const Layers& linears,
+std::map<std::string, std::size_t> assign_overrides(const Job& job, const LayerNames& names,
+                                                    const Layers& linears,
                                                     const std::vector<ModulePattern>& matches,
                                                     const std::string& stage, bool has_own) {
   std::map<std::string, std::size_t> assigned;
   std::set<std::size_t> used;
   for (const LinearSpec* linear : linears) {
     for (std::size_t i = 0; i < matches.size(); ++i) {
-      if (matches[i].matches(linear->module)) assigned[linear->module] = i;
+      if (names.match(matches[i], linear->module)) assigned[linear->module] = i;
     }
     if (assigned.contains(linear->module)) used.insert(assigned[linear->module]);
   }
@@ -271,28 +293,30 @@ void choose_layers(const Job& job, const StoredModel& source, const OutputFormat
                    Method& method) {
   const Inventory& model = source.inventory();
   check_has_experts(job, source);
-  method.ignored = find_ignored(job, source);
+  const LayerNames names(job, source);
+  method.ignored = find_ignored(job, source, names);
+  method.unsmoothed = find_unsmoothed(job, model, names);
   add_unlisted_layers(job, source, method);
   Layers chosen = model.linears();
   std::erase_if(chosen,
                 [&](const LinearSpec* each) { return method.ignored.contains(each->module); });
-  method.overridden = assign_overrides(job, chosen, quantizing_matches(job, model), "quantize",
-                                       method.quantization.has_value());
+  method.overridden = assign_overrides(job, names, chosen, quantizing_matches(job, model),
+                                       "quantize", method.quantization.has_value());
   note_ends(job, model, method);
   std::erase_if(chosen, [&](const LinearSpec* each) { return method.ends.contains(each->module); });
-  method.pruning_overridden =
-      assign_overrides(job, chosen, job.pruning_matches, "prune", method.pruning.has_value());
+  method.pruning_overridden = assign_overrides(job, names, chosen, job.pruning_matches, "prune",
+                                               method.pruning.has_value());
   if (job.writes_blocks()) return;
   std::map<std::string, Layers> mixtures;
   for (const FusedSet& set : model.sets) {
     Layers layers;
-    std::vector<std::string> names;
+    std::vector<std::string> modules;
     for (const LinearSpec& linear : set.layers) {
       layers.push_back(&linear);
-      names.push_back(linear.module);
+      modules.push_back(linear.module);
       if (format.fuses_layers) mixtures[experts_of(linear.module)].push_back(&linear);
     }
-    check_treated_alike(job, layers, join(names, ", "), method, format.fuses_layers);
+    check_treated_alike(job, layers, join(modules, ", "), method, format.fuses_layers);
   }
   mixtures.erase("");
   for (const auto& [experts, layers] : mixtures)

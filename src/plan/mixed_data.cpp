@@ -51,7 +51,8 @@ Samples read_mixed_data(const Job& job, const StoredModel& model, Index length, 
                                 .length = length,
                                 .seed = job.seed,
                                 .vocabulary = model.architecture().vocabulary,
-                                .starts_every_window = model.architecture().needs_start_token});
+                                .starts_every_window = model.architecture().needs_start_token,
+                                .log = &log});
     if (job.data.size() > 1 && std::ssize(own.rows) < count) {
       log.warn(fmt::format("{} has only {}, where its share is {}", file.path.filename().string(),
                            counted(std::ssize(own.rows), "sample"), count));

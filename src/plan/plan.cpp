@@ -12,7 +12,9 @@
 #include "plan/engine_check.h"
 #include "plan/last_pass.h"
 #include "plan/layer_choice.h"
+#include "plan/layer_names.h"
 #include "plan/output_tensors.h"
+#include "plan/quality_samples.h"
 #include "plan/resolve.h"
 #include "plan/source.h"
 #include "runtime/checks.h"
@@ -85,6 +87,60 @@ void log_what_is_carried(const StoredModel& model, const Plan& plan, Log& log) {
                                    : "the layers that only 'include' compresses",
                          first->layers.front().module));
   }
+}
+
+void log_reading_of_recipe(const Job& job, const StoredModel& model, Log& log) {
+  for (const std::string& remark : job.remarks) log.info(remark);
+  if (!job.matches_loaded_names) return;
+  const LayerNames names(job, model);
+  const std::vector<const LinearSpec*> linears = model.inventory().linears();
+  for (const ModulePattern& entry : job.ignore) {
+    if (entry.matches("lm_head") || std::ranges::any_of(linears, [&](const LinearSpec* each) {
+          return names.match(entry, each->module);
+        }))
+      continue;
+    log.info("ignore entry '" + entry.text() + "' matches no layer that could be compressed");
+  }
+}
+
+// Settles the `length` of the samples, if the job has any.
+Plan plan_without_data(const Job& job, const StoredModel& model, std::optional<Index>& length,
+                       Log& log) {
+  log_reading_of_recipe(job, model, log);
+  if (job.method.keeps.masks && !job.method.needs_calibration() && !model.is_described()) {
+    throw InputError(job.name, "masks are kept only for the architectures that calibration takes",
+                     "remove 'keep'; the zeros of the output show the mask");
+  }
+  if (job.writes_blocks() || job.method.keeps.imatrix) {
+    const GgufArchitecture& kind = gguf_architecture_of(model.checkpoint().config());
+    if (job.method.keeps.imatrix)
+      static_cast<void>(list_gguf_entries(kind, model.architecture(), job.model));
+  }
+  if (!job.writes_blocks() &&
+      std::filesystem::is_regular_file(model.source().checkpoint().folder()))
+    log.warn("a GGUF file has no tokenizer files, so copy the original model's into the output");
+  // This refuses a model that cannot be run, before anything that would matter only if it could.
+  if (job.method.walks_blocks() || job.needs_calibration()) {
+    length = length.value_or(default_sample_length(model.architecture()));
+  }
+  if (job.format->has_shards) warn_of_tiny_shards(job.max_shard_bytes, log);
+  Plan plan = plan_files_of(job, model, log);
+  plan.side_files = side_files_of(job, model.source().checkpoint());
+  check_side_files(job, plan.side_files);
+  if (const Transformed* changes = model.transformed())
+    plan.notes.insert(plan.notes.end(), changes->notes.begin(), changes->notes.end());
+  log_what_is_carried(model, plan, log);
+  if (plan.exported) {
+    plan.config = plan.exported->config;
+    std::erase_if(plan.side_files.carried,
+                  [&](const std::string& name) { return plan.exported->texts.contains(name); });
+    log_warnings(*plan.exported, log);
+    plan.engines = check_last_pass_engines(job, *plan.exported);
+  }
+
+  plan.source_card = read_source_card(model.source().checkpoint().folder(), plan.side_files, log);
+  plan.resolved_job = write_resolved_job(job, plan.method, length);
+  return plan;
 }
 
 }  // namespace
@@ -187,6 +243,7 @@ Index Plan::calibration_tokens() const {
 std::vector<std::string> Plan::file_names() const {
   std::vector<std::string> names = side_files.carried;
   names.emplace_back(kConfigName);
+  if (std::ranges::count(names, kCardName) == 0) names.emplace_back(kCardName);
   if (exported) {
     std::ranges::move(exported->file_names(), std::back_inserter(names));
     return names;
@@ -197,46 +254,15 @@ std::vector<std::string> Plan::file_names() const {
   return names;
 }
 
-Plan make_plan(const Job& job, const StoredModel& model, Log& log) {
+Plan make_plan(const Cluster& cluster, const Job& job, const StoredModel& model, Log& log) {
   std::optional<Index> length = job.length;
-  if (job.method.keeps.masks && !job.method.needs_calibration() && !model.is_described()) {
-    throw InputError(job.name, "masks are kept only for the architectures that calibration takes",
-                     "remove 'keep'; the zeros of the output show the mask");
-  }
-  if (job.writes_blocks() || job.method.keeps.imatrix) {
-    const GgufArchitecture& kind = gguf_architecture_of(model.checkpoint().config());
-    if (job.method.keeps.imatrix)
-      static_cast<void>(list_gguf_entries(kind, model.architecture(), job.model));
-  }
-  if (!job.writes_blocks() &&
-      std::filesystem::is_regular_file(model.source().checkpoint().folder()))
-    log.warn("a GGUF file has no tokenizer files, so copy the original model's into the output");
-  // This refuses a model that cannot be run, before anything that would matter only if it could.
-  if (job.method.walks_blocks() || job.needs_calibration()) {
-    length = length.value_or(default_sample_length(model.architecture()));
-  }
-  if (job.format->has_shards) warn_of_tiny_shards(job.max_shard_bytes, log);
-  Plan plan = plan_files_of(job, model, log);
-  plan.side_files = side_files_of(job, model.source().checkpoint());
-  check_side_files(job, plan.side_files);
-  if (const Transformed* changes = model.transformed())
-    plan.notes.insert(plan.notes.end(), changes->notes.begin(), changes->notes.end());
-  log_what_is_carried(model, plan, log);
-  if (plan.exported) {
-    plan.config = plan.exported->config;
-    std::erase_if(plan.side_files.carried,
-                  [&](const std::string& name) { return plan.exported->texts.contains(name); });
-    log_warnings(*plan.exported, log);
-    plan.engines = check_last_pass_engines(job, *plan.exported);
-  }
-
-  const Method& method = plan.method;
-  plan.resolved_job = write_resolved_job(job, method, length);
+  Plan plan = cluster.agreed([&] { return plan_without_data(job, model, length, log); });
   if (job.needs_calibration()) {
-    plan_calibration(job, model, *length, plan, log);
+    plan_calibration(cluster, job, model, length.value(), plan, log);
   } else {
-    check_unread_data(job, plan, log);
+    cluster.together([&] { check_unread_data(job, plan, log); });
   }
+  plan_quality_samples(cluster, job, model, plan, log);
   return plan;
 }
 

@@ -10,6 +10,7 @@
 #include "checkpoint/stored_model.h"
 #include "data/samples/samples.h"
 #include "engine/loader_table.h"
+#include "plan/source_card.h"
 #include "recipe/job.h"
 #include "runtime/generation.h"
 #include "stream/streamed_compression.h"
@@ -30,6 +31,10 @@ struct Plan {
   std::optional<Generation> generation;
   /// The number of samples that no fit sees.
   Index held_out = 0;
+  /// The samples on which the output is compared with the source; none if it is not.
+  std::vector<Sample> scored;
+  /// Their lengths, which are all that a job has if it is planned without data.
+  std::vector<Index> scored_lengths;
   /// Saved statistics, which stand in for samples.
   std::shared_ptr<const SavedStatistics> statistics;
 
@@ -38,6 +43,7 @@ struct Plan {
   /// What the format's last pass writes. The shards, if any, are then only on the way to it.
   std::shared_ptr<const Exported> exported;
   SideFiles side_files;
+  SourceCard source_card;
   /// What the table of loaders knows of the model. Only a plan with shards looks it up.
   ModelFacts facts;
   std::string config;
@@ -85,7 +91,8 @@ struct Plan {
 /// That without any last pass.
 [[nodiscard]] Plan plan_shards_of(const Job& job, const StoredModel& model, Log& log);
 
-/// Throws `InputError` at whatever headers, config, job and data reveal.
-[[nodiscard]] Plan make_plan(const Job& job, const StoredModel& model, Log& log);
+/// Collective. Refuses whatever headers, config, job and data reveal. Only rank 0 reads the data.
+[[nodiscard]] Plan make_plan(const Cluster& cluster, const Job& job, const StoredModel& model,
+                             Log& log);
 
 }  // namespace shardpress

@@ -8,6 +8,7 @@
 #include "output/output_folder.h"
 #include "quant/block_codec.h"
 #include "recipe/built_in.h"
+#include "recipe/llm_compressor/translation.h"
 #include "recipe/schema.h"
 #include "tensors/side_files.h"
 
@@ -46,7 +47,7 @@ std::vector<Json*> data_paths(Json& job) {
 void expand_homes(Json& job) {
   const char* home = std::getenv("HOME");
   std::vector<Json*> paths = data_paths(job);
-  for (const char* key : {"/model", "/output", "/calibration/statistics"}) {
+  for (const char* key : {"/model", "/output", "/calibration/statistics", "/eval/data"}) {
     if (const Json::json_pointer place(key); job.contains(place)) paths.push_back(&job[place]);
   }
   for (Json* place : paths) {
@@ -61,6 +62,7 @@ void anchor_paths(Json& job, const Path& folder) {
   for (Json* path : data_paths(job)) anchor(*path);
   if (job.contains("/calibration/statistics"_json_pointer))
     anchor(job["calibration"]["statistics"]);
+  if (job.contains("/eval/data"_json_pointer)) anchor(job["eval"]["data"]);
   if (!job.contains("model")) return;
   // What is nowhere on disk may be a hub name.
   const std::string model = job["model"];
@@ -76,6 +78,7 @@ void forget_base_names(Json& job) {
     if (job.contains(key) && is_bare(&job[key])) job.erase(key);
   }
   if (std::ranges::any_of(data_paths(job), is_bare)) job["calibration"].erase("data");
+  if (job.contains("/eval/data"_json_pointer) && is_bare(&job["eval"]["data"])) job.erase("eval");
 }
 
 bool prefers_later_names(const Json& document) {
@@ -90,7 +93,7 @@ void keep_earlier_behaviour(Json& document) {
   if (prefers_later_names(document)) document["format_options"].emplace("names", "early");
 }
 
-Json read_document(const std::string& job) {
+Json read_document(const std::string& job, std::vector<std::string>& remarks) {
   if (job.empty()) return Json::object();
   if (names_recipe(job)) return Json::parse(recipes().at(lower_case(job)));
   if (!exists_quietly(job)) {
@@ -100,6 +103,13 @@ Json read_document(const std::string& job) {
   }
   const JobText text(job, kSeeReference);
   Json document = text.parse();
+  if (is_llm_compressor_recipe(document)) {
+    RecipeFile file{text, job};
+    Json translated = translate_recipe(document, file);
+    check_against_schema(translated, job + ", as a job");
+    remarks = std::move(file.remarks);
+    return translated;
+  }
   check_against_schema(document, job, &text);
   expand_homes(document);
   if (is_record_of_output(job)) forget_base_names(document);
@@ -151,13 +161,13 @@ bool choose_method_for_size(Json& document, bool is_recipe) {
 }
 
 // Settings come last, so that they can change the method that a size brings.
-Json read_with_settings(const JobRequest& request) {
+Json read_with_settings(const JobRequest& request, std::vector<std::string>& remarks) {
   const auto with_settings = [&](Json document) {
     for (const std::string& setting : request.settings)
       apply_setting(document, setting, "--set " + setting);
     return document;
   };
-  Json written = read_document(request.job);
+  Json written = read_document(request.job, remarks);
   Json document = with_settings(written);
   if (!document.contains("target_size")) return document;
   const bool adds_correction = choose_method_for_size(written, names_recipe(request.job));
@@ -242,6 +252,13 @@ void complete_stored_job(Json& stored) {
   complete_overrides(stored, Json::object());
 }
 
+Json settings_of(const std::string& resolved_job) {
+  Json keys = Json::parse(resolved_job);
+  for (const char* key : {"model", "output", "copy", "eval", "base_model"}) keys.erase(key);
+  for (const char* key : {"data", "statistics"}) keys["calibration"].erase(key);
+  return keys;
+}
+
 bool is_record_of_output(const Path& job) {
   const Path folder = fs::absolute(job).lexically_normal().parent_path();
   return job.filename() == kJobName && folder.filename() == kRunFolder &&
@@ -281,10 +298,11 @@ void apply_setting(Json& document, const std::string& setting, const std::string
   if (!value.is_null() || !adds_section) document = std::move(changed);
 }
 
-Json assemble_document(const JobRequest& request) {
-  Json document = read_with_settings(request);
+Json assemble_document(const JobRequest& request, std::vector<std::string>& remarks) {
+  Json document = read_with_settings(request, remarks);
   expand_homes(document);
   if (!request.calibration.empty()) document["calibration"]["data"] = request.calibration;
+  if (!request.eval.empty()) document["eval"]["data"] = request.eval;
   if (!request.engine.empty()) apply_setting(document, "engine=" + request.engine, "--engine");
   if (!request.model.empty()) document["model"] = request.model;
   if (!request.output.empty()) document["output"] = request.output;
@@ -304,8 +322,10 @@ std::string write_resolved_job(const Job& job, const Method& method, std::option
   if (!job.output.empty()) document["output"] = base_name(job.output);
   for (Json* path : data_paths(document)) *path = base_name(path->get<std::string>());
   if (length) document["calibration"]["length"] = *length;
-  if (Json& calibration = document["calibration"]; calibration.contains("statistics"))
-    calibration["statistics"] = base_name(calibration["statistics"].get<std::string>());
+  for (const char* key : {"/calibration/statistics", "/eval/data"}) {
+    if (const Json::json_pointer place(key); document.contains(place))
+      document[place] = base_name(document[place].get<std::string>());
+  }
 
   if (job.format->prefers_later_names)
     document["format_options"]["names"] = job.format_options.later_names ? "later" : "early";

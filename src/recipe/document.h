@@ -8,11 +8,15 @@
 
 namespace shardpress {
 
-/// The job as JSON, checked against the schema and with its defaults. Throws `InputError`.
-[[nodiscard]] Json assemble_document(const JobRequest& request);
+/// The job as JSON, checked against the schema and with its defaults. See `Job::remarks`. Throws
+/// `InputError`.
+[[nodiscard]] Json assemble_document(const JobRequest& request, std::vector<std::string>& remarks);
 
 /// Gives the keys that a job of an earlier release lacks the values that keep its behaviour.
 void complete_stored_job(Json& stored);
+
+/// The keys of a resolved job that decide its weights, without the names of its files.
+[[nodiscard]] Json settings_of(const std::string& resolved_job);
 
 /// Whether `--job` means a built-in recipe, and not a file.
 [[nodiscard]] bool names_recipe(const std::string& job);

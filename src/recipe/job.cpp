@@ -96,11 +96,18 @@ void read_calibration(const Fields& calibration, Job& job) {
   job.statistics = read_path(calibration, "statistics");
 }
 
+std::optional<QualityCheck> read_quality_check(const Fields& fields, const Job& job) {
+  if (!fields.has("eval")) return job.is_continued ? std::nullopt : std::optional(QualityCheck());
+  const Fields section = fields.object("eval");
+  if (section.flag("skip", false)) return std::nullopt;
+  return {{read_path(section, "data"), section.count("samples"), true}};
+}
+
 void check_calibration(const Fields& fields, const Job& job) {
   if (!job.needs_calibration()) return;
   if (job.data.empty() && !job.statistics && !job.is_dry_run) {
     throw InputError(job.name, "needs calibration data, and names none",
-                     "add --calibration FILE, with plain text, JSON Lines or HDF5");
+                     "add --calibration FILE, with text, chats or token ids");
   }
   const std::optional<Complaint> lack = why_statistics_fall_short(job);
   if (!job.statistics || !lack) return;
@@ -177,6 +184,7 @@ Job interpret(Job job) {
         "run `shardpress compress MODEL OUTPUT`, or set 'model' and 'output' in the job");
   }
   read_calibration(fields.object("calibration"), job);
+  job.quality_check = read_quality_check(fields, job);
   read_model_steps(fields, job);
   read_method(*document, job);
   // Kept statistics serve a size's survey alone, unless they must stand in for the data too.
@@ -187,6 +195,10 @@ Job interpret(Job job) {
   }
   for (const std::string& entry : fields.texts("ignore")) job.ignore.emplace_back(entry, name);
   for (const std::string& entry : fields.texts("include")) job.include.emplace_back(entry, name);
+  for (const std::string& entry : fields.object("smooth").texts("layers"))
+    job.smoothing_matches.emplace_back(entry, name);
+  job.matches_loaded_names = fields.text("matching", "") == "transformers";
+  job.base_model = fields.text("base_model", "");
   read_storage(fields, job);
   read_format(fields, job);
   check_calibration(fields, job);
@@ -200,15 +212,19 @@ std::vector<Path> Job::input_files() const {
   if (!is_recipe && name != kUnnamed) files.emplace_back(name);
   for (const DataFile& file : data) files.push_back(file.path);
   if (statistics || survey_file) files.push_back(statistics ? *statistics : *survey_file);
+  if (quality_check && quality_check->data) files.push_back(*quality_check->data);
   return files;
 }
 
 Job read_job(const JobRequest& request) {
+  std::vector<std::string> remarks;
+  auto document = std::make_shared<const Json>(assemble_document(request, remarks));
   return interpret({.name = request.job.empty() ? kUnnamed : request.job,
                     .is_dry_run = request.is_dry_run,
+                    .remarks = std::move(remarks),
                     .is_recipe = names_recipe(request.job),
                     .is_continued = request.is_continued,
-                    .document = std::make_shared<const Json>(assemble_document(request))});
+                    .document = std::move(document)});
 }
 
 Job revise_job(const Job& job, Json document) {
@@ -218,6 +234,7 @@ Job revise_job(const Job& job, Json document) {
                     .target_size = job.target_size,
                     .survey_file = job.survey_file,
                     .known_samples = job.known_samples,
+                    .known_scored = job.known_scored,
                     .kept_experts = job.kept_experts,
                     .is_recipe = job.is_recipe,
                     .document = std::make_shared<const Json>(std::move(document))});

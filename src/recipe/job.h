@@ -21,6 +21,7 @@ struct JobRequest {
   /// KEY=VALUE
   std::vector<std::string> settings;
   std::string calibration;
+  std::string eval;
   std::string engine;
   std::string model;
   std::string output;
@@ -54,6 +55,15 @@ struct ExpertPruning {
   bool by_mean;
 };
 
+/// How a job compares its output with its source.
+struct QualityCheck {
+  /// Without it, the check takes the held-out samples, if there are any.
+  std::optional<Path> data;
+  Index samples = 0;
+  /// Whether the job asks for the check by name.
+  bool is_asked = false;
+};
+
 /// A valid job. What depends on the model is still open; `resolve` settles it.
 struct Job {
   /// What messages call the job: its file or recipe.
@@ -73,6 +83,8 @@ struct Job {
   std::optional<Path> statistics;
   /// Whether a GPU, too, runs its GEMMs in float32.
   bool float32 = false;
+  /// Absent if the job skips it.
+  std::optional<QualityCheck> quality_check;
 
   /// The seed of the rotation, if the model is rotated.
   std::optional<std::uint64_t> rotation;
@@ -85,6 +97,8 @@ struct Job {
   // What a run has found out so far.
   /// The samples, if they have been read, with any that the model has written.
   std::shared_ptr<const Samples> known_samples;
+  /// The samples of the quality check's own data, if they have been read.
+  std::shared_ptr<const std::vector<Sample>> known_scored;
   /// Empty until the experts are scored.
   KeptExperts kept_experts;
 
@@ -94,6 +108,10 @@ struct Job {
   std::vector<ModulePattern> pruning_matches;
   std::vector<ModulePattern> ignore;
   std::vector<ModulePattern> include;
+  /// The patterns of the layers whose inputs may be smoothed; empty for all.
+  std::vector<ModulePattern> smoothing_matches;
+  /// Whether the patterns match as llm-compressor's do: whole layers, under transformers' names.
+  bool matches_loaded_names = false;
   /// A row of `output_formats()`.
   const OutputFormat* format = nullptr;
   FormatOptions format_options;
@@ -104,6 +122,10 @@ struct Job {
   std::string engine;
   /// Shell patterns of further side files.
   std::vector<std::string> copy;
+  /// The source's name on the hub, for the model card; empty if the job does not give it.
+  std::string base_model;
+  /// What the log must say of how another tool's recipe was read. Other jobs have none.
+  std::vector<std::string> remarks;
   /// Whether `name` is that of a built-in recipe.
   bool is_recipe = false;
   /// Release 0.2.0 began or finished this job, which therefore keeps that release's behaviour:

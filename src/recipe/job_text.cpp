@@ -10,6 +10,8 @@
 
 #include "base/error.h"
 #include "base/json_scan.h"
+#include "base/strings.h"
+#include "base/yaml.h"
 
 namespace shardpress {
 namespace {
@@ -35,8 +37,7 @@ void blank_out_extras(std::string& text) {
 
 // Visits each member and list item of valid JSON, in order. The library gives no positions, so the
 // line comes from how far it has read.
-void for_each_value(std::string_view text,
-                    const std::function<void(const JsonPath&, Index)>& visit) {
+void visit_json(std::string_view text, const ValueVisitor& visit) {
   using Event = Json::parse_event_t;
   std::istringstream input(with_non_finite_as_null(text));
   const char* counted = input.view().data();
@@ -61,23 +62,54 @@ void for_each_value(std::string_view text,
   });
 }
 
+bool is_named_yaml(const Path& file) {
+  const std::string extension = lower_case(file.extension().native());
+  return extension == ".yaml" || extension == ".yml";
+}
+
 }  // namespace
 
 JobText::JobText(Path file, std::string remedy)
     : file_(std::move(file)),
       remedy_(std::move(remedy)),
+      is_yaml_(is_named_yaml(file_)),
       text_(read_json_text(file_, remedy_, limits::kSettings)) {
   // Lines are counted by their line feeds.
   if (text_.find('\n') == std::string::npos) std::ranges::replace(text_, '\r', '\n');
-  blank_out_extras(text_);
+  if (!is_yaml_) blank_out_extras(text_);
+}
+
+void JobText::for_each_value(const ValueVisitor& visit) const {
+  if (!is_yaml_) return visit_json(text_, visit);
+  static_cast<void>(parse_yaml(text_, file_, remedy_, visit));
+}
+
+// In YAML a bare key is null, which leaves a stage out, where an empty section would run it.
+void JobText::refuse_bare_stage(const Json& job) const {
+  for (const std::string stage :
+       {"prune_experts", "rotate", "smooth", "correct", "prune", "quantize", "kv_cache"}) {
+    if (!job.contains(stage) || !job[stage].is_null()) continue;
+    const Index number = line_of({stage});
+    std::istringstream lines(text_);
+    std::string line;
+    for (Index i = 0; i < number; ++i) std::getline(lines, line);
+    if (line.find("null") != line.npos || line.find('~') != line.npos) continue;
+    throw InputError(file_, fmt::format("line {}: '{}' has nothing under it", number, stage),
+                     "write `" + stage + ": {}` to run it with its defaults, or remove the line");
+  }
 }
 
 Json JobText::parse() const {
-  Json job = parse_json(text_, file_, remedy_, limits::kSettings);
-  if (!job.is_object())
-    throw InputError(file_, "holds " + brief(job) + " where a JSON object belongs", remedy_);
+  Json job = is_yaml_ ? parse_yaml(text_, file_, remedy_)
+                      : parse_json(text_, file_, remedy_, limits::kSettings);
+  if (!job.is_object()) {
+    throw InputError(file_,
+                     fmt::format("holds {} where a {} belongs", brief(job),
+                                 is_yaml_ ? "YAML mapping" : "JSON object"),
+                     remedy_);
+  }
   std::vector<std::map<std::string, Index>> key_lines;  // Of each open object or list.
-  for_each_value(text_, [&](const JsonPath& path, Index line) {
+  for_each_value([&](const JsonPath& path, Index line) {
     key_lines.resize(path.size());
     const auto [first, is_new] = key_lines.back().try_emplace(path.back(), line);
     if (is_new) return;
@@ -87,12 +119,13 @@ Json JobText::parse() const {
                     brief(path.back()), first->second),
         "keep one of the two");
   });
+  if (is_yaml_) refuse_bare_stage(job);
   return job;
 }
 
 Index JobText::line_of(const JsonPath& path) const {
   Index found = 1;
-  for_each_value(text_, [&](const JsonPath& each, Index line) {
+  for_each_value([&](const JsonPath& each, Index line) {
     if (each == path) found = line;
   });
   return found;

@@ -1,31 +1,32 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "base/json.h"
 
 namespace shardpress {
 
-/// The keys, and the positions in lists, that lead to a value.
-using JsonPath = std::vector<std::string>;
-
-/// A job file as people write it: JSON with comments of three kinds, and commas left at the end of
-/// a list.
+/// A job file as people write it: YAML if it is named so, and otherwise JSON with comments of three
+/// kinds, and commas left at the end of a list.
 class JobText {
  public:
   /// Reads the file, or throws an `InputError` with this remedy.
   JobText(Path file, std::string remedy);
 
-  /// The job. Throws `InputError` unless it is a JSON object in which no key is repeated.
+  /// The job. Throws `InputError` unless it is an object in which no key is repeated.
   [[nodiscard]] Json parse() const;
-  /// The line of a value, counted from 1. Requires that `parse` has succeeded.
+  /// The line of a value, counted from 1. Like `for_each_value`, it requires that `parse` has
+  /// succeeded.
   [[nodiscard]] Index line_of(const JsonPath& path) const;
+  void for_each_value(const ValueVisitor& visit) const;
 
  private:
+  void refuse_bare_stage(const Json& job) const;
+
   Path file_;
   std::string remedy_;
-  /// The file as plain JSON, with every value on its original line.
+  bool is_yaml_;
+  /// The file as YAML or plain JSON, with every value on its original line.
   std::string text_;
 };
 

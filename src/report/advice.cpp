@@ -128,21 +128,6 @@ bool gains_from_more_bits(const Method& method, const std::string& module) {
          method.pruning_of(module) == nullptr;
 }
 
-// Empty if no engine would load the output.
-std::string serving_command(const Job& job, const Plan& plan, const std::string& output) {
-  if (!job.format->serving_command.empty())
-    return fmt::format(fmt::runtime(job.format->serving_command), output,
-                       plan.exported ? plan.exported->files.front().name : "");
-  const std::optional<Engine> engine = serving_engine(job, plan.engines);
-  if (!engine) return "";
-  constexpr std::array kCommands{"transformers serve {0}",
-                                 "vllm serve {} --tensor-parallel-size {}",
-                                 "python -m sglang.launch_server --model-path {} --tp-size {}",
-                                 "trtllm-serve {} --tp_size {}"};
-  return fmt::format(fmt::runtime(kCommands.at(static_cast<std::size_t>(*engine))), output,
-                     job.serve_tp);
-}
-
 // The plan, with the layers that `spared` matches in more bits, or dense.
 Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spared,
              bool overrides) {
@@ -162,6 +147,20 @@ Plan sparing(const Plan& plan, const Inventory& model, const ModulePattern& spar
 
 }  // namespace
 
+std::string serving_command(const Job& job, const Plan& plan, const std::string& output,
+                            std::optional<Engine> engine) {
+  if (!job.format->serving_command.empty())
+    return fmt::format(fmt::runtime(job.format->serving_command), output,
+                       plan.exported ? shell_word(plan.exported->files.front().name) : "");
+  if (!engine) return "";
+  constexpr std::array kCommands{"transformers serve {0}",
+                                 "vllm serve {} --tensor-parallel-size {}",
+                                 "python -m sglang.launch_server --model-path {} --tp-size {}",
+                                 "trtllm-serve {} --tp_size {}"};
+  return fmt::format(fmt::runtime(kCommands.at(static_cast<std::size_t>(*engine))), output,
+                     job.serve_tp);
+}
+
 Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
               const std::vector<LayerOutcome>& outcomes, Worker worker) {
   const Inventory& model = source.inventory();
@@ -177,13 +176,17 @@ Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
     if (plan.samples) line += " " + data_flags(job.data);
     if (job.statistics)
       line += " --set " + shell_word("calibration.statistics=" + nearby(*job.statistics));
+    if (job.quality_check && job.quality_check->data)
+      line += fmt::format(" --eval {} --set eval.samples={}",
+                          shell_word(nearby(*job.quality_check->data)), job.quality_check->samples);
     return line;
   };
-  Advice advice{.name = base_name(job.output),
-                .commands = {{job.format->bitmask ? "Unpack it for serving" : "Serve it",
-                              serving_command(job, plan, output)},
-                             {"Check its files", "shardpress verify " + output},
-                             {"Make it again, on any number of ranks", rerun("-again")}}};
+  Advice advice{
+      .name = base_name(job.output),
+      .commands = {{job.format->bitmask ? "Unpack it for serving" : "Serve it",
+                    serving_command(job, plan, output, serving_engine(job, plan.engines))},
+                   {"Check its files", "shardpress verify " + output},
+                   {"Make it again, on any number of ranks", rerun("-again")}}};
   if (advice.commands.front().line.empty()) advice.commands.erase(advice.commands.begin());
   if (job.format->prefers_later_names && !job.format_options.later_names) {
     advice.commands.front() = {

@@ -32,6 +32,11 @@ struct Advice {
   std::vector<Command> commands;
 };
 
+/// The command that serves the output, which is a word of the shell. A format with a command of its
+/// own needs no engine; for another, it is then empty.
+[[nodiscard]] std::string serving_command(const Job& job, const Plan& plan,
+                                          const std::string& output, std::optional<Engine> engine);
+
 [[nodiscard]] Advice advise(const Job& job, const StoredModel& source, const Plan& plan,
                             const std::vector<LayerOutcome>& outcomes, Worker worker);
 

@@ -7,6 +7,7 @@
 #include "device/phase_clock.h"
 #include "recipe/built_in.h"
 #include "report/html.h"
+#include "report/quality.h"
 #include "report/report.h"
 
 namespace shardpress {
@@ -48,6 +49,19 @@ Html describe_size(const Json& report) {
   };
   return section(
       "Size", table_of({{"", "Tensors", "Share", ""}, row("Before", before), row("After", after)}));
+}
+
+Html describe_quality(const Json& report) {
+  const Json& quality = report.at("quality");
+  if (quality.is_null()) {
+    return section("Quality", paragraph("This job did not measure it. shardpress eval does, and so "
+                                        "does a job with --eval."));
+  }
+  Rows rows{{"Measure", "Value"}};
+  for (const auto& [name, value] : quality_figures(quality)) rows.push_back({name, value});
+  return section("Quality",
+                 paragraph("The output and its source were run " + describe_scored(quality) + ".") +
+                     table_of(rows));
 }
 
 Html describe_target(const Json& report) {
@@ -247,8 +261,8 @@ Html describe_run(const Json& report, const std::string& method) {
 std::string make_report_page(const Json& report, const Advice& advice, const std::string& method) {
   const std::string& title = advice.name;
   const Html body = element("h1", title) + describe_run(report, method) + describe_engines(report) +
-                    describe_notes(report) + describe_size(report) + describe_target(report) +
-                    describe_worst(advice) + describe_fallbacks(report) +
+                    describe_notes(report) + describe_size(report) + describe_quality(report) +
+                    describe_target(report) + describe_worst(advice) + describe_fallbacks(report) +
                     describe_error(report, advice) + describe_sparsity(report) +
                     describe_experts(report) + describe_time(report) + describe_memory(report) +
                     describe_files(report) + describe_commands(advice);

@@ -94,10 +94,7 @@ bool lies_within(const ReadRun& run, Index bytes) {
 }  // namespace
 
 std::string identity_of(const Job& job, const StoredModel& model, const Plan& plan) {
-  Json keys = Json::parse(plan.resolved_job);
-  // Every run copies the side files anew.
-  for (const char* key : {"model", "output", "copy"}) keys.erase(key);
-  for (const char* key : {"data", "statistics"}) keys["calibration"].erase(key);
+  Json keys = settings_of(plan.resolved_job);
   // Without the key, the next run also takes this for a job of release 0.2.0.
   if (job.is_continued && job.engine == "any") keys.erase("engine");
   if (const std::optional<Path>& file = job.survey_file)

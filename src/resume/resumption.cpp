@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "base/private_names.h"
 #include "base/strings.h"
 #include "plan/source.h"
 #include "recipe/built_in.h"
@@ -137,6 +138,14 @@ void warn_of_private_content(const Path& folder, const SideFiles& side_files, Lo
       list_names(names));
 }
 
+// Of a card that the user has edited, nothing can be said.
+bool has_stale_card(const Path& folder, const FileRecords& records, const Plan& plan) {
+  const Path card = folder / kCardName;
+  return records.contains(kCardName) && matches(card, records.at(kCardName)) &&
+         !without_origin_paths(read_json_text(card, "remove it"))
+              .ends_with(without_origin_paths(plan.source_card.text));
+}
+
 // Collective. Other nodes may have an older view of the folder.
 bool root_finds(const Cluster& cluster, const std::function<bool()>& look) {
   return cluster.max({cluster.agreed([&] { return cluster.is_root() && look() ? 1 : 0; })})
@@ -149,7 +158,7 @@ bool would_resume(const HostContext& context, const Job& job) {
   Log silent(false);
   try {
     const StoredModel model = cluster.agreed([&] { return open_source(job, silent); });
-    const Plan plan = cluster.agreed([&] { return make_plan(job, model, silent); });
+    const Plan plan = make_plan(cluster, job, model, silent);
     return Resumption({cluster, context.threads, silent}, job, model, plan, "", true)
         .would_resume();
   } catch (const AgreedError& error) {
@@ -232,13 +241,20 @@ std::string Resumption::what_is_damaged() const {
     return "the source has other files beside its weights";
 
   ExpectedFiles files;
-  for (const std::string& name : plan_.side_files.carried)
-    files.emplace_back(model_.checkpoint().folder() / name, records.at(name));
+  for (const std::string& name : plan_.side_files.carried) {
+    if (name != kCardName)
+      files.emplace_back(model_.checkpoint().folder() / name, records.at(name));
+  }
   if (const std::set<Path> changed = find_damaged(context_, files, is_copy_of); !changed.empty())
     return "the source has changed in " + names_of(changed);
 
+  if (root_finds(context_.cluster, [&] { return has_stale_card(folder, records, plan_); }))
+    return "the source has changed in " + std::string(kCardName);
+
   files.clear();
-  for (const auto& [name, record] : records) files.emplace_back(folder / name, record);
+  for (const auto& [name, record] : records) {
+    if (name != kCardName) files.emplace_back(folder / name, record);
+  }
   const std::set<Path> damaged = find_damaged(context_, files);
   return damaged.empty() ? "" : "it has lost or changed " + names_of(damaged);
 }

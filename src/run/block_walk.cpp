@@ -180,10 +180,14 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
   specs.reserve(steps.size());
   for (const BlockStep& step : steps) specs.push_back(&architecture.blocks[step.block]);
   BlockReader reader(worker_, model_, specs);
-  Progress progress(log_, std::ssize(steps));
+  const auto progress = std::make_shared<Progress>(log_, std::ssize(steps));
+  tools.clock.watch([watched = std::weak_ptr(progress)](std::string_view phase) {
+    if (const auto alive = watched.lock()) alive->phase_begins(phase);
+  });
 
   for (const BlockStep& step : steps) {
     const std::string name = fmt::format("block {}/{}", step.block + 1, architecture.blocks.size());
+    progress->step_begins(name);
     tools.clock.enter(Phase::kRead);
     if (step.restores) {
       log_.info("taking up the saved activations before " + name);
@@ -195,7 +199,7 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
     } else {
       records_[step.block] = compress_block(compressor, reader.next(), tools);
     }
-    progress.step_done(step.is_replay ? "replayed " + name : name);
+    progress->step_done(step.is_replay ? "replayed " + name : name);
     if (&step == &steps.back()) break;
 
     const bool is_stopping = all_.max({stop_is_asked() ? 1 : 0}).front() != 0;

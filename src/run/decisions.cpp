@@ -17,7 +17,7 @@ namespace {
 class Decider {
  public:
   Decider(Worker grouped, const Job& asked, const Plan& draft,
-          std::map<Deciding, MemoryPools> pools, Journal& journal, Log& log)
+          std::map<WholePass, MemoryPools> pools, Journal& journal, Log& log)
       : worker_(grouped),
         all_(grouped.cluster.whole()),
         draft_(draft),
@@ -33,6 +33,7 @@ class Decider {
       if (draft_.generation) add_generated(*draft_.generation, samples);
       job.known_samples = std::make_shared<const Samples>(std::move(samples));
     }
+    job.known_scored = std::make_shared<const std::vector<Sample>>(draft_.scored);
     if (job.expert_pruning) choose_experts(*job.expert_pruning);
     if (job.target_size) choose_schemes();
     result_.findings["deciding_seconds"] = seconds_.dump();
@@ -41,8 +42,8 @@ class Decider {
 
  private:
   /// What an earlier run decided, or else what `make` now does.
-  [[nodiscard]] Json decision(Deciding pass, const std::function<Json()>& make) {
-    const std::string name(kDecidingNames.at(static_cast<std::size_t>(pass)));
+  [[nodiscard]] Json decision(WholePass pass, const std::function<Json()>& make) {
+    const std::string name(kWholePassNames.at(static_cast<std::size_t>(pass)));
     const std::map<std::string, std::string>& earlier = journal_.earlier().decisions;
     if (earlier.contains(name)) {
       log_.info("an earlier run has finished the pass '" + name + "'");
@@ -61,7 +62,7 @@ class Decider {
   }
 
   void add_generated(const Generation& generation, Samples& samples) {
-    const Json written = decision(Deciding::kGeneration, [&] {
+    const Json written = decision(WholePass::kGeneration, [&] {
       // A prediction layer takes no part.
       Job plain = result_.job;
       plain.rotation.reset();
@@ -75,20 +76,20 @@ class Decider {
         all_.together([] { stop_if_asked(); });
         progress.step_done(fmt::format("wrote token {}/{}", position + 2, generation.length));
       };
-      return Json(generate(worker_.among_all(), model, generation, pools_.at(Deciding::kGeneration),
-                           step_done));
+      return Json(generate(worker_.among_all(), model, generation,
+                           pools_.at(WholePass::kGeneration), step_done));
     });
     std::ranges::copy(written.get<std::vector<Sample>>(), samples.rows.end() - samples.generated);
   }
 
   void choose_experts(const ExpertPruning& pruning) {
-    const Json chosen = decision(Deciding::kExpertScores, [&] {
+    const Json chosen = decision(WholePass::kExpertScores, [&] {
       const StoredModel model = all_.agreed([&] { return read_source(result_.job, silent_); });
       journal_.follow(model);
       const auto uses = measure_experts(
           worker_, model,
           hold_out(result_.job.known_samples->rows, draft_.held_out, batch_tokens(model)),
-          pools_.at(Deciding::kExpertScores), log_);
+          pools_.at(WholePass::kExpertScores), log_);
       Json blocks = Json::object();
       for (const BlockSpec& block : model.architecture().blocks) {
         if (!block.mixture) continue;
@@ -127,7 +128,7 @@ class Decider {
     log_.info(fmt::format("surveying {} in {}", counted(std::ssize(sizes.survey().sets), "set"),
                           counted(std::ssize(sizes.survey().options), "scheme")));
     const SetCosts costs =
-        run_size_survey(worker_, sizes.survey(), samples, pools_.at(Deciding::kSizeSurvey), log_);
+        run_size_survey(worker_, sizes.survey(), samples, pools_.at(WholePass::kSizeSurvey), log_);
     return {{"model", job.method.keeps.statistics ? Json(fingerprint_of(all_, model)) : Json()},
             {"costs", write_costs(sizes, costs)}};
   }
@@ -135,7 +136,7 @@ class Decider {
   void choose_schemes() {
     const Job& job = result_.job;
     const auto sizes = all_.agreed([&] { return std::make_unique<SizeOptions>(job); });
-    const Json surveyed = decision(Deciding::kSizeSurvey, [&] { return survey(*sizes); });
+    const Json surveyed = decision(WholePass::kSizeSurvey, [&] { return survey(*sizes); });
     SizeChoice choice = all_.agreed([&] {
       return choose_size(job, *sizes, read_costs(*sizes, surveyed.at("costs"), job.output));
     });
@@ -153,7 +154,7 @@ class Decider {
   Worker worker_;
   const Cluster& all_;
   const Plan& draft_;
-  std::map<Deciding, MemoryPools> pools_;
+  std::map<WholePass, MemoryPools> pools_;
   Journal& journal_;
   Log& log_;
   /// The draft has said all that there is to say of the source.
@@ -165,7 +166,7 @@ class Decider {
 }  // namespace
 
 Decided decide(Worker grouped, const Job& asked, const Plan& draft,
-               std::map<Deciding, MemoryPools> pools, Journal& journal, Log& log) {
+               std::map<WholePass, MemoryPools> pools, Journal& journal, Log& log) {
   return Decider(grouped, asked, draft, std::move(pools), journal, log).run();
 }
 

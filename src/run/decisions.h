@@ -20,6 +20,6 @@ struct Decided {
 /// Collective. `grouped` is this rank within its group. `draft` is the plan of `asked`, whose
 /// `pools` these are. The journal must afterwards follow a model again.
 [[nodiscard]] Decided decide(Worker grouped, const Job& asked, const Plan& draft,
-                             std::map<Deciding, MemoryPools> pools, Journal& journal, Log& log);
+                             std::map<WholePass, MemoryPools> pools, Journal& journal, Log& log);
 
 }  // namespace shardpress

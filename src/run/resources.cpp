@@ -14,6 +14,7 @@
 #include "resume/journal.h"
 #include "resume/resumption.h"
 #include "run/kept_files.h"
+#include "runtime/evaluation.h"
 #include "stream/exported_files.h"
 
 namespace shardpress {
@@ -84,29 +85,29 @@ JobResources::JobResources(const Job& job, const StoredModel& model, const Plan&
   if (plan.samples) {
     batches_ = make_calibration_batches(
         job, model, plan, processor.tile_sizes(model.architecture().hidden).batch_tokens);
-    add_deciding(processor, sizes);
+    add_passes(processor, sizes);
   }
+  if (!plan.scored_lengths.empty()) add_quality_pass(processor);
   if (!plan.method.walks_blocks()) return;
   static const CalibrationBatches kNoBatches;
   walk_.emplace(model, plan.method, plan.method.needs_calibration() ? batches_ : kNoBatches,
                 [&](const LinearSpec& linear) { return plan.stored_bytes(model, linear); });
 }
 
-void JobResources::add_deciding(const Processor& processor, const SizeOptions* sizes) {
+void JobResources::add_passes(const Processor& processor, const SizeOptions* sizes) {
   const auto position = [&processor, this](int rank, int ranks, int groups) {
     const int members = ranks / groups;
     return RankPosition{processor, precision_, rank % members, members, rank / members, groups};
   };
   if (plan_.generation) {
-    deciding_[Deciding::kGeneration] = [=, this](int rank, int ranks, int /*groups*/,
-                                                 WaveShape wave) {
+    passes_[WholePass::kGeneration] = [=, this](int rank, int ranks, int /*groups*/,
+                                                WaveShape wave) {
       return generation_cost(position(rank, ranks, 1), model_.source(), plan_.generation.value(),
                              wave);
     };
   }
   if (job_.expert_pruning && job_.kept_experts.empty()) {
-    deciding_[Deciding::kExpertScores] = [=, this](int rank, int ranks, int groups,
-                                                   WaveShape wave) {
+    passes_[WholePass::kExpertScores] = [=, this](int rank, int ranks, int groups, WaveShape wave) {
       return measuring_experts_cost(position(rank, ranks, groups), model_.source(), batches_, wave);
     };
   }
@@ -114,8 +115,21 @@ void JobResources::add_deciding(const Processor& processor, const SizeOptions* s
   const SurveySamples samples(sizes->survey(), plan_.calibration_rows(), job_.samples,
                               longest_sample(batches_.all),
                               processor.tile_sizes(model_.architecture().hidden).batch_tokens);
-  deciding_[Deciding::kSizeSurvey] = [=](int rank, int ranks, int groups, WaveShape wave) {
+  passes_[WholePass::kSizeSurvey] = [=](int rank, int ranks, int groups, WaveShape wave) {
     return size_survey_cost(position(rank, ranks, groups), sizes->survey(), samples, wave);
+  };
+}
+
+// The job's own model stands in for the output. Both are opened anew, beside it.
+void JobResources::add_quality_pass(const Processor& processor) {
+  passes_[WholePass::kQuality] = [&processor, this](int rank, int ranks, int /*groups*/,
+                                                    WaveShape wave) {
+    PassCost cost = evaluation_cost({processor, precision_, rank, ranks, 0, 1},
+                                    {&model_, &model_.source()}, plan_.scored_lengths, wave);
+    Index tensors = 0;
+    for (const PlannedShard& shard : plan_.all_shards()) tensors += std::ssize(shard.tensors);
+    cost.memory.host += header_bytes(model_.source()) + tensors * kHeaderBytesPerTensor;
+    return cost;
   };
 }
 
@@ -178,7 +192,7 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
 
 Arrangement JobResources::arrange_in(const Ranks& ranks, int groups, const Budget& budget) const {
   Arrangement arrangement{groups, plan_walk(ranks, groups, budget)};
-  for (const auto& pass : deciding_) {
+  for (const auto& pass : passes_) {
     const WaveShape wanted = wanted_wave(model_.source().architecture(), ranks.size(), budget);
     const MemoryPlan own = plan_memory(budget, wanted, [&](WaveShape wave) {
       return most_needed(ranks, [&](int rank) {
@@ -187,7 +201,7 @@ Arrangement JobResources::arrange_in(const Ranks& ranks, int groups, const Budge
       });
     });
     arrangement.memory_plan.cover(own, budget);
-    arrangement.deciding_pools[pass.first] = own.pools;
+    arrangement.pass_pools[pass.first] = own.pools;
   }
   return arrangement;
 }

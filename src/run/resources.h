@@ -26,15 +26,16 @@ struct Ranks {
   [[nodiscard]] int size() const { return static_cast<int>(hosts.size()); }
 };
 
-/// The passes that decide what a job's walk is given, in their order.
-enum class Deciding : std::uint8_t { kGeneration, kExpertScores, kSizeSurvey };
-constexpr std::array<std::string_view, 3> kDecidingNames{"generate", "score", "survey"};
+/// The passes over the whole model besides the walk, in their order. All but the last decide what
+/// the walk is given.
+enum class WholePass : std::uint8_t { kGeneration, kExpertScores, kSizeSurvey, kQuality };
+constexpr std::array<std::string_view, 4> kWholePassNames{"generate", "score", "survey", "eval"};
 
 struct Arrangement {
   int groups = 1;
   /// Its pools are the walk's, and its figures are the most of any pass.
   MemoryPlan memory_plan;
-  std::map<Deciding, MemoryPools> deciding_pools;
+  std::map<WholePass, MemoryPools> pass_pools;
 };
 
 /// What a job needs of its ranks and its disks. `compress` and `plan` both ask this, and so come to
@@ -51,9 +52,9 @@ class JobResources {
   /// Null if the job streams.
   [[nodiscard]] const WalkShape* walk() const { return walk_ ? &*walk_ : nullptr; }
 
-  /// What one of the passes before the walk takes of a rank, among so many in so many groups.
-  using DecidingCost = std::function<PassCost(int rank, int ranks, int groups, WaveShape wave)>;
-  [[nodiscard]] const std::map<Deciding, DecidingCost>& deciding() const { return deciding_; }
+  /// What one of the passes besides the walk takes of a rank, among so many in so many groups.
+  using CostOfPass = std::function<PassCost(int rank, int ranks, int groups, WaveShape wave)>;
+  [[nodiscard]] const std::map<WholePass, CostOfPass>& passes() const { return passes_; }
 
   /// Unless the user has chosen, there is a group for each node, or fewer if only those fit. The
   /// CPU may get more.
@@ -68,7 +69,8 @@ class JobResources {
                      Log& log) const;
 
  private:
-  void add_deciding(const Processor& processor, const SizeOptions* sizes);
+  void add_passes(const Processor& processor, const SizeOptions* sizes);
+  void add_quality_pass(const Processor& processor);
   /// The host's memory that is taken throughout.
   [[nodiscard]] Index steady_bytes(const Ranks& ranks) const;
   [[nodiscard]] MemoryPlan plan_walk(const Ranks& ranks, int groups, const Budget& budget) const;
@@ -82,7 +84,7 @@ class JobResources {
   std::optional<WalkShape> walk_;
   /// The method for the layers that are compressed without data.
   std::optional<Method> streamed_;
-  std::map<Deciding, DecidingCost> deciding_;
+  std::map<WholePass, CostOfPass> passes_;
 };
 
 /// Throws `InputError` unless that many groups can be formed.

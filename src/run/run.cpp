@@ -8,11 +8,14 @@
 #include "cluster/stop.h"
 #include "output/publisher.h"
 #include "plan/draft.h"
+#include "report/model_card.h"
+#include "report/quality.h"
 #include "report/report.h"
 #include "resume/resumption.h"
 #include "run/block_walk.h"
 #include "run/decisions.h"
 #include "run/passes.h"
+#include "run/quality_check.h"
 #include "run/resources.h"
 #include "runtime/checks.h"
 
@@ -117,7 +120,7 @@ class JobRun {
       OutputFolder::wait_until_free(asked_.output);
       check_output(asked_, draft_->model, options.overwrite);
     });
-    cluster_.together([&] { draft_->complete(asked_, log); });
+    draft_->complete(cluster_, asked_, log);
     check_same_inputs(cluster_, draft_->model, draft_->plan.calibration_rows(),
                       draft_->plan.resolved_job + std::to_string(options.groups.value_or(0)));
   }
@@ -132,7 +135,8 @@ class JobRun {
     const Cluster data_parallel = cluster_.split(cluster_.rank() % members);
     const Worker grouped{group, worker_.device, worker_.precision, &data_parallel};
     if (arrangement_.groups > 1 && members > 1) worker_.device.join_group(group);
-    const bool decides = !resources_->deciding().empty() || draft_->sizes;
+    const bool decides = draft_->sizes || resources_->passes().size() >
+                                              resources_->passes().count(WholePass::kQuality);
     if ((decides || resources_->walk() != nullptr) &&
         !cluster_.all_equal(worker_.device.describe()))
       log_.warn("the ranks differ in processor or BLAS, so the bytes may depend on the rank count");
@@ -150,7 +154,7 @@ class JobRun {
     Journal journal(cluster_, draft_->model, {asked_.output, temp_folder, folder},
                     resumption.start(), std::move(earlier));
     if (decides) {
-      settle(decide(grouped, asked_, draft_->plan, arrangement_.deciding_pools, journal, log_),
+      settle(decide(grouped, asked_, draft_->plan, arrangement_.pass_pools, journal, log_),
              journal);
       prepare_walk(grouped, walk);
     }
@@ -215,10 +219,8 @@ class JobRun {
     Log silent(false);
     resources_.reset();
     draft_.reset();
-    cluster_.together([&] {
-      draft_ = std::make_unique<Draft>(decided.job, silent);
-      draft_->complete(decided.job, silent);
-    });
+    cluster_.together([&] { draft_ = std::make_unique<Draft>(decided.job, silent); });
+    draft_->complete(cluster_, decided.job, silent);
     Plan& plan = draft_->plan;
     plan.findings = std::move(decided.findings);
     plan.size_survey = std::move(decided.size_survey);
@@ -246,6 +248,16 @@ class JobRun {
                          : stream_all(context_, worker_.device, model, plan, journal);
     worker_.device.shed_idle_memory();
     const FileRecords shards = finish_shards(context_, job, model, plan, journal, output, work);
+    std::map<std::string, std::string> texts = texts_of(plan);
+    Json quality;
+    if (!plan.scored.empty()) {
+      quality = check_quality(grouped.among_all(), job, plan,
+                              {OutputFolder::staging(job.output), shards, texts, plan.config},
+                              journal.places().temp_folder,
+                              arrangement_.pass_pools.at(WholePass::kQuality), log_);
+    }
+    plan.findings["quality"] = quality.dump();
+    texts[kCardName] = cluster_.agreed([&] { return make_model_card(job, model, plan, quality); });
     journal.finish();
     work.earlier_runs = journal.earlier().runs;
     work.earlier_files = std::ssize(journal.earlier().shards);
@@ -255,7 +267,7 @@ class JobRun {
         gather_accounts(worker_, options_.threads, budget_.memory.bytes, model, work);
     Advice advice;
     output.finish(
-        shards, texts_of(plan), plan.config,
+        shards, texts, plan.config,
         [&] {
           if (!plan.exported) check_coverage(plan, shards, OutputFolder::staging(job.output));
           advice = advise(job, model, plan, work.outcomes, worker_);
@@ -269,6 +281,7 @@ class JobRun {
             .output_bytes = plan.tensor_bytes(),
             .seconds = watch_.seconds(),
             .worst = advice.worst.empty() ? std::nullopt : std::optional(advice.worst.front()),
+            .quality = quality.is_null() ? "" : summarize_quality(quality),
             .fallbacks = count_fallbacks(work),
             .engines = plan.engines,
             .serving = ServingMemory(job, model, plan),

@@ -24,6 +24,8 @@ struct RunSummary {
   bool was_finished = false;
   /// The module with the largest error. Only rank 0 has it.
   std::optional<Advice::Loss> worst;
+  /// What the output has lost, in words; empty if that was not measured.
+  std::string quality;
   Index fallbacks = 0;
   EngineVerdicts engines;
   std::optional<ServingMemory> serving;

@@ -2,12 +2,15 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "cluster/stop.h"
 #include "device/kernels/kernel.h"
 #include "runtime/dense_pass.h"
 #include "runtime/head.h"
+#include "runtime/packing.h"
 #include "runtime/prediction.h"
 
 namespace shardpress {
@@ -42,30 +45,68 @@ std::vector<std::vector<LogitSummary>> summarize(Worker worker, std::vector<Head
   return all;
 }
 
-struct Totals {
-  Index tokens = 0;
-  double loss = 0;
-  double reference_loss = 0;
-  double kl = 0;
-  Index agreements = 0;
+struct Moments {
+  double count = 0;
+  double sum = 0;
+  double squares = 0;
 
-  // Without a reference, the model is compared with itself.
+  void add(double value) {
+    ++count;
+    sum += value;
+    squares += value * value;
+  }
+  [[nodiscard]] double mean() const { return sum / count; }
+  [[nodiscard]] double standard_error() const {
+    const double variance = std::max(0.0, squares / count - mean() * mean());
+    return count > 1 ? std::sqrt(variance / (count - 1)) : 0;
+  }
+};
+
+// Between two values, it interpolates.
+double percentile(std::vector<float> values, double share) {
+  std::ranges::sort(values);
+  const double position = share * static_cast<double>(values.size() - 1);
+  const auto below = static_cast<std::size_t>(position);
+  return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)],
+                   position - static_cast<double>(below));
+}
+
+struct Totals {
+  Moments loss;
+  Moments reference_loss;
+  Moments kl;
+  Moments agreement;
+  std::vector<float> kl_by_token;
+
   void add(const Batch& batch, const std::vector<std::vector<LogitSummary>>& summaries) {
     for (const Range sample : batch.samples) {
       for (Index token = sample.begin; token + 1 < sample.end; ++token) {
         const Prediction own = merge_tiles(summaries.front(), token, batch.size());
+        loss.add(own.loss());
+        if (summaries.size() == 1) continue;
         const Prediction reference = merge_tiles(summaries.back(), token, batch.size());
-        ++tokens;
-        loss += own.loss();
-        reference_loss += reference.loss();
-        kl += reference.divergence_from(own);
-        agreements += own.best == reference.best ? 1 : 0;
+        const double divergence = reference.divergence_from(own);
+        reference_loss.add(reference.loss());
+        kl.add(divergence);
+        kl_by_token.push_back(static_cast<float>(divergence));
+        agreement.add(own.best == reference.best ? 1 : 0);
       }
     }
   }
+
+  [[nodiscard]] Scores scores(Index samples) && {
+    const double perplexity = std::exp(loss.mean());
+    Scores result{static_cast<Index>(loss.count), samples, perplexity,
+                  perplexity * loss.standard_error()};
+    if (kl_by_token.empty()) return result;
+    result.comparison = {std::exp(reference_loss.mean()), kl.mean(), kl.standard_error(),
+                         percentile(std::move(kl_by_token), 0.99), agreement.mean()};
+    return result;
+  }
 };
 
-std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches, Index slice_tokens) {
+std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches, Index batch_tokens) {
+  const Index slice_tokens = kBatchesPerSlice * batch_tokens;
   std::vector<CalibrationBatches> slices;
   Index tokens = slice_tokens;
   for (Batch& batch : batches) {
@@ -81,8 +122,7 @@ std::vector<CalibrationBatches> cut_into_slices(std::vector<Batch> batches, Inde
 }
 
 // Each model's residual stream waits for the heads, which come when all blocks have run.
-MemoryEstimate evaluation_memory(const RankPosition& position,
-                                 const std::vector<const StoredModel*>& models,
+MemoryEstimate evaluation_memory(const RankPosition& position, const ScoredModels& models,
                                  const CalibrationBatches& batches, WaveShape wave) {
   MemoryEstimate estimate;
   StoreBytes residuals;
@@ -101,25 +141,54 @@ MemoryEstimate evaluation_memory(const RankPosition& position,
   return estimate;
 }
 
-// Collective.
-MemoryPools make_pools(Worker worker, const std::vector<const StoredModel*>& models,
-                       const std::vector<CalibrationBatches>& slices, const BudgetRequest& request,
-                       Log& log) {
+void check_finite(const Cluster& cluster, double loss, const StoredModel& model) {
+  cluster.together([&] {
+    if (std::isfinite(loss)) return;
+    throw RunError(model.checkpoint().folder(), "its activations overflow float32",
+                   "check that the weights are those of a trained model");
+  });
+}
+
+}  // namespace
+
+PassCost evaluation_cost(const RankPosition& position, const ScoredModels& models,
+                         std::span<const Index> lengths, WaveShape wave) {
+  const Index batch_tokens =
+      position.processor.tile_sizes(models.front()->architecture().hidden).batch_tokens;
+  std::vector<Batch> batches;
+  for (const Index length : lengths) place_sample(length, 0, batch_tokens, batches);
+  PassCost cost;
+  Index tokens = 0;
+  for (const CalibrationBatches& slice : cut_into_slices(std::move(batches), batch_tokens)) {
+    tokens += count_tokens(slice.all);
+    cost.memory.raise_to(evaluation_memory(position, models, slice, wave));
+    for (const StoredModel* model : models) {
+      const Load load(position, model->architecture(), slice);
+      const Index head = load.own(load.sharding.vocabulary()) * load.model.hidden;
+      ((cost.work += running_work(load, wave)) += reading_work(load, *model))
+          .add(Phase::kForward, Unit::kGemmFlops, 2 * load.values(head));
+    }
+  }
+  // Each token has its KL, and a growing list may be twice as long as it needs.
+  cost.memory.host += blas_bytes(position.processor) + 2 * kFloatBytes * tokens;
+  return cost;
+}
+
+MemoryPools plan_evaluation(Worker worker, const ScoredModels& models,
+                            std::span<const Sample> samples, const BudgetRequest& request,
+                            Log& log) {
   const char* temporary = std::getenv("TMPDIR");
   const Budget budget =
       settle_budget(worker, request, temporary != nullptr ? temporary : "/tmp", log);
   const Cluster& cluster = worker.cluster;
-  const RankPosition position = RankPosition::of(worker);
-  Index tokens = 0;
-  for (const CalibrationBatches& slice : slices) tokens += count_tokens(slice.all);
+  const std::vector<Index> lengths = lengths_of(samples);
+  const Index tokens = std::reduce(lengths.begin(), lengths.end());
   const MemoryPlan memory_plan =
       plan_memory(budget, wanted_wave(models.front()->architecture(), cluster.size(), budget),
                   [&](WaveShape wave) {
-                    MemoryEstimate estimate;
-                    for (const CalibrationBatches& slice : slices)
-                      estimate.raise_to(evaluation_memory(position, models, slice, wave));
-                    estimate.host += blas_bytes(worker.device) +
-                                     resting_bytes(worker.device, *models.front(), tokens) +
+                    MemoryEstimate estimate =
+                        evaluation_cost(RankPosition::of(worker), models, lengths, wave).memory;
+                    estimate.host += resting_bytes(worker.device, *models.front(), tokens) +
                                      (models.size() > 1 ? header_bytes(*models.back()) : 0);
                     return most_of_ranks(cluster, estimate);
                   });
@@ -134,24 +203,12 @@ MemoryPools make_pools(Worker worker, const std::vector<const StoredModel*>& mod
   return memory_plan.pools;
 }
 
-void check_finite(const Cluster& cluster, double loss, const StoredModel& model) {
-  cluster.together([&] {
-    if (std::isfinite(loss)) return;
-    throw RunError(model.checkpoint().folder(), "its activations overflow float32",
-                   "check that the weights are those of a trained model");
-  });
-}
-
-}  // namespace
-
-Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* reference,
-                std::span<const Sample> samples, const BudgetRequest& request, Log& log) {
-  std::vector models{&model};
-  if (reference != nullptr) models.push_back(reference);
+Scores evaluate(Worker worker, const ScoredModels& models, std::span<const Sample> samples,
+                MemoryPools pools, Log& log) {
+  const StoredModel& model = *models.front();
   const Index batch_tokens = worker.device.tile_sizes(model.architecture().hidden).batch_tokens;
   const std::vector<CalibrationBatches> slices =
-      cut_into_slices(make_batches(samples, batch_tokens), kBatchesPerSlice * batch_tokens);
-  MemoryPools pools = make_pools(worker, models, slices, request, log);
+      cut_into_slices(make_batches(samples, batch_tokens), batch_tokens);
 
   Index steps_per_slice = 1;
   for (const StoredModel* each : models) steps_per_slice += std::ssize(each->architecture().blocks);
@@ -179,18 +236,12 @@ Scores evaluate(Worker worker, const StoredModel& model, const StoredModel* refe
       for (std::size_t i = 0; i < heads.size(); ++i) heads[i].select(stores[i].read(batch));
       totals.add(slice.all[batch], summarize(worker, heads, slice.all[batch]));
     }
-    check_finite(worker.cluster, totals.loss, model);
-    check_finite(worker.cluster, totals.reference_loss, *models.back());
+    check_finite(worker.cluster, totals.loss.sum, model);
+    check_finite(worker.cluster, totals.reference_loss.sum, *models.back());
     progress.step_done(part + ", scored");
   }
 
-  const auto mean = [&](double sum) { return sum / static_cast<double>(totals.tokens); };
-  Scores scores{totals.tokens, std::exp(mean(totals.loss))};
-  if (reference != nullptr) {
-    scores.comparison = {std::exp(mean(totals.reference_loss)), mean(totals.kl),
-                         mean(static_cast<double>(totals.agreements))};
-  }
-  return scores;
+  return std::move(totals).scores(std::ssize(samples));
 }
 
 }  // namespace shardpress

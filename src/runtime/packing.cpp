@@ -25,6 +25,13 @@ std::vector<Batch> pack_in_parts(Index samples, const std::function<Index(Index)
 
 }  // namespace
 
+std::vector<Index> lengths_of(std::span<const Sample> samples) {
+  std::vector<Index> lengths;
+  lengths.reserve(samples.size());
+  for (const Sample& sample : samples) lengths.push_back(std::ssize(sample));
+  return lengths;
+}
+
 void place_sample(Index length, int part, Index batch_tokens, std::vector<Batch>& batches) {
   if (batches.empty() || batches.back().part != part ||
       batches.back().size() + length > batch_tokens) {

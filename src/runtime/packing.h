@@ -8,6 +8,8 @@
 
 namespace shardpress {
 
+[[nodiscard]] std::vector<Index> lengths_of(std::span<const Sample> samples);
+
 /// Adds a sample's columns to the last batch, or to a new one.
 void place_sample(Index length, int part, Index batch_tokens, std::vector<Batch>& batches);
 

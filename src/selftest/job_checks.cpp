@@ -84,7 +84,9 @@ class TinyJobs {
       });
       Log quiet(false);
       worker.precision = precision;
-      scores = *evaluate(worker, model, &reference, samples.rows, {}, quiet).comparison;
+      const ScoredModels models{&model, &reference};
+      const MemoryPools pools = plan_evaluation(worker, models, samples.rows, {}, quiet);
+      scores = *evaluate(worker, models, samples.rows, pools, quiet).comparison;
     });
     return scores;
   }

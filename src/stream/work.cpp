@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "base/progress_bar.h"
 #include "base/strings.h"
 #include "cluster/stop.h"
 
@@ -22,16 +23,25 @@ Range share_of(const std::vector<Index>& sizes, int rank, int ranks) {
   return own;
 }
 
+PassProgress::PassProgress(Log& log, std::string what, Index total)
+    : log_(log), what_(std::move(what)), total_(total), bar_(log.progress_bar()) {
+  if (bar_) bar_->set_step(what_);
+}
+
 void PassProgress::advance(Index amount) {
   constexpr double kSecondsBetweenReports = 5;
   stop_if_asked();
   done_ += amount;
+  if (done_ == 0) return;
   const double elapsed = watch_.seconds();
-  if (done_ == 0 || elapsed - last_report_ < kSecondsBetweenReports) return;
-  last_report_ = elapsed;
   const double done = static_cast<double>(done_) / static_cast<double>(total_);
-  log_.info(fmt::format("{}: {:.0f}%, {} left", what_, 100 * done,
-                        format_duration(elapsed * (1 - done) / done)));
+  const double left = elapsed * (1 - done) / done;
+  if (bar_) bar_->advance(done, left);
+  if (elapsed - last_report_ < kSecondsBetweenReports) return;
+  last_report_ = elapsed;
+  const std::string line =
+      fmt::format("{}: {:.0f}%, {} left", what_, 100 * done, format_duration(left));
+  bar_ ? log_.record(line) : log_.info(line);
 }
 
 void check_same_view(const Cluster& cluster, const std::string& where, const std::string& view) {

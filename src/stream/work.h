@@ -47,8 +47,7 @@ void pipeline(Index count, int threads, const Produce& produce, const Consume& c
 /// Logs how far rank 0 is with its share, and the time left, once a pass has proved to be slow.
 class PassProgress {
  public:
-  PassProgress(Log& log, std::string what, Index total)
-      : log_(log), what_(std::move(what)), total_(total) {}
+  PassProgress(Log& log, std::string what, Index total);
 
   /// Counts work done, and throws if the run has been asked to stop.
   void advance(Index amount);
@@ -57,6 +56,7 @@ class PassProgress {
   Log& log_;
   std::string what_;
   Index total_;
+  std::shared_ptr<ProgressBar> bar_;
   Index done_ = 0;
   Stopwatch watch_;
   double last_report_ = 0;

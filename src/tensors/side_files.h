@@ -11,6 +11,8 @@ namespace shardpress {
 
 /// The folder inside an output that describes the run.
 constexpr const char* kRunFolder = "shardpress";
+/// The model card, which the user may edit or remove without harm to the output.
+constexpr const char* kCardName = "README.md";
 
 /// What a model's folder holds besides its config and index, as sorted relative paths.
 struct SideFiles {

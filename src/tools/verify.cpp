@@ -208,7 +208,11 @@ Verdict verify_output(const HostContext& context, const Path& folder) {
     bool whole = true;
     for (std::size_t i = 0; i < files.size(); ++i) {
       const auto& [name, record] = files[i];
-      if (!states[i].matches) verdict.faults.push_back(describe_entry(name, record, states[i]));
+      if (!states[i].matches && name == kCardName) {
+        verdict.notes.push_back(name + " has been edited or removed");
+      } else if (!states[i].matches) {
+        verdict.faults.push_back(describe_entry(name, record, states[i]));
+      }
       if (name.ends_with(".safetensors") && states[i].bytes != record.bytes) whole = false;
     }
     check_unlisted(folder, records, verdict);

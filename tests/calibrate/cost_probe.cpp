@@ -187,7 +187,7 @@ void probe_costs(const std::vector<std::string>& words, const Context& context) 
   const Job job = read_job(
       {.job = words.at(1), .calibration = words.at(2), .model = words.at(0), .output = "none"});
   const StoredModel model(job.model);
-  const Plan plan = make_plan(job, model, context.log);
+  const Plan plan = make_plan(context.worker.cluster, job, model, context.log);
   const Cluster& cluster = context.worker.cluster;
   Meter meter(context.worker.device);
   const Precision precision = meter.fastest_precision();

@@ -178,8 +178,8 @@ TEST_F(ReadSamples, NamesABadLineEvenIfItIsNotChosen) {
       {R"({"input_ids": [1], "attention_mask": []})", "has an `attention_mask`"},
       {R"({"text": "a", "other": )" + repeated("[", 128), "exceeds the limit of 128 levels"},
       {R"({"text": 5})", "has a `text` that is 5"},
-      {R"({"content": "a"})", R"(has neither `text` nor `input_ids`; its keys are "content")"},
-      {R"({"messages": []})", "holds chat `messages`"},
+      {R"({"content": "a"})",
+       R"(has neither `text` nor `input_ids`, and is no chat; its keys are "content")"},
       {"{\"text\": \"caf\xE9\"}", "is not valid UTF-8 (byte 0xE9)"},
   };
   for (const Purpose purpose : {Purpose::kCalibration, Purpose::kEvaluation}) {
@@ -193,9 +193,12 @@ TEST_F(ReadSamples, NamesABadLineEvenIfItIsNotChosen) {
 
 TEST_F(ReadSamples, NeverMisreadsAnotherFormatAsText) {
   add_tokenizer();
+  request_.helper.clear();
   const std::vector<std::pair<std::string, std::string>> cases{
       {"\x89HDF\r\n\x1A\n", "its HDF5 header is damaged"},
-      {"PAR1\x15\x04", "a Parquet file"},
+      {"PAR1\x15\x04", "needs shardpress-ids to be read"},
+      {R"({"messages": [{}]})", "needs shardpress-ids for its chats"},
+      {"\x28\xB5\x2F\xFD", "a Zstandard file"},
       {"\x1F\x8B\x08", "a gzip file"},
       {"\xFF\xFE"s + "a\0\n\0b"s, "line 2 is not valid UTF-16"},
       {"a\0b\0"s, "line 1 has a NUL byte"},
@@ -213,7 +216,7 @@ TEST_F(ReadSamples, NeverMisreadsAnotherFormatAsText) {
   for (const auto& [content, cause] : cases) {
     EXPECT_THAT(refusal(content, "data.txt"), HasSubstr(cause));
   }
-  EXPECT_THAT(refusal("id,text\n1,a\n", "data.csv"), HasSubstr("is a table"));
+  EXPECT_THAT(refusal("id,text\n1,a\n", "data.csv"), HasSubstr("needs shardpress-ids to be read"));
   EXPECT_THAT(refusal("a", "data.h5"), HasSubstr("is named as an HDF5 file"));
 }
 

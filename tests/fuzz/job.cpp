@@ -1,4 +1,4 @@
-// A job. Sections: its file, and a line for each --set.
+// A job. Sections: its file, which is YAML if it starts with "---", and a line for each --set.
 
 #include "recipe/job.h"
 
@@ -16,8 +16,9 @@ void fuzz(std::string_view input) {
     require(size.value_or(1) >= 1, "a size is positive");
   }
 
-  const Job job = read_job(
-      {.job = put_file("job.json", sections[0]), .settings = settings, .is_dry_run = true});
+  const char* name = sections[0].starts_with("---") ? "job.yaml" : "job.json";
+  const Job job =
+      read_job({.job = put_file(name, sections[0]), .settings = settings, .is_dry_run = true});
   for (const auto* patterns :
        {&job.ignore, &job.include, &job.override_matches, &job.pruning_matches}) {
     for (const ModulePattern& pattern : *patterns) {

@@ -39,7 +39,8 @@ void fuzz(std::string_view input) {
       .count = 3,
       .length = 2 + std::ssize(input) % 7,
       .seed = input.size(),
-      .vocabulary = 100};
+      .vocabulary = 100,
+      .helper = {}};
   const Samples samples = read_samples(request);
   require(!samples.rows.empty() && samples.rows.size() <= 3, "there are as many rows as asked for");
   for (const Sample& row : samples.rows) {

@@ -90,11 +90,20 @@ def checkpoint_files(output):
     return {name: data for name, data in files.items() if not name.startswith("shardpress/")}
 
 
+def settings_of(output):
+    job = read_json(output / "shardpress" / "job.json")
+    job["calibration"].pop("data", None)
+    return job | {"model": None, "output": None}
+
+
 def assert_same_checkpoint(left, right):
     left_files, right_files = checkpoint_files(left), checkpoint_files(right)
     assert "config.json" in left_files
     assert list(left_files) == list(right_files)
     differing = [name for name in left_files if left_files[name] != right_files[name]]
+    # The card describes the job, and two jobs may lead to the same weights.
+    if "README.md" in differing and settings_of(left) != settings_of(right):
+        differing.remove("README.md")
     assert not differing, f"between {left} and {right}"
 
 

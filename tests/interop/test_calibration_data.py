@@ -72,12 +72,6 @@ def test_text_needs_a_tokenizer(program, llama, tmp_path):
     assert "tokenizer.json" in program.refusal(llama, "wanda-2of4", data)
 
 
-def test_chat_messages_are_refused_with_the_way_to_convert_them(program, llama, tmp_path):
-    line = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
-    data = write_lines(tmp_path / "chat.jsonl", [line])
-    assert "shardpress-ids" in program.refusal(llama, "wanda-2of4", data).split("remedy:")[1]
-
-
 @pytest.mark.parametrize(
     ("line", "ranks"),
     [

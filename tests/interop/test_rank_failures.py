@@ -16,6 +16,7 @@ from program import (
     assert_same_checkpoint,
     run,
     started,
+    succeeded,
     the_error,
 )
 from tiny_models import (
@@ -105,7 +106,7 @@ def test_a_paused_rank_is_waited_for(program, build, small_job, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["compress", "eval"])
-def test_ranks_that_read_different_data_are_refused(program, llama, tmp_path, command):
+def test_ranks_that_see_different_data_all_take_that_of_rank_0(program, llama, tmp_path, command):
     for rank in range(2):
         (tmp_path / str(rank)).mkdir()
         write_rows(tmp_path / str(rank) / "ids.jsonl", random_rows([140 + rank]))
@@ -114,7 +115,12 @@ def test_ranks_that_read_different_data_are_refused(program, llama, tmp_path, co
         "eval": [program.executable, "eval", llama, "--data", "ids.jsonl"],
     }[command]
     in_own_folder = ["sh", "-c", 'cd "$0/$OMPI_COMM_WORLD_RANK" && exec "$@"', tmp_path]
-    assert "different" in the_error(run([*in_own_folder, *words], ranks=2))
+    result = succeeded(run([*in_own_folder, *words], ranks=2))
+    if command == "eval":
+        assert "139 in 1 sample" in result.stdout
+    else:
+        alone = program.compress(llama, "wanda-2of4", tmp_path / "0/ids.jsonl")
+        assert_same_checkpoint(tmp_path / "output", alone)
 
 
 def test_a_hessian_too_large_for_memory_gives_one_message(program, calibration, tmp_path):

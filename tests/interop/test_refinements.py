@@ -218,7 +218,9 @@ def test_held_out_samples_take_no_part_in_a_fit(program, llama, calibration, tmp
     rows = read_rows(calibration)[:8]
     job = {"quantize": {"method": "gptq"}}
     held = program.compress(
-        llama, job | {"calibration": {"held_out": 0.25}}, write_rows(tmp_path / "all.jsonl", rows)
+        llama,
+        job | {"calibration": {"held_out": 0.25}, "eval": {"skip": True}},
+        write_rows(tmp_path / "all.jsonl", rows),
     )
     rest = program.compress(llama, job, write_rows(tmp_path / "rest.jsonl", rows[:3] + rows[4:7]))
     assert all(map(torch.equal, read_tensors(held).values(), read_tensors(rest).values()))

@@ -53,9 +53,11 @@ def add(folder: Path, files: dict[str, str] | list[str]) -> None:
 
 def copied(source: Path, output: Path) -> set[str]:
     originals = files_in(source)
-    return {name for name, data in files_in(output).items() if originals.get(name) == data} - {
-        "model.safetensors.index.json"
-    }
+    found = files_in(output)
+    names = {name for name, data in found.items() if originals.get(name) == data}
+    if "README.md" in originals and found.get("README.md", b"").endswith(originals["README.md"]):
+        names.add("README.md")
+    return names - {"model.safetensors.index.json"}
 
 
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)

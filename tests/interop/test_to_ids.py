@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-import to_ids
 from mock_hub import serving_data_set
+from shardpress_ids import command
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 WORDS = ["<unk>", "<s>", "</s>", "user", "assistant", "hi", "hello"]
@@ -55,7 +54,7 @@ def convert(tmp_path, monkeypatch, capsys):
             data = tmp_path / name
         arguments = [model, data, tmp_path / "ids.jsonl", *options]
         monkeypatch.setattr(sys, "argv", ["shardpress-ids", *map(str, arguments)])
-        return to_ids.main(), capsys.readouterr().err
+        return command.main(), capsys.readouterr().err
 
     return run
 
@@ -111,19 +110,13 @@ def test_existing_output_is_kept(convert, tmp_path):
     assert (tmp_path / "ids.jsonl").read_text() == "earlier"
 
 
-def test_the_command_in_the_refusal_works(build, tmp_path):
-    model = make_model(tmp_path / "it's a model", TURNS)
+def test_the_installed_script_makes_ids_that_the_program_reads(build, tmp_path):
+    model, ids = make_model(tmp_path / "it's a model", TURNS), tmp_path / "ids.jsonl"
     (tmp_path / "chat.jsonl").write_text(CHAT)
-
-    def calibrate(data: Path) -> subprocess.CompletedProcess:
-        command = [build / "test-bin/text_probe", "calibration", model, data, "8", "16", "0", "7"]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    refusal = calibrate(tmp_path / "chat.jsonl")
-    assert refusal.returncode == 2
-    name, *arguments = shlex.split(refusal.stderr.split("run `")[1].split("`")[0])
-    subprocess.run([sys.executable, build / "bin" / name, *arguments], check=True)
-    assert calibrate(Path(arguments[-1])).stdout.splitlines()[1] == "1 3 5 2 4 6 2"
+    script = [sys.executable, build / "bin/shardpress-ids"]
+    subprocess.run([*script, model, tmp_path / "chat.jsonl", ids], check=True)
+    command = [build / "test-bin/text_probe", "calibration", model, ids, "8", "16", "0", "7"]
+    assert subprocess.check_output(command, text=True).splitlines()[1] == "1 3 5 2 4 6 2"
 
 
 def test_its_earlier_name_still_runs():
@@ -155,6 +148,7 @@ CHAT_FILES = {
     "a.jsonl.gz": gzip.compress(f"{CHAT}\n{CHAT}".encode()),
     "wide.jsonl": f"{CHAT}\r\n{CHAT}".encode("utf-16"),
     "sharegpt.json": json.dumps([SHAREGPT] * 2),
+    "alpaca.csv.zst": pa.compress(b"instruction,input,output\nhi,,hello\nhi,,hello", "zstd", True),
 }
 
 

@@ -29,10 +29,12 @@ def faults(program, output, **options):
 
 def test_an_output_is_intact_with_a_file_of_the_users(program, output):
     (output / "README.md").write_text("mine")
+    (output / "NOTES.md").write_text("mine")
     result = succeeded(program.run("verify", output, ranks=2))
-    note, verdict = result.stdout.splitlines()
-    assert note == "note: README.md has no checksum, and was not checked"
-    assert verdict.startswith(f"{output} is intact: 5 files")
+    card, note, verdict = result.stdout.splitlines()
+    assert card == "note: README.md has been edited or removed"
+    assert note == "note: NOTES.md has no checksum, and was not checked"
+    assert verdict.startswith(f"{output} is intact: 6 files")
     assert result.stderr == ""
 
 

@@ -17,7 +17,7 @@ namespace {
 void probe(const JobRequest& request, const Context& context) {
   const Job job = read_job(request);
   const StoredModel model(job.model);
-  const Plan plan = make_plan(job, model, context.log);
+  const Plan plan = make_plan(context.worker.cluster, job, model, context.log);
   Worker worker = context.worker;
   Backend& device = worker.device;
   const JobResources resources(job, model, plan, device);

@@ -20,7 +20,6 @@ constexpr Index kInspectedBytes = 65536;
 
 constexpr std::string_view kExport =
     R"(export it as JSON Lines, with one {"text": "..."} or {"input_ids": [...]} on each line)";
-constexpr std::string_view kUseHelper;
 constexpr std::string_view kUnpack = "unpack it, and give the text or JSON Lines file inside";
 
 struct ForeignFormat {
@@ -31,12 +30,12 @@ struct ForeignFormat {
 
 constexpr std::array kForeignFormats{
     ForeignFormat{"\x93NUMPY", "a NumPy array", kExport},
-    ForeignFormat{"PAR1\x15", "a Parquet file", kUseHelper},
-    ForeignFormat{"ARROW1\0"sv, "an Arrow file", kUseHelper},
-    ForeignFormat{"\xFF\xFF\xFF\xFF", "an Arrow stream", kUseHelper},
-    ForeignFormat{"\x1F\x8B", "a gzip file within a gzip file", kUnpack},
-    ForeignFormat{"\x89HDF", "HDF5 within a gzip file", "unpack it"},
-    ForeignFormat{"\x28\xB5\x2F\xFD", "a Zstandard file", kUnpack},
+    ForeignFormat{"PAR1\x15", "a packed Parquet file", "unpack it"},
+    ForeignFormat{"ARROW1\0"sv, "a packed Arrow file", "unpack it"},
+    ForeignFormat{"\xFF\xFF\xFF\xFF", "a packed Arrow stream", "unpack it"},
+    ForeignFormat{"\x89HDF", "a packed HDF5 file", "unpack it"},
+    ForeignFormat{"\x1F\x8B", "packed twice", kUnpack},
+    ForeignFormat{"\x28\xB5\x2F\xFD", "packed twice", kUnpack},
     ForeignFormat{"\xFD\x37zXZ", "an xz file", kUnpack},
     ForeignFormat{"BZh91AY&SY", "a bzip2 file", kUnpack},
     ForeignFormat{"PK\x03\x04", "a zip archive (or a PyTorch, NumPy or Office file)", kExport},
@@ -44,17 +43,18 @@ constexpr std::array kForeignFormats{
     ForeignFormat{"{\\rtf", "an RTF document", "save it as plain text in UTF-8"},
 };
 
-void refuse_foreign(const SampleRequest& request, std::string_view start,
-                    std::string_view extension) {
-  const Path& path = request.data;
-  const auto refuse = [&](std::string_view name, std::string_view remedy) {
-    throw InputError(path, fmt::format("is {}, but data must be text, JSON or HDF5", name),
-                     remedy == kUseHelper ? suggest_helper(request) : std::string(remedy));
-  };
+bool is_arrow_or_parquet(std::string_view start) {
+  return start.starts_with("PAR1\x15") || start.starts_with("ARROW1\0"sv) ||
+         start.starts_with("\xFF\xFF\xFF\xFF");
+}
+
+void refuse_foreign(const Path& path, std::string_view start, std::string_view extension) {
   for (const ForeignFormat& format : kForeignFormats) {
-    if (start.starts_with(format.signature)) refuse(format.name, format.remedy);
+    if (!start.starts_with(format.signature)) continue;
+    throw InputError(
+        path, fmt::format("is {}, but data must be text, JSON, a table or HDF5", format.name),
+        std::string(format.remedy));
   }
-  if (extension == ".csv" || extension == ".tsv") refuse("a table", kUseHelper);
   refuse_placeholder(start, path);
   if (extension == ".h5" || extension == ".hdf5") {
     throw InputError(path, "is named as an HDF5 file, but is not one",
@@ -92,12 +92,21 @@ std::string suggest_helper(const SampleRequest& request) {
       shell_word(request.model.native()), shell_word(request.data.native()), ids, ids);
 }
 
-DataFormat detect_format(const InputFile& file, const SampleRequest& request) {
+std::string content_extension(const Path& file) {
+  const Path name = lower_case(file.filename().string());
+  const Path last = name.extension();
+  return (last == ".gz" || last == ".zst" || last == ".zstd" ? name.stem() : name).extension();
+}
+
+DataFormat detect_format(const InputFile& file) {
   if (is_hdf5(file)) return DataFormat::kHdf5;
+  if (is_arrow_or_parquet(file.first_bytes())) return DataFormat::kTable;
   std::string start = DecodedFile(file).next_block().substr(0, kInspectedBytes);
-  const Path name = lower_case(file.path().filename().string());
-  const std::string extension = (name.extension() == ".gz" ? name.stem() : name).extension();
-  refuse_foreign(request, start, extension);
+  const std::string extension = content_extension(file.path());
+  refuse_foreign(file.path(), start, extension);
+  if (extension == ".csv" || extension == ".tsv" || extension == ".parquet" ||
+      extension == ".arrow")
+    return DataFormat::kTable;
 
   // The patterns need valid UTF-8 and look at ASCII only.
   std::ranges::replace_if(start, [](char byte) { return (byte & 0x80) != 0; }, '?');

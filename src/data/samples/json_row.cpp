@@ -9,13 +9,13 @@
 #include "base/json.h"
 #include "base/json_scan.h"
 #include "base/strings.h"
-#include "data/samples/data_format.h"
 
 namespace shardpress {
 namespace {
 
 constexpr const char* kRowForm =
-    R"(each line must be one whole object, {"text": "..."} or {"input_ids": [1, 2, 3]})";
+    R"(each row must be one whole object, {"text": "..."}, {"input_ids": [1, 2, 3]} or )"
+    R"({"messages": [{"role": "user", "content": "..."}]})";
 
 std::string describe(const Json& value) {
   return value.is_structured() ? fmt::format("an {}", value.type_name()) : brief(value);
@@ -40,18 +40,24 @@ class RowParser {
   [[nodiscard]] JsonRow parse(std::string_view line, bool is_element) const {
     Json row = parse_value(line);
     if (is_element && row.is_string()) return std::move(row.get_ref<std::string&>());
+    if (is_element && row.is_array() && !row.empty() && row.front().is_object()) return RowChat{};
     if (is_element && row.is_array()) return token_ids(row, nullptr);
     if (!row.is_object()) refuse("holds " + describe(row) + ", not an object");
     if (const Json* ids = field(row, "input_ids")) {
       return token_ids(*ids, field(row, "attention_mask"));
     }
-    if (Json* text = field(row, "text")) {
-      if (!text->is_string()) refuse("has a `text` that is " + describe(*text) + ", not a string");
+    Json* text = field(row, "text");
+    if (text != nullptr && !text->is_string())
+      refuse("has a `text` that is " + describe(*text) + ", not a string");
+    if (text != nullptr && !text->get_ref<std::string&>().empty())
       return std::move(text->get_ref<std::string&>());
+    bool is_empty = text != nullptr;
+    for (const char* key : {"messages", "conversations", "conversation", "instruction", "prompt"}) {
+      const Json* chat = field(row, key);
+      if (chat != nullptr && !chat->empty()) return RowChat{};
+      is_empty |= chat != nullptr;
     }
-    if (field(row, "messages") != nullptr || field(row, "conversations") != nullptr)
-      refuse("holds chat `messages`, which need the model's chat template",
-             suggest_helper(request_));
+    if (is_empty) return std::string();
     refuse_keys(row);
   }
 
@@ -66,7 +72,7 @@ class RowParser {
     for (auto item = row.begin(); item != row.end() && keys.size() < kMostKeys; ++item) {
       keys.push_back(brief(item.key()) + (item->is_null() ? " (null)" : ""));
     }
-    refuse("has neither `text` nor `input_ids`" +
+    refuse("has neither `text` nor `input_ids`, and is no chat" +
                (keys.empty() ? "" : "; its keys are " + join(keys, ", ")),
            std::string(kRowForm) + "; shardpress-ids --column reads another key");
   }
@@ -150,13 +156,9 @@ void check_length(const std::string& element, const Path& file, Index line) {
 
 }  // namespace
 
-JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request) {
-  return RowParser(fmt::format("line {}", number), request).parse(line, false);
-}
-
-JsonRow parse_element(std::string_view text, Index number, Index line,
-                      const SampleRequest& request) {
-  return RowParser(fmt::format("element {} on line {}", number, line), request).parse(text, true);
+JsonRow parse_row(std::string_view text, const std::string& place, const SampleRequest& request,
+                  bool is_element) {
+  return RowParser(place, request).parse(text, is_element);
 }
 
 std::optional<char> ArrayReader::next_byte() {

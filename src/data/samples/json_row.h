@@ -15,14 +15,17 @@ struct RowIds {
   bool had_mask = false;
 };
 
-/// What one line of JSON Lines holds: text, or token ids.
-using JsonRow = std::variant<std::string, RowIds>;
+/// A chat, or a prompt and its answer. Its JSON goes to the helper as it was written.
+struct RowChat {};
 
-/// Parses one line of JSON Lines. Throws an `InputError` that names the line by its `number`.
-[[nodiscard]] JsonRow parse_row(std::string_view line, Index number, const SampleRequest& request);
-/// Parses one element of a JSON array: an object as in `parse_row`, a string, or a list of ids.
-[[nodiscard]] JsonRow parse_element(std::string_view text, Index number, Index line,
-                                    const SampleRequest& request);
+/// What one row holds: text, token ids or a chat.
+using JsonRow = std::variant<std::string, RowIds, RowChat>;
+
+/// Parses a row, which must be an object unless it `is_element` of an array. There it may also be a
+/// string, or a list of ids or of messages. Throws an `InputError` that names the row by its
+/// `place`.
+[[nodiscard]] JsonRow parse_row(std::string_view text, const std::string& place,
+                                const SampleRequest& request, bool is_element = false);
 
 /// Cuts a file that is one JSON array into its elements, without holding all of it. Parsing them is
 /// left to the caller.

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "data/samples/data_folder.h"
 #include "data/samples/data_format.h"
 #include "data/samples/hdf5_ids.h"
+#include "data/samples/helper.h"
 #include "data/samples/json_row.h"
 #include "data/samples/padding.h"
 #include "data/samples/selection.h"
@@ -42,28 +44,38 @@ Tokenizer load_tokenizer(const SampleRequest& request) {
 
 class SampleReader {
  public:
-  SampleReader(const SampleRequest& request, const InputFile& file)
-      : request_(request), file_(file), reader_(file), selection_(request), padding_(request) {}
+  explicit SampleReader(const SampleRequest& request)
+      : request_(request), of_file_(request), selection_(request), padding_(request) {}
 
-  Samples read() && {
-    const DataFormat format = detect_format(file_, request_);
+  void read(const Path& path) {
+    if (selection_.is_complete()) return;
+    of_file_.data = path;
+    const InputFile file(path);
+    TextReader reader(file);
+    const DataFormat format = detect_format(file);
     if (format == DataFormat::kHdf5) {
       read_hdf5();
+    } else if (format == DataFormat::kTable) {
+      read_table();
     } else if (format == DataFormat::kJsonLines) {
-      read_rows();
+      read_rows(reader);
     } else if (format == DataFormat::kJsonArray) {
-      read_array();
-    } else if (is_far_more_than_needed()) {
-      read_chosen_passages();
+      read_array(reader);
+    } else if (is_far_more_than_needed(file)) {
+      read_chosen_passages(reader);
     } else {
-      read_stream();
+      read_stream(reader);
     }
+    has_plain_text_ |= format == DataFormat::kPlainText;
+    longest_text_ = std::max(longest_text_, reader.longest());
+  }
+
+  Samples finish() && {
     padding_.finish();
     Samples samples = std::move(selection_).finish();
-    if (format == DataFormat::kPlainText && request_.starts_every_window)
-      start_windows(samples.rows);
-    samples.reading_bytes = kBytesPerTextByte * std::max(reader_.longest(), longest_element_) +
-                            (tokenizer_ ? tokenizer_->memory_bytes() : 0);
+    if (has_plain_text_ && tokenizer_ && request_.starts_every_window) start_windows(samples.rows);
+    samples.reading_bytes =
+        kBytesPerTextByte * longest_text_ + (tokenizer_ ? tokenizer_->memory_bytes() : 0);
     if (tokenizer_ && !tokenizer_->start_tokens().empty()) {
       samples.lack_start_token = std::ranges::none_of(samples.rows, [&](const Sample& row) {
         return row.front() == tokenizer_->start_tokens().front();
@@ -90,11 +102,11 @@ class SampleReader {
   [[nodiscard]] Index ample_bytes() const { return kAmpleBytesPerToken * request_.length; }
 
   // Measures the decoded text, so that the way the file was saved does not change the samples.
-  [[nodiscard]] bool is_far_more_than_needed() const {
+  [[nodiscard]] bool is_far_more_than_needed(const InputFile& file) const {
     if (request_.purpose != Purpose::kCalibration || !request_.count) return false;
     constexpr Index kStep = Index{64} << 10;
     Index bytes = 0;
-    for (TextReader reader(file_); const auto passage = reader.next_passage(kStep);) {
+    for (TextReader reader(file); const auto passage = reader.next_passage(kStep);) {
       bytes += std::ssize(*passage);
       // A passage can be twice as long as asked for.
       if (bytes > kPassageBytes && bytes / (4 * ample_bytes()) > *request_.count) return true;
@@ -102,24 +114,36 @@ class SampleReader {
     return false;
   }
 
-  void read_rows() {
-    while (const auto line = reader_.next_line()) {
+  void read_rows(TextReader& reader) {
+    while (const auto line = reader.next_line()) {
       if (line->find_first_not_of(" \t\n") == std::string_view::npos) continue;
-      offer(parse_row(*line, reader_.line(), request_));
+      offer_json(*line, fmt::format("line {}", reader.line()));
     }
   }
 
-  void read_array() {
+  void read_array(TextReader& reader) {
     Index number = 0;
-    for (ArrayReader array(reader_); const auto element = array.next_element();) {
-      longest_element_ = std::max(longest_element_, std::ssize(*element));
-      element_line_ = array.line();
-      offer(parse_element(*element, ++number, array.line(), request_));
+    for (ArrayReader array(reader); const auto element = array.next_element();)
+      offer_json(*element, fmt::format("element {} on line {}", ++number, array.line()), true);
+  }
+
+  void read_table() {
+    tables_.open_table(of_file_.data);
+    while (const std::optional<DataHelper::Row> row = tables_.next_row()) {
+      offer_json(row->json, row->place);
+      if (selection_.is_complete()) return;
     }
   }
 
-  void offer(JsonRow row) {
+  void offer_json(std::string_view json, std::string place, bool is_element = false) {
+    longest_text_ = std::max(longest_text_, std::ssize(json));
+    place_ = std::move(place);
+    JsonRow row = parse_row(json, place_, of_file_, is_element);
     if (selection_.is_complete()) return;
+    if (std::holds_alternative<RowChat>(row)) {
+      if (!selection_.wants_next()) return selection_.skip();
+      row = encode_chat(json);
+    }
     if (const auto* text = std::get_if<std::string>(&row)) {
       offer_text(*text);
     } else {
@@ -129,11 +153,23 @@ class SampleReader {
     }
   }
 
+  JsonRow encode_chat(std::string_view json) {
+    JsonRow row = parse_row(chats_.encode_chat(of_file_.data, place_, json), place_, of_file_);
+    auto* templated = std::get_if<RowIds>(&row);
+    if (templated != nullptr) templated->had_mask = true;
+    if (!std::exchange(has_chats_, true) && request_.log != nullptr) {
+      request_.log->info(templated != nullptr
+                             ? "putting chats in the model's chat template"
+                             : "the model has no chat template, so prompts and answers are joined");
+    }
+    return row;
+  }
+
   /// Gives what `offer_row` would, without holding all of a long row.
   void read_hdf5() {
     Sample pending;
     Index row_length = 0;
-    read_hdf5_ids(request_, [&](const IdRun& run) {
+    read_hdf5_ids(of_file_, [&](const IdRun& run) {
       if (row_length == 0 && selection_.is_complete()) return;
       if (!run.had_mask) padding_.add(run.ids, run.ends_row, run.is_stream);
       row_length += std::ssize(run.ids);
@@ -151,28 +187,30 @@ class SampleReader {
     });
   }
 
-  void read_chosen_passages() {
-    for (bool first = true; const auto passage = reader_.next_passage(ample_bytes());
+  void read_chosen_passages(TextReader& reader) {
+    for (bool first = true; const auto passage = reader.next_passage(ample_bytes());
          first = false) {
       if (!selection_.wants_next()) {
         selection_.skip();
         continue;
       }
+      place_ = fmt::format("line {}", reader.line());
       Sample window = encode(*passage, {.start = first, .end = false});
       window.resize(std::min(std::ssize(window), request_.length));
       selection_.offer(std::move(window));
     }
   }
 
-  void read_stream() {
+  void read_stream(TextReader& reader) {
     Sample pending;
-    for (bool first = true; const auto passage = reader_.next_passage(kPassageBytes);
+    for (bool first = true; const auto passage = reader.next_passage(kPassageBytes);
          first = false) {
       if (selection_.is_complete()) {
         pending.clear();
         continue;
       }
-      const Sample ids = encode(*passage, {.start = first, .end = reader_.is_at_end()});
+      place_ = fmt::format("line {}", reader.line());
+      const Sample ids = encode(*passage, {.start = first, .end = reader.is_at_end()});
       pending.insert(pending.end(), ids.begin(), ids.end());
       offer_whole_windows(pending);
     }
@@ -211,7 +249,7 @@ class SampleReader {
   }
 
   Sample encode(std::string_view text, Ends ends) {
-    if (!tokenizer_) tokenizer_ = load_tokenizer(request_);
+    if (!tokenizer_) tokenizer_ = load_tokenizer(of_file_);
     Sample ids = tokenizer_->encode(text);
     const Sample& end = tokenizer_->end_tokens();
     if (ends.start) add_start(ids);
@@ -225,18 +263,23 @@ class SampleReader {
         std::ranges::find_if(ids, [&](TokenId id) { return id >= request_.vocabulary; });
     if (outside == ids.end()) return;
     throw InputError(
-        request_.data,
-        fmt::format("the text that starts on line {} gives the token id {}, outside "
+        of_file_.data,
+        fmt::format("the text that starts on {} gives the token id {}, outside "
                     "the model's vocabulary (0 to {})",
-                    element_line_.value_or(reader_.line()), *outside, request_.vocabulary - 1),
+                    place_, *outside, request_.vocabulary - 1),
         fmt::format("check that the tokenizer in {} is this model's own", request_.model.string()));
   }
 
   const SampleRequest& request_;
-  const InputFile& file_;
-  TextReader reader_;
-  Index longest_element_ = 0;
-  std::optional<Index> element_line_;
+  /// The request, with the file that is being read as its data.
+  SampleRequest of_file_;
+  /// Where the latest row or passage begins in that file.
+  std::string place_;
+  Index longest_text_ = 0;
+  bool has_plain_text_ = false;
+  bool has_chats_ = false;
+  DataHelper tables_{request_, "to be read"};
+  DataHelper chats_{request_, "for its chats"};
   SampleSelection selection_;
   PaddingCheck padding_;
   std::optional<Tokenizer> tokenizer_;
@@ -249,18 +292,18 @@ Samples read_samples(const SampleRequest& request) {
     throw InputError(request.data, "cannot give fewer than 1 sample, or samples of no tokens",
                      "ask for a count and a length of at least 1");
   }
-  if (std::error_code ignored; std::filesystem::is_directory(request.data, ignored)) {
-    throw InputError(request.data, "is a folder, not a file",
-                     "give a file; or, if it is a data set, " + suggest_helper(request));
-  }
   if (std::error_code error; !std::filesystem::exists(request.data, error) && !error &&
                              request.data.is_relative() && !request.data.has_extension()) {
     throw InputError(
         request.data, "no such file",
         "check the path; or, if it is a data set on the hub, " + suggest_helper(request));
   }
-  const InputFile file(request.data);
-  return SampleReader(request, file).read();
+  std::error_code ignored;
+  const bool is_folder = std::filesystem::is_directory(request.data, ignored);
+  SampleReader reader(request);
+  for (const Path& file : is_folder ? list_data_files(request) : std::vector{request.data})
+    reader.read(file);
+  return std::move(reader).finish();
 }
 
 }  // namespace shardpress

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "base/file.h"
+#include "base/installation.h"
+#include "base/log.h"
 #include "base/range.h"
 
 namespace shardpress {
@@ -21,6 +23,7 @@ enum class Purpose {
 };
 
 struct SampleRequest {
+  /// A file, or a folder of them.
   Path data;
   /// The model's folder. Its tokenizer files are opened only if the data holds text.
   Path model;
@@ -32,6 +35,10 @@ struct SampleRequest {
   Index vocabulary = 0;
   /// Whether each window of plain text begins with the start token, and not only the first.
   bool starts_every_window = false;
+  /// The script that reads tables and applies chat templates. If empty, such data is refused.
+  Path helper = installed_file("bin/shardpress-ids");
+  /// Hears of the choices that reading makes, unless it is null.
+  Log* log = nullptr;
 };
 
 struct Samples {
@@ -56,8 +63,8 @@ struct Samples {
   }
 };
 
-/// Reads plain text, JSON rows with `text` or `input_ids`, or token ids in HDF5. The result
-/// depends on the request alone. Throws `InputError`, also if no sample is usable.
+/// Reads plain text, rows of JSON or of a table, or token ids in HDF5. The result depends on the
+/// request alone. Throws `InputError`, also if no sample is usable.
 [[nodiscard]] Samples read_samples(const SampleRequest& request);
 
 }  // namespace shardpress

@@ -59,43 +59,11 @@ void read_block(const Fields& fields, const std::string& key, WeightFormat& form
   format.group_size = sides[1];
 }
 
-WeightFormat read_weights(const Fields& arguments) {
-  WeightFormat format{read_grid(arguments), Granularity::kTensor};
-  format.symmetric = arguments.flag("symmetric", true);
-  format.scales = read_scale_kind(arguments, format.grid);
-  const std::string strategy = read_strategy(arguments);
-  if (strategy == "group" || format.scales == ScaleKind::kE4M3) {
-    format.granularity = Granularity::kGroup;
-    format.group_size = arguments.count("group_size");
-  } else if (strategy == "channel") {
-    format.granularity = Granularity::kChannel;
-  } else if (strategy == "block" && format.symmetric) {
-    read_block(arguments, "block_structure", format);
-  } else if (strategy != "tensor" || !format.symmetric) {
-    refuse(arguments, "strategy", "is '" + strategy + "'");
-  }
-  return format;
-}
-
-InputFormat read_inputs(const Fields& arguments) {
-  const bool local = arguments.is_text("dynamic") && arguments.text("dynamic") == "local";
-  InputFormat format{read_grid(arguments), local || arguments.flag("dynamic", false)};
-  format.scales = read_scale_kind(arguments, format.grid);
-  if (!arguments.flag("symmetric", true)) refuse(arguments, "symmetric", "is false");
-  const std::string strategy = read_strategy(arguments);
-  if (format.dynamic && strategy == (local ? "tensor_group" : "group")) {
-    format.group_size = arguments.count("group_size");
-  } else if (local || strategy != (format.dynamic ? "token" : "tensor")) {
-    refuse(arguments, "strategy", "is '" + strategy + "'");
-  }
-  return format;
-}
-
 QuantizedLayout read_group(const Fields& group, const std::string& common_format) {
   const std::string format = group.text("format", common_format);
   if (!group.has("weights")) refuse(group, "weights", "is null");
   if (group.has("output_activations")) refuse(group, "output_activations", "is set");
-  QuantizedLayout layout{read_weights(group.object("weights")), std::nullopt,
+  QuantizedLayout layout{read_weight_format(group.object("weights")), std::nullopt,
                          format.ends_with("pack-quantized")};
   const WeightFormat& weights = layout.weights;
   const bool plain = !layout.packed && weights.scales == ScaleKind::kFloat;
@@ -107,7 +75,7 @@ QuantizedLayout read_group(const Fields& group, const std::string& common_format
     refuse(group, "format", "is '" + format + "' for these weights");
   }
   if (group.has("input_activations")) {
-    layout.inputs = read_inputs(group.object("input_activations"));
+    layout.inputs = read_input_format(group.object("input_activations"));
   }
   return layout;
 }
@@ -128,6 +96,38 @@ QuantizedLayout read_native_fp8(const Fields& config, FloatType model_type) {
 }
 
 }  // namespace
+
+WeightFormat read_weight_format(const Fields& arguments) {
+  WeightFormat format{read_grid(arguments), Granularity::kTensor};
+  format.symmetric = arguments.flag("symmetric", true);
+  format.scales = read_scale_kind(arguments, format.grid);
+  const std::string strategy = read_strategy(arguments);
+  if (strategy == "group" || format.scales == ScaleKind::kE4M3) {
+    format.granularity = Granularity::kGroup;
+    format.group_size = arguments.count("group_size");
+  } else if (strategy == "channel") {
+    format.granularity = Granularity::kChannel;
+  } else if (strategy == "block" && format.symmetric) {
+    read_block(arguments, "block_structure", format);
+  } else if (strategy != "tensor" || !format.symmetric) {
+    refuse(arguments, "strategy", "is '" + strategy + "'");
+  }
+  return format;
+}
+
+InputFormat read_input_format(const Fields& arguments) {
+  const bool local = arguments.is_text("dynamic") && arguments.text("dynamic") == "local";
+  InputFormat format{read_grid(arguments), local || arguments.flag("dynamic", false)};
+  format.scales = read_scale_kind(arguments, format.grid);
+  if (!arguments.flag("symmetric", true)) refuse(arguments, "symmetric", "is false");
+  const std::string strategy = read_strategy(arguments);
+  if (format.dynamic && strategy == (local ? "tensor_group" : "group")) {
+    format.group_size = arguments.count("group_size");
+  } else if (local || strategy != (format.dynamic ? "token" : "tensor")) {
+    refuse(arguments, "strategy", "is '" + strategy + "'");
+  }
+  return format;
+}
 
 std::string scale_dtype_name(ScaleKind kind) {
   if (kind == ScaleKind::kFloat) return "";
@@ -190,7 +190,7 @@ void QuantizationConfig::read_groups(const Fields& config, const std::string& fi
   }
   for (const std::string& entry : config.texts("ignore")) ignore_.emplace_back(entry, file);
   if (config.has("kv_cache_scheme")) {
-    const InputFormat format = read_inputs(config.object("kv_cache_scheme"));
+    const InputFormat format = read_input_format(config.object("kv_cache_scheme"));
     if (format.dynamic) refuse(config, "kv_cache_scheme", "is dynamic");
     kv_cache_ = format.grid;
   }

@@ -14,6 +14,10 @@
 
 namespace shardpress {
 
+/// Read compressed-tensors' `QuantizationArgs`. Throw `InputError` at a format that is not known.
+[[nodiscard]] WeightFormat read_weight_format(const Fields& arguments);
+[[nodiscard]] InputFormat read_input_format(const Fields& arguments);
+
 /// The `scale_dtype` in a group's arguments; empty for the model's type.
 [[nodiscard]] std::string scale_dtype_name(ScaleKind kind);
 /// The type that a config.json declares.

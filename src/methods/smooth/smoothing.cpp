@@ -27,7 +27,10 @@ bool can_smooth(const Method& method, const BlockSpec& block, const Site& site) 
            (is_ignored(each) ||
             (method.quantizes() && method.quantization_of(each.module) == nullptr));
   };
-  if (std::ranges::all_of(site.linears, is_ignored) ||
+  const auto is_passed_over = [&](const LinearSpec& each) {
+    return is_ignored(each) || method.unsmoothed.contains(each.module);
+  };
+  if (std::ranges::all_of(site.linears, is_passed_over) ||
       std::ranges::any_of(site.linears, stays_exact))
     return false;
   return site.producer ? !is_ignored(block.sites[site.producer->site].linears.back())

@@ -1,0 +1,102 @@
+#include "data/samples/data_folder.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "data/samples/data_format.h"
+
+namespace shardpress {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array<std::string_view, 11> kDataExtensions{".txt",    ".md",  ".json", ".jsonl",
+                                                           ".ndjson", ".csv", ".tsv",  ".parquet",
+                                                           ".arrow",  ".h5",  ".hdf5"};
+
+// What the hub, the datasets library and Spark keep beside the data.
+bool is_bookkeeping(const Path& path) {
+  const std::string name = lower_case(path.filename().string());
+  const std::string stem = Path(name).stem();
+  return name.starts_with('.') || name.starts_with('_') || stem == "readme" || stem == "license" ||
+         name == "state.json" || name == "dataset_info.json" || name == "dataset_infos.json" ||
+         name == "dataset_dict.json" || (name.starts_with("cache-") && name.ends_with(".arrow"));
+}
+
+enum class DataSplit : std::uint8_t { kNone, kTrain, kValidation, kTest };
+
+DataSplit split_of(const Path& relative) {
+  static const std::map<std::string, DataSplit> kWords{
+      {"train", DataSplit::kTrain},      {"training", DataSplit::kTrain},
+      {"test", DataSplit::kTest},        {"validation", DataSplit::kValidation},
+      {"val", DataSplit::kValidation},   {"eval", DataSplit::kTest},
+      {"valid", DataSplit::kValidation}, {"dev", DataSplit::kValidation}};
+  std::string word;
+  for (const char letter : lower_case(relative.native()) + '/') {
+    if ('a' <= letter && letter <= 'z') {
+      word += letter;
+    } else if (const auto known = kWords.find(std::exchange(word, {})); known != kWords.end()) {
+      return known->second;
+    }
+  }
+  return DataSplit::kNone;
+}
+
+// Moves the files of the other splits to `left`.
+void keep_one_split(const SampleRequest& request, std::vector<Path>& files,
+                    std::vector<Path>& left) {
+  std::map<DataSplit, std::vector<Path>> splits;
+  for (const Path& file : files)
+    splits[split_of(file.lexically_relative(request.data))].push_back(file);
+  if (splits.contains(DataSplit::kNone)) return;
+  const auto chosen =
+      request.purpose == Purpose::kCalibration ? splits.begin() : std::prev(splits.end());
+  files = std::move(splits.extract(chosen).mapped());
+  for (const auto& [split, others] : splits) left.insert(left.end(), others.begin(), others.end());
+}
+
+void find_files(const Path& folder, std::vector<Path>& files, std::vector<Path>& left) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  if (error) throw InputError(folder, error.message(), "check its permissions");
+  for (const fs::directory_entry& entry : entries) {
+    if (is_bookkeeping(entry)) continue;
+    // A link to a folder could lead in a circle.
+    if (entry.is_directory(error) && !entry.is_symlink(error)) {
+      find_files(entry, files, left);
+    } else {
+      const bool is_data = std::ranges::count(kDataExtensions, content_extension(entry)) > 0;
+      (is_data ? files : left).push_back(entry);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Path> list_data_files(const SampleRequest& request) {
+  std::vector<Path> files;
+  std::vector<Path> left;
+  find_files(request.data, files, left);
+  if (files.empty()) {
+    throw InputError(request.data, "is a folder with no file of data in it",
+                     "give one whose files end in " +
+                         join({kDataExtensions.begin(), kDataExtensions.end()}, ", "));
+  }
+  keep_one_split(request, files, left);
+  std::ranges::sort(files);
+  if (request.log == nullptr) return files;
+  const auto some = [&](const std::vector<Path>& all) {
+    return fmt::format("{}, such as {}", counted(std::ssize(all), "file"),
+                       std::ranges::min(all).lexically_relative(request.data).string());
+  };
+  request.log->info(fmt::format("reading {}, in {}{}", some(files), request.data.string(),
+                                left.empty() ? "" : "; leaving out " + some(left)));
+  return files;
+}
+
+}  // namespace shardpress

@@ -1,0 +1,154 @@
+#include "report/model_card.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/strings.h"
+#include "plan/engine_check.h"
+#include "recipe/document.h"
+#include "report/advice.h"
+#include "report/quality.h"
+
+namespace shardpress {
+namespace {
+
+// Markdown that shows the text as it is, on one line.
+std::string as_prose(std::string_view text) {
+  std::string escaped;
+  for (const char byte : printable(text)) {
+    if (std::string_view("\\`*_[]<>&#|~$@").find(byte) != std::string_view::npos) escaped += '\\';
+    escaped += byte == '\n' ? ' ' : byte;
+  }
+  return escaped;
+}
+
+std::string as_code(const char* language, const std::string& lines) {
+  std::string fence = "```";
+  while (lines.find(fence) != lines.npos) fence += '`';
+  return fmt::format("{0}{1}\n{2}{0}\n", fence, language, lines);
+}
+
+// The hub's cache keeps a model in models--ORG--NAME/snapshots/COMMIT.
+std::string base_model_of(const Job& job, const StoredModel& model) {
+  if (!job.base_model.empty()) return job.base_model;
+  constexpr std::string_view kPrefix = "models--";
+  const Path folder = std::filesystem::weakly_canonical(model.source().checkpoint().folder());
+  std::string name = folder.parent_path().parent_path().filename();
+  if (!name.starts_with(kPrefix)) return "";
+  name.erase(0, kPrefix.size());
+  const std::size_t seam = name.find("--");
+  return seam == name.npos ? name : name.replace(seam, 2, "/");
+}
+
+std::vector<std::string> tags_of(const Job& job, const Plan& plan) {
+  std::vector<std::string> tags{"shardpress"};
+  if (plan.method.quantizes()) tags.emplace_back("quantized");
+  if (plan.method.prunes() || job.expert_pruning) tags.emplace_back("pruned");
+  const Json declared =
+      parse_json(plan.config, kConfigName, "").value("quantization_config", Json());
+  if (job.format->has_last_pass()) {
+    tags.emplace_back(job.format->name);
+  } else if (declared.contains("quant_method")) {
+    tags.push_back(declared.at("quant_method"));
+  }
+  return tags;
+}
+
+bool is_plain_key(const std::string& key) {
+  return !key.empty() && key.front() != '-' &&
+         key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_-") == key.npos;
+}
+
+// JSON is YAML, and has no word that a reader could take for anything but text.
+std::string write_metadata(const Job& job, const Plan& plan, const std::string& base_model) {
+  Json metadata = Json::parse(plan.source_card.metadata);
+  // These say what the source came from, and what it scored.
+  for (const char* key : {"base_model", "base_model_relation", "model-index", "new_version"})
+    metadata.erase(key);
+  if (!base_model.empty()) metadata["base_model"] = base_model;
+  if (!base_model.empty() && plan.method.quantizes()) metadata["base_model_relation"] = "quantized";
+  if (job.format->has_last_pass()) metadata.erase("library_name");
+  Json& tags = metadata["tags"];
+  if (!tags.is_array()) tags = tags.is_string() ? Json::array({tags}) : Json::array();
+  for (const std::string& tag : tags_of(job, plan)) {
+    if (std::find(tags.begin(), tags.end(), tag) == tags.end()) tags.push_back(tag);
+  }
+  std::string text = "---\n";
+  const auto spell = [](const Json& value) {
+    return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  };
+  for (const auto& [key, value] : metadata.items())
+    text += fmt::format("{}: {}\n", is_plain_key(key) ? key : spell(key), spell(value));
+  return text + "---\n";
+}
+
+std::string write_summary(const Job& job, const StoredModel& model, const Plan& plan,
+                          const std::string& base_model) {
+  // A folder's name is left out, since moving the source must change no byte of the output.
+  const std::string name = as_prose(base_model);
+  std::string text =
+      name.empty()
+          ? "# A compressed model\n\nshardpress made this model with "
+          : fmt::format("# {0}, compressed\n\nshardpress made this model from {0}, with ", name);
+  text +=
+      fmt::format("{}. Its tensors take {}, and the source's take {}.",
+                  as_prose(describe_stages(job, plan.method)), format_bytes(plan.tensor_bytes()),
+                  format_bytes(model.source().logical().stored_bytes()));
+  if (const Index tokens = plan.calibration_tokens(); tokens > 0)
+    text += fmt::format(" It was calibrated on {}.", counted(tokens, "token"));
+  return text + "\n";
+}
+
+std::string write_quality(const Json& quality) {
+  if (quality.is_null()) return "## Quality\n\nThe loss was not measured.\n";
+  std::string text = fmt::format(
+      "## Quality\n\nThis model and its source were run {}. Other kinds of text may lose more.\n\n"
+      "| Measure | Value |\n|---|--:|\n",
+      describe_scored(quality));
+  for (const auto& [name, value] : quality_figures(quality))
+    text += fmt::format("| {} | {} |\n", name, value);
+  return text;
+}
+
+std::string write_serving(const Job& job, const Plan& plan) {
+  std::string text =
+      "## Serving\n\nThese verdicts come from running each engine's loader on small models of the "
+      "same kind, and not on this one.\n\n";
+  std::set<std::string> commands{
+      serving_command(job, plan, "MODEL", serving_engine(job, plan.engines))};
+  for (const auto& [engine, verdict] : plan.engines) {
+    text += "- " + as_prose(describe(engine, verdict)) + ".\n";
+    if (verdict.loading == Loading::kLoads)
+      commands.insert(serving_command(job, plan, "MODEL", engine));
+  }
+  commands.erase("");
+  if (commands.empty()) return text;
+  return text + "\nHere MODEL stands for the folder that holds these files.\n\n" +
+         as_code("sh", join({commands.rbegin(), commands.rend()}, "\n") + "\n");
+}
+
+std::string write_job(const Plan& plan) {
+  const Json job = settings_of(plan.resolved_job);
+  return "## The job\n\n<details>\n<summary>All of its settings</summary>\n\n" +
+         as_code("json", pretty(job)) + "\n</details>\n";
+}
+
+}  // namespace
+
+std::string make_model_card(const Job& job, const StoredModel& model, const Plan& plan,
+                            const Json& quality) {
+  const std::string base_model = base_model_of(job, model);
+  std::vector parts{write_metadata(job, plan, base_model),
+                    write_summary(job, model, plan, base_model), write_quality(quality),
+                    write_serving(job, plan), write_job(plan)};
+  if (!plan.source_card.text.empty()) {
+    parts.push_back("## The source's card\n\nAll that follows describes the source.\n\n" +
+                    plan.source_card.text);
+  }
+  return join(parts, "\n");
+}
+
+}  // namespace shardpress
