@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Usage: scripts/check-install.sh [package] [user]
-# Tries both ways to install, each in a minimal Debian root: the .deb, and an ordinary user's build
-# of the last commit. It needs root, 3 GB and, on 2 cores, about 15 minutes.
+# Usage: scripts/check-install.sh [package] [user] [conda] [pip]
+# Tries each way to install in a minimal Debian root: the .deb; and as an ordinary user, the last
+# commit with Debian's libraries, with conda-forge's, and by pip. It needs root, 6 GB, for conda
+# micromamba, and on 2 cores about 10 minutes for each.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -41,12 +42,23 @@ add_user_and() {
     DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $* >/dev/null"
 }
 
-# run_job PROGRAM: its files must be those of this checkout's build.
+# A user who has a compiler, MPI and the repository.
+add_builder_and() {
+  add_user_and g++ git libopenmpi-dev openmpi-bin "$@"
+  git clone --quiet --bare --no-hardlinks "$checkout" "$root/home/user/shardpress.git"
+  inside root 'chown -R user /home/user'
+}
+
+job=(--job w4a16-gptq --device cpu --threads 1)
+
+# run_job PROGRAM
 run_job() {
-  local job=(--job w4a16-gptq --device cpu --threads 1)
   inside user "$1 --version
     mpirun -n 2 --oversubscribe $1 compress /srv/model out ${job[*]} --calibration /srv/ids.jsonl
     $1 verify out"
+}
+
+has_same_bytes() {
   "$build/bin/shardpress" compress "$root/srv/model" "$root/expected" "${job[@]}" \
     --calibration "$root/srv/ids.jsonl" &>/dev/null
   diff --recursive --exclude shardpress "$root/expected" "$root/home/user/out"
@@ -59,27 +71,57 @@ check_package() {
   cp "$work"/packages/shardpress_*.deb "$root/srv"
   add_user_and '/srv/shardpress_*.deb'
   run_job shardpress
+  has_same_bytes
 }
 
 check_user() {
   say "Building as an ordinary user"
   fresh_root
-  add_user_and g++ cmake make pkg-config git libopenmpi-dev openmpi-bin
-  git clone --quiet --bare --no-hardlinks "$checkout" "$root/home/user/shardpress.git"
+  add_builder_and cmake make pkg-config
   cp -r "$checkout/tests/scripts/consumer" "$root/home/user"
   inside root 'chown -R user /home/user'
   # shellcheck disable=SC2016  # The inner shell expands it.
   inside user 'git clone --quiet "file://$PWD/shardpress.git" clone && clone/scripts/install.sh prefix
     rm -rf clone shardpress.git && mv prefix moved'
   run_job moved/bin/shardpress
+  has_same_bytes
   inside user 'cmake -S consumer -B consumer/build -DCMAKE_PREFIX_PATH=/home/user/moved
     cmake --build consumer/build && consumer/build/consumer sparse.safetensors'
 }
 
+# Another release of oneDNN may round otherwise, so here one rank is the judge of two.
+check_conda() {
+  say "Building as an ordinary user, with conda-forge's libraries"
+  has_command micromamba || fail "there is no micromamba on the PATH" "install it, or leave out 'conda'"
+  fresh_root
+  add_builder_and
+  install -m 755 "$(command -v micromamba)" "$root/usr/local/bin"
+  # shellcheck disable=SC2016  # The inner shell expands it.
+  inside user 'git clone --quiet "file://$PWD/shardpress.git" clone
+    micromamba create --yes --quiet --prefix ~/libraries --file clone/environment.yml
+    SHARDPRESS_LIBRARIES=~/libraries clone/scripts/install.sh prefix && rm -rf clone'
+  run_job prefix/bin/shardpress
+  inside user "prefix/bin/shardpress selftest --quick >/dev/null
+    prefix/bin/shardpress compress /srv/model alone ${job[*]} --calibration /srv/ids.jsonl
+    diff --recursive --exclude shardpress alone out"
+}
+
+check_pip() {
+  say "Installing with pip from a git URL, as an ordinary user"
+  fresh_root
+  add_builder_and pkg-config python3-venv
+  # shellcheck disable=SC2016  # The inner shell expands it.
+  inside user 'python3 -m venv venv && venv/bin/pip install --quiet "git+file://$PWD/shardpress.git"'
+  run_job venv/bin/shardpress
+  has_same_bytes
+  inside user "venv/bin/python -c 'import shardpress; shardpress.verify(\"out\", ranks=2)'"
+}
+
 ((EUID == 0)) || fail "only root can make a Debian root" "run it with sudo"
-(($# > 0)) || set -- package user
+routes=(package user conda pip)
+(($# > 0)) || set -- "${routes[@]}"
 for route; do
-  [[ $route == package || $route == user ]] || fail "there is no check '$route'" "choose from: package user"
+  printf '%s\n' "${routes[@]}" | grep -qxFe "$route" || fail "there is no check '$route'" "choose from: ${routes[*]}"
 done
 install_packages debootstrap dpkg-dev file git python3
 update_package_lists

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: scripts/install.sh PREFIX [CMAKE_OPTION...]
 # Builds with the compiler, MPI and CUDA on the PATH, and installs, all without root. On Debian and
-# Ubuntu, libraries that the system lacks are fetched, and go into the installation.
+# Ubuntu, libraries that the system lacks are fetched, and go into the installation. Elsewhere,
+# SHARDPRESS_LIBRARIES names the folder of an environment that was made from environment.yml.
 set -euo pipefail
 export SHARDPRESS_BUILD=${SHARDPRESS_BUILD:-$(dirname "$0")/../build-install}
 # shellcheck source=scripts/common.sh
@@ -42,6 +43,16 @@ use_sysroot() {
   export LDFLAGS="${LDFLAGS:-} -Wl,--disable-new-dtags"
 }
 
+# The environment's libraries need its C++ runtime, which is newer than most sites' own.
+use_environment() {
+  [[ -d $1/conda-meta ]] || fail "SHARDPRESS_LIBRARIES is $1, which is no conda environment" \
+    "make one with: micromamba create --prefix $1 --file $checkout/environment.yml"
+  export PATH=$1/bin:$PATH
+  export CMAKE_PREFIX_PATH=$1${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  export LDFLAGS="${LDFLAGS:-} -L$1/lib -Wl,-rpath,$1/lib"
+  SHARDPRESS_FETCH=OFF
+}
+
 install_fetched_libraries() {
   local name path
   while read -r name _ path _; do
@@ -55,6 +66,7 @@ shift
 if ! mkdir -p "$prefix" || [[ ! -w $prefix ]]; then
   fail "cannot write to $prefix" "give a folder of your own, such as ~/shardpress"
 fi
+[[ -z ${SHARDPRESS_LIBRARIES:-} ]] || use_environment "$(realpath -m "$SHARDPRESS_LIBRARIES")"
 for tool in "${CXX:-c++}" cmake pkg-config mpicxx; do
   has_command "$tool" || fail "$tool is not on the PATH" "load the site's module for it, as with \`module load\`"
 done
