@@ -111,7 +111,7 @@ FORMS = {
     "alpaca.arrow": (arrow, ALPACA),
     "messages.csv": (table, MESSAGES),
     "alpaca.tsv": (lambda *given: table(*given, delimiter="\t"), ALPACA),
-    "alpaca.csv.zst": (packed_table, ALPACA),
+    "alpaca.csv.zst": (packed_table, [{"instruction": " ", "input": "", "output": ""}, *ALPACA]),
     "messages.jsonl.zst": (
         lambda path, rows: path.write_bytes(zstd(as_lines(rows[:9])) + zstd(as_lines(rows[9:]))),
         MESSAGES,

@@ -121,7 +121,7 @@ def test_a_recipe_gives_the_weights_of_the_job_that_it_stands_for(
             "mask_structure": "1:4",
             "ignore": ["re:.*lm_head"],
         },
-        GPTQModifier=W4 | {"dampening_frac": 0.2, "actorder": None, "offload_hessians": True},
+        GPTQModifier=W4 | {"dampening_frac": "2e-1", "actorder": None, "offload_hessians": True},
     )
     result = succeeded(program.try_compress(llama, tmp_path / "out", recipe, calibration))
     assert "are offload_hessians" in result.stderr

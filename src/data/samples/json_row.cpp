@@ -27,6 +27,14 @@ Json* field(Json& object, const char* key) {
   return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
+// Spreadsheets keep empty rows, as rows of empty cells.
+bool is_blank_row(const Json& row) {
+  return std::ranges::all_of(row, [](const Json& value) {
+    if (!value.is_string()) return value.empty();
+    return value.get_ref<const std::string&>().find_first_not_of(" \t\n") == std::string::npos;
+  });
+}
+
 bool opens_more_lines(std::string_view line) {
   const std::string_view content = line.substr(0, line.find_last_not_of(" \t\n") + 1);
   return line.ends_with('\n') && (content.ends_with('{') || content.ends_with('['));
@@ -54,7 +62,7 @@ class RowParser {
     bool is_empty = text != nullptr;
     for (const char* key : {"messages", "conversations", "conversation", "instruction", "prompt"}) {
       const Json* chat = field(row, key);
-      if (chat != nullptr && !chat->empty()) return RowChat{};
+      if (chat != nullptr && !chat->empty() && !is_blank_row(row)) return RowChat{};
       is_empty |= chat != nullptr;
     }
     if (is_empty) return std::string();

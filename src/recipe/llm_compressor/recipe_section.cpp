@@ -31,6 +31,9 @@ RecipeSection RecipeSection::section(const std::string& key) {
 double RecipeSection::number(const std::string& key, std::optional<double> fallback) {
   const Json& value = take(key);
   if (value.is_number()) return value;
+  // llm-compressor reads a number in quotes too.
+  const Json unquoted = value.is_string() ? Json::parse(word(key), nullptr, false) : Json();
+  if (unquoted.is_number()) return unquoted;
   if (value.is_null() && fallback) return *fallback;
   refuse(key, value.is_null() ? "is missing" : "is " + brief(value), "give one number");
 }
