@@ -1,6 +1,6 @@
 #include "base/decoded_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <iconv.h>
 #include <zlib.h>
 #include <zstd.h>

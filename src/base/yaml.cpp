@@ -1,6 +1,6 @@
 #include "base/yaml.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <yaml-cpp/emitterstyle.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>

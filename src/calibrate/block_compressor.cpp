@@ -1,6 +1,6 @@
 #include "calibrate/block_compressor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <cmath>
 #include <utility>
 

@@ -1,6 +1,6 @@
 #include "calibrate/expert_scores.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "calibrate/saved_statistics.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "calibrate/size_survey.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,6 +1,6 @@
 #include "calibrate/survey.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cluster/stop.h"
 #include "runtime/dense_pass.h"

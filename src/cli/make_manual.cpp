@@ -1,7 +1,7 @@
 // make_manual MANUAL_PAGE BASH_COMPLETION
 // The build runs this, so that both files always say what --help says.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/dtype.h"
 #include "base/strings.h"

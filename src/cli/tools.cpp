@@ -1,6 +1,6 @@
 // The commands that run one tool and summarize its result.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

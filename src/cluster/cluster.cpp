@@ -1,6 +1,6 @@
 #include "cluster/cluster.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 #include <sched.h>
 #include <unistd.h>

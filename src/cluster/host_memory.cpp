@@ -1,6 +1,6 @@
 #include "cluster/host_memory.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <fstream>

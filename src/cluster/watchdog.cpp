@@ -1,6 +1,6 @@
 #include "cluster/watchdog.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 #include <pthread.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 #include "device/select.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

@@ -1,6 +1,6 @@
 #include "formats/single_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

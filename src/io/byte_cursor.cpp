@@ -1,6 +1,6 @@
 #include "io/byte_cursor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "io/tensor_file.h"

@@ -1,6 +1,6 @@
 #include "io/gguf_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "io/mindspore_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

@@ -1,6 +1,6 @@
 #include "io/pdparams_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "io/pickle.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "base/limits.h"

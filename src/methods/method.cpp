@@ -1,6 +1,6 @@
 #include "methods/method.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 #include "methods/outcome.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "device/buffer.h"
 #include "device/kernels/kernel.h"

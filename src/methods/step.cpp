@@ -1,6 +1,6 @@
 #include "methods/step.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

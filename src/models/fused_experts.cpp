@@ -1,6 +1,6 @@
 #include "models/fused_experts.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <optional>

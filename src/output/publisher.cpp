@@ -1,7 +1,7 @@
 #include "output/publisher.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 
 #include "stream/exported_files.h"

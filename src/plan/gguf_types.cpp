@@ -1,6 +1,6 @@
 #include "plan/gguf_types.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "formats/gguf/mixes.h"
 #include "models/tensor_names.h"

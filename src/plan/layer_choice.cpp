@@ -1,6 +1,6 @@
 #include "plan/layer_choice.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/regex.h"
 #include "base/strings.h"

@@ -1,6 +1,6 @@
 #include "plan/modelopt_check.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "models/tensor_names.h"
 

@@ -1,6 +1,6 @@
 #include "plan/passed_layers.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/strings.h"
 

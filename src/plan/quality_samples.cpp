@@ -1,6 +1,6 @@
 #include "plan/quality_samples.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

@@ -1,6 +1,6 @@
 #include "plan/serving_memory.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/strings.h"
 #include "plan/resolve.h"

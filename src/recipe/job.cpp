@@ -1,6 +1,6 @@
 #include "recipe/job.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "recipe/job_text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <functional>
 #include <map>

@@ -1,6 +1,6 @@
 #include "resume/identity.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 #include <set>

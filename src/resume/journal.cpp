@@ -1,6 +1,6 @@
 #include "resume/journal.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <set>

@@ -1,6 +1,6 @@
 #include "resume/resumption.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

@@ -1,6 +1,6 @@
 #include "resume/snapshots.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <limits>

@@ -1,6 +1,6 @@
 #include "run/block_walk.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <mutex>
 #include <nlohmann/json.hpp>

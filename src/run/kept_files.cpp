@@ -1,6 +1,6 @@
 #include "run/kept_files.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <functional>
 

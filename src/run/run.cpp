@@ -1,6 +1,6 @@
 #include "run/run.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

@@ -1,6 +1,6 @@
 #include "runtime/checks.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 #include "runtime/observers.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <algorithm>
 #include "base/strings.h"
 #include "device/kernels/kernel.h"

@@ -1,6 +1,6 @@
 #include "runtime/snapshot.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "device/kernels/kernel.h"
 #include "io/hdf5.h"

@@ -1,6 +1,6 @@
 // Checks of attention in all its forms.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "selftest/checks.h"
 #include "selftest/definitions.h"

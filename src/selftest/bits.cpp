@@ -1,6 +1,6 @@
 #include "selftest/bits.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace shardpress::selftest {
 

@@ -1,7 +1,7 @@
 // Checks of pooling keys and of choosing among them. Scores are small integers, so they are exact
 // and often tie.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 

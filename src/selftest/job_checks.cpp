@@ -1,6 +1,6 @@
 // Whole jobs on a tiny model, through the code that `compress` and `eval` run.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 // Checks of GEMM and the Cholesky factorization.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

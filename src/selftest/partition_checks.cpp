@@ -1,7 +1,7 @@
 // Bits must not depend on how rows are partitioned. Each rank computes a whole result, and again as
 // the ranks of other jobs would: in other buffers, and batched with other work in the call.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <numeric>

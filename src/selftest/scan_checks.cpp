@@ -1,6 +1,6 @@
 // Checks of whole scans against their recurrence, and of the kernels that prepare their inputs.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "device/kernels/kernel.h"
 #include "runtime/chunked_scan.h"

@@ -1,6 +1,6 @@
 // Checks of the kernels of models with several residual streams.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "device/kernels/kernel.h"
 #include "selftest/checks.h"

@@ -1,6 +1,6 @@
 #include "selftest/table.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 

@@ -1,6 +1,6 @@
 // Checks of copies within a device, to and from the host, and between ranks.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/log.h"
 #include "device/transfer.h"

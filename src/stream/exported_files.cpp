@@ -1,6 +1,6 @@
 #include "stream/exported_files.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/strings.h"
 #include "io/gguf_file.h"

@@ -1,6 +1,6 @@
 #include "stream/masking.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 #include <numeric>

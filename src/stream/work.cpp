@@ -1,6 +1,6 @@
 #include "stream/work.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 

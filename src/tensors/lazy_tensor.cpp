@@ -1,6 +1,6 @@
 #include "tensors/lazy_tensor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <atomic>

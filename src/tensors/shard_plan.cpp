@@ -1,6 +1,6 @@
 #include "tensors/shard_plan.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <charconv>

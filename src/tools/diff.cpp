@@ -1,6 +1,6 @@
 #include "tools/diff.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "tools/verify.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

@@ -1,6 +1,6 @@
 #include "transform/model_views.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

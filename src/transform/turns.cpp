@@ -1,6 +1,6 @@
 #include "transform/turns.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -7,7 +7,7 @@
 //
 // SHARDPRESS_TEST_DEVICE chooses the device.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

@@ -1,7 +1,7 @@
 // Runs a target on a folder of seeds, without libFuzzer. A seed that is refused leads the fuzzer
 // nowhere, so all must be accepted, but for those named "refused-*".
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "fuzz/fuzz.h"

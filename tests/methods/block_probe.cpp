@@ -4,7 +4,7 @@
 //
 //   block_probe MODEL JOB IDS.jsonl
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "calibrate/block_compressor.h"
 #include "cli/command.h"

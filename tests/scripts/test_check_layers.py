@@ -13,7 +13,7 @@ def faults_of(folder, files):
 def test_only_includes_from_below_pass(tmp_path):
     files = {
         "CMakeLists.txt": "foreach(layer base\n  run)",
-        "src/base/a.h": '#include "base/b.h"\n#include <fmt/core.h>\n#include "run/c.h"',
+        "src/base/a.h": '#include "base/b.h"\n#include <fmt/format.h>\n#include "run/c.h"',
         "src/run/c.cpp": '#include "base/a.h"',
         "src/stray/d.cpp": "",
     }

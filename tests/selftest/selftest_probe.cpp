@@ -1,6 +1,6 @@
 // Runs one check on ranks of which the last gets one bit of every product wrong, and prints it.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "selftest/selftest.h"
 #include "support/relay.h"

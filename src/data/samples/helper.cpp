@@ -1,6 +1,6 @@
 #include "data/samples/helper.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

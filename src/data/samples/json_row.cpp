@@ -1,6 +1,6 @@
 #include "data/samples/json_row.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

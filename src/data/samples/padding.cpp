@@ -1,6 +1,6 @@
 #include "data/samples/padding.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 #include <set>

@@ -1,6 +1,6 @@
 #include "data/samples/text_reader.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "data/tokenizer/gguf_vocabulary.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

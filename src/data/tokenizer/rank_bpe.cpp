@@ -1,6 +1,6 @@
 #include "data/tokenizer/rank_bpe.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "base/remedies.h"

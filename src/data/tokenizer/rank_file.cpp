@@ -1,6 +1,6 @@
 #include "data/tokenizer/rank_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <charconv>

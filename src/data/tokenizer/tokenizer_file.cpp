@@ -1,6 +1,6 @@
 #include "data/tokenizer/tokenizer_file.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <limits>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "device/cuda/cholesky.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "device/buffer.h"
 #include "device/cuda/deadline.h"

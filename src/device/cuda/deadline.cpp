@@ -1,6 +1,6 @@
 #include "device/cuda/deadline.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <condition_variable>

@@ -1,6 +1,6 @@
 #include "device/cuda/neighbours.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <map>

@@ -1,6 +1,6 @@
 #include "formats/compressed_tensors/fused_fp8.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/remedies.h"
 #include "formats/compressed_tensors/quantization_config.h"

@@ -2,7 +2,7 @@
 
 #include "formats/compressed_tensors/quantized_layout.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

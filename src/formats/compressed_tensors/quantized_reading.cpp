@@ -1,6 +1,6 @@
 // The reading half of `QuantizedLayout`.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/remedies.h"
 #include "formats/compressed_tensors/quantized_layout.h"

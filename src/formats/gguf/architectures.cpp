@@ -1,6 +1,6 @@
 #include "formats/gguf/architectures.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <map>

@@ -1,6 +1,6 @@
 #include "formats/gguf/tensor_table.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <cstring>

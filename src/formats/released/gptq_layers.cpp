@@ -1,6 +1,6 @@
 #include "formats/released/gptq_layers.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 // From the tensors of Mistral's own format to Hugging Face's.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 // TensorRT-LLM's config.json, from and to Hugging Face's.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "formats/trtllm/trtllm.h"
 #include "formats/trtllm/trtllm_layout.h"

@@ -1,6 +1,6 @@
 #include "methods/prune/allocation.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <numeric>

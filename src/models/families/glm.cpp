@@ -1,7 +1,7 @@
 // GLM-4 as transformers has it, dense and with experts, and ChatGLM3 and GLM-4 under the names of
 // their makers' own code.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <cmath>
 #include "base/strings.h"
 #include "models/decoder.h"

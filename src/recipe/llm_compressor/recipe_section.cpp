@@ -1,6 +1,6 @@
 #include "recipe/llm_compressor/recipe_section.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

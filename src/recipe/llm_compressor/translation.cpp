@@ -1,6 +1,6 @@
 #include "recipe/llm_compressor/translation.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

@@ -2,7 +2,7 @@
 
 // What the emulation tells the outside: faults, counts and the trace.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string_view>
 
