@@ -13,7 +13,11 @@ PROMPT_KEYS = ("instruction", "prompt")
 CONTEXT_KEYS = ("input", "context")
 ANSWER_KEYS = ("output", "completion", "response")
 ALL_KEYS = (*CHAT_KEYS, *PROMPT_KEYS, *CONTEXT_KEYS, *ANSWER_KEYS, "system", "history", "tools")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+SHAREGPT_ROLES = {
+    "human": "user",
+    "observation": "tool",
+    "function_response": "tool",
+} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "function_call"), "assistant")
 
 
 def as_list(value: object) -> object:
@@ -37,6 +41,16 @@ def as_message(value: object, index: int) -> dict[str, Any]:
     if not isinstance(message.get("role"), str) or not has_content:
         raise RowError(f"lacks `role` or `content` in messages[{index}]")
     return {"content": None} | message
+
+
+def with_plain_content(message: Message) -> Message:
+    """For a template that takes neither a list of parts nor a bare tool call."""
+    parts = message["content"] or []
+    if isinstance(parts, list) and all(
+        isinstance(each, dict) and each.get("text") for each in parts
+    ):
+        return message | {"content": "\n".join(str(each["text"]) for each in parts)}
+    return message
 
 
 def as_messages(value: object, key: str) -> list[Message]:

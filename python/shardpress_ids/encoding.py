@@ -118,6 +118,8 @@ class Encoder:
                 self.template_source, cause, "correct it, or give another with --template"
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
+            if (plain := list(map(chats.with_plain_content, messages))) != messages:
+                return self.encode_chat(plain, tools)
             raise RowError(f"is refused by the chat template: {error}") from error
         return self.ids_of(text, add_special_tokens=False)
 

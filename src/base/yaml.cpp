@@ -60,9 +60,10 @@ class YamlTree : public YAML::EventHandler {
     const Json& value = anchors_.at(anchor);
     add_scalar(mark, YAML::NullAnchor, value, value.is_string() ? value.get<std::string>() : "");
   }
-  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
     open(mark, anchor, Json::array());
+    levels_.back().is_call = tag.find("python/object/apply:") != tag.npos;
   }
   void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value /*style*/) override {
@@ -76,6 +77,8 @@ class YamlTree : public YAML::EventHandler {
     Json value;
     YAML::anchor_t anchor;
     bool has_key = false;
+    /// PyYAML writes a member of an enum as a call, with its value as the one argument.
+    bool is_call = false;
   };
 
   [[nodiscard]] bool awaits_key() const {
@@ -151,6 +154,7 @@ class YamlTree : public YAML::EventHandler {
   void close() {
     Level level = std::move(levels_.back());
     levels_.pop_back();
+    if (level.is_call && level.value.size() == 1) level.value = Json(level.value.front());
     remember(level.anchor, level.value);
     end_value(std::move(level.value));
   }

@@ -1,6 +1,7 @@
 #include "plan/layer_names.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "engine/loader_table.h"
 #include "formats/compressed_tensors/loader_names.h"
@@ -9,10 +10,17 @@
 namespace shardpress {
 namespace {
 
-// transformers merges experts as it loads them, and llm-compressor takes them apart again.
+// transformers merges experts as it loads them, and llm-compressor takes them apart again, under
+// the usual names of an MLP's layers.
 std::string name_when_loaded(const LoaderNames::View& view, const std::string& module) {
-  if (const std::string experts = experts_of(module); !experts.empty())
-    return view.mixture_of(module) + module.substr(experts.size());
+  static const std::map<std::string_view, std::string_view> kUsual{
+      {"w1", "gate_proj"}, {"w2", "down_proj"}, {"w3", "up_proj"}};
+  if (const std::string experts = experts_of(module); !experts.empty()) {
+    const std::string_view own = last_part(module);
+    return view.mixture_of(module) +
+           module.substr(experts.size(), module.size() - experts.size() - own.size()) +
+           std::string(kUsual.contains(own) ? kUsual.at(own) : own);
+  }
   const LoaderClass::Renamed renamed = view.rename(module);
   return renamed.converted ? module : renamed.modules.front();
 }
@@ -28,15 +36,23 @@ LayerNames::LayerNames(const Job& job, const StoredModel& model) {
   const auto view = std::ranges::find(names.views(), Engine::kTransformers,
                                       [](const auto& each) { return each.loader.engine(); });
   if (view == names.views().end()) return;
-  for (const std::string& module : modules) {
-    if (std::string name = name_when_loaded(*view, module); name != module)
-      renamed_[module] = std::move(name);
+  for (const std::string& module : modules) loaded_[module] = name_when_loaded(*view, module);
+}
+
+bool LayerNames::takes_stored_names(const ModulePattern& pattern) const {
+  const auto [verdict, is_new] = verdicts_.try_emplace(pattern.text());
+  const auto matches = [&](const std::string& name) { return pattern.matches(name); };
+  if (is_new) {
+    verdict->second = std::ranges::none_of(loaded_ | std::views::values, matches) &&
+                      std::ranges::any_of(loaded_ | std::views::keys, matches);
   }
+  return verdict->second;
 }
 
 bool LayerNames::match(const ModulePattern& pattern, const std::string& module) const {
-  const auto found = renamed_.find(module);
-  return pattern.matches(found == renamed_.end() ? module : found->second);
+  const auto found = loaded_.find(module);
+  return pattern.matches(found == loaded_.end() || takes_stored_names(pattern) ? module
+                                                                               : found->second);
 }
 
 bool LayerNames::match(const std::vector<ModulePattern>& patterns,

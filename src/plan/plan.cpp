@@ -93,6 +93,12 @@ void log_reading_of_recipe(const Job& job, const StoredModel& model, Log& log) {
   for (const std::string& remark : job.remarks) log.info(remark);
   if (!job.matches_loaded_names) return;
   const LayerNames names(job, model);
+  for (const auto* entries : {&job.ignore, &job.override_matches, &job.pruning_matches}) {
+    for (const ModulePattern& entry : *entries) {
+      if (names.takes_stored_names(entry))
+        log.info("'" + entry.text() + "' matches only the checkpoint's own names, and takes those");
+    }
+  }
   const std::vector<const LinearSpec*> linears = model.inventory().linears();
   for (const ModulePattern& entry : job.ignore) {
     if (entry.matches("lm_head") || std::ranges::any_of(linears, [&](const LinearSpec* each) {

@@ -33,7 +33,7 @@ Samples read_unseen(const Job& job, const QualityCheck& check, const StoredModel
   if (samples.rows.empty()) {
     throw InputError(
         check.data.value(), "has only samples that the job is calibrated on",
-        "give --eval other data, or hold some out with --set calibration.held_out=0.125");
+        "give --eval other data; or leave it out, and use --set calibration.held_out=0.125");
   }
   samples.rows.resize(std::min(std::ssize(samples.rows), check.samples));
   return samples;

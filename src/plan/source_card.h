@@ -1,6 +1,8 @@
 #pragma once
 
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "tensors/side_files.h"
 
@@ -8,8 +10,9 @@ namespace shardpress {
 
 /// The model card that the source comes with.
 struct SourceCard {
-  /// As JSON, the mapping at its top.
-  std::string metadata = "{}";
+  /// The mapping at its top: each key, with its lines of YAML.
+  std::vector<std::pair<std::string, std::string>> metadata;
+  std::vector<std::string> tags;
   /// The Markdown below that.
   std::string text;
 };

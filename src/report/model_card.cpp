@@ -15,6 +15,9 @@
 namespace shardpress {
 namespace {
 
+// The tags that describe the output follow this one.
+constexpr const char* kOwnTag = "shardpress";
+
 // Markdown that shows the text as it is, on one line.
 std::string as_prose(std::string_view text) {
   std::string escaped;
@@ -44,7 +47,7 @@ std::string base_model_of(const Job& job, const StoredModel& model) {
 }
 
 std::vector<std::string> tags_of(const Job& job, const Plan& plan) {
-  std::vector<std::string> tags{"shardpress"};
+  std::vector<std::string> tags{kOwnTag};
   if (plan.method.quantizes()) tags.emplace_back("quantized");
   if (plan.method.prunes() || job.expert_pruning) tags.emplace_back("pruned");
   const Json declared =
@@ -57,32 +60,33 @@ std::vector<std::string> tags_of(const Job& job, const Plan& plan) {
   return tags;
 }
 
-bool is_plain_key(const std::string& key) {
-  return !key.empty() && key.front() != '-' &&
-         key.find_first_not_of("abcdefghijklmnopqrstuvwxyz_-") == key.npos;
+// JSON is YAML, and quotes whatever a reader could take for something other than text.
+std::string as_entry(const char* key, const Json& value) {
+  return fmt::format("{}: {}\n", key, value.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-// JSON is YAML, and has no word that a reader could take for anything but text.
-std::string write_metadata(const Job& job, const Plan& plan, const std::string& base_model) {
-  Json metadata = Json::parse(plan.source_card.metadata);
-  // These say what the source came from, and what it scored.
-  for (const char* key : {"base_model", "base_model_relation", "model-index", "new_version"})
-    metadata.erase(key);
-  if (!base_model.empty()) metadata["base_model"] = base_model;
-  if (!base_model.empty() && plan.method.quantizes()) metadata["base_model_relation"] = "quantized";
-  if (job.format->has_last_pass()) metadata.erase("library_name");
-  Json& tags = metadata["tags"];
-  if (!tags.is_array()) tags = tags.is_string() ? Json::array({tags}) : Json::array();
-  for (const std::string& tag : tags_of(job, plan)) {
-    if (std::find(tags.begin(), tags.end(), tag) == tags.end()) tags.push_back(tag);
+std::string entries_but(const SourceCard& card, const std::set<std::string>& dropped) {
+  std::string text;
+  for (const auto& [key, lines] : card.metadata) {
+    if (!dropped.contains(key)) text += lines;
   }
-  std::string text = "---\n";
-  const auto spell = [](const Json& value) {
-    return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-  };
-  for (const auto& [key, value] : metadata.items())
-    text += fmt::format("{}: {}\n", is_plain_key(key) ? key : spell(key), spell(value));
-  return text + "---\n";
+  return text;
+}
+
+std::string write_metadata(const Job& job, const Plan& plan, const std::string& base_model) {
+  // All but the tags say what the source came from, and what it scored.
+  std::set<std::string> dropped{"tags", "base_model", "base_model_relation", "model-index",
+                                "new_version"};
+  if (job.format->has_last_pass()) dropped.emplace("library_name");
+  std::string text = "---\n" + entries_but(plan.source_card, dropped);
+  if (!base_model.empty()) text += as_entry("base_model", base_model);
+  if (!base_model.empty() && plan.method.quantizes())
+    text += as_entry("base_model_relation", "quantized");
+  std::vector<std::string> tags = plan.source_card.tags;
+  for (const std::string& tag : tags_of(job, plan)) {
+    if (std::ranges::count(tags, tag) == 0) tags.push_back(tag);
+  }
+  return text + as_entry("tags", tags) + "---\n";
 }
 
 std::string write_summary(const Job& job, const StoredModel& model, const Plan& plan,
@@ -149,6 +153,17 @@ std::string make_model_card(const Job& job, const StoredModel& model, const Plan
                     plan.source_card.text);
   }
   return join(parts, "\n");
+}
+
+std::optional<std::string> make_converted_card(const SourceCard& card) {
+  const auto own_tags = std::ranges::find(card.tags, kOwnTag);
+  if (own_tags == card.tags.end()) return std::nullopt;
+  return "---\n" + entries_but(card, {"tags"}) +
+         as_entry("tags", std::vector(card.tags.begin(), own_tags + 1)) +
+         "---\n\nThese files were converted from the model that the card below describes. Its "
+         "format, size, quality, engines and commands are those of that model, and not of these "
+         "files.\n" +
+         card.text;
 }
 
 }  // namespace shardpress

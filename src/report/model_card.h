@@ -11,4 +11,7 @@ namespace shardpress {
 [[nodiscard]] std::string make_model_card(const Job& job, const StoredModel& model,
                                           const Plan& plan, const Json& quality);
 
+/// What becomes of such a card when its model is converted; nothing for any other card.
+[[nodiscard]] std::optional<std::string> make_converted_card(const SourceCard& card);
+
 }  // namespace shardpress

@@ -33,9 +33,9 @@ std::vector<Figure> quality_figures(const Json& quality) {
 }
 
 std::string describe_scored(const Json& quality) {
-  return fmt::format("on {} of {}", counted(quality.at("tokens"), "token"),
-                     quality.at("held_out") == true ? "held-out calibration samples"
-                                                    : "data that calibration did not use");
+  return fmt::format(
+      "on {} of {}", counted(quality.at("tokens"), "token"),
+      quality.at("held_out") == true ? "held-out calibration samples" : "evaluation data");
 }
 
 std::string summarize_quality(const Json& quality) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/private_names.h"
@@ -136,6 +137,19 @@ void warn_of_private_content(const Path& folder, const SideFiles& side_files, Lo
       "an earlier release wrote this output; before you publish it, make it anew with "
       "--overwrite, or remove " +
       list_names(names));
+}
+
+// These keys are no part of the identity, and only the run that publishes an output heeds them.
+void warn_of_unapplied_keys(const Path& folder, const Plan& plan, Log& log) {
+  const Path record = folder / kRunFolder / kJobName;
+  if (!fs::exists(record)) return;
+  const Json then = read_json_object(record, "remove it");
+  const Json now = Json::parse(plan.resolved_job);
+  for (const auto& [key, remedy] : {std::pair("eval", "run `shardpress eval` on it"),
+                                    {"base_model", "add that key to the top of its README.md"}}) {
+    if (now.contains(key) && now[key] != then.value(key, Json()))
+      log.warn(fmt::format("'{}' has no effect on a finished output; {}", key, remedy));
+  }
 }
 
 // Of a card that the user has edited, nothing can be said.
@@ -276,6 +290,7 @@ bool Resumption::is_finished() const {
     if (!why.empty() || !cluster.is_root()) return;
     OutputFolder::tidy(folder);
     if (job_.is_continued) warn_of_private_content(folder, plan_.side_files, context_.log);
+    warn_of_unapplied_keys(folder, plan_, context_.log);
     const Keeping& keeps = plan_.method.keeps;
     for (const auto& [is_kept, name] :
          {std::pair(keeps.masks, kMasksName), {keeps.statistics, kStatisticsName}}) {

@@ -7,6 +7,7 @@
 
 #include "formats/single_file.h"
 #include "recipe/built_in.h"
+#include "report/model_card.h"
 #include "resume/resumption.h"
 #include "stream/exported_files.h"
 
@@ -82,14 +83,20 @@ void publish_folder(const HostContext& context, const Publication& publication,
     check_work_may_go(publication.output, publication.overwrite, "this is a conversion");
     output.clear();
   });
+  std::map<std::string, std::string> texts = exported.texts;
+  context.cluster.together([&] {
+    if (!context.cluster.is_root()) return;
+    Log silent(false);
+    const SourceCard card = read_source_card(publication.source, publication.side_files, silent);
+    if (std::optional<std::string> text = make_converted_card(card)) texts[kCardName] = *text;
+  });
   output.begin();
   report.update(
       {{"version", 1},
        {"program", {{"version", program_version()}}},
        {"source", publication.source.empty() ? Json() : Json(public_model_name(publication.input))},
        {"output_bytes", exported.tensor_bytes()}});
-  output.finish(output.write(exported.files), exported.texts, exported.config,
-                [&] { return report; });
+  output.finish(output.write(exported.files), texts, exported.config, [&] { return report; });
 }
 
 void check_single_output(const Path& file, const Checkpoint& source, bool overwrite) {

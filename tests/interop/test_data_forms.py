@@ -91,10 +91,11 @@ def hub_download(path, rows):
 
 def mixed_folder(path, _):
     (path / "b").mkdir(parents=True)
+    jsonl(path / "test.jsonl", MESSAGES[:2])
     (path / "picture.png").write_bytes(b"\x89PNG")
     jsonl(path / "a.jsonl", MESSAGES[:10])
     table(path / "b/1.csv", ALPACA[10:30])
-    write_json(path / "c.json", CHATS[30:])
+    write_json(path / "c-train.json", CHATS[30:])
 
 
 SHAREGPT = [
@@ -158,6 +159,22 @@ def test_a_template_gets_the_same_date_on_any_day(program, tmp_path):
     # The first day of 2026 gives 261, and so the word w61.
     ids = write_rows(tmp_path / "ids.jsonl", [[WORDS.index("w61"), WORDS.index("w7")]])
     found = program.evaluate(model, tmp_path / "chat.jsonl", environment=WITH_PYTHON)
+    assert found == program.evaluate(model, ids)
+
+
+def test_tool_calls_and_parts_suit_a_template_that_takes_only_strings(program, tmp_path):
+    template = "{% for m in messages %}{{ m.role + ' ' + m.content }}</s>{% endfor %}"
+    model = write_chat_model(tmp_path / "model", template)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    parts = [{"type": "text", "text": text} for text in ("w1", "w2")]
+    turns = [{"from": "function_call", "value": "w3"}, {"from": "chatgpt", "value": "w4"}]
+    rows = [{"messages": [{"role": "user", "content": parts}, call]}, {"conversations": turns}]
+    jsonl(tmp_path / "chats.jsonl", rows)
+    words = ("user w1 w2 </s> assistant </s>", "assistant w3 </s> assistant w4 </s>")
+    ids = write_rows(
+        tmp_path / "ids.jsonl", [list(map(WORDS.index, each.split())) for each in words]
+    )
+    found = program.evaluate(model, tmp_path / "chats.jsonl", environment=WITH_PYTHON)
     assert found == program.evaluate(model, ids)
 
 

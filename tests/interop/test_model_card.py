@@ -58,6 +58,41 @@ def test_the_sources_text_and_licence_stay(encoding, program, llama, tmp_path):
     assert card.text.replace("\r\n", "\n").endswith(BODY)
 
 
+@pytest.mark.parametrize(
+    ("metadata", "kept"),
+    [
+        ("language: [en, no]\nversion: 1.10\n", "language: [en, no]\nversion: 1.10\n"),
+        ("{license: mit, version: 2}\n", '"license": "mit"\n"version": 2\n'),
+        ("base_model: &a org/x\nteacher: *a\n", '"teacher": "org/x"\n'),
+    ],
+    ids=["as written", "in braces", "alias"],
+)
+def test_metadata_keeps_its_lines_where_they_can_stand(metadata, kept, program, llama, tmp_path):
+    source = source_with(f"---\n{metadata}---\n".encode(), llama, tmp_path / "model")
+    assert (
+        (program.compress(source, "fp8") / "README.md").read_text().startswith(f"---\n{kept}tags")
+    )
+
+
+def test_a_conversion_says_that_the_card_is_of_the_model_before_it(program, llama, tmp_path):
+    source = source_with((METADATA + BODY).encode(), llama, tmp_path / "model")
+    succeeded(
+        program.run("convert", program.compress(source, "fp8"), tmp_path / "dense", "--to", "hf")
+    )
+    card = card_of(tmp_path / "dense")
+    assert (card.data.license, card.data.tags) == ("apache-2.0", ["chat", "shardpress"])
+    assert card.text.strip().startswith("These files were converted from")
+    assert card.text.endswith(BODY)
+
+
+def test_keys_that_come_too_late_are_warned_of(program, llama):
+    output = program.compress(llama, "fp8")
+    result = succeeded(
+        program.try_compress(llama, output, "fp8", flags=["--set", "base_model=a/b"])
+    )
+    assert "'base_model' has no effect on a finished output" in result.stderr
+
+
 def test_a_model_in_the_hubs_cache_is_named_as_the_base(program, llama, tmp_path):
     source = shutil.copytree(llama, tmp_path / "models--org--tiny-1.5/snapshots/0123abc")
     assert card_of(program.compress(source, "fp8")).data.base_model == "org/tiny-1.5"

@@ -31,6 +31,14 @@ def rounding(**arguments):
 RECIPES = {
     "gptq": lambda: [GPTQModifier(scheme="W4A16", ignore=[*HEAD, "re:.*mlp.gate$"])],
     "gptq in groups of 64": lambda: peer_recipes.gptq(search=True),
+    # The type that is left out is saved as an object of Python.
+    "bare arguments": lambda: [
+        rounding(
+            config_groups={
+                "g": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 64}}
+            }
+        )
+    ],
     "awq": lambda: peer_recipes.awq("W4A16_ASYM"),
     "smoothquant": lambda: [
         peer_recipes.smoothquant("W8A8", 0.8)[0],
@@ -147,18 +155,37 @@ def test_mappings_choose_the_inputs_that_are_smoothed(program, llama, calibratio
     }
 
 
-def test_layers_have_the_names_that_transformers_gives_them(program, tmp_path):
-    ignore = [*HEAD, "re:.*mlp.experts.*", "re:.*mlp.gate$"]
-    recipe = recipe_file(tmp_path, QuantizationModifier={"scheme": "FP8_DYNAMIC", "ignore": ignore})
-    source = write_released(tmp_path / "model", MIXTRAL)
-    assert any("block_sparse_moe.experts" in name for name in read_tensors(source))
-    quantized = [
-        name
-        for name, each in modules_of(program.compress(source, recipe)).items()
-        if each["scheme"]
-    ]
-    assert quantized
-    assert all("self_attn" in name for name in quantized)
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"ignore": [*HEAD, "re:.*mlp.experts.*", "re:.*mlp.gate$"]}, {"q", "k", "v", "o"}),
+        ({"ignore": [*HEAD, "re:.*block_sparse_moe.*"]}, {"q", "k", "v", "o"}),
+        ({"targets": ["re:.*(o|gate|up|down)_proj$"]}, {"o", "w1", "w2", "w3"}),
+    ],
+    ids=["loaded", "stored", "projections"],
+)
+def test_layers_have_the_names_that_transformers_gives_them(arguments, expected, program, tmp_path):
+    recipe = recipe_file(tmp_path, QuantizationModifier={"scheme": "FP8_DYNAMIC"} | arguments)
+    modules = modules_of(program.compress(write_released(tmp_path / "model", MIXTRAL), recipe))
+    quantized = {name for name, each in modules.items() if each["scheme"]}
+    assert {name.rpartition(".")[2].removesuffix("_proj") for name in quantized} == expected
+
+
+def test_the_spellings_of_earlier_releases(program, llama, calibration, tmp_path):
+    inputs = {"strategy": "token", "dynamic": True, "observer": "memoryless"}
+    own = {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": inputs}
+    recipe = recipe_file(
+        tmp_path,
+        SmoothQuantModifier={"ignore": HEAD},
+        SparseGPTModifier={"sparsity": 0.5, "targets": [r"re:model.layers.\d*$"]},
+        GPTQModifier={"config_groups": {"group_0": own}, "ignore": HEAD, "quantize": True},
+    )
+    job = {
+        "smooth": {"method": "smoothquant"},
+        "prune": {"method": "sparsegpt"},
+        "quantize": {"scheme": "W8A8", "method": "gptq"},
+    }
+    assert_same_checkpoint(*(program.compress(llama, each, calibration) for each in (recipe, job)))
 
 
 def weights(**changes):

@@ -24,8 +24,9 @@ bool is_bookkeeping(const Path& path) {
   const std::string name = lower_case(path.filename().string());
   const std::string stem = Path(name).stem();
   return name.starts_with('.') || name.starts_with('_') || stem == "readme" || stem == "license" ||
-         name == "state.json" || name == "dataset_info.json" || name == "dataset_infos.json" ||
-         name == "dataset_dict.json" || (name.starts_with("cache-") && name.ends_with(".arrow"));
+         stem == "changelog" || name == "state.json" || name == "dataset_info.json" ||
+         name == "dataset_infos.json" || name == "dataset_dict.json" ||
+         (name.starts_with("cache-") && name.ends_with(".arrow"));
 }
 
 enum class DataSplit : std::uint8_t { kNone, kTrain, kValidation, kTest };
@@ -47,17 +48,19 @@ DataSplit split_of(const Path& relative) {
   return DataSplit::kNone;
 }
 
-// Moves the files of the other splits to `left`.
+// Moves the files of the other splits to `left`. Those that name no split stay.
 void keep_one_split(const SampleRequest& request, std::vector<Path>& files,
                     std::vector<Path>& left) {
   std::map<DataSplit, std::vector<Path>> splits;
   for (const Path& file : files)
     splits[split_of(file.lexically_relative(request.data))].push_back(file);
-  if (splits.contains(DataSplit::kNone)) return;
-  const auto chosen =
-      request.purpose == Purpose::kCalibration ? splits.begin() : std::prev(splits.end());
-  files = std::move(splits.extract(chosen).mapped());
-  for (const auto& [split, others] : splits) left.insert(left.end(), others.begin(), others.end());
+  files = std::move(splits[DataSplit::kNone]);
+  splits.erase(DataSplit::kNone);
+  if (splits.empty()) return;
+  const DataSplit chosen =
+      request.purpose == Purpose::kCalibration ? splits.begin()->first : splits.rbegin()->first;
+  for (const auto& [split, own] : splits)
+    std::ranges::copy(own, std::back_inserter(split == chosen ? files : left));
 }
 
 void find_files(const Path& folder, std::vector<Path>& files, std::vector<Path>& left) {

@@ -6,9 +6,9 @@
 
 namespace shardpress {
 
-/// The files of data in and below the request's folder, by name. Where all are named for a split,
-/// calibration takes those for training, and evaluation those for testing. Throws `InputError` if
-/// there are none.
+/// The files of data in and below the request's folder, by name. Of those that are named for a
+/// split, calibration takes those for training, and evaluation those for testing. Throws
+/// `InputError` if there are none.
 [[nodiscard]] std::vector<Path> list_data_files(const SampleRequest& request);
 
 }  // namespace shardpress

@@ -73,7 +73,11 @@ Format read_format_of(RecipeSection& group, const std::string& key, RecipeSectio
 InputFormat read_activations(RecipeSection& group, const std::string& key) {
   RecipeSection arguments = group.section(key);
   const InputFormat format = read_format_of(group, key, arguments, read_input_format);
-  check_input_observer(arguments, "observer");
+  if (format.has_stored_scale()) {
+    check_input_observer(arguments, "observer");
+  } else {
+    arguments.pass_over({"observer"});
+  }
   arguments.finish();
   return format;
 }

@@ -32,6 +32,17 @@ std::vector<std::string> read_balanced_layers(RecipeSection& modifier) {
   return layers;
 }
 
+// In llm-compressor's earlier releases these name whole blocks, by their class or their numbers.
+std::vector<std::string> read_pruned_targets(RecipeSection& modifier) {
+  std::vector<std::string> targets = read_targets(modifier);
+  for (std::string& target : targets) {
+    if (target.ends_with("DecoderLayer") || target == "__ALL__") target = "Linear";
+    if (target.ends_with(R"(\d*$)") || target.ends_with(R"(\d+$)"))
+      target.replace(target.size() - 1, 1, R"(\.)");
+  }
+  return targets;
+}
+
 class Translator {
  public:
   void add(RecipeSection& holder, const std::string& name) {
@@ -91,6 +102,7 @@ class Translator {
     const bool is_off = modifier.fields().is_null("actorder");
     method["order"] = read_order(modifier).value_or(is_off ? "natural" : "activation");
     modifier.pass_over({"block_size", "batched_quantization"});
+    modifier.require_default("quantize", true);
     quantize(modifier, method);
   }
 
@@ -114,7 +126,11 @@ class Translator {
 
   void add_smoothquant(RecipeSection& modifier) {
     modifier.require_default("algorithm", "smoothquant");
-    modifier.require_default("ignore", Json::array());
+    for (const std::string& entry : modifier.names("ignore")) {
+      // The head is never smoothed.
+      if (entry != "lm_head" && entry != "re:.*lm_head")
+        modifier.lack("ignore", "remove it, and leave those layers out of 'mappings'");
+    }
     smooth(modifier,
            {{"method", "smoothquant"}, {"strength", modifier.number("smoothing_strength", 0.5)}});
   }
@@ -143,7 +159,7 @@ class Translator {
       modifier.lack("sparsity_profile", "choose owl, or remove it");
     }
     grouped_.push_back(
-        {"prune", {{std::move(section), read_targets(modifier)}}, modifier.names("ignore")});
+        {"prune", {{std::move(section), read_pruned_targets(modifier)}}, modifier.names("ignore")});
     modifier.file().remarks.emplace_back("the head is not pruned, whatever the recipe's targets");
   }
 
