@@ -1,6 +1,7 @@
 #include "io/shape.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace shardpress {
 

@@ -1,6 +1,7 @@
 #include "plan/resolve.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/strings.h"
 #include "device/kernels/scale_search.h"

@@ -83,6 +83,20 @@ std::string write_metadata(const Job& job, const Plan& plan, const std::string& 
   if (!base_model.empty() && plan.method.quantizes())
     text += as_entry("base_model_relation", "quantized");
   std::vector<std::string> tags = plan.source_card.tags;
+  static const std::set<std::string> kOfFiles{"onnx",
+                                              "transformers.js",
+                                              "openvino",
+                                              "coreml",
+                                              "mlx",
+                                              "gguf",
+                                              "safetensors",
+                                              "pytorch",
+                                              "tf",
+                                              "jax",
+                                              "compressed-tensors",
+                                              "fp8",
+                                              "modelopt"};
+  std::erase_if(tags, [](const std::string& tag) { return kOfFiles.contains(tag); });
   for (const std::string& tag : tags_of(job, plan)) {
     if (std::ranges::count(tags, tag) == 0) tags.push_back(tag);
   }

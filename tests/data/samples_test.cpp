@@ -1,6 +1,7 @@
 #include "data/samples/samples.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "data/tokenizer_fixture.h"
 #include "io/hdf5.h"

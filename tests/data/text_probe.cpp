@@ -5,6 +5,7 @@
 //   Prints a line with the samples available, cut and dropped, then a line of ids for each sample.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <string>
 #include <vector>

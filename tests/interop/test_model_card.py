@@ -15,7 +15,7 @@ license: apache-2.0  # of the weights too
 language:
 - en
 - 'no'
-tags: [chat]
+tags: [chat, onnx]
 base_model: org/ancestor
 extra_gated_prompt: |
   Say who you are.

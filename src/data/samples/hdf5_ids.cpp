@@ -1,6 +1,7 @@
 #include "data/samples/hdf5_ids.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <limits>
 

@@ -1,6 +1,7 @@
 #include "formats/trtllm/trtllm_layout.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "base/strings.h"
 #include "models/tensor_parallel.h"
