@@ -11,6 +11,7 @@
 #include "calibrate/size_survey.h"
 #include "runtime/head.h"
 #include "runtime/mixture.h"
+#include "runtime/walk.h"
 
 namespace shardpress {
 

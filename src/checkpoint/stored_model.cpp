@@ -1,5 +1,7 @@
 #include "checkpoint/stored_model.h"
 
+#include <fmt/format.h>
+
 #include <atomic>
 #include <nlohmann/json.hpp>
 

@@ -1,5 +1,7 @@
 // DeepSeek-V4: several residual streams, and attention over a window and pooled keys, with one
 // vector as every head's key and value.
+#include <fmt/format.h>
+
 #include "models/streams.h"
 
 namespace shardpress {

@@ -1,4 +1,6 @@
 // Nemotron-H: each block is one norm and one mixer, which is Mamba, attention, an MLP or experts.
+#include <fmt/format.h>
+
 #include "models/scan_layers.h"
 
 namespace shardpress {

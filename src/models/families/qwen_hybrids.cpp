@@ -1,5 +1,7 @@
 // Qwen's hybrids of gated delta nets and gated attention: Qwen3-Next, Qwen3.5, and Qwen4's preview,
 // which adds residual streams, an indexer and n-gram embeddings.
+#include <fmt/format.h>
+
 #include "models/families/qwen.h"
 #include "models/scan_layers.h"
 #include "models/streams.h"
