@@ -7,8 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from budgets import ONE_THREAD, remedy_bytes
+from interruptions import Job
 from program import assert_same_checkpoint, report_of, succeeded, the_error
-from tiny_models import random_rows, read_rows, write_rows
+from tiny_models import decoder_config, random_rows, read_rows, write_model, write_rows
 
 HELD = {"calibration": {"held_out": 0.25}, "correct": {}, "quantize": {"method": "gptq"}}
 ROWS = random_rows([60 + i for i in range(16)])
@@ -69,6 +71,29 @@ def test_ranks_and_groups_change_no_figure(back_end, request, family, data, held
         output = program.compress(source, HELD, data, ["--groups", groups], ranks=ranks)
         assert scores_of(output) == scores_of(alone)
         assert_same_checkpoint(output, alone)
+
+
+@pytest.mark.parametrize("kind", ["warn", "kill"])
+def test_a_job_that_is_interrupted_in_the_check_keeps_its_weights(
+    kind, program, build, llama, data
+):
+    job = Job(program, build, llama, HELD, data)
+    interrupted = job.with_fault("pwrite", kind, "/output/config.json")
+    assert interrupted.returncode != 0
+    assert "comparing the output" in interrupted.stderr
+    job.finish(job.unbroken(), ranks=2)
+    assert report_of(job.output)["resumed"]["files"] == 3
+
+
+@pytest.mark.parametrize(
+    "job", [HELD, {"quantize": {}, "include": ["lm_head"]}], ids=["walk", "stream"]
+)
+def test_the_budget_has_room_for_both_heads(job, program, data, held_out, tmp_path):
+    source = write_model(tmp_path / "model", decoder_config(vocab_size=200_000), torch.bfloat16)
+    flags = [*ONE_THREAD, *([] if job is HELD else ["--eval", held_out]), "--memory"]
+    budget = remedy_bytes(program.refusal(source, job, data, [*flags, "20MB"]))
+    output = program.compress(source, job, data, [*flags, budget])
+    assert 2 * 200_000 * 64 * 4 < report_of(output)["ranks"][0]["peak_memory_bytes"] <= budget
 
 
 def test_any_job_measures_on_other_data_when_asked(program, llama, held_out):
