@@ -90,10 +90,12 @@ def checkpoint_files(output):
     return {name: data for name, data in files.items() if not name.startswith("shardpress/")}
 
 
-def settings_of(output):
-    job = read_json(output / "shardpress" / "job.json")
+def subject_of_card(output):
+    """The job's settings, the source's size, and whether the source has a name on the hub."""
+    job = read_json(output / "shardpress" / "job.json") | {"model": None, "output": None}
     job["calibration"].pop("data", None)
-    return job | {"model": None, "output": None}
+    is_named = "\nbase_model: " in (output / "README.md").read_text()
+    return job, report_of(output)["source_bytes"], is_named
 
 
 def assert_same_checkpoint(left, right):
@@ -101,8 +103,8 @@ def assert_same_checkpoint(left, right):
     assert "config.json" in left_files
     assert list(left_files) == list(right_files)
     differing = [name for name in left_files if left_files[name] != right_files[name]]
-    # The card describes the job, and two jobs may lead to the same weights.
-    if "README.md" in differing and settings_of(left) != settings_of(right):
+    # Two jobs, or two sources, may lead to the same weights, and their cards then differ.
+    if "README.md" in differing and subject_of_card(left) != subject_of_card(right):
         differing.remove("README.md")
     assert not differing, f"between {left} and {right}"
 
