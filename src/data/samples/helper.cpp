@@ -24,20 +24,22 @@ void DataHelper::refuse(const std::string& problem) const {
       "protobuf`");
 }
 
-void DataHelper::ask(const Path& file, const std::vector<std::string>& request) {
-  file_ = file;
-  if (std::error_code ignored; !process_ && !std::filesystem::exists(request_.helper, ignored)) {
-    throw InputError(file, fmt::format("needs shardpress-ids {}, and that is missing", task_),
+void DataHelper::start() {
+  if (std::error_code ignored; !std::filesystem::exists(request_.helper, ignored)) {
+    throw InputError(file_, fmt::format("needs shardpress-ids {}, and that is missing", task_),
                      "install shardpress again, with that script in its folder bin");
   }
   try {
-    if (!process_) {
-      process_ = std::make_unique<Coprocess>(
-          std::vector<std::string>{python(), request_.helper, "--serve"});
-    }
+    process_ =
+        std::make_unique<Coprocess>(std::vector<std::string>{python(), request_.helper, "--serve"});
   } catch (const std::system_error& error) {
     refuse(fmt::format("{} cannot be started: {}", python(), error.code().message()));
   }
+}
+
+void DataHelper::ask(const Path& file, const std::vector<std::string>& request) {
+  file_ = file;
+  if (!process_) start();
   for (const std::string& part : request) process_->send(part);
 }
 

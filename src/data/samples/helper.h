@@ -33,6 +33,7 @@ class DataHelper {
                                         std::string_view row);
 
  private:
+  void start();
   void ask(const Path& file, const std::vector<std::string>& request);
   [[nodiscard]] std::string answer();
   [[noreturn]] void refuse(const std::string& problem) const;
