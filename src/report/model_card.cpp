@@ -133,8 +133,8 @@ std::string write_quality(const Json& quality) {
 
 std::string write_serving(const Job& job, const Plan& plan) {
   std::string text =
-      "## Serving\n\nThese verdicts come from running each engine's loader on small models of the "
-      "same kind, and not on this one.\n\n";
+      "## Serving\n\nNo engine was run on this model. These verdicts come from small models of the "
+      "same kind, or where they say so, from an engine's source.\n\n";
   std::set<std::string> commands{
       serving_command(job, plan, "MODEL", serving_engine(job, plan.engines))};
   for (const auto& [engine, verdict] : plan.engines) {
