@@ -41,14 +41,14 @@ def gptq(scheme: str = "W4A16", search: bool = False, ignore: list[str] | None =
     return [GPTQModifier(**chosen, dampening_frac=DAMPING, actorder="static")]
 
 
-def awq(scheme: str) -> list[Any]:
+def awq(scheme: str, duo_scaling: bool | str = True) -> list[Any]:
     from llmcompressor.modifiers.transform.awq import AWQModifier
     from llmcompressor.pipelines.cache import IntermediatesCache
 
     if not torch.accelerator.is_available():
         # AWQ pins its inputs to speed up copies to a GPU, and fails at that where there is none.
         IntermediatesCache.pin_memory = lambda *_: None
-    return [AWQModifier(), *rtn(scheme)]
+    return [AWQModifier(duo_scaling=duo_scaling), *rtn(scheme)]
 
 
 def smoothquant(scheme: str, strength: float) -> list[Any]:

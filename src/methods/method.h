@@ -113,10 +113,13 @@ struct Quantization {
 
 struct Smoothing {
   enum class Rule { kAwq, kSmoothQuant };
+  /// What AWQ tries powers of: an input's norm over its column's, the input's norm alone, or each.
+  enum class Base { kRatio, kInput, kBoth };
 
   Rule rule = Rule::kAwq;
   /// SmoothQuant's: how much of the inputs' range moves into the weights.
   double strength = 0.5;
+  Base base = Base::kRatio;
 };
 
 /// What a run saves beside its output.

@@ -131,6 +131,12 @@ Smoothing read_smoothing(const Fields& smooth) {
     throw smooth.error("strength", "is set, but AWQ searches for its own",
                        "remove it, or choose the method smoothquant");
   }
+  if (!smooth.has("base")) return smoothing;
+  if (smoothing.rule != Smoothing::Rule::kAwq)
+    throw smooth.error("base", "is set, but only AWQ has one",
+                       "remove it, or choose the method awq");
+  if (smooth.text("base") == "input") smoothing.base = Smoothing::Base::kInput;
+  if (smooth.text("base") == "both") smoothing.base = Smoothing::Base::kBoth;
   return smoothing;
 }
 

@@ -66,6 +66,31 @@ def test_smoothquant_balances_inputs_against_weights(program, llama, calibration
     assert_factors(factors, by_value_row(dense_inputs[name]), by_value_row(dense[f"{name}.weight"]))
 
 
+@pytest.mark.parametrize("base", ["ratio", "input", "both"])
+def test_awq_takes_a_power_of_its_base(program, llama, calibration, dense_inputs, base):
+    output = program.compress(llama, {"smooth": {"base": base}}, calibration, ranks=2)
+    dense, written, report = read_tensors(llama), read_tensors(output), modules_of(output)
+    fitting = []
+    for module, entry in report.items():
+        if not (module.endswith("up_proj") and entry["smoothing"]):
+            continue
+        block = module.removesuffix(".mlp.up_proj")
+        norm = f"{block}.post_attention_layernorm.weight"
+        weights = torch.cat([dense[f"{block}.mlp.{name}_proj.weight"] for name in ("gate", "up")])
+        inputs = dense_inputs[module].norm(dim=0).float()
+        for name, values in {"ratio": inputs / weights.norm(dim=0), "input": inputs}.items():
+            factors = values ** entry["smoothing"]
+            if torch.allclose(
+                dense[norm] / written[norm], factors / factors.log().mean().exp(), 1e-4
+            ):
+                fitting.append(name)
+                break
+        else:
+            pytest.fail(f"the factors of {module} are a power of neither base")
+    assert fitting
+    assert base == "both" or set(fitting) == {base}
+
+
 @pytest.fixture(scope="module")
 def with_outliers(tmp_path_factory):
     """A few inputs of each norm are 30 times the others, and their weights that much smaller."""

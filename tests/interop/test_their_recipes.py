@@ -40,6 +40,7 @@ RECIPES = {
         )
     ],
     "awq": lambda: peer_recipes.awq("W4A16_ASYM"),
+    "awq on both bases": lambda: peer_recipes.awq("W4A16", duo_scaling="both"),
     "smoothquant": lambda: [
         peer_recipes.smoothquant("W8A8", 0.8)[0],
         GPTQModifier(scheme="W8A8", ignore=HEAD),
@@ -117,6 +118,12 @@ def recipe_file(folder, **modifiers):
 
 
 W4 = {"scheme": "W4A16", "ignore": HEAD}
+
+
+@pytest.mark.parametrize(("duo", "base"), [(True, None), (False, "input"), ("both", "both")])
+def test_duo_scaling_chooses_the_base_of_awq(duo, base, program, llama, calibration, tmp_path):
+    recipe = recipe_file(tmp_path, AWQModifier={"duo_scaling": duo}, QuantizationModifier=W4)
+    assert job_of(program.compress(llama, recipe, calibration))["smooth"].get("base") == base
 
 
 def test_a_recipe_gives_the_weights_of_the_job_that_it_stands_for(
@@ -211,6 +218,7 @@ def weights(**changes):
         ({"GPTQModifier": W4 | {"kv_cache_scheme": {"num_bits": 4}}}, "kv_cache_scheme' is"),
         ({"GPTQModifier": W4 | {"targets": "LlamaMLP"}}, "'LlamaMLP' matches no linear layer"),
         ({"AWQModifier": {"n_grid": 40}, "GPTQModifier": W4}, "'AWQModifier.n_grid' is 40"),
+        ({"AWQModifier": {"duo_scaling": 2}, "GPTQModifier": W4}, "duo_scaling' is 2"),
         ({"GPTQModifier": W4, "SparseGPTModifier": {"sparsity": 0.5}}, "comes after quantization"),
     ],
 )

@@ -71,11 +71,27 @@ std::vector<float> smoothquant_factors(const Features& inputs, const Features& w
   return centred(logarithms);
 }
 
-// A power of each input's norm over its column's.
-std::vector<float> awq_factors(const Features& inputs, const Features& weights, double exponent) {
+struct AwqCandidate {
+  double exponent;
+  bool is_over_column;
+};
+
+// The first changes nothing.
+std::vector<AwqCandidate> awq_candidates(Smoothing::Base base) {
+  std::vector<AwqCandidate> candidates{{0, false}};
+  for (int i = 1; i < kAwqExponents; ++i) {
+    if (base != Smoothing::Base::kInput) candidates.push_back({i * kAwqStep, true});
+    if (base != Smoothing::Base::kRatio) candidates.push_back({i * kAwqStep, false});
+  }
+  return candidates;
+}
+
+std::vector<float> awq_factors(const Features& inputs, const Features& weights,
+                               AwqCandidate candidate) {
   std::vector<double> logarithms(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    logarithms[i] = exponent * std::log(inputs[i].squares / weights[i].squares) / 2;
+    const double column = candidate.is_over_column ? weights[i].squares : 1;
+    logarithms[i] = candidate.exponent * std::log(inputs[i].squares / column) / 2;
   }
   return centred(logarithms);
 }
@@ -134,16 +150,15 @@ std::vector<double> rounding_errors(Worker worker, const Method& method,
 // Lin et al., 2024.
 SmoothingFactors search_awq(Worker worker, const Method& method, const SmoothingProblem& problem,
                             const Features& inputs, const Features& weights) {
+  const std::vector<AwqCandidate> candidates = awq_candidates(method.smoothing.value().base);
   std::vector<std::vector<float>> choices;
-  choices.reserve(kAwqExponents);
-  for (int i = 0; i < kAwqExponents; ++i) {
-    choices.push_back(awq_factors(inputs, weights, i * kAwqStep));
-  }
+  choices.reserve(candidates.size());
+  for (const AwqCandidate each : candidates) choices.push_back(awq_factors(inputs, weights, each));
   const std::vector<double> errors =
       rounding_errors(worker, method, problem, problem.inputs, choices);
   const auto best = std::ranges::min_element(errors) - errors.begin();
   if (best == 0) return {};
-  return {std::move(choices[best]), static_cast<double>(best) * kAwqStep};
+  return {std::move(choices[best]), candidates[best].exponent};
 }
 
 }  // namespace
@@ -174,13 +189,15 @@ std::vector<float> by_column(const std::vector<float>& factors, const std::vecto
 Cost smoothing_cost(const Method& method, const LayerShape& layer) {
   const Cost measuring{.scratch = ceil_div(layer.rows, layer.tile) * layer.spec.columns *
                                   Index{sizeof(FeatureStatistic)}};
-  if (method.smoothing.value().rule != Smoothing::Rule::kAwq) return measuring;
+  const Smoothing& smoothing = method.smoothing.value();
+  if (smoothing.rule != Smoothing::Rule::kAwq) return measuring;
+  const Index candidates = std::ssize(awq_candidates(smoothing.base));
   // Scaling, copying, subtracting and summing, beside the rounding itself.
   constexpr double kComparing = 6;
-  return Cost{.held = 2 * layer.copy() + layer.rows * kAwqExponents * Index{sizeof(double)}}
+  return Cost{.held = 2 * layer.copy() + layer.rows * candidates * Index{sizeof(double)}}
              .then(rounding_cost(layer, format_for(method, layer.spec)))
              .add(Phase::kSmooth, Unit::kValues, kComparing * layer.weights())
-             .repeated(kAwqExponents)
+             .repeated(real(candidates))
              .in(Phase::kSmooth) += measuring;
 }
 

@@ -117,9 +117,17 @@ class Translator {
   }
 
   void add_awq(RecipeSection& modifier) {
-    modifier.require_default("duo_scaling", true);
+    Json section{{"method", "awq"}};
+    const Json& duo = modifier.take("duo_scaling");
+    if (duo == "both") {
+      section["base"] = "both";
+    } else if (duo == false) {
+      section["base"] = "input";
+    } else if (!duo.is_null() && duo != true) {
+      modifier.lack("duo_scaling", "give true, false or both");
+    }
     modifier.require_default("n_grid", 20);
-    smooth(modifier, {{"method", "awq"}});
+    smooth(modifier, std::move(section));
     // In llm-compressor's earlier releases, this modifier quantizes too.
     if (modifier.has("scheme") || modifier.has("config_groups")) add_rounding(modifier);
   }
