@@ -289,9 +289,13 @@ void OutputFolder::undo_half_move() {
 
 void OutputFolder::clear() { fs::remove_all(staging(folder_)); }
 
+Path OutputFolder::temp_folder_pattern(const Path& folder) {
+  return staging(folder) / (kTempFolderPrefix + std::string("XXXXXX"));
+}
+
 Path OutputFolder::make_temp_folder() {
   fs::create_directories(staging(folder_) / kRunFolder);
-  std::string temp_folder = staging(folder_) / (kTempFolderPrefix + std::string("XXXXXX"));
+  std::string temp_folder = temp_folder_pattern(folder_);
   if (::mkdtemp(temp_folder.data()) == nullptr) fail_to_write(staging(folder_), "create a folder");
   return temp_folder;
 }

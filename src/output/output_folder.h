@@ -47,6 +47,8 @@ class OutputFolder {
 
   /// Where committed files wait.
   [[nodiscard]] static Path staging(const Path& folder);
+  /// A run's temporary folder, with an X for each letter that is chosen as it is made.
+  [[nodiscard]] static Path temp_folder_pattern(const Path& folder);
   /// Where a run's own records go, inside the staging folder.
   [[nodiscard]] static Path staged_record(const Path& folder, const std::string& name);
 

@@ -35,13 +35,15 @@ Json measure(Worker worker, const Job& job, const Plan& plan, const StagedOutput
 
 }  // namespace
 
+Path folder_to_check(const Path& temp_folder) { return temp_folder / "output"; }
+
 Json check_quality(Worker worker, const Job& job, const Plan& plan, const StagedOutput& output,
                    const Path& temp_folder, MemoryPools pools, Log& log) {
   const Stopwatch watch;
   log.info("comparing the output with the source on " + counted(std::ssize(plan.scored), "sample"));
   try {
     Json quality =
-        measure(worker, job, plan, output, temp_folder / "output", std::move(pools), log);
+        measure(worker, job, plan, output, folder_to_check(temp_folder), std::move(pools), log);
     quality.update({{"held_out", !job.quality_check.value().data}, {"seconds", watch.seconds()}});
     return quality;
   } catch (const AgreedError& error) {

@@ -20,4 +20,7 @@ struct StagedOutput {
                                  const StagedOutput& output, const Path& temp_folder,
                                  MemoryPools pools, Log& log);
 
+/// Where `check_quality` opens the output as a model.
+[[nodiscard]] Path folder_to_check(const Path& temp_folder);
+
 }  // namespace shardpress

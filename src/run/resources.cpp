@@ -14,6 +14,7 @@
 #include "resume/journal.h"
 #include "resume/resumption.h"
 #include "run/kept_files.h"
+#include "run/quality_check.h"
 #include "runtime/evaluation.h"
 #include "stream/exported_files.h"
 
@@ -128,7 +129,8 @@ void JobResources::add_quality_pass(const Processor& processor) {
                                     {&model_, &model_.source()}, plan_.scored_lengths, wave);
     Index tensors = 0;
     for (const PlannedShard& shard : plan_.all_shards()) tensors += std::ssize(shard.tensors);
-    cost.memory.host += header_bytes(model_.source()) + tensors * kHeaderBytesPerTensor;
+    const Path opened = folder_to_check(OutputFolder::temp_folder_pattern(job_.output));
+    cost.memory.host += header_bytes(model_.source()) + header_bytes(opened, tensors);
     return cost;
   };
 }

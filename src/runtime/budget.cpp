@@ -121,15 +121,18 @@ Index blas_bytes(const Processor& processor) {
   return kKernels + kPerThread * processor.lanes();
 }
 
-Index header_bytes(const StoredModel& model) {
+Index header_bytes(const Path& folder, Index tensors) {
   // Each tensor has up to three copies of its file's path, and each of those holds the text whole
   // and again as a list of parts. The usual figure has room for a short path.
   constexpr Index kShortPathBytes = 256;
-  const Path& folder = model.source().checkpoint().folder();
   const Index path_bytes = 2 * std::ssize(folder.native()) +
                            std::distance(folder.begin(), folder.end()) * Index{sizeof(Path)};
-  return (kHeaderBytesPerTensor + 3 * std::max<Index>(path_bytes - kShortPathBytes, 0)) *
-         std::ssize(model.checkpoint().tensors());
+  return (kHeaderBytesPerTensor + 3 * std::max<Index>(path_bytes - kShortPathBytes, 0)) * tensors;
+}
+
+Index header_bytes(const StoredModel& model) {
+  return header_bytes(model.source().checkpoint().folder(),
+                      std::ssize(model.checkpoint().tensors()));
 }
 
 MemoryShare stated_memory(Index bytes) { return {bytes, "from --memory"}; }

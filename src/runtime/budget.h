@@ -54,6 +54,8 @@ struct PassCost {
 [[nodiscard]] Index blas_bytes(const Processor& processor);
 /// The host's memory that a model's headers take, which `resting_bytes` includes.
 [[nodiscard]] Index header_bytes(const StoredModel& model);
+/// The same for a model that is yet to be written.
+[[nodiscard]] Index header_bytes(const Path& folder, Index tensors);
 
 /// What every rank may use.
 struct Budget {
