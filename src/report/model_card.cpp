@@ -11,6 +11,7 @@
 #include "recipe/document.h"
 #include "report/advice.h"
 #include "report/quality.h"
+#include "tensors/locate.h"
 
 namespace shardpress {
 namespace {
@@ -32,18 +33,6 @@ std::string as_code(const char* language, const std::string& lines) {
   std::string fence = "```";
   while (lines.find(fence) != lines.npos) fence += '`';
   return fmt::format("{0}{1}\n{2}{0}\n", fence, language, lines);
-}
-
-// The hub's cache keeps a model in models--ORG--NAME/snapshots/COMMIT.
-std::string base_model_of(const Job& job, const StoredModel& model) {
-  if (!job.base_model.empty()) return job.base_model;
-  constexpr std::string_view kPrefix = "models--";
-  const Path folder = std::filesystem::weakly_canonical(model.source().checkpoint().folder());
-  std::string name = folder.parent_path().parent_path().filename();
-  if (!name.starts_with(kPrefix)) return "";
-  name.erase(0, kPrefix.size());
-  const std::size_t seam = name.find("--");
-  return seam == name.npos ? name : name.replace(seam, 2, "/");
 }
 
 std::vector<std::string> tags_of(const Job& job, const Plan& plan) {
@@ -158,7 +147,8 @@ std::string write_job(const Plan& plan) {
 
 std::string make_model_card(const Job& job, const StoredModel& model, const Plan& plan,
                             const Json& quality) {
-  const std::string base_model = base_model_of(job, model);
+  const std::string base_model =
+      job.base_model.empty() ? hub_name_of(model.source().checkpoint().folder()) : job.base_model;
   std::vector parts{write_metadata(job, plan, base_model),
                     write_summary(job, model, plan, base_model), write_quality(quality),
                     write_serving(job, plan), write_job(plan)};

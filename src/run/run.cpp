@@ -257,7 +257,9 @@ class JobRun {
                               arrangement_.pass_pools.at(WholePass::kQuality), log_);
     }
     plan.findings["quality"] = quality.dump();
-    texts[kCardName] = cluster_.agreed([&] { return make_model_card(job, model, plan, quality); });
+    cluster_.together([&] {
+      if (cluster_.is_root()) texts[kCardName] = make_model_card(job, model, plan, quality);
+    });
     journal.finish();
     work.earlier_runs = journal.earlier().runs;
     work.earlier_files = std::ssize(journal.earlier().shards);

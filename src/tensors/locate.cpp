@@ -48,9 +48,12 @@ std::optional<Path> find_snapshot(const Path& repository) {
   return snapshots.empty() ? std::nullopt : std::optional(snapshots.front());
 }
 
+// The cache keeps a model in models--ORG--NAME/snapshots/COMMIT.
+constexpr std::string_view kRepositoryPrefix = "models--";
+
 Path repository_of(std::string name) {
   if (const auto slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
-  return hub_cache() / ("models--" + name);
+  return hub_cache() / name.insert(0, kRepositoryPrefix);
 }
 
 }  // namespace
@@ -84,6 +87,14 @@ ModelLocation locate_model(const std::string& model) {
   throw InputError(
       model, "no such folder or file, nor a model of that name in " + hub_cache().string(),
       "check the path, or run `hf download " + model + "` on a machine with a network");
+}
+
+std::string hub_name_of(const Path& folder) {
+  std::string name = fs::weakly_canonical(folder).parent_path().parent_path().filename();
+  if (!name.starts_with(kRepositoryPrefix)) return "";
+  name.erase(0, kRepositoryPrefix.size());
+  const std::size_t seam = name.find("--");
+  return seam == name.npos ? name : name.replace(seam, 2, "/");
 }
 
 }  // namespace shardpress

@@ -17,4 +17,7 @@ struct ModelLocation {
 /// downloads; the `InputError` gives the command that does.
 [[nodiscard]] ModelLocation locate_model(const std::string& model);
 
+/// The hub's name for the model in `folder`, if that is a snapshot in its cache; else empty.
+[[nodiscard]] std::string hub_name_of(const Path& folder);
+
 }  // namespace shardpress
