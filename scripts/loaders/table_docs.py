@@ -3,13 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 from loaders import table
 from loaders.program import CHECKOUT
 from loaders.sweep_jobs import MAIN_JOBS
 from loaders.table import Result, Row, outcome_of
 
+PAGE = CHECKOUT / "docs" / "engines.md"
 WORDS = {"loads": "Loads", "fails": "Fails", "misreads": "**Misreads**", "untested": "Untested"}
 TITLES = {"transformers": "transformers", "vllm": "vLLM"}
 
@@ -80,23 +80,15 @@ def exception_table() -> str:
     return markdown(["Result", "Jobs", "Models"], rows)
 
 
-def pages() -> dict[Path, str]:
-    """Each page as it should be, with the tables between their marks made anew."""
-    parts = {
-        "formats.md": {"probes": probe_table()},
-        "engines.md": {"counts": count_table(), "exceptions": exception_table()},
-    }
-    texts = {}
-    for page, tables in parts.items():
-        file = CHECKOUT / "docs" / page
-        text = file.read_text()
-        for name, body in tables.items():
-            before, mark, rest = text.partition(f"<!-- generated: {name} -->\n")
-            text = f"{before}{mark}{body}\n{rest[rest.index('<!-- end -->') :]}"
-        texts[file] = text
-    return texts
+def page() -> str:
+    """The page as it should be, with the tables between their marks made anew."""
+    tables = {"probes": probe_table(), "counts": count_table(), "exceptions": exception_table()}
+    text = PAGE.read_text()
+    for name, body in tables.items():
+        before, mark, rest = text.partition(f"<!-- generated: {name} -->\n")
+        text = f"{before}{mark}{body}\n{rest[rest.index('<!-- end -->') :]}"
+    return text
 
 
 def update_docs() -> None:
-    for file, text in pages().items():
-        file.write_text(text)
+    PAGE.write_text(page())

@@ -13,7 +13,7 @@ namespace shardpress {
 struct DescribedTensor {
   std::string name;
   std::vector<Index> shape;
-  /// What the forward pass does with it. docs/tools.md lists the roles.
+  /// What the forward pass does with it. docs/commands.md lists the roles.
   std::string_view role;
   /// The inputs of a linear layer's weights, or the experts that a hash table chooses among.
   Index inputs = 0;

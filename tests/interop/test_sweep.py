@@ -82,5 +82,4 @@ def test_most_runs_load_right():
 
 
 def test_the_manual_has_the_tables_results():
-    for file, text in table_docs.pages().items():
-        assert file.read_text() == text
+    assert table_docs.PAGE.read_text() == table_docs.page()
