@@ -1,5 +1,6 @@
 """Token ids, by the model's own tokenizer and chat template."""
 
+import functools
 import itertools
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +14,8 @@ COLUMNS = ("input_ids", *chats.CHAT_KEYS, "text")
 TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "*.model", "*.tiktoken")
 # Some templates write today's date, and the same data must give the same ids on any day.
 TEMPLATE_DATE = datetime(2026, 1, 1)
+# Stands for a turn's content, to see what a template makes of it.
+PROBE = "probe7f3a"
 
 
 def explain_no_tokenizer(model: str) -> InputError:
@@ -53,6 +56,7 @@ class Encoder:
         self.template_source = template or model
         self.start = self.tokenizer.bos_token_id
         self.adds_start = self.tokenizer("a")["input_ids"][:1] == [self.start]
+        self.shown_roles = set(chats.USUAL_ROLES)
 
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
@@ -107,10 +111,24 @@ class Encoder:
                 "has no chat template",
                 'give one with --template, or use plain text or {"text": "..."} lines',
             )
+        if any(isinstance(each["content"], list) for each in messages) and not self.reads_parts:
+            messages = list(map(chats.with_joined_parts, messages))
+        try:
+            text = self.render(messages, tools)
+        except RowError:
+            if (plain := list(map(chats.with_plain_content, messages))) == messages:
+                raise
+            return self.encode_chat(plain, tools)
+        self.check_roles(messages, tools)
+        return self.ids_of(text, add_special_tokens=False)
+
+    def render(self, messages: list[chats.Message], tools: object = None) -> str:
         jinja = need("jinja2")
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, tools=tools, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+                )
             )
         except jinja.TemplateSyntaxError as error:
             cause = f"the chat template is malformed on line {error.lineno}"
@@ -118,10 +136,26 @@ class Encoder:
                 self.template_source, cause, "correct it, or give another with --template"
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            if (plain := list(map(chats.with_plain_content, messages))) != messages:
-                return self.encode_chat(plain, tools)
             raise RowError(f"is refused by the chat template: {error}") from error
-        return self.ids_of(text, add_special_tokens=False)
+
+    @functools.cached_property
+    def reads_parts(self) -> bool:
+        """Other templates skip a list of parts, or print it as Python would, without an error."""
+        try:
+            text = self.render([{"role": "user", "content": [{"type": "text", "text": PROBE}]}])
+        except RowError:
+            return False
+        return PROBE in text and not any(f"{mark}{PROBE}{mark}" in text for mark in "'\"")
+
+    def check_roles(self, messages: list[chats.Message], tools: object) -> None:
+        """Many templates skip a turn whose role they do not know."""
+        for turn in messages:
+            if turn["role"] in self.shown_roles:
+                continue
+            probed = [each | {"content": PROBE} if each is turn else each for each in messages]
+            if PROBE not in self.render(probed, tools):
+                raise RowError(f"has the role {turn['role']!r}, which the chat template leaves out")
+            self.shown_roles.add(turn["role"])
 
 
 class TekkenEncoder(Encoder):

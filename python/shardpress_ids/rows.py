@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from shardpress_ids import chats
 from shardpress_ids.errors import ROW_FORM, InputError, need
 
 # About 2,000 tokens.
@@ -90,6 +91,14 @@ def json_rows(path: Path) -> Rows:
         is_first = False
 
 
+def with_chats_read(row: dict[str, Any]) -> dict[str, Any]:
+    keys = (*chats.PROMPT_KEYS, *chats.ANSWER_KEYS)
+    return {
+        key: chats.as_chat_or_text(cell) if cell and key.strip().lower() in keys else cell
+        for key, cell in row.items()
+    }
+
+
 def table_rows(path: Path) -> Rows:
     csv.field_size_limit(sys.maxsize)
     lines = text_lines(path)
@@ -97,11 +106,16 @@ def table_rows(path: Path) -> Rows:
     # Spreadsheets use semicolons where the comma is a decimal mark.
     delimiter = max("\t,;" if content_suffix(path) == ".tsv" else ",;\t", key=header.count)
     table = csv.DictReader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
-    for row in table:
-        if None in row:
-            cause = f"line {table.line_num} has more fields than the first"
-            raise InputError(path, cause, f"put texts that hold {delimiter!r} in double quotes")
-        yield f"line {table.line_num}", row
+    try:
+        for row in table:
+            if None in row:
+                cause = f"line {table.line_num} has more fields than the first"
+                raise InputError(path, cause, f"put texts that hold {delimiter!r} in double quotes")
+            yield f"line {table.line_num}", with_chats_read(row)
+    except csv.Error as error:
+        cause = f"line {table.reader.line_num} has a double quote out of place, or lacks one"
+        remedy = "put texts that hold quotes in double quotes, and double those inside them"
+        raise InputError(path, cause, remedy) from error
 
 
 def refuse_ids_as_text(path: Path) -> None:
