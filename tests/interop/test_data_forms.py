@@ -83,10 +83,23 @@ def saved_splits(path, rows):
 def hub_download(path, rows):
     (path / "data").mkdir(parents=True)
     (path / "README.md").write_text("# Chats")
+    for name in ("README_zh.md", "LICENSE-DATA.txt", "about.md"):
+        (path / name).write_text("w1 w2 w3")
     (path / ".gitattributes").write_text("*.parquet filter=lfs")
     parquet(path / "data/train-00000-of-00002.parquet", rows[:25])
     parquet(path / "data/train-00001-of-00002.parquet", rows[25:])
     parquet(path / "data/test-00000-of-00001.parquet", rows[:2])
+
+
+def nested_splits(path, rows):
+    for name, own in {
+        "train/test_cases.jsonl": rows[:9],
+        "train_test_split/train-0-of-1.jsonl": rows[9:],
+        "train_test_split/test-0-of-1.jsonl": rows[:2],
+        "training/test.jsonl": rows[:2],
+    }.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        jsonl(path / name, own)
 
 
 def mixed_folder(path, _):
@@ -102,12 +115,40 @@ SHAREGPT = [
     {"conversations": [{"from": "human", "value": asked}, {"from": "gpt", "value": answer}]}
     for asked, answer in PAIRS
 ]
+TURNS = [{"prompt": chat[:1], "completion": chat[1:]} for chat in CHATS]
+SPEAKERS = [
+    {"messages": [{"role": " Human", "content": asked}, {"from": "Bot", "value": answer}]}
+    for asked, answer in PAIRS
+]
+# The template prints a list as Python does, and raises no error.
+PARTS = [
+    {
+        "messages": [
+            each | {"content": [{"type": "image"}, {"type": "text", "text": each["content"]}]}
+            for each in chat
+        ]
+    }
+    for chat in CHATS
+]
+LISTS = [
+    {
+        "instruction": each["instruction"],
+        "context": each["input"] and [each["input"]],
+        "response": chat[1:],
+    }
+    for each, chat in zip(ALPACA, CHATS, strict=True)
+]
 FORMS = {
     "messages.jsonl": (jsonl, [*MESSAGES[:5], {"messages": []}, *MESSAGES[5:]]),
     "sharegpt.json": (write_json, SHAREGPT),
     "alpaca.json": (write_json, ALPACA),
     "pairs.jsonl": (jsonl, [{"prompt": asked, "completion": answer} for asked, answer in PAIRS]),
-    "turns.jsonl": (jsonl, [{"prompt": chat[:1], "completion": chat[1:]} for chat in CHATS]),
+    "turns.jsonl": (jsonl, TURNS),
+    "turns.csv": (table, TURNS),
+    "speakers.jsonl": (jsonl, SPEAKERS),
+    "parts.jsonl": (jsonl, PARTS),
+    "lists.jsonl": (jsonl, LISTS),
+    "nested": (nested_splits, MESSAGES),
     "messages.parquet": (parquet, MESSAGES),
     "alpaca.arrow": (arrow, ALPACA),
     "messages.csv": (table, MESSAGES),
@@ -178,6 +219,33 @@ def test_tool_calls_and_parts_suit_a_template_that_takes_only_strings(program, t
     assert found == program.evaluate(model, ids)
 
 
+def test_no_turn_is_lost_to_a_template_that_skips_what_it_does_not_know(program, ids, tmp_path):
+    known = "{% if m.role in ('user', 'assistant') and m.content is string %}"
+    template = (
+        "{% for m in messages %}"
+        + known
+        + "{{ m.role }} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    model = write_chat_model(tmp_path / "model", template)
+    jsonl(data := tmp_path / "chats.jsonl", PARTS)
+    found = program.evaluate(model, data, environment=WITH_PYTHON)
+    assert found == program.evaluate(model, ids["chats"])
+    jsonl(data, [{"messages": [*CHATS[0], {"role": "critic", "content": "w1"}]}])
+    message = program.refusal(model, JOB, data, environment=WITH_PYTHON)
+    assert "line 1 has the role 'critic', which the chat template leaves out" in message
+
+
+def test_a_template_that_reads_parts_gets_them(program, tmp_path):
+    template = (
+        "{% for m in messages %}{% for p in m.content %}w7 {{ p.text }} {% endfor %}{% endfor %}"
+    )
+    model = write_chat_model(tmp_path / "model", template)
+    parts = [{"type": "text", "text": text} for text in ("w1", "w2")]
+    jsonl(data := tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": parts}]}])
+    ids = write_rows(tmp_path / "ids.jsonl", [list(map(WORDS.index, ("w7", "w1", "w7", "w2")))])
+    assert program.evaluate(model, data, environment=WITH_PYTHON) == program.evaluate(model, ids)
+
+
 def test_without_a_template_pairs_are_text_and_chats_are_refused(program, tmp_path):
     model = write_chat_model(tmp_path / "model", None)
     jsonl(tmp_path / "alpaca.jsonl", ALPACA)
@@ -204,6 +272,12 @@ def test_without_a_template_pairs_are_text_and_chats_are_refused(program, tmp_pa
             'line 2 has neither `text` nor `input_ids`, and is no chat; its keys are "body", "id"',
         ),
         ("a.csv", b"text\nw1,w2\n", "line 2 has more fields"),
+        ("a.tsv", b'id\ttext\n1\t"w1," w2\n', "line 2 has a double quote out of place"),
+        (
+            "a.jsonl",
+            as_lines([{"prompt": "w1", "output": {"a": 1}}]),
+            "line 1 has no text under `output`",
+        ),
         ("a.parquet", b"PAR1\x15 and no more", "cannot be read"),
         ("a.jsonl.zst", zstd(as_lines(TEXTS))[:-9], "is a Zstandard file that is cut short"),
         (
@@ -217,7 +291,18 @@ def test_without_a_template_pairs_are_text_and_chats_are_refused(program, tmp_pa
             "cannot be read: Truncated",
         ),
     ],
-    ids=["role", "answer", "column", "fields", "parquet", "cut", "appended", "cut table"],
+    ids=[
+        "role",
+        "answer",
+        "column",
+        "fields",
+        "quote",
+        "object",
+        "parquet",
+        "cut",
+        "appended",
+        "cut table",
+    ],
 )
 def test_bad_data_is_named_once_for_all_ranks(name, content, cause, program, model, tmp_path):
     (tmp_path / name).write_bytes(content)

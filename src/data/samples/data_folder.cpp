@@ -19,33 +19,70 @@ constexpr std::array<std::string_view, 11> kDataExtensions{".txt",    ".md",  ".
                                                            ".ndjson", ".csv", ".tsv",  ".parquet",
                                                            ".arrow",  ".h5",  ".hdf5"};
 
+std::vector<std::string> words_of(const Path& name) {
+  std::vector<std::string> words(1);
+  for (const char letter : lower_case(name.native())) {
+    if ('a' <= letter && letter <= 'z') {
+      words.back() += letter;
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  if (words.back().empty()) words.pop_back();
+  return words;
+}
+
+bool is_prose(const Path& file) {
+  const std::string extension = content_extension(file);
+  return extension == ".txt" || extension == ".md";
+}
+
+// Such as README_zh.md or LICENSE-DATA.txt.
+bool is_about_data(const Path& file) {
+  constexpr std::array<std::string_view, 7> kTitles{
+      "readme", "license", "licence", "changelog", "citation", "datasheet", "requirements"};
+  const std::vector<std::string> words = words_of(file.filename());
+  return !words.empty() && std::ranges::count(kTitles, words.front()) > 0 &&
+         (is_prose(file) || words.size() == 1);
+}
+
 // What the hub, the datasets library and Spark keep beside the data.
 bool is_bookkeeping(const Path& path) {
   const std::string name = lower_case(path.filename().string());
-  const std::string stem = Path(name).stem();
-  return name.starts_with('.') || name.starts_with('_') || stem == "readme" || stem == "license" ||
-         stem == "changelog" || name == "state.json" || name == "dataset_info.json" ||
-         name == "dataset_infos.json" || name == "dataset_dict.json" ||
-         (name.starts_with("cache-") && name.ends_with(".arrow"));
+  return name.starts_with('.') || name.starts_with('_') || name == "state.json" ||
+         name == "dataset_info.json" || name == "dataset_infos.json" ||
+         name == "dataset_dict.json" || (name.starts_with("cache-") && name.ends_with(".arrow"));
+}
+
+// Beside files of rows, Markdown describes them.
+void leave_descriptions(std::vector<Path>& files, std::vector<Path>& left) {
+  if (std::ranges::all_of(files, is_prose)) return;
+  const auto descriptions = std::ranges::partition(
+      files, [](const Path& file) { return content_extension(file) != ".md"; });
+  std::ranges::copy(descriptions, std::back_inserter(left));
+  files.erase(descriptions.begin(), descriptions.end());
 }
 
 enum class DataSplit : std::uint8_t { kNone, kTrain, kValidation, kTest };
 
+// A name that is just a split outranks one that holds the word, as in train/test_utils.txt, and
+// otherwise the innermost name decides, as in train_test_split/test-00000-of-00002.parquet.
 DataSplit split_of(const Path& relative) {
   static const std::map<std::string, DataSplit> kWords{
       {"train", DataSplit::kTrain},      {"training", DataSplit::kTrain},
       {"test", DataSplit::kTest},        {"validation", DataSplit::kValidation},
       {"val", DataSplit::kValidation},   {"eval", DataSplit::kTest},
       {"valid", DataSplit::kValidation}, {"dev", DataSplit::kValidation}};
-  std::string word;
-  for (const char letter : lower_case(relative.native()) + '/') {
-    if ('a' <= letter && letter <= 'z') {
-      word += letter;
-    } else if (const auto known = kWords.find(std::exchange(word, {})); known != kWords.end()) {
-      return known->second;
-    }
+  DataSplit whole = DataSplit::kNone;
+  DataSplit within = DataSplit::kNone;
+  for (const Path& name : relative) {
+    const std::vector<std::string> words = words_of(name);
+    const auto word =
+        std::ranges::find_if(words, [](const std::string& each) { return kWords.contains(each); });
+    if (word == words.end()) continue;
+    (words_of(name.stem()).size() == 1 ? whole : within) = kWords.at(*word);
   }
-  return DataSplit::kNone;
+  return whole != DataSplit::kNone ? whole : within;
 }
 
 // Moves the files of the other splits to `left`. Those that name no split stay.
@@ -68,7 +105,7 @@ void find_files(const Path& folder, std::vector<Path>& files, std::vector<Path>&
   const fs::directory_iterator entries(folder, error);
   if (error) throw InputError(folder, error.message(), "check its permissions");
   for (const fs::directory_entry& entry : entries) {
-    if (is_bookkeeping(entry)) continue;
+    if (is_bookkeeping(entry) || is_about_data(entry)) continue;
     // A link to a folder could lead in a circle.
     if (entry.is_directory(error) && !entry.is_symlink(error)) {
       find_files(entry, files, left);
@@ -90,6 +127,7 @@ std::vector<Path> list_data_files(const SampleRequest& request) {
                      "give one whose files end in " +
                          join({kDataExtensions.begin(), kDataExtensions.end()}, ", "));
   }
+  leave_descriptions(files, left);
   keep_one_split(request, files, left);
   std::ranges::sort(files);
   if (request.log == nullptr) return files;
