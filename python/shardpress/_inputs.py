@@ -1,5 +1,6 @@
 """Turns Python's models, jobs and data into what the program's command line takes."""
 
+import io
 import json
 import os
 import re
@@ -21,9 +22,14 @@ UNREAD_FILES = ["*.onnx*", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*
 UNREAD_FOLDERS = ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "runs/*"]
 
 
+def is_hub_name(model: str) -> bool:
+    """A mistyped out/w4 is not asked of the hub, where it could name a stranger's model."""
+    return bool(HUB_NAME.fullmatch(model)) and not Path(model.partition("/")[0]).exists()
+
+
 def local_model(model: Name) -> str:
     """Downloads a model that is given by its name on the hub, unless the cache has it."""
-    if not isinstance(model, str) or Path(model).exists() or not HUB_NAME.fullmatch(model):
+    if not isinstance(model, str) or not is_hub_name(model):
         return str(Path(model).expanduser().absolute())
     from huggingface_hub import snapshot_download
 
@@ -71,11 +77,21 @@ def as_row(item: Any, place: str) -> Mapping[str, Any]:
     return {"messages" if items and isinstance(items[0], Mapping) else "input_ids": items}
 
 
+def names_file(item: object) -> bool:
+    # pathlib would raise an error for a text that is too long to be a name.
+    return isinstance(item, str) and os.path.isfile(item)  # noqa: PTH113
+
+
 def rows_of(data: Iterable[Any], name: str) -> Iterator[Mapping[str, Any]]:
     # Iterating over a mapping or a data frame would give names, which would pass for texts.
     if isinstance(data, Mapping):
         cause = f"{name}: is a mapping with the keys {', '.join(map(str, data))}"
         raise InputError(cause, 'give one of its values, such as data["train"]')
+    if isinstance(data, io.IOBase):
+        raise InputError(f"{name}: is an open file", "give its path")
+    if isinstance(data, list | tuple) and data and all(map(names_file, data)):
+        remedy = "give one file, or the folder that holds them"
+        raise InputError(f"{name}: is a list of files, whose names would pass for texts", remedy)
     if hasattr(data, "iloc") and hasattr(data, "columns"):
         data = data.to_dict("records")  # type: ignore[attr-defined]
     return (as_row(item, f"{name}: item {number}") for number, item in enumerate(data, start=1))

@@ -1,5 +1,7 @@
 """The Python module, over the build under test. scripts/check-install.sh tries its installation."""
 
+import io
+
 import pandas as pd
 import pytest
 import torch
@@ -84,6 +86,8 @@ def test_what_is_no_data_or_launcher_is_refused(llama, tmp_path):
     for data, cause in (
         (DatasetDict(train=Dataset.from_list(TEXTS)), "is a mapping with the keys train"),
         (["text", None], "item 2 is of type NoneType"),
+        ([__file__], "is a list of files"),
+        (io.StringIO("text"), "is an open file"),
     ):
         with pytest.raises(shardpress.InputError, match=cause):
             shardpress.evaluate(llama, data)
@@ -91,3 +95,11 @@ def test_what_is_no_data_or_launcher_is_refused(llama, tmp_path):
         shardpress.verify(tmp_path, launcher=[str(tmp_path / "absent")])
     with pytest.raises(shardpress.RunError, match="ended with status 1"):
         shardpress.verify(tmp_path, launcher=["false"])
+
+
+def test_a_mistyped_output_is_not_asked_of_the_hub(tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(shardpress.InputError, match="out/w4: no such folder or file"):
+        shardpress.evaluate("out/w4", ["text"])
