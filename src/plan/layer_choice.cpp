@@ -189,6 +189,7 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const LayerN
                                                     const std::string& stage, bool has_own) {
   std::map<std::string, std::size_t> assigned;
   std::set<std::size_t> used;
+  const bool is_translated = !job.remarks.empty();
   for (const LinearSpec* linear : linears) {
     for (std::size_t i = 0; i < matches.size(); ++i) {
       if (names.match(matches[i], linear->module)) assigned[linear->module] = i;
@@ -199,14 +200,16 @@ std::map<std::string, std::size_t> assign_overrides(const Job& job, const LayerN
     if (used.contains(i) || job.is_continued) continue;
     throw InputError(
         job.name,
-        fmt::format(
-            "the override for '{}' matches no linear layer that is not ignored or overridden later",
-            matches[i].text()),
+        fmt::format("{} '{}' matches no linear layer that is not ignored or overridden later",
+                    is_translated ? "the target" : "the override for", matches[i].text()),
         "remove it, or give " + such_as(*linears.front()));
   }
   // A GGUF file takes its name from the job's mix, even if that is left no layer.
   const bool names_file = job.writes_blocks() && stage == "quantize";
   if (has_own && !names_file && assigned.size() == linears.size()) {
+    if (is_translated)
+      throw InputError(job.name, "its other targets leave no layer to the first for Linear",
+                       "remove that group or modifier");
     throw InputError(job.name, "'overrides' leaves no layer to '" + stage + "'",
                      "move the widest override's settings into '" + stage + "'");
   }

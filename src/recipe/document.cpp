@@ -160,6 +160,18 @@ bool choose_method_for_size(Json& document, bool is_recipe) {
   return !corrects;
 }
 
+// Such a section would reach the layers that the recipe leaves alone, and none that it names.
+void refuse_new_section(const std::string& recipe, const Json& translated, const Json& changed) {
+  for (const Json& entry : translated.value("overrides", Json::array())) {
+    for (const std::string stage : {"prune", "quantize"}) {
+      if (!entry.contains(stage) || translated.contains(stage) || !changed.contains(stage))
+        continue;
+      throw InputError(recipe, "names its own targets, which --set " + stage + ".KEY cannot reach",
+                       "change the recipe itself");
+    }
+  }
+}
+
 // Settings come last, so that they can change the method that a size brings.
 Json read_with_settings(const JobRequest& request, std::vector<std::string>& remarks) {
   const auto with_settings = [&](Json document) {
@@ -169,6 +181,7 @@ Json read_with_settings(const JobRequest& request, std::vector<std::string>& rem
   };
   Json written = read_document(request.job, remarks);
   Json document = with_settings(written);
+  if (!remarks.empty()) refuse_new_section(request.job, written, document);
   if (!document.contains("target_size")) return document;
   const bool adds_correction = choose_method_for_size(written, names_recipe(request.job));
   // Error correction needs the compressed model's inputs.

@@ -1,12 +1,14 @@
 """A recipe that llm-compressor has saved runs unedited, and gives each layer what it gives."""
 
 import json
+import re
 
 import pytest
 import yaml
 from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.smoothquant.utils import DEFAULT_SMOOTHQUANT_MAPPINGS
 from transformers import AutoModelForCausalLM
 
 import peer
@@ -139,7 +141,7 @@ def test_a_recipe_gives_the_weights_of_the_job_that_it_stands_for(
         GPTQModifier=W4 | {"dampening_frac": "2e-1", "actorder": None, "offload_hessians": True},
     )
     result = succeeded(program.try_compress(llama, tmp_path / "out", recipe, calibration))
-    assert "are offload_hessians" in result.stderr
+    assert "changes no weight: offload_hessians" in result.stderr
     job = {
         "prune": {"pattern": "3:4"},
         "quantize": {"method": "gptq", "damping": 0.2, "order": "natural"},
@@ -160,6 +162,57 @@ def test_mappings_choose_the_inputs_that_are_smoothed(program, llama, calibratio
         "gate_proj": 0.8,
         "up_proj": 0.8,
     }
+
+
+def test_smoothquant_has_llm_compressors_mappings_by_default(program, llama, calibration, tmp_path):
+    recipe = recipe_file(
+        tmp_path, SmoothQuantModifier={}, QuantizationModifier={"scheme": "W8A8", "ignore": HEAD}
+    )
+    modules = modules_of(program.compress(llama, recipe, calibration))
+    theirs = "|".join(
+        layer.removeprefix("re:")
+        for each in DEFAULT_SMOOTHQUANT_MAPPINGS
+        for layer in each.balance_layers
+    )
+    for name, entry in modules.items():
+        assert bool(entry["smoothing"]) == bool(re.match(theirs, name)), name
+
+
+def test_what_changes_nothing_here_is_accepted(program, llama, calibration, tmp_path):
+    search = {
+        "maxshrink": 0.2,
+        "patience": 5,
+        "averaging_constant": 0.01,
+        "grid": 100.0,
+        "norm": 2.4,
+    }
+    own = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 4, "group_size": 32, "observer_kwargs": search},
+    }
+    recipe = recipe_file(
+        tmp_path,
+        SparseGPTModifier={"sparsity": 0.5, "targets": ["model.layers.1"], "leave_enabled": True},
+        ConstantPruningModifier={"targets": ["re:.*q_proj.weight"], "start": 0},
+        IMatrixGatherer={"ignore": HEAD},
+        GPTQModifier={
+            "config_groups": {"g": own},
+            "ignore": HEAD,
+            "observer": "mse",
+            "actorder": "none",
+        },
+    )
+    job = {
+        "quantize": {"method": "gptq", "group_size": 32, "scales": "mse", "order": "natural"},
+        "overrides": [{"match": "re:model.layers.1[.]", "prune": {"method": "sparsegpt"}}],
+    }
+    assert_same_checkpoint(*(program.compress(llama, each, calibration) for each in (recipe, job)))
+
+
+def test_a_setting_cannot_reach_beyond_a_recipes_targets(program, llama, calibration, tmp_path):
+    recipe = recipe_file(tmp_path, GPTQModifier={"scheme": "W8A16", "targets": ["re:.*mlp.*_proj"]})
+    message = program.refusal(llama, recipe, calibration, ["--set", "quantize.group_size=64"])
+    assert "names its own targets" in message
 
 
 @pytest.mark.parametrize(
@@ -188,7 +241,7 @@ def test_the_spellings_of_earlier_releases(program, llama, calibration, tmp_path
         GPTQModifier={"config_groups": {"group_0": own}, "ignore": HEAD, "quantize": True},
     )
     job = {
-        "smooth": {"method": "smoothquant"},
+        "smooth": {"method": "smoothquant", "layers": ["re:.*(q|k|v|gate|up)_proj"]},
         "prune": {"method": "sparsegpt"},
         "quantize": {"scheme": "W8A8", "method": "gptq"},
     }
@@ -214,7 +267,7 @@ def weights(**changes):
         ({"GPTQModifier": weights(num_bits=8, symmetric=False)}, "config_groups.g' is a scheme"),
         ({"GPTQModifier": weights(type="float", num_bits=6)}, "'num_bits' is 6 for a float"),
         ({"GPTQModifier": weights(observer="fouroversix")}, 'weights.observer\' is "fouroversix"'),
-        ({"GPTQModifier": weights(observer_kwargs={"grid": 5})}, "observer_kwargs.grid' is an"),
+        ({"GPTQModifier": weights(observer_kwargs={"grid": 5})}, "observer_kwargs.grid' is 5"),
         ({"GPTQModifier": W4 | {"kv_cache_scheme": {"num_bits": 4}}}, "kv_cache_scheme' is"),
         ({"GPTQModifier": W4 | {"targets": "LlamaMLP"}}, "'LlamaMLP' matches no linear layer"),
         ({"AWQModifier": {"n_grid": 40}, "GPTQModifier": W4}, "'AWQModifier.n_grid' is 40"),

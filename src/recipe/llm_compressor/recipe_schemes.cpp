@@ -39,6 +39,8 @@ void check_input_observer(RecipeSection& holder, const std::string& key) {
 
 // The modifier's own observers replace those of its groups.
 std::string read_observers(RecipeSection& modifier) {
+  // Older recipes name one observer, for the weights.
+  if (modifier.take("observer").is_string()) return read_weight_observer(modifier, "observer");
   RecipeSection by_part = modifier.section("observer");
   const std::string first = read_weight_observer(by_part, "weights");
   const std::string second = read_weight_observer(modifier, "weight_observer");
@@ -60,6 +62,12 @@ Format read_format_of(RecipeSection& group, const std::string& key, RecipeSectio
   }
   RecipeSection options = arguments.section("observer_kwargs");
   options.pass_over({"strict"});
+  const Json defaults{{"averaging_constant", 0.01},
+                      {"maxshrink", 0.2},
+                      {"patience", 5},
+                      {"grid", 100},
+                      {"norm", 2.4}};
+  for (const auto& [name, usual] : defaults.items()) options.require_default(name, usual);
   options.finish();
   try {
     return read(Fields(plain, ""));
@@ -148,7 +156,7 @@ LayerGroup read_config_group(RecipeSection& groups, const std::string& name, Jso
 std::optional<std::string> read_order(RecipeSection& holder) {
   const std::string name = holder.word("actorder");
   if (name.empty()) return std::nullopt;
-  if (name == "false") return "natural";
+  if (name == "false" || name == "none") return "natural";
   if (name != "static" && name != "weight")
     holder.lack("actorder", "choose static, which needs no reordering when it is served");
   return "activation";

@@ -74,7 +74,7 @@ void RecipeSection::finish() {
   }
   if (passed_.empty()) return;
   file_.remarks.push_back(
-      fmt::format("{}: at their defaults, or of no effect on the weights, are {}", label_,
+      fmt::format("{}: passing over what is at its default or changes no weight: {}", label_,
                   join(passed_, ", ")));
 }
 

@@ -8,6 +8,7 @@
 #include "base/regex.h"
 #include "base/strings.h"
 #include "recipe/llm_compressor/recipe_schemes.h"
+#include "tensors/module_pattern.h"
 
 namespace shardpress {
 namespace {
@@ -39,6 +40,7 @@ std::vector<std::string> read_pruned_targets(RecipeSection& modifier) {
     if (target.ends_with("DecoderLayer") || target == "__ALL__") target = "Linear";
     if (target.ends_with(R"(\d*$)") || target.ends_with(R"(\d+$)"))
       target.replace(target.size() - 1, 1, R"(\.)");
+    if (Regex(R"(^[\w.]+\.\d+$)", "").find(target)) target = "re:" + escape_regex(target + ".");
   }
   return targets;
 }
@@ -53,7 +55,9 @@ class Translator {
         {"SmoothQuantModifier", &Translator::add_smoothquant},
         {"SparseGPTModifier", &Translator::add_sparsegpt},
         {"WandaPruningModifier", &Translator::add_wanda},
-        {"REAPPruningModifier", &Translator::add_reap}};
+        {"REAPPruningModifier", &Translator::add_reap},
+        {"ConstantPruningModifier", &Translator::add_nothing},
+        {"IMatrixGatherer", &Translator::add_nothing}};
     if (!kModifiers.contains(name)) {
       std::vector<std::string> names;
       names.reserve(kModifiers.size());
@@ -65,7 +69,8 @@ class Translator {
     RecipeSection modifier = holder.section(name);
     (this->*kModifiers.at(name))(modifier);
     modifier.pass_over({"index", "group", "requires_calibration_data", "sequential_update",
-                        "sequential_targets", "offload_hessians", "offload_device"});
+                        "sequential_targets", "offload_hessians", "offload_device",
+                        "max_chunk_memory", "leave_enabled", "report_path"});
     // These count the steps of training.
     for (const char* key : {"start", "end", "update"}) {
       if (modifier.number(key, 0) > 0) modifier.lack(key, "remove it");
@@ -112,6 +117,7 @@ class Translator {
     const std::vector<std::string> layers = read_balanced_layers(modifier);
     if (!layers.empty()) section["layers"] = layers;
     job_["smooth"] = std::move(section);
+    modifier.file().remarks.emplace_back("an input that a block's experts share is not smoothed");
     if (!grouped_.empty())
       modifier.file().remarks.emplace_back("a block is smoothed before any of it is compressed");
   }
@@ -139,8 +145,12 @@ class Translator {
       if (entry != "lm_head" && entry != "re:.*lm_head")
         modifier.lack("ignore", "remove it, and leave those layers out of 'mappings'");
     }
-    smooth(modifier,
-           {{"method", "smoothquant"}, {"strength", modifier.number("smoothing_strength", 0.5)}});
+    // llm-compressor's own mappings have only the layers that read a block's norms.
+    const Json usual = Json::array({R"(re:.*\.(q|k|v|qkv|q_a|kv_a|in|gate|up|gate_up)_proj)",
+                                    R"(re:.*\.(query_key_value|dense_h_to_4h))"});
+    smooth(modifier, {{"method", "smoothquant"},
+                      {"strength", modifier.number("smoothing_strength", 0.5)},
+                      {"layers", usual}});
   }
 
   // llm-compressor's N:M counts the zeros, and a job's the weights that stay.
@@ -176,6 +186,12 @@ class Translator {
     modifier.require_default("preserve_sparsity_mask", false);
     prune(modifier,
           {{"method", "sparsegpt"}, {"damping", modifier.number("dampening_frac", 0.01)}});
+  }
+
+  // Quantization keeps zeros, and a search for scales gathers its statistics, without being asked.
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): the table holds members.
+  void add_nothing(RecipeSection& modifier) {
+    modifier.pass_over({"targets", "ignore", "weight_observer", "attach_by_initialize"});
   }
 
   void add_wanda(RecipeSection& modifier) { prune(modifier, {{"method", "wanda"}}); }
