@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import judge
 from interruptions import STOPPED, Job, fault, journal_folder, staging
 from paddle_layout import declare_ernie
-from program import assert_same_checkpoint, files_in, report_of, succeeded, the_error
+from program import assert_same_checkpoint, files_in, modules_of, report_of, succeeded, the_error
 from swept import tiny
 from tiny_models import read_json, read_tensors, write_json
 
@@ -23,14 +23,22 @@ def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-def rerun(program, stored, output, *flags, **options):
-    command = ["compress", "--job", stored / "job.json", "--set", f"output={stored / output}"]
+def stored_by(releases):
+    return pytest.mark.parametrize("stored", releases, ids=lambda each: each.name, indirect=True)
+
+
+# Release 0.2.0 had no key `engine` and no `target_size`, and copied nearly all of a model's files.
+first_release, later_releases = stored_by(RELEASES[:1]), stored_by(RELEASES[1:])
+
+
+def rerun(program, stored, output, *flags, job="job.json", **options):
+    command = ["compress", "--job", stored / job, "--set", f"output={stored / output}"]
     return succeeded(program.run(*command, *flags, **options))
 
 
-def assert_like_the_release(output, stored):
+def assert_like_the_release(output, stored, name="finished"):
     """Calibrated bytes may differ a little between processors and releases."""
-    found, expected = judge.weights_of(output), judge.weights_of(stored / "finished")
+    found, expected = judge.weights_of(output), judge.weights_of(stored / name)
     assert found.keys() == expected.keys()
     for name, weight in expected.items():
         assert (found[name] == weight).float().mean() > 0.9, name
@@ -52,6 +60,26 @@ def test_its_journal_and_snapshot_resume(program, stored):
     assert_like_the_release(stored / "stopped", stored)
 
 
+@later_releases
+def test_its_decisions_are_not_made_again(program, stored):
+    assert "already finished" in rerun(program, stored, "sized", job="sized.yaml").stdout
+    rerun(program, stored, "sized-stopped", job="sized.yaml", ranks=2)
+    assert report_of(stored / "sized-stopped")["resumed"]["files"] > 0
+    assert choices_of(stored / "sized-stopped") == choices_of(stored / "sized")
+    assert_like_the_release(stored / "sized-stopped", stored, "sized")
+
+
+@later_releases
+def test_its_survey_serves(program, stored):
+    survey = stored / "sized/shardpress/statistics.h5"
+    rerun(program, stored, "again", "--set", f"calibration.statistics={survey}", job="sized.yaml")
+    assert choices_of(stored / "again") == choices_of(stored / "sized")
+
+
+def choices_of(output):
+    return {name: entry["scheme"] for name, entry in modules_of(output).items()}
+
+
 def engine_of(output):
     return read_json(output / "shardpress/job.json")["engine"]
 
@@ -67,6 +95,7 @@ def rewrite_journal(path, change):
     path.write_text("".join(lines))
 
 
+@first_release
 @pytest.mark.parametrize("flags", [[], ["--overwrite"], ["--engine", "any"]], ids=str)
 def test_its_job_keeps_its_meaning_through_further_runs(program, build, stored, flags):
     command = ["--job", stored / "job.json", "--set", f"output={stored / 'stopped'}", *flags]
@@ -109,6 +138,7 @@ def test_a_shard_that_is_now_planned_otherwise_is_redone(program, stored):
     assert_like_the_release(stored / "stopped", stored)
 
 
+@first_release
 def test_what_its_output_should_not_publish_is_named_and_kept(program, stored):
     for folder in ("model", "finished"):
         (stored / folder / ".env").write_bytes(b"KEY=1")
