@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: scripts/check-install.sh [package] [user] [conda] [pip]
+# Usage: scripts/check-install.sh [package] [user] [conda] [pip] [readme]
 # Tries each way to install in a minimal Debian root: the .deb; and as an ordinary user, the last
 # commit with Debian's libraries, with conda-forge's, and by pip. It needs root, 6 GB, for conda
 # micromamba, and on 2 cores about 10 minutes for each.
+# `readme` runs the README's two commands there. That takes an hour and 15 GB, so it must be named.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -117,9 +118,17 @@ check_pip() {
   inside user "venv/bin/python -c 'import shardpress; shardpress.verify(\"out\", ranks=2)'"
 }
 
+check_readme() {
+  say "Running the README's commands"
+  fresh_root
+  git clone --quiet --no-hardlinks "$checkout" "$root/root/shardpress"
+  inside root 'cd shardpress && scripts/quickstart.sh && scripts/test.sh'
+}
+
 ((EUID == 0)) || fail "only root can make a Debian root" "run it with sudo"
 routes=(package user conda pip)
 (($# > 0)) || set -- "${routes[@]}"
+routes+=(readme)
 for route; do
   printf '%s\n' "${routes[@]}" | grep -qxFe "$route" || fail "there is no check '$route'" "choose from: ${routes[*]}"
 done
