@@ -40,7 +40,8 @@ std::vector<std::string> read_pruned_targets(RecipeSection& modifier) {
     if (target.ends_with("DecoderLayer") || target == "__ALL__") target = "Linear";
     if (target.ends_with(R"(\d*$)") || target.ends_with(R"(\d+$)"))
       target.replace(target.size() - 1, 1, R"(\.)");
-    if (Regex(R"(^[\w.]+\.\d+$)", "").find(target)) target = "re:" + escape_regex(target + ".");
+    if (Regex(R"(^[\w.]+\.\d+$)", "").find(target))
+      target = fmt::format(R"(re:{}\.)", escape_regex(target));
   }
   return targets;
 }
