@@ -63,7 +63,8 @@ class YamlTree : public YAML::EventHandler {
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
     open(mark, anchor, Json::array());
-    levels_.back().is_call = tag.find("python/object/apply:") != tag.npos;
+    if (tag.find("python/object/apply:") != tag.npos)
+      levels_.back().call_arguments = tag.ends_with("builtins.getattr") ? 2 : 1;
   }
   void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                   YAML::EmitterStyle::value /*style*/) override {
@@ -77,8 +78,9 @@ class YamlTree : public YAML::EventHandler {
     Json value;
     YAML::anchor_t anchor;
     bool has_key = false;
-    /// PyYAML writes a member of an enum as a call, with its value as the one argument.
-    bool is_call = false;
+    /// PyYAML writes a member of an enum as a call with its value, or under Debian 12's Python as
+    /// `getattr` with its class and its name. The last argument stands for the call.
+    std::size_t call_arguments = 0;
   };
 
   [[nodiscard]] bool awaits_key() const {
@@ -154,7 +156,8 @@ class YamlTree : public YAML::EventHandler {
   void close() {
     Level level = std::move(levels_.back());
     levels_.pop_back();
-    if (level.is_call && level.value.size() == 1) level.value = Json(level.value.front());
+    if (level.call_arguments > 0 && level.value.size() == level.call_arguments)
+      level.value = Json(level.value.back());
     remember(level.anchor, level.value);
     end_value(std::move(level.value));
   }

@@ -231,6 +231,25 @@ def test_layers_have_the_names_that_transformers_gives_them(arguments, expected,
     assert {name.rpartition(".")[2].removesuffix("_proj") for name in quantized} == expected
 
 
+@pytest.mark.parametrize(
+    "member",
+    [
+        "!!python/object/apply:ct.QuantizationType [float]",
+        "!!python/object/apply:builtins.getattr [!!python/name:ct.QuantizationType '', FLOAT]",
+    ],
+    ids=["by value", "by name"],
+)
+def test_an_enum_is_read_as_either_release_of_python_saves_it(member, program, llama, tmp_path):
+    weights = {"type": "MEMBER", "strategy": "channel"}
+    inputs = {"type": "MEMBER", "strategy": "token", "dynamic": True}
+    own = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    recipe = recipe_file(
+        tmp_path, QuantizationModifier={"config_groups": {"g": own}, "ignore": HEAD}
+    )
+    recipe.write_text(recipe.read_text().replace("MEMBER", member))
+    assert_same_checkpoint(*(program.compress(llama, job) for job in (recipe, "fp8")))
+
+
 def test_the_spellings_of_earlier_releases(program, llama, calibration, tmp_path):
     inputs = {"strategy": "token", "dynamic": True, "observer": "memoryless"}
     own = {"targets": ["Linear"], "weights": {"strategy": "channel"}, "input_activations": inputs}
