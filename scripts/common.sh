@@ -7,7 +7,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/shardpress
 judge=$cache/judge
 fetched_toolkit=$cache/cuda/toolkit
 
-tool_packages=(g++ cmake ninja-build pkg-config ccache libopenmpi-dev openmpi-bin)
+tool_packages=(g++ cmake make ninja-build pkg-config ccache libopenmpi-dev openmpi-bin)
 library_packages=(
   libdnnl-dev libfmt-dev libcli11-dev nlohmann-json3-dev libpcre2-dev libutf8proc-dev libxxhash-dev
   libhdf5-dev libdeflate-dev libsentencepiece-dev libyaml-cpp-dev libzstd-dev zlib1g-dev
