@@ -55,6 +55,10 @@ def as_message(value: object, index: int) -> dict[str, Any]:
     return {"content": None} | message
 
 
+def as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 def with_joined_parts(message: Message) -> Message:
     """Keeps the text of a list of parts. Pictures and sound are never calibrated on."""
     if not isinstance(message["content"], list):

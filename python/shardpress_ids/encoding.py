@@ -111,12 +111,12 @@ class Encoder:
                 "has no chat template",
                 'give one with --template, or use plain text or {"text": "..."} lines',
             )
-        if any(isinstance(each["content"], list) for each in messages) and not self.reads_parts:
-            messages = list(map(chats.with_joined_parts, messages))
+        messages = list(map(self.with_readable_content, messages))
         try:
             text = self.render(messages, tools)
         except RowError:
-            if (plain := list(map(chats.with_plain_content, messages))) == messages:
+            plain = [self.with_readable_content(chats.with_plain_content(m)) for m in messages]
+            if plain == messages:
                 raise
             return self.encode_chat(plain, tools)
         self.check_roles(messages, tools)
@@ -138,21 +138,36 @@ class Encoder:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"is refused by the chat template: {error}") from error
 
-    @functools.cached_property
-    def reads_parts(self) -> bool:
-        """Other templates skip a list of parts, or print it as Python would, without an error."""
+    def shows(self, content: object) -> bool:
+        """A template may skip a form of content, or print it as Python would, without an error."""
         try:
-            text = self.render([{"role": "user", "content": [{"type": "text", "text": PROBE}]}])
+            text = self.render([{"role": "user", "content": content}])
         except RowError:
             return False
         return PROBE in text and not any(f"{mark}{PROBE}{mark}" in text for mark in "'\"")
+
+    @functools.cached_property
+    def reads_parts(self) -> bool:
+        return self.shows(chats.as_parts(PROBE))
+
+    @functools.cached_property
+    def needs_parts(self) -> bool:
+        return not self.shows(PROBE) and self.reads_parts
+
+    def with_readable_content(self, message: chats.Message) -> chats.Message:
+        if isinstance(message["content"], list) and not self.reads_parts:
+            return chats.with_joined_parts(message)
+        if isinstance(message["content"], str) and self.needs_parts:
+            return message | {"content": chats.as_parts(message["content"])}
+        return message
 
     def check_roles(self, messages: list[chats.Message], tools: object) -> None:
         """Many templates skip a turn whose role they do not know."""
         for turn in messages:
             if turn["role"] in self.shown_roles:
                 continue
-            probed = [each | {"content": PROBE} if each is turn else each for each in messages]
+            probe = self.with_readable_content(turn | {"content": PROBE})
+            probed = [probe if each is turn else each for each in messages]
             if PROBE not in self.render(probed, tools):
                 raise RowError(f"has the role {turn['role']!r}, which the chat template leaves out")
             self.shown_roles.add(turn["role"])

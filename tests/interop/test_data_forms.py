@@ -235,14 +235,16 @@ def test_no_turn_is_lost_to_a_template_that_skips_what_it_does_not_know(program,
     assert "line 1 has the role 'critic', which the chat template leaves out" in message
 
 
-def test_a_template_that_reads_parts_gets_them(program, tmp_path):
+def test_a_template_that_reads_only_parts_gets_them(program, tmp_path):
     template = (
         "{% for m in messages %}{% for p in m.content %}w7 {{ p.text }} {% endfor %}{% endfor %}"
     )
     model = write_chat_model(tmp_path / "model", template)
     parts = [{"type": "text", "text": text} for text in ("w1", "w2")]
-    jsonl(data := tmp_path / "chats.jsonl", [{"messages": [{"role": "user", "content": parts}]}])
-    ids = write_rows(tmp_path / "ids.jsonl", [list(map(WORDS.index, ("w7", "w1", "w7", "w2")))])
+    chat = [{"role": "user", "content": parts}, {"role": "assistant", "content": "w3"}]
+    jsonl(data := tmp_path / "chats.jsonl", [{"messages": chat}])
+    words = ("w7", "w1", "w7", "w2", "w7", "w3")
+    ids = write_rows(tmp_path / "ids.jsonl", [list(map(WORDS.index, words))])
     assert program.evaluate(model, data, environment=WITH_PYTHON) == program.evaluate(model, ids)
 
 
