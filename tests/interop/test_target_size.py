@@ -250,7 +250,6 @@ def test_the_budget_counts_the_headers_of_every_view(program, calibration, tmp_p
     job, flags = sized(5, rotate={}, prune_experts={}, quantize={}), [*ONE_THREAD, "--memory"]
     budget = remedy_bytes(program.refusal(source, job, calibration, [*flags, "20MB"]))
     output = program.compress(source, job, calibration, [*flags, budget])
-    print(report_of(output)["ranks"][0]["peak_memory_bytes"], budget)
     assert report_of(output)["ranks"][0]["peak_memory_bytes"] <= budget
 
 
