@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import mixtures
 from budgets import ONE_THREAD, remedy_bytes
 from interruptions import Job
 from program import assert_same_checkpoint, report_of, succeeded, the_error
@@ -94,6 +95,22 @@ def test_the_budget_has_room_for_both_heads(job, program, data, held_out, tmp_pa
     budget = remedy_bytes(program.refusal(source, job, data, [*flags, "20MB"]))
     output = program.compress(source, job, data, [*flags, budget])
     assert 2 * 200_000 * 64 * 4 < report_of(output)["ranks"][0]["peak_memory_bytes"] <= budget
+
+
+@pytest.mark.slow
+def test_the_budget_has_room_for_the_headers_under_a_long_path(program, held_out, tmp_path):
+    sizes = {"num_experts": 256, "moe_intermediate_size": 32, "num_hidden_layers": 16}
+    source = mixtures.write_released(tmp_path / "model", mixtures.QWEN3_MOE | sizes)
+    output = tmp_path.joinpath(*["a-folder-of-a-shared-project"] * 24, "output")
+    output.parent.mkdir(parents=True)
+    job, flags = {"quantize": {"scheme": "FP8_DYNAMIC"}}, ["--eval", held_out, *ONE_THREAD]
+
+    def within(budget):
+        return program.try_compress(source, output, job, flags=[*flags, "--memory", budget])
+
+    budget = remedy_bytes(the_error(within("20MB")))
+    succeeded(within(budget))
+    assert report_of(output)["ranks"][0]["peak_memory_bytes"] <= budget
 
 
 def test_any_job_measures_on_other_data_when_asked(program, llama, held_out):
