@@ -86,8 +86,14 @@ def files_in(folder):
 
 def checkpoint_files(output):
     """What must not differ between two runs of one job: everything outside shardpress/."""
-    files = files_in(output)
-    return {name: data for name, data in files.items() if not name.startswith("shardpress/")}
+    files = {}
+    for path in sorted(output.glob("*")):
+        if path.is_file():
+            files[path.name] = path.read_bytes()
+        # Not even listed, since ranks whose launcher was killed may still be tidying it.
+        elif path.name != "shardpress":
+            files |= {f"{path.name}/{name}": data for name, data in files_in(path).items()}
+    return files
 
 
 def subject_of_card(output):
