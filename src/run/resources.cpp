@@ -74,6 +74,17 @@ bool is_same_disk(const Path& one, const Path& other) {
          ::stat(nearest_existing(other).c_str(), &second) == 0 && first.st_dev == second.st_dev;
 }
 
+// At the end the index and the report are each a JSON tree, and then its text. Measured on mixtures
+// of 25,000 and 100,000 tensors.
+Index listing_bytes(const StoredModel& model, const Plan& plan) {
+  constexpr Index kPerSourceTensor = 3000;
+  constexpr Index kPerOutputTensor = 700;
+  Index bytes = kPerSourceTensor * std::ssize(model.logical().tensors());
+  for (const PlannedShard& shard : plan.all_shards())
+    bytes += kPerOutputTensor * std::ssize(shard.tensors);
+  return bytes;
+}
+
 }  // namespace
 
 JobResources::JobResources(const Job& job, const StoredModel& model, const Plan& plan,
@@ -175,6 +186,7 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
     streaming.raise_to(
         {.host = exporting_bytes(ranks.threads) + header_bytes(model_) + vocabulary});
   }
+  streaming.raise_to({.host = listing_bytes(model_, plan_)});
   const Index resting = steady_bytes(ranks);
   return plan_memory(budget, wanted, [&](WaveShape wave) {
     return most_needed(ranks, [&](int rank) {

@@ -1,6 +1,7 @@
 """The budget holds, what does not fit goes to disk, and what cannot work is refused at once."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,24 @@ def test_memory_does_not_grow_with_depth(program, calibration, tmp_path):
     low, high = (report_of(output)["ranks"][0]["peak_memory_bytes"] for output in outputs)
     # The blocks between them have 110 MB.
     assert high < low + 10e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_the_budget_has_room_for_the_index_and_the_report(program, calibration, tmp_path, method):
+    sizes = {"num_experts": 256, "moe_intermediate_size": 32, "num_hidden_layers": 32}
+    source = mixtures.write_released(tmp_path / "model", QWEN3_MOE | sizes)
+    job = {"quantize": {"scheme": "W4A16", "group_size": 32, "method": method}}
+    data = calibration if method == "gptq" else None
+    budget = least(program, source, job, data)
+    command = program.compress_command(source, tmp_path / "output", job, data, within(budget))
+    # The report's own figure is taken before the report is made.
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    printed = succeeded(program.start([sys.executable, "-c", watcher, *command])).stdout
+    assert int(printed.split()[-1]) * 1024 <= budget
 
 
 def test_a_wide_last_layer_is_refused_unread(program, build, calibration, tmp_path):
