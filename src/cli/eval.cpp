@@ -64,10 +64,10 @@ std::string scores_text(const Scores& scores) {
     text += fmt::format("{:<22}{}\n", label, value);
   };
   add("tokens scored", fmt::format("{} in {}", scores.tokens, counted(scores.samples, "sample")));
-  add("perplexity", fmt::format("{:.4f}", scores.perplexity));
-  add("  standard error", fmt::format("{:.4f}", scores.perplexity_error));
+  add("perplexity", format_perplexity(scores.perplexity));
+  add("  standard error", format_perplexity(scores.perplexity_error));
   if (const auto& comparison = scores.comparison) {
-    add("reference perplexity", fmt::format("{:.4f}", comparison->reference_perplexity));
+    add("reference perplexity", format_perplexity(comparison->reference_perplexity));
     add("KL from reference", fmt::format("{:.5f}", comparison->kl));
     add("  standard error", fmt::format("{:.5f}", comparison->kl_error));
     add("  99th percentile", fmt::format("{:.5f}", comparison->kl_p99));

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "base/strings.h"
@@ -23,13 +24,21 @@ Json scores_as_json(const Scores& scores) {
   return result;
 }
 
+std::string format_perplexity(double perplexity) {
+  if (!std::isfinite(perplexity)) return "above 1e308";
+  return perplexity < 1e9 ? fmt::format("{:.4f}", perplexity) : fmt::format("{:.4e}", perplexity);
+}
+
 std::vector<Figure> quality_figures(const Json& quality) {
   const auto number = [&](const char* key) { return quality.at(key).get<double>(); };
+  const auto perplexity = [&](const char* key) {
+    return format_perplexity(quality.at(key).is_null() ? HUGE_VAL : number(key));
+  };
   return {
       {"KL from the source", fmt::format("{:.5f} +/- {:.5f}", number("kl"), number("kl_error"))},
       {"top-1 agreement", fmt::format("{:.2f}%", 100 * number("top1_agreement"))},
-      {"perplexity", fmt::format("{:.4f}", number("perplexity"))},
-      {"the source's perplexity", fmt::format("{:.4f}", number("reference_perplexity"))}};
+      {"perplexity", perplexity("perplexity")},
+      {"the source's perplexity", perplexity("reference_perplexity")}};
 }
 
 std::string describe_scored(const Json& quality) {

@@ -11,6 +11,9 @@ namespace shardpress {
 
 [[nodiscard]] Json scores_as_json(const Scores& scores);
 
+/// A mean loss above 709 nats gives an infinite one, which is null in JSON.
+[[nodiscard]] std::string format_perplexity(double perplexity);
+
 struct Figure {
   std::string name;
   std::string value;

@@ -11,7 +11,15 @@ import mixtures
 from budgets import ONE_THREAD, remedy_bytes
 from interruptions import Job
 from program import assert_same_checkpoint, report_of, succeeded, the_error
-from tiny_models import decoder_config, random_rows, read_rows, write_model, write_rows
+from tiny_models import (
+    decoder_config,
+    random_rows,
+    random_tensors,
+    read_rows,
+    write_checkpoint,
+    write_model,
+    write_rows,
+)
 
 HELD = {"calibration": {"held_out": 0.25}, "correct": {}, "quantize": {"method": "gptq"}}
 ROWS = random_rows([60 + i for i in range(16)])
@@ -155,6 +163,24 @@ def test_errors_and_the_percentile_are_those_of_transformers_logits(program, lla
     assert found["kl_error"] == pytest.approx(np.std(kl, ddof=1) / root, rel=1e-3)
     expected = np.exp(np.mean(loss)) * np.std(loss, ddof=1) / root
     assert found["perplexity_error"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_perplexity_beyond_float64_does_not_cost_the_output(program, held_out, tmp_path):
+    config = decoder_config()
+    tensors = random_tensors(config, torch.float32)
+    tensors["model.norm.weight"] *= 1e5
+    model = write_checkpoint(tmp_path / "model", config, tensors)
+    output = tmp_path / "out"
+
+    result = succeeded(program.try_compress(model, output, "fp8", flags=["--eval", held_out]))
+
+    scores = scores_of(output)
+    assert scores["perplexity"] is None and scores["reference_perplexity"] is None
+    assert scores == program.evaluate(output, held_out, "--reference", model)
+    page = (output / "shardpress/report.html").read_text()
+    printed = succeeded(program.run("eval", output, "--data", held_out)).stdout
+    for text in (result.stdout, page, (output / "README.md").read_text(), printed):
+        assert "above 1e308" in text
 
 
 def test_max_kl_is_a_gate(program, llama, held_out):
