@@ -22,7 +22,6 @@ from gpu.results import Results
 from gpu.sizes import MIXTURE_SIZES, SHARED_SIZES, choose_workloads, free_host_bytes
 from gpu.tables import markdown
 from gpu.tasks import GEMM_SIZES, Tasks
-from gpu.variants import VARIANTS
 from gpu.workload import JOBS, Mixture
 from measure import BenchmarkError
 
@@ -40,7 +39,6 @@ def parse_options(arguments: list[str]) -> Namespace:
     add("--output", type=Path, required=True, help="the folder for results.json and results.md")
     add("--scratch", type=Path, help="where the models, about 12 GB, are kept meanwhile")
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    add("--variants", nargs="*", choices=VARIANTS, help="by default, all with --device cuda")
     add("--seconds", type=int, help="the time at hand, of which shardpress gets two thirds")
     add("--device", choices=GEMM_SIZES, default="cuda")
     add("--pytorch-device", choices=GEMM_SIZES, help="by default, the same as --device")
@@ -51,8 +49,6 @@ def parse_options(arguments: list[str]) -> Namespace:
         add(f"--{size.replace('_', '-')}", type=int, help=f"of {model}")
     options = parser.parse_args(arguments)
     options.pytorch_device = options.pytorch_device or options.device
-    if options.variants is None:
-        options.variants = list(VARIANTS) if options.device == "cuda" else []
     return options
 
 
@@ -101,7 +97,7 @@ def benchmark(options: Namespace, scratch: Path) -> Results:
     program = Program(options.program, options.device, Inputs(scratch), options.output)
     tasks = Tasks(program, workloads, device, scratch, options.seconds, results)
     try:
-        run_all(tasks.in_order(options.variants), results, options.output)
+        run_all(tasks.in_order(), results, options.output)
     finally:
         print(markdown(results), flush=True)
     return results

@@ -23,7 +23,7 @@ class Program:
     """Where each run's report and profile are kept, under the name of its output."""
 
     def run(
-        self, job: str, workload: Workload, output: Path, limit: float | None, **variables: str
+        self, job: str, workload: Workload, output: Path, limit: float | None, profile: str = ""
     ) -> Run:
         model, token_ids = self.inputs.of(workload)
         settings = {
@@ -37,7 +37,7 @@ class Program:
         for key, value in settings.items():
             command += ["--set", f"{key}={value}"]
         # A profile that the caller's environment asks for would slow the timed runs.
-        environment = os.environ | {"SHARDPRESS_PROFILE": ""} | variables
+        environment = os.environ | {"SHARDPRESS_PROFILE": profile}
         try:
             subprocess.run(command, env=environment, stdout=sys.stderr, timeout=limit, check=True)
         except subprocess.TimeoutExpired:
@@ -52,11 +52,8 @@ class Program:
         rank = report["ranks"][0] | {"seconds": report["seconds"]}
         return Run(**{entry.name: rank[entry.name] for entry in fields(Run)})
 
-    def profile(
-        self, job: str, variant: str, workload: Workload, output: Path, limit: float | None
-    ) -> Profile:
+    def profile(self, job: str, workload: Workload, output: Path, limit: float | None) -> Profile:
         prefix = self.records / f"{output.name}-profile"
-        variables = {"SHARDPRESS_PROFILE": str(prefix), "SHARDPRESS_CUDA_VARIANT": variant}
-        run = self.run(job, workload, output, limit, **variables)
+        run = self.run(job, workload, output, limit, profile=str(prefix))
         rows = json.loads(Path(f"{prefix}.0.json").read_text())
-        return Profile(job, variant, workload, run.seconds, [Operation(**row) for row in rows])
+        return Profile(job, workload, run.seconds, [Operation(**row) for row in rows])

@@ -1,6 +1,5 @@
 """What a benchmark run has found so far."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gpu.workload import Workload
@@ -71,13 +70,9 @@ class Operation:
 @dataclass
 class Profile:
     job: str
-    variant: str
     workload: Workload
     seconds: float
     operations: list[Operation]
-
-    def seconds_in(self, counts: Callable[[str], bool]) -> float:
-        return sum(row.seconds for row in self.operations if counts(row.operation))
 
 
 @dataclass

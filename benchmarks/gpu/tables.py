@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from gpu.results import Comparison, Profile, Results
-from gpu.variants import DEFAULT, VARIANTS
 from gpu.workload import BEST, JOBS
 from results import table_line
 
@@ -114,7 +113,7 @@ def job_section(comparison: Comparison, results: Results) -> list[str]:
 
 
 def profile_section(profile: Profile) -> list[str]:
-    total = profile.seconds_in(lambda _: True)
+    total = sum(row.seconds for row in profile.operations)
     longest = sorted(profile.operations, key=lambda row: -row.seconds)[:LONGEST_OPERATIONS]
     rows = [
         (row.operation, row.phase, str(row.calls), f"{row.seconds:.3f} s")
@@ -129,30 +128,6 @@ def profile_section(profile: Profile) -> list[str]:
     ]
 
 
-def variant_section(profiles: list[Profile]) -> list[str]:
-    def cell(seconds: float, default: float) -> str:
-        return f"{seconds:.3f} s" + (f" ({seconds / default:.2f})" if default else "")
-
-    defaults = {profile.job: profile for profile in profiles if profile.variant == DEFAULT}
-    rows = []
-    for profile in profiles:
-        if variant := VARIANTS.get(profile.variant):
-            default = defaults.get(profile.job)
-            whole = cell(profile.seconds, default.seconds if default else 0)
-            part = cell(
-                profile.seconds_in(variant.concerns),
-                default.seconds_in(variant.concerns) if default else 0,
-            )
-            rows.append((profile.variant, profile.job, variant.subject, whole, part))
-    if not rows:
-        return []
-    return [
-        *("", "### Variants", ""),
-        f"In brackets is the ratio to the time of `{DEFAULT}`, so a variant below 1 is faster.",
-        *table(("Variant", "Job", "Concerns", "Whole job", "Those operations"), rows, labels=3),
-    ]
-
-
 def markdown(results: Results) -> str:
     lines = [f"- PyTorch: {results.pytorch}"]
     if results.gemm_flops:
@@ -161,9 +136,7 @@ def markdown(results: Results) -> str:
     if results.unfinished:
         lines.append(f"- UNFINISHED: {'; '.join(results.unfinished)}")
     for profile in results.profiles:
-        if profile.variant == DEFAULT:
-            lines += profile_section(profile)
-    lines += variant_section(results.profiles)
+        lines += profile_section(profile)
     # The targets come last, where the end of a log shows them.
     for comparison in reversed(results.comparisons.values()):
         lines += job_section(comparison, results)

@@ -14,7 +14,6 @@ from gpu.baseline import measure_gemm_flops, run_baseline
 from gpu.llama import batch_samples
 from gpu.program import Program
 from gpu.results import Comparison, Results
-from gpu.variants import DEFAULT
 from gpu.workload import BEST, Mixture, Workload
 from measure import BenchmarkError
 
@@ -54,7 +53,7 @@ class Tasks:
     def __post_init__(self) -> None:
         self.start = time.monotonic()
 
-    def in_order(self, variants: list[str]) -> dict[str, Callable[[], None]]:
+    def in_order(self) -> dict[str, Callable[[], None]]:
         """shardpress goes first and has the card to itself. What tells most comes earliest."""
         tasks: dict[str, Callable[[], None]] = {}
 
@@ -62,11 +61,9 @@ class Tasks:
             tasks.update({f"{j} {name}": partial(task, j) for j in jobs if j in self.workloads})
 
         add("in shardpress", self.measure, "gptq", "mixture")
-        add("by kernel", partial(self.profile, DEFAULT), "gptq", "mixture")
+        add("by kernel", self.profile, "gptq", "mixture")
         add("in shardpress", self.measure, BEST)
-        for variant in variants:
-            add(f"with {variant}", partial(self.profile, variant), "gptq", "mixture")
-        add("by kernel", partial(self.profile, DEFAULT), BEST)
+        add("by kernel", self.profile, BEST)
         add("in shardpress", self.measure, "wanda")
         tasks["GEMM rate in PyTorch"] = self.measure_gemm_rate
         add("in PyTorch", self.compare, "mixture", "gptq", "wanda")
@@ -86,9 +83,9 @@ class Tasks:
         operations = None if job == BEST else workload.needed_operations(job)
         self.results.comparisons[job] = Comparison(job, workload, operations, run)
 
-    def profile(self, variant: str, job: str) -> None:
-        workload, output = shortened(job, self.workloads[job]), self.scratch / f"{job}-{variant}"
-        profile = self.program.profile(job, variant, workload, output, self.run_limit())
+    def profile(self, job: str) -> None:
+        workload, output = shortened(job, self.workloads[job]), self.scratch / f"{job}-short"
+        profile = self.program.profile(job, workload, output, self.run_limit())
         self.results.profiles.append(profile)
         shutil.rmtree(output)
 

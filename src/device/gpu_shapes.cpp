@@ -43,7 +43,7 @@ TileSizes gpu_tile_sizes(Index hidden_size) {
           .batch_tokens = std::clamp<Index>(4 * hidden_size, 256, 16384),
           .panel_rows = std::max<Index>(2 * tile, 256),
           .expert_rows = 16 * kTallest,
-          .expert_hessian_rows = std::max<Index>(2 * tile, 64),
+          .expert_hessian_rows = std::min(4 * tile, 2 * kTallest),
           .solver_columns = 128,
           // More tiles than the residual stream has would busy no further rank.
           .most_tiles = static_cast<Index>(std::bit_ceil(
@@ -68,6 +68,11 @@ std::vector<SampleGroup> group_samples(std::span<const Range> samples) {
   return groups;
 }
 
+bool is_fused_on_gpu(const Attention& attention) {
+  return attention.output.precision == Precision::kBfloat16 && attention.pool_rate == 0 &&
+         std::max(attention.head_size, attention.value_size) <= kLargestFusedHead;
+}
+
 Index heads_in_batch(const Attention& attention) {
   return std::clamp<Index>(attention.all_heads / 8, 1, 4);
 }
@@ -75,9 +80,16 @@ Index heads_in_batch(const Attention& attention) {
 Index gpu_attention_bytes(const Attention& attention) {
   const Index key_pitch = round_up(attention.head_size, SampleGroup::kPitchStep);
   const Index value_pitch = round_up(attention.value_size, SampleGroup::kPitchStep);
+  const Index operand = bytes_per_value(attention.output.precision);
+  if (is_fused_on_gpu(attention)) {
+    Index columns = 0;
+    for (const SampleGroup& group : group_samples(attention.samples))
+      columns = std::max(columns, group.columns());
+    return attention.keys.rows / attention.head_size * (key_pitch + value_pitch) * columns *
+           operand;
+  }
   const Index at_once = heads_in_batch(attention);
   const Index heads = round_up(attention.queries.rows / attention.head_size, at_once);
-  const Index operand = bytes_per_value(attention.output.precision);
   const Index sum = bytes_per_value(Precision::kFloat32);
   const Index staged = heads * ((2 * key_pitch + value_pitch) * operand + (value_pitch + 1) * sum) +
                        (attention.pool_rate > 0 ? at_once * key_pitch * operand : 0);
@@ -93,6 +105,7 @@ Index gpu_attention_bytes(const Attention& attention) {
 }
 
 Index gpu_attention_launches(const Attention& attention) {
+  if (is_fused_on_gpu(attention)) return 2 * std::ssize(group_samples(attention.samples));
   const Index batches =
       ceil_div(attention.queries.rows / attention.head_size, heads_in_batch(attention));
   Index launches = 0;

@@ -17,7 +17,7 @@ constexpr Index kGpuQueues = 4;
 /// The most kernels in one launch, and so the most experts that are worked on at once.
 constexpr int kGpuLanes = 8;
 
-/// Samples whose attention is one batched GEMM, each padded with zeros to the same length. The
+/// Samples that attend in the same launches, each padded with zeros to the same length. The
 /// padding comes last, so the causal mask hides it from real queries.
 struct SampleGroup {
   static constexpr int kMost = 16;
@@ -44,6 +44,9 @@ constexpr Index pooled_columns(Index tokens, Index pool_rate) {
 
 /// Groups samples by length, longest first, so that none is padded to more than twice its length.
 [[nodiscard]] std::vector<SampleGroup> group_samples(std::span<const Range> samples);
+constexpr int kLargestFusedHead = 256;
+/// Whether one kernel does it all. Otherwise the scores pass through device memory.
+[[nodiscard]] bool is_fused_on_gpu(const Attention& attention);
 /// The heads that one batched GEMM takes. cuBLAS's bits follow the count, so it is the same on
 /// every rank, and heads of zeros fill up the last.
 [[nodiscard]] Index heads_in_batch(const Attention& attention);

@@ -110,12 +110,12 @@ void look_up(Worker worker, const StoredModel& model, const TensorShape& table, 
     const Index first = std::min(pass * step, std::ssize(used));
     const std::span ids = std::span(used).subspan(first, std::min(step, std::ssize(used) - first));
     const Buffer<float> values = fetch_table(worker, model, table.name, ids, change);
+    // The ids of other passes get the row of zeros.
+    Ids entry_of(table.shape.front(), static_cast<TokenId>(ids.size()));
+    for (TokenId entry = 0; entry < std::ssize(ids); ++entry) entry_of[ids[entry]] = entry;
     for (Index batch = 0; batch < std::ssize(batches) && !ids.empty(); ++batch) {
       Ids entries = ids_of(batches[batch]);
-      for (TokenId& entry : entries) {
-        const auto found = entry < ids.front() ? ids.end() : std::ranges::lower_bound(ids, entry);
-        entry = static_cast<TokenId>(found - ids.begin());
-      }
+      for (TokenId& entry : entries) entry = entry_of[entry];
       const Buffer on_device(worker.device, entries);
       const Matrix output =
           (add ? store.update(batch) : store.write(batch, store.features())).floats();

@@ -173,6 +173,12 @@ Checks attention_checks() {
           "attend/window",
           {{.heads = 1, .head_size = 12, .lengths = {20, 557}, .window = 37, .all_heads = 1}}),
       attention_check("attend/smaller values", {{4, 24, {33, 40}, 0, 13}}),
+      // The fused kernel has a shape for each but the last.
+      attention_check("attend/head sizes", {{1, 64, {70}},
+                                            {1, 80, {67, 35}},
+                                            {1, 192, {70}, 0, 128},
+                                            {1, 256, {135}, 40},
+                                            {1, 264, {20}}}),
       attention_check("attend/many samples", {{2, 16, many_lengths()}}),
       {"attend/long samples", check_long_samples},
       attention_check("attend/sinks",

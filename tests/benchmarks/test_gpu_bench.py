@@ -14,7 +14,7 @@ from gpu import baseline, tasks
 from gpu.generate import Inputs, read_token_ids
 from gpu.llama import embed
 from gpu.mixture import load_block
-from gpu.results import Comparison, LayerAgreement, Operation, Profile, Results, Run
+from gpu.results import Comparison, LayerAgreement, Results, Run
 from gpu.sizes import choose_workloads
 from gpu.tables import markdown
 from gpu.tensor_files import map_tensors
@@ -131,23 +131,23 @@ def test_it_goes_on_past_a_failure_and_saves_each_result_at_once(tmp_path, monke
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setattr(tasks, "measure_gemm_flops", run_out_of_memory)
-    script = f"""case "$SHARDPRESS_CUDA_VARIANT $*" in
-        one-queue*) cp "{tmp_path}/results.json" "{tmp_path}/early.json"; exit 3 ;;
+    script = f"""case "$SHARDPRESS_PROFILE $*" in
+        *gptq-short-profile*) cp "{tmp_path}/results.json" "{tmp_path}/early.json"; exit 3 ;;
         *method=wanda*) exit 4 ;;
     esac"""
-    options = ["--blocks=1", "--jobs", "gptq", "wanda", "--variants", "one-queue", "narrow-panels"]
+    options = ["--blocks=1", "--jobs", "gptq", "wanda"]
 
-    with pytest.raises(SystemExit, match="gptq with one-queue: exit code 3"):
+    with pytest.raises(SystemExit, match="gptq by kernel: exit code 3"):
         run_tiny(tmp_path, *options, before=script)
 
     results = results_in(tmp_path)
     assert list(results["failures"]) == [
-        "gptq with one-queue",
+        "gptq by kernel",
         "wanda in shardpress",
         "GEMM rate in PyTorch",
         "wanda in PyTorch",
     ]
-    assert [profile["variant"] for profile in results["profiles"]] == ["default", "narrow-panels"]
+    assert not results["profiles"]
     assert len(results["comparisons"]["gptq"]["layers"]) == 7
     early = json.loads((tmp_path / "early.json").read_text())
     assert early["comparisons"]["gptq"]["ours"] == results["comparisons"]["gptq"]["ours"]
@@ -216,20 +216,3 @@ def test_targets_are_judged_only_at_full_size_on_a_gpu():
     assert "GEMM rate: NOT MET" in text and "4 times PyTorch's speed: met" in text
     for text in (text_of(False), text_of(True, samples=256)):
         assert text.count("not judged") == 2
-
-
-def test_a_variant_is_compared_with_the_default_of_its_job():
-    def profile(job, variant, seconds, cholesky):
-        rows = [Operation("factor", "Cholesky", 1, cholesky), Operation("solve", "copy", 1, 1.0)]
-        return Profile(job, variant, TINY, seconds, rows)
-
-    profiles = [
-        profile("gptq", "default", 4.0, 0.5),
-        profile("gptq", "upper-cholesky", 5.0, 1.5),
-        profile("mixture", "upper-cholesky", 3.0, 1.0),
-    ]
-
-    assert rows_of(markdown(Results("2.8", True, profiles=profiles)))[-2:] == [
-        ["upper-cholesky", "gptq", "Cholesky", "5.000 s (1.25)", "1.500 s (3.00)"],
-        ["upper-cholesky", "mixture", "Cholesky", "3.000 s", "1.000 s"],
-    ]

@@ -92,5 +92,25 @@ TEST_F(AttentionMemory, IsAsStatedWithPooledKeys) {
   EXPECT_EQ(memory.peak - memory.used, device.attention_bytes(attention));
 }
 
+TEST_F(AttentionMemory, IsAsStatedForTheFusedKernel) {
+  if (!device.memory()) GTEST_SKIP() << "the CPU attends on its threads' stacks";
+  const std::vector<Range> samples{{0, 1}, {1, 38}, {38, kTokens}};
+  const Buffer inputs(device, random_values(3 * kHeadSize * kTokens));
+  const auto output = padded_buffer(device, 3 * kHeadSize, kTokens, Precision::kBfloat16);
+  const Matrix head = dense_view(inputs, kHeadSize, kTokens);
+  const Attention attention{
+      .queries = dense_view(inputs, 3 * kHeadSize, kTokens),
+      .keys = head,
+      .values = head,
+      .output = padded_view(output, 3 * kHeadSize, kTokens, Precision::kBfloat16),
+      .samples = samples,
+      .head_size = kHeadSize,
+      .group_size = 3,
+      .score_scale = kScale};
+  device.attend(attention);
+  const DeviceMemory memory = device.memory().value();
+  EXPECT_EQ(memory.peak - memory.used, device.attention_bytes(attention));
+}
+
 }  // namespace
 }  // namespace shardpress

@@ -8,7 +8,7 @@ endif()
 add_library(cuda_emulation SHARED
   core/allocation.cpp core/context.cpp core/crash.cpp core/region.cpp core/report.cpp
   core/scheduler.cpp core/settings.cpp
-  kernel/fiber.cpp kernel/grid.cpp kernel/launch.cpp kernel/shared_memory.cpp
+  kernel/fiber.cpp kernel/grid.cpp kernel/launch.cpp kernel/ptx.cpp kernel/shared_memory.cpp
   libraries/cublas.cpp libraries/cusolver.cpp libraries/exchange.cpp libraries/gemm.cpp
   libraries/communicator.cpp libraries/nccl.cpp
   runtime/copies.cpp runtime/devices.cpp runtime/errors.cpp runtime/memory.cpp runtime/streams.cpp)

@@ -30,9 +30,11 @@ def program(build, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def emulated(build, tmp_path_factory):
-    """The program with the CUDA back end, on emulated GPUs."""
+    """The program with the CUDA back end, on emulated GPUs, or on those of SHARDPRESS_TEST_GPUS."""
     from program import Program
 
+    if gpus := os.environ.get("SHARDPRESS_TEST_GPUS"):
+        return Program(build, tmp_path_factory, "cuda", {"CUDA_VISIBLE_DEVICES": gpus})
     module = build / "test-bin" / "libshardpress_cuda_emulated.so"
     if not module.exists():
         pytest.skip("this build has no CUDA back end; it needs the CUDA Toolkit and NCCL")

@@ -8,7 +8,6 @@ from program import (
     ERROR_PREFIX,
     assert_nothing_loadable,
     assert_same_checkpoint,
-    modules_of,
     report_of,
     succeeded,
     the_error,
@@ -102,26 +101,6 @@ def test_emulated_kernel_that_hangs_ends_the_job(emulated, llama, calibration, t
     )
     assert result.returncode == 1 and "GPU: has not answered for 3 s" in result.stderr
     assert_nothing_loadable(output)
-
-
-def test_emulated_variants_give_the_same_codes(emulated, llama, calibration):
-    def weights(variant):
-        environment = {"SHARDPRESS_CUDA_VARIANT": variant}
-        output = emulated.compress(llama, "w4a16-gptq", calibration, environment=environment)
-        assert report_of(output)["ranks"][0]["device"].endswith(variant)
-        return output
-
-    usual = weights("")
-    for variant in ("one-queue", "narrow-panels", "single-lanes"):
-        assert_same_checkpoint(weights(variant), usual)
-    # The other triangle is summed in another order.
-    errors = [
-        sum(module["output_error"] for module in modules_of(each).values())
-        for each in (usual, weights("upper-cholesky"))
-    ]
-    assert errors[1] == pytest.approx(errors[0], rel=0.01)
-    message = emulated.refusal(llama, "fp8", environment={"SHARDPRESS_CUDA_VARIANT": "fast"})
-    assert "'fast' is no variant" in message and "one-queue" in message
 
 
 @pytest.mark.parametrize("backend", ["program", "emulated"])

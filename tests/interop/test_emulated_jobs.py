@@ -96,7 +96,7 @@ def many_batches(tmp_path_factory):
 
 def on_any_ranks(emulated, model, job, data=None, flags=()):
     alone = emulated.compress(model, job, data, flags)
-    assert "emulated" in report_of(alone)["program"]["device"]
+    assert "cuBLAS" in report_of(alone)["program"]["device"]
     for ranks, schedule in LAYOUTS:
         environment = {"EMULATION_SCHEDULE": schedule}
         output = emulated.compress(model, job, data, flags, ranks=ranks, environment=environment)

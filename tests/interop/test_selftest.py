@@ -41,7 +41,7 @@ def assert_passes(program, scratch, ranks, **options):
     assert report["passed"] and report["ranks"] == ranks
     assert all(check["passed"] and check["detail"] for check in report["checks"])
     assert {check["name"].split("/")[0] for check in report["checks"]} == AREAS
-    assert ("emulated" in report["device"]) == (program.device == "cuda")
+    assert ("cuBLAS" in report["device"]) == (program.device == "cuda")
 
     absent = {key for key, rate in report["rates"].items() if rate is None}
     assert absent == (GPU_RATES if program.device == "cpu" else set()) | (

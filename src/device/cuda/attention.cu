@@ -1,5 +1,5 @@
 // Attention as two batched GEMMs and a softmax, for a few heads of a group of samples and a block
-// of queries at a time.
+// of queries at a time. It serves where the fused kernel does not.
 
 #include "device/cuda/attention.h"
 #include "device/cuda/attention_kernels.h"
@@ -20,8 +20,8 @@ class GroupAttention {
         device_(device),
         gemm_queue_(gemm_queue),
         precision_(attention.output.precision),
-        key_layout_(layout_for(attention.head_size)),
-        value_layout_(layout_for(attention.value_size)),
+        key_layout_(GroupLayout::of(group, attention.head_size)),
+        value_layout_(GroupLayout::of(group, attention.value_size)),
         heads_(attention.queries.rows / attention.head_size),
         at_once_(heads_in_batch(attention)),
         staged_heads_(round_up(heads_, at_once_)),
@@ -54,11 +54,6 @@ class GroupAttention {
     std::byte* scores;
     std::byte* weights;
   };
-
-  [[nodiscard]] GroupLayout layout_for(Index head_size) const {
-    return {group_, static_cast<int>(head_size),
-            static_cast<int>(round_up(head_size, SampleGroup::kPitchStep))};
-  }
 
   Operand allocate(Index rows, Index columns, Precision precision) {
     memory_.emplace_back(device_, rows * columns * bytes_per_value(precision));
@@ -160,7 +155,11 @@ class GroupAttention {
 void attend(const Attention& attention, Backend& device, const GemmQueue& gemm_queue) {
   if (attention.queries.rows == 0) return;
   for (const SampleGroup& group : group_samples(attention.samples)) {
-    GroupAttention(attention, group, device, gemm_queue).run_all();
+    if (is_fused_on_gpu(attention)) {
+      attend_fused(attention, group, device, gemm_queue.main().get());
+    } else {
+      GroupAttention(attention, group, device, gemm_queue).run_all();
+    }
   }
 }
 

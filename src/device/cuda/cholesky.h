@@ -35,7 +35,6 @@ class Cholesky {
 
   Backend& device_;
   const GemmQueue& queues_;
-  cublasFillMode_t triangle_;
   std::vector<Solver> solvers_;
 };
 

@@ -9,7 +9,7 @@
 #include "device/cuda/links.h"
 #include "device/cuda/memory.h"
 #include "device/cuda/neighbours.h"
-#include "device/cuda/variant.h"
+#include "device/cuda/pinned_memory.h"
 #include "device/gpu_shapes.h"
 #include "device/interface_hash.h"
 #include "device/module.h"
@@ -17,18 +17,16 @@
 namespace shardpress::cuda {
 namespace {
 
-Index count_queues(const Gpu& gpu) {
-  return Blas::may_overlap(gpu.generation) && chosen_variant() != Variant::kOneQueue ? kGpuQueues
-                                                                                     : 1;
-}
+Index count_queues(const Gpu& gpu) { return Blas::may_overlap(gpu.generation) ? kGpuQueues : 1; }
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const Cluster& cluster, Gpu gpu, int timeout)
+  CudaBackend(const Cluster& cluster, Gpu gpu, const DeviceRequest& request)
       : cluster_(cluster),
         gpu_(std::move(gpu)),
-        deadline_(enforce_deadline(cluster.describe_rank(), timeout)),
+        deadline_(enforce_deadline(cluster.describe_rank(), request.timeout)),
         pool_(gpu_.index, main_),
+        pinned_(request.threads),
         ring_(pinned_, main_),
         gemm_queue_(*this, main_, count_queues(gpu_), blas_workspace_bytes(gpu_.generation)),
         cholesky_(*this, gemm_queue_) {}
@@ -46,10 +44,8 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::string describe() const override {
-    const Variant variant = chosen_variant();
-    return fmt::format("{}, {} multiprocessors, {}, {}{}", gpu_.name, gpu_.multiprocessors,
-                       Blas::describe(), Cholesky::describe(),
-                       variant == Variant::kDefault ? "" : fmt::format(", {}", name_of(variant)));
+    return fmt::format("{}, {} multiprocessors, {}, {}", gpu_.name, gpu_.multiprocessors,
+                       Blas::describe(), Cholesky::describe());
   }
   [[nodiscard]] TileSizes tile_sizes(Index hidden_size) const override {
     return gpu_tile_sizes(hidden_size);
@@ -165,7 +161,7 @@ Backend* open(const Cluster& cluster, const DeviceRequest& request, Log& log) {
   const Gpu gpu = cluster.agreed([&] { return take_gpu(index); });
   // Leaked if what follows fails: destroying the back end could wait for ever for another rank.
   CudaBackend* backend =
-      cluster.agreed([&] { return std::make_unique<CudaBackend>(cluster, gpu, request.timeout); })
+      cluster.agreed([&] { return std::make_unique<CudaBackend>(cluster, gpu, request); })
           .release();
 
   const Neighbours neighbours = meet_neighbours(cluster, gpu);

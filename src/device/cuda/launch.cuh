@@ -8,7 +8,6 @@
 #include "device/cuda/check.h"
 #include "device/cuda/deadline.h"
 #include "device/cuda/teams.cuh"
-#include "device/cuda/variant.h"
 #include "device/gpu_shapes.h"
 
 namespace shardpress::cuda {
@@ -24,22 +23,25 @@ struct Several {
 
   Functor functors[kMost];
   Extent extents[kMost];
-  /// For an element-wise functor, the lanes that a thread takes at once.
-  Index vector_lanes;
 };
+
+/// The lanes that a thread takes at once.
+template <class Functor>
+constexpr Index kThreadLanes = Elementwise<Functor> ? kVectorLanes : 1;
 
 template <class Functor>
 __global__ void __launch_bounds__(kBlockThreads)
     run_lanes(const __grid_constant__ Several<Functor> several) {
   const Functor& functor = several.functors[blockIdx.z];
   const Extent extent = several.extents[blockIdx.z];
-  const Index width = Elementwise<Functor> ? several.vector_lanes : 1;
-  const Index first_lane = (Index{blockIdx.x} * blockDim.x + threadIdx.x) * width;
+  constexpr Index kWidth = kThreadLanes<Functor>;
+  const Index first_lane = (Index{blockIdx.x} * blockDim.x + threadIdx.x) * kWidth;
   for (Index row = Index{blockIdx.y} * blockDim.y + threadIdx.y; row < extent.rows;
        row += Index{gridDim.y} * blockDim.y) {
-    for (Index lane = first_lane; lane < extent.lanes; lane += width * gridDim.x * blockDim.x) {
+    for (Index lane = first_lane; lane < extent.lanes; lane += kWidth * gridDim.x * blockDim.x) {
       const Index left = extent.lanes - lane;
-      functor(row, lane, Elementwise<Functor> ? static_cast<int>(left < width ? left : width) : 1);
+      functor(row, lane,
+              Elementwise<Functor> ? static_cast<int>(left < kWidth ? left : kWidth) : 1);
     }
   }
 }
@@ -54,10 +56,10 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <class Functor>
-__global__ void __launch_bounds__(BlockTeam<>::kSize)
+__global__ void __launch_bounds__(BlockTeam::kSize)
     run_long_rows(const __grid_constant__ Several<Functor> several) {
   for (Index row = blockIdx.x; row < several.extents[blockIdx.z].rows; row += gridDim.x)
-    several.functors[blockIdx.z](row, BlockTeam<>{});
+    several.functors[blockIdx.z](row, BlockTeam{});
 }
 
 /// A block takes `kLanes` neighbouring lanes of a row.
@@ -82,6 +84,17 @@ inline dim3 capped_grid(Index columns, Index rows) {
   return {static_cast<unsigned>(x), static_cast<unsigned>(std::min(rows, kMostBlocks / x))};
 }
 
+template <class Parameter>
+void start_kernel(void (*kernel)(Parameter), dim3 grid, dim3 block, cudaStream_t stream,
+                  const Parameter& parameter) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid;
+  config.blockDim = block;
+  config.stream = stream;
+  const DeviceCall call;
+  check(cudaLaunchKernelEx(&config, kernel, parameter), "launching a kernel");
+}
+
 /// Runs the first `count` functors, on a grid that covers the largest.
 template <class Functor>
 void run(Several<Functor> several, unsigned count, cudaStream_t stream) {
@@ -95,14 +108,9 @@ void run(Several<Functor> several, unsigned count, cudaStream_t stream) {
   }
   if (extent.rows == 0) return;
   const auto start = [&](void (*kernel)(Several<Functor>), dim3 grid, dim3 block) {
-    cudaLaunchConfig_t config{};
-    config.gridDim = {grid.x, grid.y, count};
-    config.blockDim = block;
-    config.stream = stream;
-    const DeviceCall call;
-    check(cudaLaunchKernelEx(&config, kernel, several), "launching a kernel");
+    start_kernel(kernel, {grid.x, grid.y, count}, block, stream, several);
   };
-  constexpr int kTeam = BlockTeam<>::kSize;
+  constexpr int kTeam = BlockTeam::kSize;
   if constexpr (teamwork_of<Functor>() == Teamwork::kAlongRow) {
     start(run_rows<Functor>, capped_grid(ceil_div(extent.rows, kRowsPerBlock), 1),
           {RowTeam::kSize, kRowsPerBlock});
@@ -113,16 +121,10 @@ void run(Several<Functor> several, unsigned count, cudaStream_t stream) {
           capped_grid(ceil_div(extent.lanes, kWarpSize), extent.rows),
           {kWarpSize, ColumnTeam::kSize});
   } else if constexpr (teamwork_of<Functor>() == Teamwork::kAcrossLanes) {
-    const dim3 grid = capped_grid(ceil_div(extent.lanes, kTeam), extent.rows);
-    if (chosen_variant() == Variant::kNarrowPanels) {
-      start(run_columns<Functor, BlockTeam<16>, kTeam, kTeam>, grid, kTeam);
-    } else {
-      start(run_columns<Functor, BlockTeam<>, kTeam, kTeam>, grid, kTeam);
-    }
+    start(run_columns<Functor, BlockTeam, kTeam, kTeam>,
+          capped_grid(ceil_div(extent.lanes, kTeam), extent.rows), kTeam);
   } else {
-    const bool is_wide = Elementwise<Functor> && chosen_variant() != Variant::kSingleLanes;
-    several.vector_lanes = is_wide ? kVectorLanes : 1;
-    const Index columns = ceil_div(extent.lanes, several.vector_lanes);
+    const Index columns = ceil_div(extent.lanes, kThreadLanes<Functor>);
     // Small blocks spread a few long-running threads over more multiprocessors.
     const unsigned threads = extent.rows * columns < 65536 ? 64 : kBlockThreads;
     const unsigned width = std::bit_ceil(static_cast<unsigned>(std::min<Index>(columns, threads)));

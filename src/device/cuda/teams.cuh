@@ -45,10 +45,10 @@ struct RowTeam {
 };
 
 /// All the threads of a block.
-template <int kSums = 32>
 struct BlockTeam {
   static constexpr int kSize = 128;
-  static constexpr int kPanel = kSums;
+  /// On an H100, GPTQ is a fifth faster with 16 sums in registers than with 32.
+  static constexpr int kPanel = 16;
 
   [[nodiscard]] __device__ static int member() { return static_cast<int>(threadIdx.x); }
   __device__ static void meet() { __syncthreads(); }

@@ -158,29 +158,48 @@ struct SearchGptqScales {
                                                            const Strip& zero_point) const {
     const Index size = step.block.size();
     const Grid grid = step.scales.grid;
+    // A GPU thread has one candidate and its errors in slow memory, so it reads each for a panel of
+    // columns. The order of each sum is the same for any panel.
+    constexpr int kPanel = kOwn == 1 ? 16 : 1;
     float errors[kLargestGroup][kOwn];
     Strip loss{};
-    for (Index j = size - 1; j >= 0; --j) {
-      const float w = *step.tiles.at(top + j, lane);
-      const float carried = *step.errors.at(top + j, lane);
-      const float* couplings = step.factor.at(step.block.begin, step.block.begin + j);
-      float sum[kOwn];
-      for (float& each : sum) each = carried;
-      for (Index i = size - 1; i > j; --i) {
-        const float coupling = couplings[i * step.factor.stride];
-        for (int l = 0; l < kOwn; ++l) sum[l] += errors[i][l] * coupling;
+    for (Index end = size; end > 0; end -= kPanel) {
+      const Index first = end > kPanel ? end - kPanel : 0;
+      const auto couplings_of = [&](Index i) {
+        return step.factor.at(step.block.begin + i, step.block.begin + first);
+      };
+      float sums[kPanel][kOwn] = {};
+      SHARDPRESS_UNROLL for (int p = 0; p < kPanel; ++p) {
+        if (first + p >= end) continue;
+        for (float& each : sums[p]) each = *step.errors.at(top + first + p, lane);
       }
-      const float pivot = couplings[j * step.factor.stride];
-      const float share = stays(w) ? 0.0F : 1.0F;
-      with_constant(grid.decoding(step.scales.type), [&](Decoding known) {
-        SHARDPRESS_EACH_LANE(l, kOwn) {
-          const float target = w + share * (sum[l] / pivot);
-          const float error = w - grid.rounded(target, {scale[l], zero_point[l]}, known);
-          const float term = error * pivot + sum[l];
-          errors[j][l] = error;
-          loss[l] += term * term;
+      for (Index i = size - 1; i >= end; --i) {
+        const float* couplings = couplings_of(i);
+        SHARDPRESS_UNROLL for (int p = 0; p < kPanel; ++p) {
+          const float coupling = couplings[p];
+          for (int l = 0; l < kOwn; ++l) sums[p][l] += errors[i][l] * coupling;
         }
-      });
+      }
+      SHARDPRESS_UNROLL for (int p = kPanel - 1; p >= 0; --p) {
+        const Index j = first + p;
+        if (j >= end) continue;
+        const float* couplings = couplings_of(j);
+        const float w = *step.tiles.at(top + j, lane);
+        const float pivot = couplings[p];
+        const float share = stays(w) ? 0.0F : 1.0F;
+        with_constant(grid.decoding(step.scales.type), [&](Decoding known) {
+          SHARDPRESS_EACH_LANE(l, kOwn) {
+            const float target = w + share * (sums[p][l] / pivot);
+            const float error = w - grid.rounded(target, {scale[l], zero_point[l]}, known);
+            const float term = error * pivot + sums[p][l];
+            errors[j][l] = error;
+            loss[l] += term * term;
+          }
+        });
+        SHARDPRESS_UNROLL for (int q = 0; q < p; ++q) {
+          for (int l = 0; l < kOwn; ++l) sums[q][l] += errors[j][l] * couplings[q];
+        }
+      }
     }
     return loss;
   }

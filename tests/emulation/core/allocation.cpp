@@ -48,6 +48,7 @@ Index page_bytes_for(Index bytes) {
 }
 
 Region reservation_of(const Allocation& allocation) {
+  if (allocation.is_adopted) return {allocation.start, allocation.bytes};
   const Region pages = allocation.pages();
   return {pages.start - kGuardBytes, pages.width + 2 * kGuardBytes};
 }
@@ -90,6 +91,21 @@ Allocation& Allocation::reserve(MemoryKind kind, Index bytes) {
   allocation.bytes = bytes;
   allocation.device = current_device();
   return allocation;
+}
+
+Allocation& Allocation::adopt(void* start, Index bytes) {
+  require(allocation_near(start) == nullptr, "cudaHostRegister was given memory that CUDA has");
+  Allocation& allocation = memory().by_reservation[bytes_at(start)];
+  allocation.kind = MemoryKind::kPinned;
+  allocation.start = bytes_at(start);
+  allocation.bytes = bytes;
+  allocation.is_adopted = true;
+  std::memset(start, kPoison, std::min(bytes, kPinnedBytesPoisoned));
+  return allocation;
+}
+
+void Allocation::disown() const {
+  memory().by_reservation.erase(memory().by_reservation.find(start));
 }
 
 Region Allocation::pages() const {

@@ -22,6 +22,10 @@ class Allocation {
   /// Reserves addresses, aligned to 256 bytes and no more. They are unusable until `map`.
   [[nodiscard]] static Allocation& reserve(MemoryKind kind, Index bytes);
   void map();
+  /// Takes the program's own pages as pinned memory, without margins or guard pages.
+  [[nodiscard]] static Allocation& adopt(void* start, Index bytes);
+  /// Hands adopted pages back, and destroys this object.
+  void disown() const;
   /// The addresses stay unusable for a long while, and then this object is destroyed.
   void unmap();
 
@@ -43,6 +47,7 @@ class Allocation {
   std::byte* start = nullptr;
   Index bytes = 0;
   int device = 0;
+  bool is_adopted = false;
   Point created;
   /// The last use of each library workspace within the allocation.
   std::map<const std::byte*, Point> workspace_uses;

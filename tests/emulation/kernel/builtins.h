@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "emulation/kernel/launch.h"
+#include "emulation/kernel/ptx.h"
 
 static constexpr const uint3& threadIdx = emulation::builtins.thread_index;
 static constexpr const uint3& blockIdx = emulation::builtins.block_index;

@@ -48,7 +48,7 @@ Fiber scheduler;
 Fiber* running = nullptr;
 constinit Round round;  // NOLINT(bugprone-throwing-static-initialization)
 // Two sets of shuffle values: a lane may offer its next before another has fetched this one.
-std::array<std::array<std::uint64_t, kWarpSize>, 2> offered;
+std::array<std::array<Offer, kWarpSize>, 2> offered;
 int offer_set = 0;
 
 std::string describe(const Stop& stop) {
@@ -142,18 +142,27 @@ void wait_for_warp(unsigned mask, Site site) {
   stop_at({Reason::kWarpBarrier, site});
 }
 
+const std::array<Offer, kWarpSize>& offer_in_warp(const Offer& own, Site site) {
+  if (round.lanes < kWarpSize) fault("kernel {} needs a whole warp", running_kernel());
+  auto& offers = offered[offer_set];
+  offers[round.lane] = own;
+  stop_at({Reason::kShuffle, site});
+  return offers;
+}
+
 std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, int source, Site site) {
   require_full(mask);
   if (source >= round.lanes) {
     fault("kernel {} shuffles from lane {} of a warp of {}", running_kernel(), source, round.lanes);
   }
   auto& values = offered[offer_set];
-  values[round.lane] = value;
+  values[round.lane][0] = value;
   stop_at({Reason::kShuffle, site});
-  return values[source];
+  return values[source][0];
 }
 
 int lane_in_warp() { return round.lane; }
+int thread_in_block() { return round.first_thread + round.lane; }
 
 void begin_grid(const KernelCall& call, dim3 grid_size, dim3 block_size, bool reversed) {
   current_call = &call;

@@ -4,6 +4,7 @@
 
 #include <vector_types.h>
 
+#include <array>
 #include <cstdint>
 
 namespace emulation {
@@ -37,10 +38,15 @@ struct Site {
 
 void wait_for_block(Site site);
 void wait_for_warp(unsigned mask, Site site);
+/// What a lane gives to an instruction that its whole warp executes.
+using Offer = std::array<std::uint64_t, 3>;
+/// All lanes' offers, which last until this thread waits again.
+[[nodiscard]] const std::array<Offer, kWarpSize>& offer_in_warp(const Offer& own, Site site);
 /// The `value` of lane `source` of this thread's warp.
 [[nodiscard]] std::uint64_t exchange_in_warp(unsigned mask, std::uint64_t value, int source,
                                              Site site);
 [[nodiscard]] int lane_in_warp();
+[[nodiscard]] int thread_in_block();
 
 /// Prepares for the blocks of one launch.
 void begin_grid(const KernelCall& call, dim3 grid_size, dim3 block_size, bool reversed);

@@ -3,7 +3,8 @@ get_target_property(sources shardpress_cuda SOURCES)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/device/cuda/)
 add_library(shardpress_cuda_emulated MODULE ${sources})
 target_link_libraries(shardpress_cuda_emulated PRIVATE shardpress_cuda_host)
-target_link_options(shardpress_cuda_emulated PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_link_options(shardpress_cuda_emulated PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL
+                    LINKER:--wrap=madvise)
 set_target_properties(shardpress_cuda_emulated PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin CXX_VISIBILITY_PRESET hidden)
 shardpress_emulate(shardpress_cuda_emulated)

@@ -71,7 +71,8 @@ cudaError_t allocate(void** address, std::size_t size, MemoryKind kind, Stream* 
 cudaError_t release(void* address, bool pinned, Stream* stream, std::string_view call) {
   if (address == nullptr) return cudaSuccess;
   Allocation* allocation = allocation_near(address);
-  require(allocation != nullptr && allocation->start == address && allocation->pinned() == pinned,
+  require(allocation != nullptr && allocation->start == address && allocation->pinned() == pinned &&
+              !allocation->is_adopted,
           "{} was given an address that does not start an allocation of its kind", call);
   trace(pinned ? "free_host" : "free", stream == nullptr ? 0 : stream->id, "bytes={}",
         allocation->bytes);
@@ -128,6 +129,33 @@ cudaError_t cudaFreeAsync(void* devPtr, cudaStream_t hStream) {
 cudaError_t cudaFreeHost(void* ptr) {
   return on_device([&] { return release(ptr, true, nullptr, "cudaFreeHost"); });
 }
+
+cudaError_t cudaHostRegister(void* ptr, std::size_t size, unsigned /*flags*/) {
+  return on_device([&] {
+    trace("host_alloc", 0, "bytes={}", size);
+    ++counter("pinned_allocations");
+    const Allocation& allocation = Allocation::adopt(ptr, static_cast<Index>(size));
+    account(allocation, allocation.bytes);
+    return cudaSuccess;
+  });
+}
+
+cudaError_t cudaHostUnregister(void* ptr) {
+  return on_device([&] {
+    Allocation* allocation = allocation_near(ptr);
+    require(allocation != nullptr && allocation->start == ptr && allocation->is_adopted,
+            "cudaHostUnregister was given an address that was not registered");
+    trace("free_host", 0, "bytes={}", allocation->bytes);
+    allocation->retire(nullptr, "cudaHostUnregister");
+    account(*allocation, -allocation->bytes);
+    allocation->disown();
+    return cudaSuccess;
+  });
+}
+
+// The module's advice would bring in all pinned pages, and a dry run pins more than the host has.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the linker's name
+extern "C" int __wrap_madvise(void* /*start*/, std::size_t /*size*/, int /*advice*/) { return 0; }
 
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   return on_device([&] {
