@@ -5,6 +5,7 @@
 #include <bit>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/json.h"
 #include "base/strings.h"
@@ -95,16 +96,35 @@ void warn_of_tiny_shards(Index max_bytes, Log& log) {
                   counted(max_bytes, "byte")));
 }
 
+// The text is what `pretty` would give. A JSON tree would take several times its memory.
 std::string make_index(const std::vector<ShardGroup>& groups) {
-  Json files_by_tensor = Json::object();
+  constexpr std::size_t kAroundEntry = 12;
+  std::vector<std::pair<std::string_view, std::string_view>> entries;
   Index bytes = 0;
-  for (const ShardGroup& group : groups) {
-    for (const PlannedShard& shard : group) {
-      bytes += shard.tensor_bytes();
-      for (const PlannedTensor& tensor : shard.tensors) files_by_tensor[tensor.name] = shard.name;
+  std::size_t length = 0;
+  for (const PlannedShard& shard : groups | std::views::join) {
+    bytes += shard.tensor_bytes();
+    for (const PlannedTensor& tensor : shard.tensors) {
+      entries.emplace_back(tensor.name, shard.name);
+      length += tensor.name.size() + shard.name.size() + kAroundEntry;
     }
   }
-  return pretty({{"metadata", {{"total_size", bytes}}}, {"weight_map", files_by_tensor}});
+  std::ranges::sort(entries);
+  std::string text =
+      pretty({{"metadata", {{"total_size", bytes}}}, {"weight_map", Json::object()}});
+  if (entries.empty()) return text;
+  text.reserve(text.size() + length + kAroundEntry);
+  text.resize(text.rfind('{') + 1);
+  const auto in_quotes = [](std::string_view name) {
+    std::string line = pretty(name);
+    line.pop_back();
+    return line;
+  };
+  for (const auto& [tensor, file] : entries)
+    text += fmt::format("\n    {}: {},", in_quotes(tensor), in_quotes(file));
+  text.pop_back();
+  text += "\n  }\n}\n";
+  return text;
 }
 
 }  // namespace shardpress

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
+
 namespace shardpress {
 namespace {
 
@@ -35,6 +37,24 @@ TEST(ShardPlan, KeepsAWholeInOneFileWithItsLargestPartFirst) {
   std::string order;
   for (const PlannedTensor& each : shards.front().tensors) order += each.name;
   EXPECT_EQ(order, "cba");
+}
+
+TEST(ShardPlan, TheIndexIsWhatTheJsonLibraryWrites) {
+  const std::vector<std::vector<std::string>> sets{{"b.10", "\u00e9", "a\"{\\\n"}, {"b.2", "B"}};
+  std::vector<ShardGroup> groups;
+  nlohmann::json index{{"metadata", {{"total_size", 0}}}, {"weight_map", nlohmann::json::object()}};
+  EXPECT_EQ(make_index(groups), index.dump(2) + "\n");
+
+  for (const std::vector<std::string>& names : sets) {
+    PlannedShard shard{.name = "file " + std::to_string(groups.size())};
+    for (const std::string& name : names) {
+      shard.tensors.push_back(tensor(name, kF32, 3));
+      index["weight_map"][name] = shard.name;
+    }
+    groups.push_back({shard});
+  }
+  index["metadata"]["total_size"] = 5 * 3 * 4;
+  EXPECT_EQ(make_index(groups), index.dump(2) + "\n");
 }
 
 }  // namespace
