@@ -4,6 +4,9 @@
 #include <fmt/format.h>
 #include <sys/stat.h>
 
+#include <tuple>
+
+#include "cluster/host_memory.h"
 #include "stream/exported_files.h"
 
 namespace shardpress {
@@ -17,6 +20,15 @@ void conceal_in_report(Json& report, const PrivateNames& names) {
   }
   if (!report.contains("ranks")) return;
   for (Json& rank : report["ranks"]) conceal(rank.at("host"));
+}
+
+// Making the texts can be the peak of rank 0, so they are made once before that is read.
+void update_peak(Json& report, const std::function<std::string(const Json&)>& make_page) {
+  if (!report.contains("ranks")) return;
+  std::ignore = pretty(report);
+  if (make_page) make_page(report);
+  if (const std::optional<Index> peak = peak_memory())
+    report["ranks"].front()["peak_memory_bytes"] = *peak;
 }
 
 }  // namespace
@@ -120,9 +132,12 @@ void Publisher::finish(FileRecords weights, const std::map<std::string, std::str
                    {"files_copied", publication_.side_files.carried},
                    {"files_left_behind", publication_.side_files.left_behind}});
     conceal_in_report(report, publication_.private_names);
+    update_peak(report, make_page);
     write_file(OutputFolder::staged_record(publication_.output, kReportName), pretty(report));
     if (make_page)
       write_file(OutputFolder::staged_record(publication_.output, kPageName), make_page(report));
+    // Publishing copies the texts, which must not add to the peak that was just reported.
+    report = nullptr;
     // Once files move into place, the next run needs the staged ones to recognize the folder.
     discards_ = false;
     side_files_.merge(weights);

@@ -74,6 +74,7 @@ class Publisher {
   [[nodiscard]] FileRecords write(const std::vector<ExportedFile>& files);
   /// Checks that no input has changed, adds the records, and moves all into place with config.json
   /// last. Rank 0 calls `make_report`, and then `make_page` with the report as it is published.
+  /// If the report has `ranks`, rank 0's peak memory there is raised to cover all of this.
   void finish(FileRecords weights, const std::map<std::string, std::string>& texts,
               const std::string& config, const std::function<Json()>& make_report,
               const std::function<std::string(const Json&)>& make_page = nullptr);

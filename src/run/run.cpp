@@ -265,6 +265,8 @@ class JobRun {
     work.earlier_files = std::ssize(journal.earlier().shards);
     work.journal_seconds += journal.seconds();
 
+    // It describes the model anew, and so comes before the peaks are read.
+    const ServingMemory serving(job, model, plan);
     const std::vector<std::string> accounts =
         gather_accounts(worker_, options_.threads, budget_.memory.bytes, model, work);
     Advice advice;
@@ -286,7 +288,7 @@ class JobRun {
             .quality = quality.is_null() ? "" : summarize_quality(quality),
             .fallbacks = count_fallbacks(work),
             .engines = plan.engines,
-            .serving = ServingMemory(job, model, plan),
+            .serving = serving,
             .notes = plan.notes,
             .left_behind = plan.side_files.left_behind};
   }
