@@ -17,7 +17,8 @@ namespace shardpress {
                                                     const LinearSpec& linear, Range rows,
                                                     std::optional<FloatType> cast = std::nullopt);
 
-/// The host's memory that a model takes for each of its tensors, as measured.
+/// The host's memory that a model takes for each of its tensors, as measured on a described
+/// mixture. One that has no description takes about half.
 constexpr Index kHeaderBytesPerTensor = 4000;
 
 /// What a transform makes of a model. Its tensors are computed from that model's as they are read.

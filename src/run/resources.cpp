@@ -74,15 +74,36 @@ bool is_same_disk(const Path& one, const Path& other) {
          ::stat(nearest_existing(other).c_str(), &second) == 0 && first.st_dev == second.st_dev;
 }
 
-// At the end the index and the report are each a JSON tree, and then its text. Measured on mixtures
-// of 25,000 and 100,000 tensors.
+Index count_outputs(const Plan& plan) {
+  Index tensors = 0;
+  for (const PlannedShard& shard : plan.all_shards()) tensors += std::ssize(shard.tensors);
+  return tensors;
+}
+
+// The plan's tensors and the layers' outcomes, which are held to the end. These figures and the
+// next were measured on mixtures of 25,000 and 100,000 tensors.
+Index record_bytes(const StoredModel& model, const Plan& plan) {
+  constexpr Index kPerPlannedTensor = 750;
+  constexpr Index kPerStreamedLayer = 200;
+  constexpr Index kPerWalkedLayer = 700;
+  Index planned = 0;
+  for (const PlannedShard& shard : plan.all_shards()) {
+    for (const PlannedTensor& tensor : shard.tensors) planned += 1 + std::ssize(tensor.parts);
+  }
+  return kPerPlannedTensor * planned +
+         (plan.method.walks_blocks() ? kPerWalkedLayer : kPerStreamedLayer) *
+             std::ssize(model.inventory().linears());
+}
+
+// What only the end takes: the text of the index, and beside it first the model's description for
+// serving and then the report, as a JSON tree and as text. A walk has more to report of each layer.
 Index listing_bytes(const StoredModel& model, const Plan& plan) {
-  constexpr Index kPerSourceTensor = 3000;
-  constexpr Index kPerOutputTensor = 700;
-  Index bytes = kPerSourceTensor * std::ssize(model.logical().tensors());
-  for (const PlannedShard& shard : plan.all_shards())
-    bytes += kPerOutputTensor * std::ssize(shard.tensors);
-  return bytes;
+  constexpr Index kPerStreamedTensor = 1800;
+  constexpr Index kPerWalkedTensor = 2600;
+  constexpr Index kPerOutputTensor = 150;
+  return (plan.method.walks_blocks() ? kPerWalkedTensor : kPerStreamedTensor) *
+             std::ssize(model.logical().tensors()) +
+         kPerOutputTensor * count_outputs(plan);
 }
 
 }  // namespace
@@ -134,14 +155,13 @@ void JobResources::add_passes(const Processor& processor, const SizeOptions* siz
 
 // The job's own model stands in for the output. Both are opened anew, beside it.
 void JobResources::add_quality_pass(const Processor& processor) {
-  passes_[WholePass::kQuality] = [&processor, this](int rank, int ranks, int /*groups*/,
-                                                    WaveShape wave) {
+  const Path opened = folder_to_check(OutputFolder::temp_folder_pattern(job_.output));
+  const Index headers = header_bytes(model_.source()) + header_bytes(opened, count_outputs(plan_));
+  passes_[WholePass::kQuality] = [&processor, headers, this](int rank, int ranks, int /*groups*/,
+                                                             WaveShape wave) {
     PassCost cost = evaluation_cost({processor, precision_, rank, ranks, 0, 1},
                                     {&model_, &model_.source()}, plan_.scored_lengths, wave);
-    Index tensors = 0;
-    for (const PlannedShard& shard : plan_.all_shards()) tensors += std::ssize(shard.tensors);
-    const Path opened = folder_to_check(OutputFolder::temp_folder_pattern(job_.output));
-    cost.memory.host += header_bytes(model_.source()) + header_bytes(opened, tensors);
+    cost.memory.host += headers;
     return cost;
   };
 }
@@ -149,7 +169,7 @@ void JobResources::add_quality_pass(const Processor& processor) {
 Index JobResources::steady_bytes(const Ranks& ranks) const {
   const Keeping& keeps = plan_.method.keeps;
   Index bytes = resting_bytes(ranks.processor, model_, count_tokens(batches_.all)) +
-                (transposes(model_, plan_) ? kTransposingBytes : 0);
+                record_bytes(model_, plan_) + (transposes(model_, plan_) ? kTransposingBytes : 0);
   if (keeps.masks || keeps.statistics || plan_.statistics || job_.survey_file) {
     bytes += kHdf5Bytes;
   } else if (plan_.samples) {
@@ -186,7 +206,10 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
     streaming.raise_to(
         {.host = exporting_bytes(ranks.threads) + header_bytes(model_) + vocabulary});
   }
-  streaming.raise_to({.host = listing_bytes(model_, plan_)});
+  // The GEMM library keeps its memory when the walk is over.
+  const Index ending = listing_bytes(model_, plan_) + (walk_ ? blas_bytes(processor) : 0);
+  // The CPU's pool is given back by then, but a GPU's pinned memory may not be.
+  if (processor.memory()) streaming.raise_to({.host = ending});
   const Index resting = steady_bytes(ranks);
   return plan_memory(budget, wanted, [&](WaveShape wave) {
     return most_needed(ranks, [&](int rank) {
@@ -198,7 +221,7 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
                       wave)
                 .memory);
       estimate.host += resting;
-      estimate.start = resting + (plan_.samples ? plan_.samples->reading_bytes : 0);
+      estimate.start = resting + std::max(ending, plan_.samples ? plan_.samples->reading_bytes : 0);
       return estimate;
     });
   });
@@ -206,12 +229,12 @@ MemoryPlan JobResources::plan_walk(const Ranks& ranks, int groups, const Budget&
 
 Arrangement JobResources::arrange_in(const Ranks& ranks, int groups, const Budget& budget) const {
   Arrangement arrangement{groups, plan_walk(ranks, groups, budget)};
+  const Index steady = steady_bytes(ranks);
   for (const auto& pass : passes_) {
     const WaveShape wanted = wanted_wave(model_.source().architecture(), ranks.size(), budget);
     const MemoryPlan own = plan_memory(budget, wanted, [&](WaveShape wave) {
       return most_needed(ranks, [&](int rank) {
-        return pass.second(rank, ranks.size(), groups, wave).memory +=
-               {.host = steady_bytes(ranks)};
+        return pass.second(rank, ranks.size(), groups, wave).memory += {.host = steady};
       });
     });
     arrangement.memory_plan.cover(own, budget);

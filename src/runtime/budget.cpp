@@ -131,8 +131,14 @@ Index header_bytes(const Path& folder, Index tensors) {
 }
 
 Index header_bytes(const StoredModel& model) {
+  // Each matrix of fused experts is also a view, with a function that reads it.
+  constexpr Index kPerView = 1400;
+  const Index views = std::ranges::count_if(model.logical().tensors(), [](const auto& each) {
+    return each.second.form == LogicalTensor::Form::kUnfused;
+  });
   return header_bytes(model.source().checkpoint().folder(),
-                      std::ssize(model.checkpoint().tensors()));
+                      std::ssize(model.checkpoint().tensors())) +
+         kPerView * views;
 }
 
 MemoryShare stated_memory(Index bytes) { return {bytes, "from --memory"}; }

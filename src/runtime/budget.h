@@ -25,7 +25,7 @@ struct MemoryEstimate {
   Index per_working_token = 0;
   /// All that the back end does not allocate, the program itself included.
   Index host = 0;
-  /// The host's memory while the data is read, which is over before the rest begins.
+  /// The host's memory before the rest is taken or after it is freed: for the data, or the report.
   Index start = 0;
 
   /// Takes the larger value of each field.

@@ -18,13 +18,19 @@ from budgets import (
 )
 from mixtures import GPTQ, QWEN3_MOE, STATIC
 from program import assert_same_checkpoint, files_in, report_of, succeeded, the_error
-from tiny_models import decoder_config, random_rows, write_rows
+from tiny_models import decoder_config, random_rows, write_json, write_rows
 
 # Wide for their work, so that activations outweigh all else and yet are soon computed.
 LIGHT = {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
 CONFIGS = {
     "dense": decoder_config(**LIGHT, intermediate_size=32),
     "mixture": QWEN3_MOE | LIGHT | {"moe_intermediate_size": 16},
+}
+# About 25,000 tensors.
+MANY_TENSORS = QWEN3_MOE | {
+    "num_experts": 256,
+    "moe_intermediate_size": 32,
+    "num_hidden_layers": 32,
 }
 SAMPLES, LENGTH = 1536, 32
 JOB = GPTQ | {"calibration": {"samples": SAMPLES}}
@@ -137,21 +143,49 @@ def test_memory_does_not_grow_with_depth(program, calibration, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["rtn", "gptq"])
-def test_the_budget_has_room_for_the_index_and_the_report(program, calibration, tmp_path, method):
-    sizes = {"num_experts": 256, "moe_intermediate_size": 32, "num_hidden_layers": 32}
-    source = mixtures.write_released(tmp_path / "model", QWEN3_MOE | sizes)
+@pytest.mark.parametrize(
+    ("method", "write"),
+    [
+        ("rtn", mixtures.write_released),
+        ("gptq", mixtures.write_released),
+        ("gptq", mixtures.write_fused),
+    ],
+)
+def test_the_budget_has_room_for_the_index_and_the_report(
+    program, calibration, tmp_path, method, write
+):
+    source = write(tmp_path / "model", MANY_TENSORS)
     job = {"quantize": {"scheme": "W4A16", "group_size": 32, "method": method}}
-    data = calibration if method == "gptq" else None
-    budget = least(program, source, job, data)
-    command = program.compress_command(source, tmp_path / "output", job, data, within(budget))
-    # The report's own figure is taken before the report is made.
+    budget = least(program, source, job, calibration)
+    assert_kept(program.compress(source, job, calibration, within(budget)), budget)
+
+
+@pytest.mark.slow
+def test_the_records_of_many_tensors_count_beside_a_large_walk(program, calibration, tmp_path):
+    # The last block's Hessian has 151 MB, which the host holds too, so the peak is in the walk.
+    config = MANY_TENSORS | {"mlp_only_layers": [31], "intermediate_size": 6144}
+    source = mixtures.write_released(tmp_path / "model", config)
+    job = {"quantize": {"scheme": "W4A16", "group_size": 32}, "keep": ["hessians"]}
+    budget = least(program, source, job, calibration)
+    assert_kept(program.compress(source, job, calibration, within(budget)), budget)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "unknown"])
+def test_the_reported_peak_covers_the_end_of_the_job(program, tmp_path, family):
+    """A known family peaks as it is described for serving, and another as its report is written."""
+    source = mixtures.write_released(tmp_path / "model", MANY_TENSORS)
+    write_json(source / "config.json", MANY_TENSORS | {"model_type": family})
+    job = {"quantize": {"scheme": "FP8_DYNAMIC"}, "engine": "any"}
+    command = program.compress_command(source, tmp_path / "output", job, flags=ONE_THREAD)
     watcher = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     printed = succeeded(program.start([sys.executable, "-c", watcher, *command])).stdout
-    assert int(printed.split()[-1]) * 1024 <= budget
+    (rank,) = report_of(tmp_path / "output")["ranks"]
+    # The kernel sums its counts of pages only now and then.
+    assert rank["peak_memory_bytes"] == pytest.approx(int(printed.split()[-1]) * 1024, abs=MIB)
 
 
 def test_a_wide_last_layer_is_refused_unread(program, build, calibration, tmp_path):
