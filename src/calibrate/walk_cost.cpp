@@ -193,10 +193,12 @@ PassCost walk_cost(const WalkShape& walk, const RankPosition& position, WaveShap
                             hidden) *
                 5 / 4
           : 0;
-  memory.working = std::max(
-      {memory.working, copies * embedding_bytes(load) + rounding, resident + copies * sample});
+  // Beside a GPU, the first block is read meanwhile.
+  const Index ahead = is_gpu ? block.weights : 0;
+  memory.working = std::max({memory.working, ahead + copies * embedding_bytes(load) + rounding,
+                             resident + copies * sample});
   memory.host += count_tracks(walk.method) * Track::routing_bytes(load) + (is_gpu ? 3 * sample : 0);
-  memory.host = std::max(memory.host, is_gpu ? 2 * embedding_bytes(load) : 0);
+  memory.host = std::max(memory.host, is_gpu ? ahead + 2 * embedding_bytes(load) : 0);
   return total;
 }
 

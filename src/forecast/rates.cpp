@@ -91,16 +91,15 @@ Rates measure_cpu(int threads) {
   return rates;
 }
 
-// Assumed from the data sheet, for nodes of eight. Decoding and messages were measured on a host.
+// For nodes of eight. The table of rates in docs/scaling.md says which of these were measured.
 Rates h100_rates(Precision precision) {
-  // Half of the data sheet's 989 TFLOP/s in bfloat16, and of its 67 in float32.
   constexpr double kFloat32 = 33e12;
-  const double gemms = precision == Precision::kBfloat16 ? 495e12 : kFloat32;
+  const double gemms = precision == Precision::kBfloat16 ? 630e12 : kFloat32;
   return {.gemm_flops = gemms,
           .solver_flops = kFloat32,
-          .attention_flops = std::min(60e12, gemms / 2),
-          .factor_flops = kFloat32 / 2,
-          .values_per_second = 2e11,
+          .attention_flops = std::min(200e12, gemms / 2),
+          .factor_flops = 31e12,
+          .values_per_second = 1e12,
           .rounded_per_second = 1e10,
           .columns_per_second = 2e5,
           .launches_per_second = 2e5,
@@ -109,7 +108,7 @@ Rates h100_rates(Precision precision) {
           .write_bytes_per_second = 5e8,
           .link_bytes_per_second = 2e11,
           .network_bytes_per_second = 2e10,
-          .transfer_bytes_per_second = 2e10,
+          .transfer_bytes_per_second = 4.4e10,
           .message_bytes_per_second = 2.9e9};
 }
 

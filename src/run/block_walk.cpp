@@ -166,6 +166,13 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
   const std::vector<BlockStep> steps = steps_after(tools.journal.earlier());
   if (steps.empty()) return;
   const Architecture& architecture = model_.architecture();
+  std::vector<const BlockSpec*> specs;
+  specs.reserve(steps.size());
+  for (const BlockStep& step : steps) specs.push_back(&architecture.blocks[step.block]);
+  BlockReader reader(worker_, model_, specs);
+  // The first block is read while the samples are embedded.
+  tools.clock.enter(Phase::kRead);
+  all_.together([&] { reader.read_ahead(); });
   BlockCompressor compressor({.worker = worker_,
                               .model = model_,
                               .method = plan_.method,
@@ -176,10 +183,6 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
   Snapshots snapshots(worker_, tools.journal, compressor.carried(),
                       Sharding(worker_, architecture).residual().of(worker_.cluster.rank()),
                       spare_bytes_, log_);
-  std::vector<const BlockSpec*> specs;
-  specs.reserve(steps.size());
-  for (const BlockStep& step : steps) specs.push_back(&architecture.blocks[step.block]);
-  BlockReader reader(worker_, model_, specs);
   const auto progress = std::make_shared<Progress>(log_, std::ssize(steps));
   tools.clock.watch([watched = std::weak_ptr(progress)](std::string_view phase) {
     if (const auto alive = watched.lock()) alive->phase_begins(phase);

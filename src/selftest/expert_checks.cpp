@@ -11,7 +11,8 @@ namespace {
 
 constexpr Index kExperts = 12;
 constexpr Index kRoutedFeatures = 37;
-constexpr Index kRoutedTokens = 131;
+// An expert gets more of these than a GPU's team takes in one turn.
+constexpr Index kRoutedTokens = 2203;
 
 /// What a router has beside its logits. A table without columns stands for none.
 struct RouterTables {

@@ -54,7 +54,7 @@ void check_observe_features(Trial& trial) {
     const Buffer statistics(trial.device, std::vector<FeatureStatistic>(kObservedRows));
     Table squares(kObservedRows, 1);
     Table largest(kObservedRows, 1);
-    for (const Index tokens : {kObservedColumns, Index{7}}) {
+    for (const Index tokens : {kObservedColumns, Index{7}, Index{1050}}) {
       const DeviceTable x =
           trial.matrix(trial.random(kObservedRows, tokens, -3, 3).rounded(precision), precision);
       trial.device.launch(ObserveFeatures{x.operand(), statistics.data()});

@@ -1,5 +1,6 @@
 """The CUDA back end, on emulated GPUs, against itself on other ranks and against the CPU."""
 
+import os
 import re
 
 import pytest
@@ -239,6 +240,7 @@ def test_emulated_bytes_do_not_depend_on_the_budget(
         assert rank["peak_device_bytes"] <= needed
 
 
+@pytest.mark.skipif("SHARDPRESS_TEST_GPUS" in os.environ, reason="it names emulated cards")
 def test_emulated_ranks_that_share_a_gpu_stage_through_mpi(emulated, model, data, tmp_path):
     job = EVERYTHING | WANDA["wanda-matrix"]
     environment = {"CUDA_VISIBLE_DEVICES": "4,5"}

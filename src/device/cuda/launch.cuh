@@ -115,7 +115,9 @@ void run(Several<Functor> several, unsigned count, cudaStream_t stream) {
     start(run_rows<Functor>, capped_grid(ceil_div(extent.rows, kRowsPerBlock), 1),
           {RowTeam::kSize, kRowsPerBlock});
   } else if constexpr (teamwork_of<Functor>() == Teamwork::kAlongLongRow) {
-    start(run_long_rows<Functor>, capped_grid(extent.rows, 1), kTeam);
+    // These go over a row many times, so the rows under way must fit in the cache together.
+    constexpr Index kMostRows = 528;
+    start(run_long_rows<Functor>, capped_grid(std::min(extent.rows, kMostRows), 1), kTeam);
   } else if constexpr (teamwork_of<Functor>() == Teamwork::kDownColumns) {
     start(run_columns<Functor, ColumnTeam, kWarpSize, kWarpSize * ColumnTeam::kSize>,
           capped_grid(ceil_div(extent.lanes, kWarpSize), extent.rows),

@@ -218,13 +218,14 @@ struct Activate {
     const float before = clamping.caps_activation ? INFINITY : limit;
     const float after = clamping.caps_activation ? limit : INFINITY;
     const auto x = peek(input.at(row, token), lanes);
+    // Read here, so that a GPU thread waits for both loads at once.
+    const auto up = multiplier.data != nullptr ? peek(multiplier.at(row, token), lanes) : x;
     Strip y;
     // In this order `smaller` and `larger` pass a NaN on.
     SHARDPRESS_EACH_LANE(l, lanes) { y[l] = smaller(before, x[l]); }
     apply(y, lanes);
     SHARDPRESS_EACH_LANE(l, lanes) { y[l] = smaller(after, y[l]); }
     if (multiplier.data != nullptr) {
-      const auto up = peek(multiplier.at(row, token), lanes);
       SHARDPRESS_EACH_LANE(l, lanes) {
         y[l] *= larger(-limit, smaller(limit, up[l])) + clamping.up_offset;
       }

@@ -202,6 +202,24 @@ struct Parcels {
   bool weighs_input;
 };
 
+/// Calls `write(i, read(i))` for a member's share of a parcel. A GPU thread reads several ahead,
+/// since the compiler cannot move a load before a store.
+template <class Team, class Read, class Write>
+SHARDPRESS_HOST_DEVICE void for_each_token(Index count, Team team, const Read& read,
+                                           const Write& write) {
+  constexpr Index kAtOnce = Team::kSize > 1 ? 4 : 1;
+  for (Index first = team.member(); first < count; first += kAtOnce * Team::kSize) {
+    decltype(read(first)) values[kAtOnce];
+    SHARDPRESS_UNROLL for (Index i = 0; i < kAtOnce; ++i) {
+      const Index token = first + i * Team::kSize;
+      values[i] = read(token < count ? token : first);
+    }
+    SHARDPRESS_UNROLL for (Index i = 0; i < kAtOnce; ++i) {
+      if (first + i * Team::kSize < count) write(first + i * Team::kSize, values[i]);
+    }
+  }
+}
+
 /// Copies the tokens of each parcel from a batch, which has the same precision.
 struct GatherColumns {
   static constexpr Teamwork kTeamwork = Teamwork::kAlongLongRow;
@@ -232,7 +250,9 @@ struct GatherColumns {
     const auto* x = reinterpret_cast<const T*>(input.at(row));
     auto* y = reinterpret_cast<T*>(to.staging.at(0, parcel.offset + row * parcel.stride));
     const RoutedToken* tokens = to.list + parcel.first;
-    for (Index i = team.member(); i < parcel.count; i += Team::kSize) y[i] = x[tokens[i].column];
+    for_each_token(
+        parcel.count, team, [&](Index i) { return x[tokens[i].column]; },
+        [&](Index i, T value) { y[i] = value; });
   }
 
   template <class Team>
@@ -257,15 +277,32 @@ struct AddColumns {
 
   template <class Team>
   SHARDPRESS_HOST_DEVICE void operator()(Index row, Team team) const {
+    if (from.staging.precision == Precision::kFloat32) {
+      add<float>(row, team, [](float value) { return value; });
+    } else {
+      add<std::uint16_t>(row, team, [](std::uint16_t bits) { return bf16_to_float(bits); });
+    }
+  }
+
+  struct Sum {
+    std::int32_t column;
+    float value;
+  };
+
+  template <class T, class Team, class Widen>
+  SHARDPRESS_HOST_DEVICE void add(Index row, Team team, const Widen& widen) const {
     float* y = sums.at(row);
     for (Index expert = 0; expert < from.experts; ++expert) {
       const Parcels::Parcel parcel = from.parcels[expert];
-      const Index offset = parcel.offset + row * parcel.stride;
-      for (Index i = team.member(); i < parcel.count; i += Team::kSize) {
+      const auto* x =
+          reinterpret_cast<const T*>(from.staging.at(0, parcel.offset + row * parcel.stride));
+      const auto sum_of = [&](Index i) {
         const RoutedToken token = from.list[parcel.first + i];
         const float weight = from.weighs_input && token.weight != 0 ? 1 : token.weight;
-        y[token.column] += weight * load(from.staging, 0, offset + i, 1)[0];
-      }
+        return Sum{token.column, y[token.column] + weight * widen(x[i])};
+      };
+      for_each_token(parcel.count, team, sum_of,
+                     [&](Index, Sum sum) { y[sum.column] = sum.value; });
       if (parcel.count > 0) team.meet();
     }
   }

@@ -92,16 +92,31 @@ struct ObserveFeatures {
     constexpr int kOwnParts = kParts / Team::kSize;
     Strip squares{};
     Strip largest{};
-    const auto add = [&](Index token, int count) {
-      const Strip x = load(input, row, token, count);
+    const auto add = [&](const Strip& x, int count) {
       SHARDPRESS_EACH_LANE(l, count) {
         squares[l] += x[l] * x[l];
         largest[l] = larger(largest[l], magnitude(x[l]));
       }
     };
     Index token = Index{team.member()} * kOwnParts;
-    for (; token + kOwnParts <= input.columns; token += kParts) add(token, kOwnParts);
-    if (token < input.columns) add(token, static_cast<int>(input.columns - token));
+    if (Team::kSize > 1 && input.precision == Precision::kBfloat16) {
+      // A GPU needs many loads under way to reach its memory's speed.
+      constexpr Index kAtOnce = 16;
+      const auto* values = reinterpret_cast<const std::uint16_t*>(input.at(row));
+      for (; token + (kAtOnce - 1) * kParts < input.columns; token += kAtOnce * kParts) {
+        std::uint16_t bits[kAtOnce];
+        SHARDPRESS_UNROLL for (Index i = 0; i < kAtOnce; ++i) bits[i] = values[token + i * kParts];
+        SHARDPRESS_UNROLL for (const std::uint16_t each : bits) add({{bf16_to_float(each)}}, 1);
+      }
+    }
+    for (; token < input.columns; token += kParts) {
+      if (token + kOwnParts <= input.columns) {
+        add(load(input, row, token, kOwnParts), kOwnParts);
+      } else {
+        const auto left = static_cast<int>(input.columns - token);
+        add(load(input, row, token, left), left);
+      }
+    }
 
     FeatureStatistic total = team.member() == 0 ? statistics[row] : FeatureStatistic{};
     for (int part = 0; part < kOwnParts; ++part) {

@@ -309,11 +309,13 @@ class AttentionRunner : public OpRunner {
 
   [[nodiscard]] Cost cost(const Load& load) const override {
     constexpr double kNormalizingAndRotating = 3;
+    constexpr double kStoringScore = 12;
     const Index heads = heads_.queries.size();
     const Index pool_rate = op_.pooled ? op_.pooled->rate : 0;
     Index scratch = 0;
     Index launches = 0;
     double pairs = 0;
+    bool stores_scores = false;
     for (const Batch& batch : load.batches.all) {
       if (!load.is_own(batch)) continue;
       const std::vector<Range> runs = attended_runs(op_, batch);
@@ -327,6 +329,7 @@ class AttentionRunner : public OpRunner {
           .pool_rate = pool_rate,
           .all_heads = op_.heads};
       scratch = std::max(scratch, load.position.processor.attention_bytes(shapes));
+      stores_scores = load.position.processor.memory() && !is_fused_on_gpu(shapes);
       launches += gpu_attention_launches(shapes) + 2 * ceil_div(std::ssize(runs), kGpuLanes);
       for (const Range run : runs) {
         const Index seen = op_.window > 0 ? std::min(2 * op_.window, run.size()) : run.size();
@@ -340,6 +343,8 @@ class AttentionRunner : public OpRunner {
         .add(Phase::kForward, Unit::kKernels, real(launches))
         .add(Phase::kForward, Unit::kAttentionFlops,
              2 * real(heads * (op_.head_size + op_.value_size)) * pairs)
+        .add(Phase::kForward, Unit::kValues,
+             stores_scores ? kStoringScore * real(heads) * pairs : 0)
         .add(Phase::kForward, Unit::kValues,
              kNormalizingAndRotating *
                  load.values(heads * op_.head_size + heads_.key_rows + heads_.value_rows));

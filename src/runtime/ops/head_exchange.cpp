@@ -31,6 +31,19 @@ Index foreign_rows(const ShardedSite& site, const Feed& feed) {
   return rows;
 }
 
+// Whether every rank wants just its own rows of a layer that no other feed reads.
+bool stays_in_place(const ShardedSite& site, const std::vector<Feed>& feeds, const Feed& feed) {
+  const auto reads_layer = [&](const Feed& each) {
+    return each.source.exists() && !each.source.value && each.source.layer == feed.source.layer;
+  };
+  if (!reads_layer(feed) || std::ranges::count_if(feeds, reads_layer) > 1) return false;
+  for (int rank = 0; rank < site.sharding.ranks(); ++rank) {
+    const Range own = site.layers[feed.source.layer].of(rank);
+    if (runs_of(feed.source, feed.wanted[rank]) != std::vector{own}) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Feed Feed::whole(const RowSource& source, int ranks) {
@@ -61,7 +74,11 @@ HeadExchange::Layout::Layout(const ShardedSite& site, const std::vector<Feed>& f
       values[*value] = place(site.stored.at(*value).of(rank).size());
   }
   sent_rows = rows;
-  for (const Feed& feed : feeds) received.push_back(place(feed.wanted[rank].size()));
+  for (const Feed& feed : feeds) {
+    travels.push_back(feed.source.exists() && !stays_in_place(site, feeds, feed));
+    received.push_back(travels.back() || !feed.source.exists() ? place(feed.wanted[rank].size())
+                                                               : layers[feed.source.layer]);
+  }
 }
 
 HeadExchange::HeadExchange(const SitePass& pass, const ShardedSite& site, std::vector<Feed> feeds)
@@ -89,8 +106,8 @@ void HeadExchange::send(const SiteBatch& batch) {
         Combine{pass_.store(value).read(batch.number), {}, 0, view(rows, batch.number)});
   }
   for (std::size_t i = 0; i < feeds_.size(); ++i) {
+    if (!layout_.travels[i]) continue;
     const RowSource& source = feeds_[i].source;
-    if (!source.exists()) continue;
     slots_[batch.number % 2].transfers.push_back(fetch_runs(
         pass_.worker, source.value ? site_.stored.at(*source.value) : site_.layers[source.layer],
         source.value ? view(layout_.values.at(*source.value), batch.number) : layers[source.layer],

@@ -42,6 +42,8 @@ class HeadExchange {
     std::vector<Range> layers;
     std::map<ValueId, Range> values;
     std::vector<Range> received;
+    /// For each feed. One that does not travel is received where its layer was written.
+    std::vector<bool> travels;
     Index sent_rows = 0;
     Index rows = 0;
   };
