@@ -170,9 +170,10 @@ void BlockWalk::take_steps(const Tools& tools, RankWork& work) {
   specs.reserve(steps.size());
   for (const BlockStep& step : steps) specs.push_back(&architecture.blocks[step.block]);
   BlockReader reader(worker_, model_, specs);
-  // The first block is read while the samples are embedded.
-  tools.clock.enter(Phase::kRead);
-  all_.together([&] { reader.read_ahead(); });
+  if (plan_.samples) {  // The first block is read while they are embedded.
+    tools.clock.enter(Phase::kEmbed);
+    all_.together([&] { reader.read_ahead(); });
+  }
   BlockCompressor compressor({.worker = worker_,
                               .model = model_,
                               .method = plan_.method,

@@ -152,7 +152,7 @@ TEST_F(Selftest, FindsAWindowThatIsOneTooLong) {
   };
   Faulty device(cluster);
   EXPECT_THAT(run_on(device, "attend/").failures(),
-              ElementsAre("attend/window", "attend/pooled keys"));
+              ElementsAre("attend/window", "attend/head sizes", "attend/pooled keys"));
 }
 
 TEST_F(Selftest, FindsEachSettingOfAttentionThatIsIgnored) {
