@@ -135,7 +135,7 @@ Rates from_selftest(const Fields& report, const RankKind& rank, Log& log) {
   const Fields measured = report.object("rates");
   if (!measured.has("tile_products_flops")) {
     throw report.error("rates", "lacks the GEMM's rate",
-                       "run `shardpress selftest --json` without --only, on a node that passes it");
+                       "run `shardpress selftest --json` on a node that passes it");
   }
   const double tiles = measured.positive("tile_products_flops");
   const double strips = measured.positive("hessian_strips_flops", tiles);
