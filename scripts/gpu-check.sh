@@ -122,9 +122,11 @@ check_sanitizer() {
   elif ((deadline - SECONDS < seconds / 4)); then
     record skipped compute-sanitizer "too little time is left; run 'gpu-check.sh sanitizer'"
   else
-    for tool in memcheck racecheck synccheck; do
+    for tool in memcheck synccheck racecheck; do
       # NVIDIA documents false reports in cuBLAS's kernels. Ours have the namespace in their names.
       options=(--kernel-name kns=shardpress)
+      # racecheck breaks down at the first kernel that it leaves out. It is slow, so it comes last.
+      [[ $tool != racecheck ]] || options=()
       # The program checks its calls itself, and the libraries make some that are meant to fail.
       [[ $tool != memcheck ]] || options+=(--report-api-errors no)
       skip_on="Device not supported" short_step "$tool" "$sanitizer" --tool "$tool" \

@@ -138,11 +138,12 @@ def test_an_interruption_leaves_the_archive_even_if_nobody_reads_the_output(host
     assert not any((host.folder / "tmp").iterdir())
 
 
-def test_sanitizers_look_only_at_our_kernels(host):
+def test_sanitizers_but_racecheck_look_only_at_our_kernels(host):
     assert host.check("sanitizer").returncode == 0
 
-    for tool in ("memcheck", "racecheck", "synccheck"):
+    for tool in ("memcheck", "synccheck"):
         assert host.log(tool).startswith(f"--tool {tool} --kernel-name kns=shardpress ")
+    assert host.log("racecheck").startswith("--tool racecheck --error-exitcode 1 ")
 
 
 def test_only_visible_gpus_count(host):
