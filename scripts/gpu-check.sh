@@ -125,7 +125,7 @@ check_sanitizer() {
     for tool in memcheck synccheck racecheck; do
       # NVIDIA documents false reports in cuBLAS's kernels. Ours have the namespace in their names.
       options=(--kernel-name kns=shardpress)
-      # racecheck breaks down at the first kernel that it leaves out. It is slow, so it comes last.
+      # racecheck breaks down in cuBLAS if it is to leave that out. It is slow, so it comes last.
       [[ $tool != racecheck ]] || options=()
       # The program checks its calls itself, and the libraries make some that are meant to fail.
       [[ $tool != memcheck ]] || options+=(--report-api-errors no)

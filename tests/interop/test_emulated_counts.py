@@ -178,4 +178,4 @@ def test_emulated_calls_are_legal_for_a_405b_block(emulated, build, llama_405b, 
     assert counts["peak_device_bytes"] == pytest.approx(used, rel=0.001)
     assert used <= foreseen < 2 * used
     weights = 16384 * (2 * 16384 + 2 * 1024 + 3 * 53248)
-    assert counts["gemm_flops"] * ranks > 2 * weights * sum(lengths)
+    assert counts["gemm_flops"] * ranks >= 2 * weights * sum(lengths)

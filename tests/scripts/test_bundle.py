@@ -85,6 +85,6 @@ def test_its_check_passes_under_emulation_despite_a_hosts_own_mpi(root, tmp_path
     assert passed == ["benchmark", *selftests, "device_test", "runtime_test", "methods_test"]
     with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
         results = archive.extractfile("gpu-check/results.md").read().decode()
-        report = archive.extractfile("gpu-check/mixture-one-queue-report.json").read().decode()
+        report = archive.extractfile("gpu-check/mixture-short-report.json").read().decode()
     assert results.count("The same job") == 3
-    assert "one-queue" in json.loads(report)["ranks"][0]["device"]
+    assert "emulated" in json.loads(report)["ranks"][0]["device"]
