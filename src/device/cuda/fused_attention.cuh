@@ -116,8 +116,9 @@ class WarpQueries {
     for_each_row([&](int row) {
       float largest = largest_[row];
       for_each_in_row(scores_, row, [&](float& score) { largest = fmaxf(largest, score); });
-      SHARDPRESS_UNROLL for (int step = 1; step <= 2; ++step) largest =
-          fmaxf(largest, __shfl_xor_sync(RowTeam::kAll, largest, step));
+      SHARDPRESS_UNROLL for (int step = 1; step <= 2; ++step) {
+        largest = fmaxf(largest, __shfl_xor_sync(RowTeam::kAll, largest, step));
+      }
       const float decay = ptx::power_of_two(largest_[row] - largest);
       largest_[row] = largest;
       mass_[row] *= decay;
@@ -150,8 +151,9 @@ class WarpQueries {
     const int size = problem_.value_layout.head_size;
     for_each_row([&](int row) {
       float mass = mass_[row];
-      SHARDPRESS_UNROLL for (int step = 1; step <= 2; ++step) mass +=
-          __shfl_xor_sync(RowTeam::kAll, mass, step);
+      SHARDPRESS_UNROLL for (int step = 1; step <= 2; ++step) {
+        mass += __shfl_xor_sync(RowTeam::kAll, mass, step);
+      }
       const int position = position_of(row);
       if (position >= length_) return;
       const float share = 1 / mass;
@@ -180,12 +182,14 @@ class WarpQueries {
 
   template <class Visit>
   __device__ static void for_each_row(const Visit& visit) {
-    SHARDPRESS_UNROLL for (int row = 0; row < 2; ++row) visit(row);
+    SHARDPRESS_UNROLL for (int row = 0; row < 2; ++row) { visit(row); }
   }
   template <int kCount, class Visit>
   __device__ static void for_each_in_row(float (&fragments)[kCount][4], int row,
                                          const Visit& visit) {
-    SHARDPRESS_UNROLL for (int i = 0; i < 2 * kCount; ++i) visit(fragments[i / 2][2 * row + i % 2]);
+    SHARDPRESS_UNROLL for (int i = 0; i < 2 * kCount; ++i) {
+      visit(fragments[i / 2][2 * row + i % 2]);
+    }
   }
   /// `visit` gets each score, its query's position and its key's place in the tile.
   template <class Visit>
