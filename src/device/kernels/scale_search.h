@@ -152,12 +152,39 @@ struct SearchGptqScales {
     return !step.moves || (step.keep_zeros && weight == 0);
   }
 
+  /// Carries one column's errors into the first `count` sums of a panel.
+  template <int kPanel, int kOwn>
+  SHARDPRESS_HOST_DEVICE static void carry(const float (&errors)[kOwn], const float* couplings,
+                                           int count, float (&sums)[kPanel][kOwn]) {
+    SHARDPRESS_UNROLL for (int p = 0; p < count; ++p) {
+      const float coupling = couplings[p];
+      for (int l = 0; l < kOwn; ++l) sums[p][l] += errors[l] * coupling;
+    }
+  }
+
+  /// Rounds one weight with each candidate, and adds what that costs to `loss`.
+  template <int kOwn>
+  SHARDPRESS_HOST_DEVICE void round_weight(float w, float pivot, const float (&sums)[kOwn],
+                                           const Strip& scale, const Strip& zero_point,
+                                           float (&errors)[kOwn], Strip& loss) const {
+    const Grid grid = step.scales.grid;
+    const float share = stays(w) ? 0.0F : 1.0F;
+    with_constant(grid.decoding(step.scales.type), [&](Decoding known) {
+      SHARDPRESS_EACH_LANE(l, kOwn) {
+        const float target = w + share * (sums[l] / pivot);
+        const float error = w - grid.rounded(target, {scale[l], zero_point[l]}, known);
+        const float term = error * pivot + sums[l];
+        errors[l] = error;
+        loss[l] += term * term;
+      }
+    });
+  }
+
   template <int kOwn>
   [[nodiscard]] SHARDPRESS_HOST_DEVICE Strip simulate_gptq(Index top, Index lane,
                                                            const Strip& scale,
                                                            const Strip& zero_point) const {
     const Index size = step.block.size();
-    const Grid grid = step.scales.grid;
     // A GPU thread has one candidate and its errors in slow memory, so it reads each for a panel of
     // columns. The order of each sum is the same for any panel.
     constexpr int kPanel = kOwn == 1 ? 16 : 1;
@@ -173,32 +200,13 @@ struct SearchGptqScales {
         if (first + p >= end) continue;
         for (float& each : sums[p]) each = *step.errors.at(top + first + p, lane);
       }
-      for (Index i = size - 1; i >= end; --i) {
-        const float* couplings = couplings_of(i);
-        SHARDPRESS_UNROLL for (int p = 0; p < kPanel; ++p) {
-          const float coupling = couplings[p];
-          for (int l = 0; l < kOwn; ++l) sums[p][l] += errors[i][l] * coupling;
-        }
-      }
+      for (Index i = size - 1; i >= end; --i) carry(errors[i], couplings_of(i), kPanel, sums);
       SHARDPRESS_UNROLL for (int p = kPanel - 1; p >= 0; --p) {
         const Index j = first + p;
         if (j >= end) continue;
-        const float* couplings = couplings_of(j);
-        const float w = *step.tiles.at(top + j, lane);
-        const float pivot = couplings[p];
-        const float share = stays(w) ? 0.0F : 1.0F;
-        with_constant(grid.decoding(step.scales.type), [&](Decoding known) {
-          SHARDPRESS_EACH_LANE(l, kOwn) {
-            const float target = w + share * (sums[p][l] / pivot);
-            const float error = w - grid.rounded(target, {scale[l], zero_point[l]}, known);
-            const float term = error * pivot + sums[p][l];
-            errors[j][l] = error;
-            loss[l] += term * term;
-          }
-        });
-        SHARDPRESS_UNROLL for (int q = 0; q < p; ++q) {
-          for (int l = 0; l < kOwn; ++l) sums[q][l] += errors[j][l] * couplings[q];
-        }
+        round_weight(*step.tiles.at(top + j, lane), couplings_of(j)[p], sums[p], scale, zero_point,
+                     errors[j], loss);
+        carry(errors[j], couplings_of(j), p, sums);
       }
     }
     return loss;
