@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import time
@@ -19,6 +20,7 @@ from tiny_models import decoder_config, random_rows, write_model, write_rows
 
 KILLS = int(os.environ.get("SHARDPRESS_SOAK_KILLS", "10"))
 SEED = int(os.environ.get("SHARDPRESS_SOAK_SEED", "7"))
+MPIRUN_NOTICE = re.compile(rb"-{20,}\n.*?-{20,}\n", re.DOTALL)
 
 
 def jobs(folder):
@@ -45,7 +47,8 @@ def exit_code(launcher, log, start):
     """Open MPI 4.1's mpirun can lock up if a rank dies while connecting to it, in MPI_Init."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         return launcher.wait(20)
-    lines = log.read_bytes()[start:].splitlines()
+    # It may first report the rank's death, between two rules. Any other line is a rank's.
+    lines = MPIRUN_NOTICE.sub(b"", log.read_bytes()[start:]).splitlines()
     if lines and all(b"PMIX ERROR" in line for line in lines):
         print(f"killed an mpirun that locked up: {lines[0].decode()}")
         launcher.kill()
